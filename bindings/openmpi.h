@@ -1,0 +1,2 @@
+#include "ompi_config.h"
+#include "ompi/mca/mtl/mtl.h"

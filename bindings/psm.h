@@ -1,0 +1,2 @@
+#include <psm.h>
+#include <psm_mq.h>

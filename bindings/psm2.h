@@ -1,0 +1,2 @@
+#include <psm2.h>
+#include <psm2_mq.h>

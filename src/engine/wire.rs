@@ -1,0 +1,127 @@
+//! What the engine asks of whatever moves its bytes.
+
+use crate::region::Region;
+
+/// A peer's number within this process. Numbers are dense and never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PeerId(pub u32);
+
+impl PeerId {
+    /// This process. Its traffic never reaches a transport.
+    pub const SELF: Self = Self(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The engine's name for one direct transfer. Sends and receives are numbered apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TransferId(pub u32);
+
+/// The fixed part of a record. Transports carry it unchanged and do not interpret it.
+///
+/// `kind` is below 32. In the commonest record, a whole message, `kind` and `word` are 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub kind: u8,
+    pub word: u32,
+    pub first: u64,
+    pub second: u64,
+}
+
+/// The sizes that suit one route.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Messages up to this size travel as one record. At least 64.
+    pub whole: usize,
+    /// The largest payload of a record. At least `whole`.
+    pub piece: usize,
+    /// Messages up to this size are sent without waiting for their receive.
+    pub eager: usize,
+}
+
+/// What became of a record that a transport took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handoff {
+    /// It will arrive even if this process never polls again.
+    Gone,
+    /// It needs more polling here. [`Listener::settled`] will tell when it no longer does.
+    Held,
+}
+
+/// How a matched message's payload will move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// As records.
+    Stream,
+    /// The sender sends it under this ticket, and each side hears when its part is over.
+    Direct(u64),
+    /// The receiver copies it, and the sender may help under this ticket.
+    Shared(u64),
+}
+
+/// How a direct transfer ended. In every case the transport has let go of the buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moved {
+    Whole,
+    /// A shared copy was not allowed, and the payload must be streamed.
+    Refused,
+    Failed,
+}
+
+/// Why a peer is out of reach for good.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// It closed in good order.
+    Closed,
+    /// It died, broke the protocol or was never reached. The text is a clause that says which,
+    /// with the remedy if there is one.
+    Failed(String),
+}
+
+/// Whether a poll should look for more records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    /// The program has all that it waited for. Stopping is quicker, but is not required.
+    Enough,
+}
+
+/// Hears what a poll finds. It never calls back into the transport.
+pub trait Listener {
+    /// Records from one peer arrive once each, in the order sent.
+    fn record(&mut self, peer: PeerId, header: Header, payload: &[u8]) -> Flow;
+    /// The `count` oldest [`Handoff::Held`] records for `peer` need no more polling.
+    fn settled(&mut self, peer: PeerId, count: usize);
+    fn bulk_sent(&mut self, transfer: TransferId, moved: Moved);
+    fn bulk_received(&mut self, transfer: TransferId, moved: Moved);
+    /// Said once, after the peer's last record. Its direct transfers must still each be ended.
+    fn lost(&mut self, peer: PeerId, loss: Loss);
+}
+
+/// The sending half of all transports together.
+pub trait Wire {
+    /// Lends `len` bytes to `fill`, and sends as many as it says it wrote.
+    /// `None` means full: `fill` was not called, and the engine will try again.
+    fn send(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<Handoff>;
+
+    /// Chooses the path into `into`, for a payload that starts at `from` in the peer's memory.
+    fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region, from: u64)
+    -> Path;
+
+    /// Says that a transfer for which `receive_bulk` was called is over, whatever its path.
+    fn bulk_over(&mut self, peer: PeerId, len: usize);
+
+    /// Starts the sending side of [`Path::Direct`].
+    fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);
+
+    /// Takes part in a [`Path::Shared`] copy to the address `into`, and returns when done with `from`.
+    fn help_bulk(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64);
+}

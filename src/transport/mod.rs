@@ -1,0 +1,80 @@
+//! Ways of moving bytes. None of them knows about tags.
+
+pub mod network;
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+
+use crate::settings::Settings;
+
+/// A transport, as users name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Shm,
+    Psm2,
+    Psm,
+    Ofi,
+    Ucx,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Shm, Self::Psm2, Self::Psm, Self::Ofi, Self::Ucx];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Psm2 => "psm2",
+            Self::Psm => "psm",
+            Self::Ofi => "ofi",
+            Self::Ucx => "ucx",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// The random name of one open set of transports, known only to those given its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(pub u64);
+
+impl NodeId {
+    /// Never 0, so that zeroed memory names nobody.
+    pub fn random() -> Self {
+        // The process id tells apart forked children, which share the hasher's seed.
+        let unique = (std::process::id(), std::time::SystemTime::now());
+        Self(RandomState::new().hash_one(unique).max(1))
+    }
+}
+
+/// What a transport is told when it opens.
+#[derive(Clone, Copy, Debug)]
+pub struct Opening<'a> {
+    pub settings: &'a Settings,
+    pub node: NodeId,
+    /// Equal on all ranks of a job.
+    pub job_key: [u8; 16],
+    /// This process's place among the job's processes on this host, and their number.
+    pub local_rank: u32,
+    pub local_ranks: u32,
+}
+
+/// Why a transport cannot do its work, for a user to read. Both parts are lower-case clauses.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}; {remedy}")]
+pub struct Fault {
+    pub cause: String,
+    pub remedy: String,
+}
+
+impl Fault {
+    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self {
+            cause: cause.into(),
+            remedy: remedy.into(),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What every fabric library's transport provides, and the parts that they share.
+
+mod frame;
+mod intake;
+mod signals;
+
+use std::time::Instant;
+
+pub use frame::{FRAME_LEN, Frame};
+pub use intake::Intake;
+pub use signals::{SavedProcess, with_signals_blocked};
+
+use super::{Fault, Kind, NodeId, Opening};
+use crate::engine::{Handoff, Header, Limits, Listener, PeerId, TransferId};
+use crate::region::Region;
+
+/// Opens the networks of one kind that this host has: at least one, or the reason for none.
+pub fn open(kind: Kind, opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
+    let package = match kind {
+        Kind::Shm => return Ok(Vec::new()),
+
+        Kind::Psm2 => "libpsm2-dev",
+
+        Kind::Psm => "libpsm-infinipath1-dev",
+
+        Kind::Ofi => "libfabric-dev",
+
+        Kind::Ucx => "libucx-dev",
+    };
+    let _ = opening;
+    Err(Fault::new(
+        "its headers were missing when tagmq was built",
+        format!("install {package} and build tagmq again"),
+    ))
+}
+
+/// How much a network is wanted. Two peers use the best one that they share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Grade {
+    Datagrams,
+    Sockets,
+    Rdma,
+    /// An adapter driven by its own library.
+    Native,
+}
+
+/// A peer to connect to.
+#[derive(Clone, Copy, Debug)]
+pub struct Contact<'a> {
+    pub peer: PeerId,
+    pub node: NodeId,
+    /// What its [`Network::address`] returned. It may have been damaged on the way.
+    pub address: &'a [u8],
+}
+
+/// One open endpoint of a fabric library. Calls never overlap, but may come from any thread.
+///
+/// Dropping it releases everything without waiting for any peer.
+pub trait Network: Send {
+    /// Names the wire protocol, such as `psm2` or `ofi/net`. Only equal names can talk.
+    fn fabric(&self) -> &str;
+    fn grade(&self) -> Grade;
+    fn address(&self) -> Vec<u8>;
+    fn limits(&self) -> Limits;
+
+    /// Learns of new peers, each once. Their records may have arrived already, and are
+    /// delivered by the next poll. An error names the peer at fault.
+    fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)>;
+
+    /// Lends exactly `len` bytes, at most `Limits::piece`, for a record's payload.
+    /// `None` means full. One stalled peer must not make it so for the others.
+    fn reserve(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]>;
+
+    /// Sends the first `len` of the bytes just reserved. A poll reports any failure.
+    fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff;
+
+    /// Posts `into` for a direct transfer of exactly its size, and returns a one-time ticket for
+    /// the sender. `None` has the payload sent as records.
+    fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64>;
+
+    /// Sends `from` under the receiver's ticket, queueing it if need be.
+    fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);
+
+    /// Makes progress without blocking. Returns whether it found anything, or still holds
+    /// records or transfers that need polling.
+    fn poll(&mut self, listener: &mut dyn Listener) -> bool;
+
+    /// Drains until `deadline` at the latest, then releases everything. A deadline in the past
+    /// forces at once. Returns whether nothing had to be forced; peers that have already left
+    /// do not count against that.
+    fn close(self: Box<Self>, deadline: Instant) -> bool;
+}
