@@ -1,5 +1,6 @@
 //! The nested build of the plugin, which the program embeds.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
@@ -32,6 +33,9 @@ pub fn build(out: &Path) -> Outcome {
         return Err("The plugin did not build. Its errors are in the warnings above.".into());
     }
     let built = folder.join(target).join(profile).join("libtagmq.so");
-    fs::copy(built, out.join("mca_mtl_tagmq.so"))?;
+    let content = fs::read(built)?;
+    let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(&content);
+    println!("cargo::rustc-env=TAGMQ_PLUGIN_DIGEST={digest:016x}");
+    fs::write(out.join("mca_mtl_tagmq.so"), content)?;
     Ok(())
 }
