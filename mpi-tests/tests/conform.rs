@@ -1,0 +1,27 @@
+//! The one conformance suite, `rigs/conform`, on every transport.
+
+use rstest::rstest;
+use tagmq_mpi_tests::{Job, Route};
+
+/// These move gigabytes, so they run on few routes.
+const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
+
+#[rstest]
+#[case::shm(Route::Shm, 2, &[])]
+#[case::shm_oversubscribed(Route::Shm, 5, HEAVY)]
+#[case::psm2(Route::Psm2, 2, &["flood_stays_bounded"])]
+#[case::psm(Route::Psm, 2, HEAVY)]
+#[case::ofi_tcp(Route::Ofi("tcp"), 2, HEAVY)]
+#[case::ofi_udp(Route::Ofi("udp"), 2, HEAVY)]
+#[case::ucx(Route::Ucx, 2, HEAVY)]
+#[case::two_hosts(Route::TwoHosts, 4, HEAVY)]
+fn conforms(#[case] route: Route, #[case] ranks: usize, #[case] left_out: &[&str]) {
+    let Some(job) = Job::on(route) else { return };
+    job.ranks(ranks).assert_conforms(left_out);
+}
+
+#[rstest]
+fn conforms_with_single_copy(#[values("on", "off")] choice: &str) {
+    let job = Job::local().set("single_copy", choice);
+    job.assert_conforms(HEAVY);
+}
