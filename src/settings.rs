@@ -196,7 +196,9 @@ impl Default for Settings {
             verbose: 0,
         };
         for setting in &TABLE {
-            (setting.apply)(&mut settings, setting.default).expect("each default is valid");
+            settings
+                .set(setting.name, setting.default)
+                .expect("each default is valid");
         }
         settings
     }
