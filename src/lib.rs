@@ -4,6 +4,8 @@
 
 #[allow(missing_docs)]
 mod engine;
+#[cfg(any(has_psm2, has_psm))]
+mod psm;
 #[allow(missing_docs)]
 mod region;
 #[allow(missing_docs)]

@@ -2,6 +2,8 @@
 
 mod frame;
 mod intake;
+#[cfg(any(has_psm2, has_psm))]
+mod psm;
 mod signals;
 
 use std::time::Instant;
@@ -19,8 +21,14 @@ pub fn open(kind: Kind, opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, 
     let package = match kind {
         Kind::Shm => return Ok(Vec::new()),
 
+        #[cfg(has_psm2)]
+        Kind::Psm2 => return psm::open::<crate::psm::Psm2>(opening),
+        #[cfg(not(has_psm2))]
         Kind::Psm2 => "libpsm2-dev",
 
+        #[cfg(has_psm)]
+        Kind::Psm => return psm::open::<crate::psm::Psm>(opening),
+        #[cfg(not(has_psm))]
         Kind::Psm => "libpsm-infinipath1-dev",
 
         Kind::Ofi => "libfabric-dev",

@@ -1,0 +1,256 @@
+//! An endpoint: one hardware context, and its connections.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+use std::{mem, ptr, thread};
+
+use super::calls::{Calls, Handle, OK, Place, Trouble};
+use super::environment::Defaults;
+use super::generation::Devices;
+use super::library::{Error, Library};
+use crate::transport::Fault;
+use crate::transport::network::{SavedProcess, with_signals_blocked};
+
+/// The device node is known to exist, so this only bounds a wait for the driver.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
+/// The shortest close that PSM2 allows.
+const FORCED_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the library may overrun the timeout that it was given.
+const OVERRUN: Duration = Duration::from_millis(750);
+/// Places for spawned ranks in the one file that PSM's shm device shares among a host's ranks.
+const SPAWN_ROOM: u32 = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub job_key: [u8; 16],
+    /// `None` has local ranks take the units in turn.
+    pub unit: Option<u32>,
+    pub port: Option<u32>,
+    pub local_rank: u32,
+    pub local_ranks: u32,
+}
+
+pub struct Endpoint<C: Calls> {
+    pub(super) library: Arc<Library<C>>,
+    /// Null once closed.
+    pub(super) handle: Handle,
+    id: u64,
+    devices: Devices,
+    /// Indexed by [`Remote`].
+    remotes: Vec<Handle>,
+}
+
+// SAFETY: the library ties no handle to a thread, and every call through one needs `&mut self`.
+unsafe impl<C: Calls> Send for Endpoint<C> {}
+
+/// A connected peer of one endpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote(u32);
+
+/// How an endpoint closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closing {
+    Graceful,
+    /// It is closed, but some peer may not have agreed.
+    Forced,
+    /// The library would not let go, and keeps the endpoint for now.
+    Abandoned,
+}
+
+impl<C: Calls> Endpoint<C> {
+    pub fn open(library: Arc<Library<C>>, options: Options) -> Result<Self, Fault> {
+        let generation = C::GENERATION;
+        let turn = library.opening.lock();
+        let turn = turn.unwrap_or_else(PoisonError::into_inner);
+        if library.is_stuck.load(Ordering::Acquire) {
+            return Err(Fault::new(
+                "an earlier endpoint of this process is still waiting for its peers to close",
+                "close the peers too, or choose another transport",
+            ));
+        }
+        let list = generation.device_list();
+        let devices = generation.devices(&list);
+        if !devices.adapter && !devices.shm {
+            let (variable, adapter) = (generation.devices_variable, generation.adapter_device);
+            return Err(Fault::new(
+                format!("{variable} is {list:?}, which reaches no other process"),
+                format!("unset it, or add {adapter}"),
+            ));
+        }
+        let unit = choose_unit(&options, library.units()?)?;
+        let _defaults = local_ranks(&options, devices)
+            .with(generation.devices_variable, list)
+            .with(generation.no_affinity_variable, 1);
+        // The shm device swaps the handlers of SIGSEGV and SIGBUS, and an adapter starts a thread.
+        let _process = SavedProcess::save();
+        let open = |unit| {
+            let place = Place {
+                unit,
+                port: options.port,
+                timeout_ns: nanoseconds(OPEN_TIMEOUT),
+            };
+            // SAFETY: the library has started.
+            with_signals_blocked(|| unsafe { library.calls.ep_open(&options.job_key, place) })
+                .map_err(|code| Error::new(&library.calls, code))
+        };
+        let opened = open(Some(unit)).or_else(|error| {
+            if options.unit.is_some() || error.trouble == Trouble::SecondEndpoint {
+                return Err(error);
+            }
+            tracing::debug!(unit, %error, "leaving the choice of unit to the library");
+            open(None)
+        });
+        let (handle, id) = opened.map_err(|error| explain::<C>(&error))?;
+        drop(turn);
+        Ok(Self {
+            library,
+            handle,
+            id,
+            devices,
+            remotes: Vec::new(),
+        })
+    }
+
+    /// What peers connect to.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn devices(&self) -> Devices {
+        self.devices
+    }
+
+    /// Whether the library reaches `id` through its shm device.
+    pub fn shares_memory(&mut self, id: u64) -> bool {
+        // SAFETY: the endpoint is open.
+        self.devices.shm && unsafe { self.library.calls.share_memory(self.handle, id) }
+    }
+
+    /// Blocks until each peer's library has answered. An error gives the place of one that has not.
+    pub fn connect(
+        &mut self,
+        ids: &[u64],
+        timeout: Duration,
+    ) -> Result<Vec<Remote>, (usize, Error)> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let calls = &self.library.calls;
+        // SAFETY: the endpoint is open.
+        let (code, each) = unsafe { calls.ep_connect(self.handle, ids, nanoseconds(timeout)) };
+        if code != OK {
+            let failed = |&(code, remote): &(_, Handle)| code != OK || remote.is_null();
+            let place = each.iter().position(failed).unwrap_or(0);
+            return Err((place, Error::new(calls, code)));
+        }
+        let first = self.remotes.len() as u32;
+        self.remotes.extend(each.iter().map(|&(_, remote)| remote));
+        Ok((first..self.remotes.len() as u32).map(Remote).collect())
+    }
+
+    #[inline]
+    pub(super) fn remote(&self, remote: Remote) -> Handle {
+        self.remotes[remote.0 as usize]
+    }
+
+    /// Closes gracefully until `deadline`, or by force if that has passed. `held` is whatever the
+    /// library may touch until it has closed.
+    ///
+    /// The library's call waits for every peer, in PSM for at least a minute, and cannot be made
+    /// twice. So it runs on a thread that can be left behind.
+    pub(super) fn close(&mut self, deadline: Instant, held: impl Send + 'static) -> Closing {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let (force, timeout) = (left.is_zero(), left.max(FORCED_TIMEOUT));
+        let handle = mem::replace(&mut self.handle, ptr::null_mut()).expose_provenance();
+        // Nothing is released unless the call returns.
+        let kept = mem::ManuallyDrop::new((Arc::clone(&self.library), held));
+        let (report, outcome) = mpsc::channel();
+        let close = move || {
+            let (library, held) = mem::ManuallyDrop::into_inner(kept);
+            let handle = ptr::with_exposed_provenance_mut(handle);
+            // SAFETY: the endpoint is open, and its owner has given up the handle.
+            let code = unsafe { library.calls.ep_close(handle, force, nanoseconds(timeout)) };
+            library.is_stuck.store(false, Ordering::Release);
+            drop((held, library));
+            // The owner may have stopped waiting.
+            let _ = report.send(code);
+        };
+        self.library.is_stuck.store(true, Ordering::Release);
+        let builder = thread::Builder::new().name("tagmq-psm-close".into());
+        let closer = with_signals_blocked(|| builder.spawn(close));
+        match (outcome.recv_timeout(timeout + OVERRUN), closer) {
+            (Ok(code), Ok(closer)) => match closer.join() {
+                Ok(()) if code == OK && !force => Closing::Graceful,
+                _ => Closing::Forced,
+            },
+            _ => Closing::Abandoned,
+        }
+    }
+
+    /// Leaves the endpoint open, and never calls into it again. The library's exit handler removes
+    /// its files, and the kernel takes back its context.
+    pub(super) fn abandon(&mut self) -> Closing {
+        self.handle = ptr::null_mut();
+        mem::forget(Arc::clone(&self.library));
+        Closing::Abandoned
+    }
+}
+
+impl<C: Calls> Drop for Endpoint<C> {
+    fn drop(&mut self) {
+        if !self.handle.is_null() {
+            self.close(Instant::now(), ());
+        }
+    }
+}
+
+fn choose_unit(options: &Options, units: u32) -> Result<u32, Fault> {
+    match options.unit {
+        Some(unit) if unit >= units => Err(Fault::new(
+            format!("the setting psm_unit is {unit}, but this host has no such adapter"),
+            format!("set it to auto, or to a number below {units}"),
+        )),
+        unit => Ok(unit.unwrap_or(options.local_rank % units)),
+    }
+}
+
+/// Ranks share hardware contexts by these numbers. Without an adapter the rank would become PSM's
+/// address and collide with a spawned job's, so the library is left to number them itself.
+fn local_ranks(options: &Options, devices: Devices) -> Defaults {
+    let defaults = Defaults::default();
+    if !devices.adapter {
+        return defaults.with("MPI_LOCALNRANKS", options.local_ranks + SPAWN_ROOM);
+    }
+    defaults
+        .with("MPI_LOCALRANKID", options.local_rank)
+        .with("MPI_LOCALNRANKS", options.local_ranks)
+}
+
+fn explain<C: Calls>(error: &Error) -> Fault {
+    let (cause, remedy) = match error.trouble {
+        Trouble::SecondEndpoint => (
+            "the library allows this process no further endpoint",
+            C::GENERATION.second_endpoint_remedy,
+        ),
+        Trouble::NoContext => (
+            "the adapter gave this rank no free hardware context",
+            "run fewer ranks on this host, end other jobs that use the adapter, \
+             or check that its port is active",
+        ),
+        Trouble::NoLink | Trouble::Timeout => (
+            "the adapter is not ready",
+            "check that its port is active and that the fabric's manager is running",
+        ),
+        Trouble::Other => (
+            "the endpoint did not open",
+            "check the settings psm_unit and psm_port, and the library's own variables",
+        ),
+    };
+    Fault::new(format!("{cause} ({error})"), remedy)
+}
+
+/// Never 0, which the libraries take for no limit.
+fn nanoseconds(timeout: Duration) -> i64 {
+    timeout.as_nanos().clamp(1, i64::MAX as u128 / 8) as i64
+}

@@ -1,0 +1,98 @@
+//! How the two generations of the library differ, apart from their function names.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+use crate::transport::Kind;
+
+#[derive(Debug)]
+pub struct Generation {
+    pub kind: Kind,
+    pub hardware: &'static str,
+    pub driver: &'static str,
+    pub device_node: &'static CStr,
+    pub file: &'static str,
+    pub package: &'static str,
+    pub devices_variable: &'static str,
+    /// The adapter's name in that variable.
+    pub adapter_device: &'static str,
+    pub no_affinity_variable: &'static str,
+    pub second_endpoint_remedy: &'static str,
+    /// Whether closing gives up on a silent peer within seconds. PSM insists on a minute.
+    pub closes_promptly: bool,
+    /// PSM's call frees the queue while closing still polls it, so a late message would crash.
+    pub finalizes_queue: bool,
+    /// The bytes in one slot of the shm device's queue.
+    pub shm_slot: usize,
+    /// Whether the shm device reads large messages out of their sender, or stages them.
+    pub shm_reads_sender: bool,
+}
+
+#[cfg(has_psm2)]
+pub const PSM2: Generation = Generation {
+    kind: Kind::Psm2,
+    hardware: "Omni-Path",
+    driver: "hfi1",
+    device_node: c"/dev/hfi1_0",
+    file: "libpsm2.so.2",
+    package: "libpsm2-2",
+    devices_variable: "PSM2_DEVICES",
+    adapter_device: "hfi",
+    no_affinity_variable: "HFI_NO_CPUAFFINITY",
+    second_endpoint_remedy: "set PSM2_MULTI_EP=1 before the program starts, or share one domain",
+    closes_promptly: true,
+    finalizes_queue: true,
+    shm_slot: 8128,
+    shm_reads_sender: true,
+};
+
+#[cfg(has_psm)]
+pub const PSM: Generation = Generation {
+    kind: Kind::Psm,
+    hardware: "True Scale",
+    driver: "ib_qib",
+    device_node: c"/dev/ipath",
+    file: "libpsm_infinipath.so.1",
+    package: "libpsm-infinipath1",
+    devices_variable: "PSM_DEVICES",
+    adapter_device: "ipath",
+    no_affinity_variable: "IPATH_NO_CPUAFFINITY",
+    second_endpoint_remedy: "share one domain, or give the others another transport",
+    closes_promptly: false,
+    finalizes_queue: false,
+    shm_slot: 2048,
+    shm_reads_sender: false,
+};
+
+/// The library's own ways of reaching peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Devices {
+    pub adapter: bool,
+    pub shm: bool,
+}
+
+impl Generation {
+    /// Asks as the libraries do, but at once: PSM would wait half a minute for the node to appear.
+    pub fn has_adapter(&self) -> bool {
+        let mut status = MaybeUninit::uninit();
+        // SAFETY: the path is a C string, and the call only fills in `status`.
+        unsafe { libc::stat(self.device_node.as_ptr(), status.as_mut_ptr()) == 0 }
+    }
+
+    /// The user's list, or the adapter alone. tagmq has its own shared memory, and the library's
+    /// leaves files behind a killed rank and, in Debian's PSM, crashes on opening.
+    pub fn device_list(&self) -> String {
+        let chosen = std::env::var(self.devices_variable).ok();
+        let chosen = chosen.filter(|list| !list.is_empty());
+        chosen.unwrap_or_else(|| format!("self,{}", self.adapter_device))
+    }
+
+    pub fn devices(&self, list: &str) -> Devices {
+        let list = list.to_ascii_lowercase();
+        let has = |names: &[&str]| list.split(',').any(|name| names.contains(&name.trim()));
+        Devices {
+            adapter: has(&[self.adapter_device, "ips"]),
+            shm: has(&["shm", "shmem", "amsh"]),
+        }
+    }
+}

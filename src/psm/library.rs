@@ -1,0 +1,177 @@
+//! The library, started once per process.
+//!
+//! Neither generation can start again after it has been finalized. So the process keeps a count
+//! of its own until it exits, and the library is finalized when that and every endpoint's are gone.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::calls::{Calls, Code, OK, Trouble};
+use super::environment::Defaults;
+use crate::transport::Fault;
+use crate::transport::network::SavedProcess;
+
+pub struct Library<C: Calls> {
+    pub(super) calls: C,
+    /// Held while an endpoint opens, which changes the environment and the library's globals.
+    pub(super) opening: Mutex<()>,
+    /// Set while a close that was given up on may still hold the library's lock.
+    pub(super) is_stuck: AtomicBool,
+}
+
+/// A failed call, in the library's words.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    pub(super) trouble: Trouble,
+    text: String,
+}
+
+/// The outcome of a process's one attempt to start a library.
+pub struct Slot<C: Calls> {
+    outcome: Mutex<Option<Result<Arc<Library<C>>, Fault>>>,
+    process: AtomicU32,
+}
+
+thread_local! {
+    static LAST_ERROR: Cell<String> = const { Cell::new(String::new()) };
+}
+
+/// Keeps what the library told its error handler, which says more than the code that it returns.
+pub(super) fn note_error(text: String) {
+    // A thread that is ending has nobody left to tell.
+    let _ = LAST_ERROR.try_with(|last| last.set(text));
+}
+
+impl<C: Calls> Library<C> {
+    /// The process's library. Without an adapter it is not even loaded.
+    pub fn shared() -> Result<Arc<Self>, Fault> {
+        extern "C" fn at_exit<C: Calls>() {
+            C::slot().release();
+        }
+        if !C::GENERATION.has_adapter() {
+            return Err(no_adapter::<C>());
+        }
+        C::slot().get_or_start(|| {
+            // SAFETY: the handler is a plain function that does not unwind.
+            unsafe { libc::atexit(at_exit::<C>) };
+            C::load()
+        })
+    }
+
+    fn start(load: impl FnOnce() -> Result<C, String>) -> Result<Self, Fault> {
+        let generation = C::GENERATION;
+        let (file, package) = (generation.file, generation.package);
+        // Merely loading PSM takes six signals, and both libraries visit CPU 0 to time the clock.
+        let _process = SavedProcess::save();
+        let _defaults = Defaults::default()
+            .with("IPATH_NO_BACKTRACE", 1)
+            .with(generation.devices_variable, generation.device_list());
+        let calls = load().map_err(|error| {
+            Fault::new(
+                format!("the library {file} could not be loaded ({error})"),
+                format!("install {package}, or add its folder to LD_LIBRARY_PATH"),
+            )
+        })?;
+        let (mut major, mut minor) = C::VERSION;
+        // SAFETY: this is the first call, and the slot sees that it is made once.
+        let code = unsafe { calls.init(&mut major, &mut minor) };
+        if code != OK {
+            // PSM2 counts even a failed start, and crashes if it is then finalized.
+            return Err(Fault::new(
+                format!("{file} did not start ({})", Error::new(&calls, code)),
+                format!("check that the {} driver is loaded", generation.driver),
+            ));
+        }
+        let library = Self {
+            calls,
+            opening: Mutex::new(()),
+            is_stuck: AtomicBool::new(false),
+        };
+        if major != C::VERSION.0 {
+            return Err(Fault::new(
+                format!("{file} has version {major}.{minor} of the interface, so it is a stand-in"),
+                format!("use the transport psm2 on Omni-Path, or install {package}"),
+            ));
+        }
+        // SAFETY: the library has started.
+        unsafe { library.calls.register_handler() };
+        tracing::debug!(file, major, minor, "started");
+        Ok(library)
+    }
+
+    /// How many adapters the host has: at least one.
+    pub(super) fn units(&self) -> Result<u32, Fault> {
+        let mut units = 0;
+        // SAFETY: the library has started.
+        let code = unsafe { self.calls.num_devunits(&mut units) };
+        let found = code == OK && units > 0;
+        found.then_some(units).ok_or_else(no_adapter::<C>)
+    }
+}
+
+impl<C: Calls> Drop for Library<C> {
+    fn drop(&mut self) {
+        // SAFETY: the library has started, and each open endpoint holds a count.
+        unsafe { self.calls.finalize() };
+    }
+}
+
+impl<C: Calls> Slot<C> {
+    pub(super) const fn new() -> Self {
+        Self {
+            outcome: Mutex::new(None),
+            process: AtomicU32::new(0),
+        }
+    }
+
+    pub(super) fn get_or_start(
+        &self,
+        load: impl FnOnce() -> Result<C, String>,
+    ) -> Result<Arc<Library<C>>, Fault> {
+        let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = || {
+            self.process.store(std::process::id(), Ordering::Relaxed);
+            Library::start(load).map(Arc::new)
+        };
+        outcome.get_or_insert_with(start).clone()
+    }
+
+    /// Gives up the process's own count. A forked child has none to give.
+    pub(super) fn release(&self) {
+        if self.process.load(Ordering::Relaxed) == std::process::id()
+            && let Ok(mut outcome) = self.outcome.try_lock()
+        {
+            let fault = Fault::new("the process is exiting", "open the transport earlier");
+            *outcome = Some(Err(fault));
+        }
+    }
+}
+
+impl Error {
+    #[cold]
+    pub(super) fn new<C: Calls>(calls: &C, code: Code) -> Self {
+        let noted = LAST_ERROR.try_with(Cell::take).unwrap_or_default();
+        let noted = noted.split_whitespace().collect::<Vec<_>>().join(" ");
+        Self {
+            trouble: C::trouble(code),
+            text: match noted.is_empty() {
+                true => calls.describe(code),
+                false => noted,
+            },
+        }
+    }
+}
+
+fn no_adapter<C: Calls>() -> Fault {
+    let generation = C::GENERATION;
+    Fault::new(
+        format!("no adapter was found for {}", generation.hardware),
+        format!(
+            "check that the {} driver is loaded and {} exists, or choose another transport",
+            generation.driver,
+            generation.device_node.to_string_lossy(),
+        ),
+    )
+}

@@ -1,0 +1,23 @@
+//! Safe owners of a PSM2 or PSM library, an endpoint and its matched queue.
+//!
+//! Each owns the one before it, so they are released in the reverse of the order taken. All are
+//! generic over [`Calls`], the table of functions loaded from either generation of the library.
+
+mod calls;
+mod endpoint;
+mod environment;
+mod generation;
+mod library;
+mod queue;
+#[cfg(all(test, has_psm2))]
+mod tests;
+
+pub use calls::Calls;
+#[cfg(has_psm)]
+pub use calls::psm::Table as Psm;
+#[cfg(has_psm2)]
+pub use calls::psm2::Table as Psm2;
+pub use endpoint::{Endpoint, Options, Remote};
+pub use generation::{Devices, Generation};
+pub use library::{Error, Library};
+pub use queue::{Finished, Queue};

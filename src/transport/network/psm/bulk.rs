@@ -1,0 +1,195 @@
+//! Bulk data, which goes straight between the users' buffers.
+//!
+//! The receiver posts every piece under one ticket before the sender hears of it. Messages from
+//! one peer match in order, so the pieces need no numbers.
+
+use std::collections::VecDeque;
+
+use super::envelope::BULK;
+use super::{Note, PsmNetwork};
+use crate::engine::{Listener, Moved, PeerId, TransferId};
+use crate::psm::Calls;
+use crate::region::Region;
+
+/// The library sends less than this eagerly, into slots that credit would not account for.
+const SMALLEST: usize = 16 << 10;
+
+/// How a transfer is cut up. The receiver chooses, and says so in the ticket's lowest bit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pieces {
+    /// Lengths have 32 bits, and one cross-process copy stops short of 2 GiB.
+    Large,
+    /// PSM's shm device stages a piece in the receiver's queue, and spins while that is full. It
+    /// has 4 MiB for pieces from 1 MiB up, and just under 128 KiB for the others.
+    Staged,
+}
+
+impl Pieces {
+    fn of(ticket: u64) -> Self {
+        [Self::Large, Self::Staged][ticket as usize & 1]
+    }
+
+    /// Takes the next piece off the front of `rest`.
+    fn cut(self, rest: &mut Region) -> Region {
+        let len = match (self, rest.size()) {
+            (Self::Large, _) => 1 << 30,
+            (Self::Staged, 0x10_0000..) => 1 << 20,
+            (Self::Staged, _) => 63 << 10,
+        };
+        let piece = rest.part(0, len);
+        *rest = rest.part(len, usize::MAX);
+        piece
+    }
+
+    /// How many may be on their way to one peer.
+    fn at_once(self) -> usize {
+        match self {
+            Self::Large => 8,
+            Self::Staged => 2,
+        }
+    }
+}
+
+/// One side of one transfer.
+pub struct Transfer {
+    id: TransferId,
+    peer: PeerId,
+    is_send: bool,
+    /// The pieces that the library holds, and one more while others are yet to be given to it.
+    parts: usize,
+    moved: Moved,
+}
+
+/// The sends to one peer.
+#[derive(Default)]
+pub struct Outbox {
+    waiting: VecDeque<Waiting>,
+    on_their_way: usize,
+}
+
+struct Waiting {
+    key: usize,
+    ticket: u64,
+    rest: Region,
+}
+
+impl<C: Calls> PsmNetwork<C> {
+    pub(super) fn post_bulk(&mut self, peer: PeerId, id: TransferId, into: Region) -> Option<u64> {
+        let pieces = self.links.live(peer)?.pieces?;
+        if into.size() < SMALLEST {
+            return None;
+        }
+        self.tickets += 2;
+        let ticket = self.tickets | pieces as u64;
+        let key = self.begin(id, peer, false);
+        let mut rest = into;
+        while rest.size() > 0 {
+            let piece = pieces.cut(&mut rest);
+            let note = Note::Piece(key, piece.size() as u32);
+            if let Err(error) = self.queue.receive_region(BULK | ticket, piece, note) {
+                tracing::debug!(%error, "taking bulk data as records instead");
+                // Nobody has the ticket, so none of the pieces has been matched.
+                self.queue.cancel(|note| note.transfer() == Some(key));
+                self.transfers.remove(key);
+                return None;
+            }
+            self.transfers[key].parts += 1;
+        }
+        self.end_part(key, Moved::Whole);
+        Some(ticket)
+    }
+
+    pub(super) fn queue_bulk(&mut self, peer: PeerId, id: TransferId, rest: Region, ticket: u64) {
+        let key = self.begin(id, peer, true);
+        let Some(link) = self.links.live(peer) else {
+            return self.end_part(key, Moved::Failed);
+        };
+        link.outbox.waiting.push_back(Waiting { key, ticket, rest });
+        self.send_pieces(peer);
+    }
+
+    pub(super) fn piece_finished(&mut self, key: usize, len: u32, stored: Option<usize>) {
+        let Transfer { peer, is_send, .. } = self.transfers[key];
+        let is_whole = stored.is_some_and(|stored| is_send || stored == len as usize);
+        self.end_part(
+            key,
+            if is_whole {
+                Moved::Whole
+            } else {
+                Moved::Failed
+            },
+        );
+        if !is_whole {
+            self.lose(peer, &"a piece of a large message did not arrive whole");
+        } else if !is_send {
+            // PSM2 leaves its word to the sender for the next poll, which may be long in coming.
+            self.queue.poll();
+        } else if let Some(link) = self.links.live(peer) {
+            link.outbox.on_their_way -= 1;
+            self.send_pieces(peer);
+        }
+    }
+
+    /// Ends what can be taken back. Pieces already matched end when the library lets go of them.
+    pub(super) fn fail_bulk(&mut self, peer: PeerId, outbox: Outbox) {
+        let transfers = &self.transfers;
+        let is_theirs = |note: &Note| {
+            note.transfer()
+                .is_some_and(|key| transfers[key].peer == peer)
+        };
+        let withdrawn = self.queue.cancel(is_theirs);
+        let waiting = outbox.waiting.iter().map(|waiting| waiting.key);
+        for key in withdrawn.iter().filter_map(Note::transfer).chain(waiting) {
+            self.end_part(key, Moved::Failed);
+        }
+    }
+
+    pub(super) fn report_bulk(&mut self, listener: &mut dyn Listener) {
+        for key in self.ended.drain(..) {
+            let transfer = self.transfers.remove(key);
+            match transfer.is_send {
+                true => listener.bulk_sent(transfer.id, transfer.moved),
+                false => listener.bulk_received(transfer.id, transfer.moved),
+            }
+        }
+    }
+
+    fn begin(&mut self, id: TransferId, peer: PeerId, is_send: bool) -> usize {
+        self.transfers.insert(Transfer {
+            id,
+            peer,
+            is_send,
+            parts: 1,
+            moved: Moved::Whole,
+        })
+    }
+
+    fn send_pieces(&mut self, peer: PeerId) {
+        while let Some(link) = self.links.live(peer)
+            && let Some(Waiting { key, ticket, rest }) = link.outbox.waiting.front_mut()
+            && link.outbox.on_their_way < Pieces::of(*ticket).at_once()
+        {
+            let (key, piece) = (*key, Pieces::of(*ticket).cut(rest));
+            let (tag, note) = (BULK | *ticket, Note::Piece(key, piece.size() as u32));
+            if let Err(error) = self.queue.send_region(link.remote, tag, piece, note) {
+                return self.lose(peer, &error);
+            }
+            link.outbox.on_their_way += 1;
+            match rest.size() {
+                0 => drop(link.outbox.waiting.pop_front()),
+                _ => self.transfers[key].parts += 1,
+            }
+        }
+    }
+
+    fn end_part(&mut self, key: usize, moved: Moved) {
+        let transfer = &mut self.transfers[key];
+        if moved != Moved::Whole {
+            transfer.moved = moved;
+        }
+        transfer.parts -= 1;
+        if transfer.parts == 0 {
+            self.ended.push(key);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! How records, credit and bulk data share one matched queue.
+//!
+//! A record's usual form is brief, so that a small message still fits the library's first packet
+//! slot. It names its sender by a number that the receiver chose. Until the sender has heard that
+//! number, and whenever the header's `word` is in use, a record carries a whole [`Frame`].
+//!
+//! | Message | Tag, from the top bit | Bytes |
+//! |---|---|---|
+//! | Brief record | `000`, kind (5), alias (24), sequence (32) | first, second, payload |
+//! | Full record | `001` | frame, payload |
+//! | Credit | `010`, unused (5), alias (24), consumed (32) | the giver's node |
+//! | Bulk | `1`, ticket (63) | the user's |
+
+use std::ops::Range;
+
+use crate::engine::Header;
+use crate::transport::NodeId;
+use crate::transport::network::{FRAME_LEN, Frame};
+
+/// The bit that keeps bulk data out of the receives kept posted.
+pub const BULK: u64 = 1 << 63;
+
+const FORM_SHIFT: u32 = 61;
+const BRIEF: u64 = 0;
+const FULL: u64 = 1;
+const CREDIT: u64 = 2;
+const KIND_SHIFT: u32 = 56;
+const ALIAS_SHIFT: u32 = 32;
+/// Also stands for an alias too large to carry.
+const NO_ALIAS: u32 = (1 << 24) - 1;
+const BRIEF_LEN: usize = 16;
+
+/// Where a payload starts in a send buffer. Either prefix goes just before it.
+pub const PAYLOAD_AT: usize = 48;
+
+pub enum Envelope<'a> {
+    Brief {
+        alias: u32,
+        sequence: u32,
+        header: Header,
+        payload: &'a [u8],
+    },
+    Full(Frame, &'a [u8]),
+    Credit(Credit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credit {
+    pub giver: NodeId,
+    /// The giver's number for the taker.
+    pub alias: Option<u32>,
+    /// The cost of all records received so far. It wraps.
+    pub consumed: u32,
+}
+
+/// Puts a prefix before the `len` bytes at [`PAYLOAD_AT`], and returns the tag and what to send.
+#[inline]
+pub fn seal(
+    frame: Frame,
+    alias: Option<u32>,
+    buffer: &mut [u8],
+    len: usize,
+) -> (u64, Range<usize>) {
+    let (header, room) = (frame.header, &mut buffer[..PAYLOAD_AT]);
+    let (tag, start) = match alias {
+        Some(alias) if header.word == 0 => {
+            let start = PAYLOAD_AT - BRIEF_LEN;
+            room[start..start + 8].copy_from_slice(&header.first.to_le_bytes());
+            room[start + 8..].copy_from_slice(&header.second.to_le_bytes());
+            let kind = u64::from(header.kind & 31) << KIND_SHIFT;
+            (tag(BRIEF, alias, frame.sequence) | kind, start)
+        }
+        _ => {
+            let start = PAYLOAD_AT - FRAME_LEN;
+            room[start..].copy_from_slice(&frame.encode(len));
+            (tag(FULL, 0, 0), start)
+        }
+    };
+    (tag, start..PAYLOAD_AT + len)
+}
+
+impl Credit {
+    /// Returns the tag and what to send.
+    pub fn seal(self, buffer: &mut [u8]) -> (u64, Range<usize>) {
+        buffer[..8].copy_from_slice(&self.giver.0.to_le_bytes());
+        let alias = self.alias.map_or(NO_ALIAS, |alias| alias.min(NO_ALIAS));
+        (tag(CREDIT, alias, self.consumed), 0..8)
+    }
+}
+
+impl<'a> Envelope<'a> {
+    /// `None` if the message is not one of ours.
+    #[inline]
+    pub fn open(tag: u64, bytes: &'a [u8]) -> Option<Self> {
+        let (alias, count) = ((tag >> ALIAS_SHIFT) as u32 & NO_ALIAS, tag as u32);
+        match tag >> FORM_SHIFT {
+            BRIEF => {
+                let (first, rest) = bytes.split_first_chunk()?;
+                let (second, payload) = rest.split_first_chunk()?;
+                let header = Header {
+                    kind: (tag >> KIND_SHIFT) as u8,
+                    word: 0,
+                    first: u64::from_le_bytes(*first),
+                    second: u64::from_le_bytes(*second),
+                };
+                Some(Self::Brief {
+                    alias,
+                    sequence: count,
+                    header,
+                    payload,
+                })
+            }
+            FULL => Frame::decode(bytes).map(|(frame, payload)| Self::Full(frame, payload)),
+            CREDIT => Some(Self::Credit(Credit {
+                giver: NodeId(u64::from_le_bytes(bytes.try_into().ok()?)),
+                alias: (alias != NO_ALIAS).then_some(alias),
+                consumed: count,
+            })),
+            _ => None,
+        }
+    }
+}
+
+#[inline]
+fn tag(form: u64, alias: u32, count: u32) -> u64 {
+    form << FORM_SHIFT | u64::from(alias) << ALIAS_SHIFT | u64::from(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_keeps_every_field_in_either_form() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..500 {
+            let sent = Frame {
+                sender: NodeId(random.u64(1..)),
+                sequence: random.u32(..),
+                header: Header {
+                    kind: random.u8(..32),
+                    word: random.u32(..) * u32::from(random.bool()),
+                    first: random.u64(..),
+                    second: random.u64(..),
+                },
+            };
+            let known = random.bool().then(|| random.u32(..NO_ALIAS));
+            let len = random.usize(..40);
+            let mut buffer = [7; PAYLOAD_AT + 40];
+            let (tag, span) = seal(sent, known, &mut buffer, len);
+            assert_eq!(tag & BULK, 0);
+            let payload = match Envelope::open(tag, &buffer[span]).unwrap() {
+                Envelope::Brief {
+                    alias,
+                    sequence,
+                    header,
+                    payload,
+                } => {
+                    let expected = (known, sent.sequence, sent.header);
+                    assert_eq!((Some(alias), sequence, header), expected);
+                    payload
+                }
+                Envelope::Full(frame, payload) => {
+                    assert!(frame == sent && (known.is_none() || sent.header.word != 0));
+                    payload
+                }
+                Envelope::Credit(_) => panic!("a record became credit"),
+            };
+            assert_eq!(payload, vec![7; len]);
+        }
+    }
+
+    #[test]
+    fn credit_drops_an_alias_too_large_for_the_tag() {
+        for (alias, heard) in [(Some(5), Some(5)), (Some(1 << 24), None), (None, None)] {
+            let credit = |alias| Credit {
+                giver: NodeId(9),
+                alias,
+                consumed: u32::MAX,
+            };
+            let mut buffer = [0; 8];
+            let (tag, span) = credit(alias).seal(&mut buffer);
+            let opened = Envelope::open(tag, &buffer[span]);
+            assert!(matches!(opened, Some(Envelope::Credit(found)) if found == credit(heard)));
+        }
+    }
+
+    #[test]
+    fn short_messages_are_refused() {
+        for form in [BRIEF, FULL, CREDIT, 3] {
+            assert!(Envelope::open(tag(form, 1, 1), &[0; 7]).is_none());
+        }
+    }
+}

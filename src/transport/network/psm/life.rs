@@ -1,0 +1,155 @@
+//! Opening, connecting and closing.
+
+use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
+use std::{fs, iter, ptr};
+
+use super::address::Address;
+use super::bulk::Pieces;
+use super::link::Link;
+use super::window::{self, Allowance};
+use super::{POSTED, PsmNetwork, receive_buffer, send_buffer};
+use crate::engine::{Flow, Header, Listener, Loss, Moved, PeerId, TransferId};
+use crate::psm::{Calls, Devices, Endpoint, Generation, Library, Options, Queue};
+use crate::transport::network::{Contact, Network};
+use crate::transport::{Fault, NodeId, Opening};
+
+pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
+    let settings = opening.settings;
+    let options = Options {
+        job_key: opening.job_key,
+        unit: settings.psm_unit,
+        port: settings.psm_port,
+        local_rank: opening.local_rank,
+        local_ranks: opening.local_ranks,
+    };
+    let endpoint = Endpoint::open(Library::<C>::shared()?, options)?;
+    let node = Box::new(opening.node);
+    let mut network = PsmNetwork {
+        fabric: fabric(C::GENERATION, endpoint.devices()),
+        address: Address {
+            endpoint: endpoint.id(),
+            window: window::size(endpoint.devices(), opening.local_ranks),
+            process: std::process::id(),
+            landmark: ptr::from_ref(&node.0).expose_provenance() as u64,
+        },
+        queue: Queue::open(endpoint)?,
+        node,
+        connect_timeout: settings.connect_timeout,
+        single_copy: settings.single_copy != Some(false),
+        links: Default::default(),
+        peers: Default::default(),
+        strangers: Default::default(),
+        intake: Default::default(),
+        outgoing: send_buffer(),
+        spare: Vec::new(),
+        emptied: iter::repeat_with(receive_buffer).take(POSTED).collect(),
+        held_records: 0,
+        transfers: Default::default(),
+        tickets: 0,
+        ended: Vec::new(),
+        losses: Vec::new(),
+    };
+    network.post_receives().map_err(|error| {
+        let cause = format!("no receive could be posted ({error})");
+        Fault::new(cause, "check the host's free memory")
+    })?;
+    Ok(vec![Box::new(network)])
+}
+
+/// Without the adapter, the library reaches only processes that see the same `/dev/shm`. Naming
+/// that as the fabric has other hosts choose another route.
+fn fabric(generation: &Generation, devices: Devices) -> String {
+    if devices.adapter {
+        return generation.kind.name().into();
+    }
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let mount = fs::metadata("/dev/shm").map_or(0, |folder| folder.dev());
+    format!("{}/shm-{boot:.8}-{mount:x}", generation.kind)
+}
+
+impl<C: Calls> PsmNetwork<C> {
+    pub(super) fn add_links(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        let decode = |contact: &Contact<'_>| {
+            Address::decode(contact.address, contact.node).map_err(|fault| (contact.peer, fault))
+        };
+        let addresses: Vec<_> = contacts.iter().map(decode).collect::<Result<_, _>>()?;
+        let ids: Vec<_> = addresses.iter().map(|address| address.endpoint).collect();
+        if let Some(place) = ids.iter().position(|&id| id == self.address.endpoint) {
+            let fault = Fault::new(
+                "the library gave it the same id as this rank",
+                "unset MPI_LOCALRANKID, or give each rank on a host its own",
+            );
+            return Err((contacts[place].peer, fault));
+        }
+        let remotes = self.queue.endpoint().connect(&ids, self.connect_timeout);
+        let remotes = remotes.map_err(|(place, error)| {
+            let fault = Fault::new(
+                format!("{} could not connect to it ({error})", C::GENERATION.kind),
+                "check that it is running, on the same fabric and under the same job key, \
+                 or raise connect_timeout",
+            );
+            (contacts[place].peer, fault)
+        })?;
+        for ((&Contact { peer, node, .. }, address), remote) in
+            contacts.iter().zip(addresses).zip(remotes)
+        {
+            let mut tally = self.strangers.remove(&node).unwrap_or_default();
+            let owed = tally.due(self.address.window);
+            let link = Link {
+                node,
+                remote,
+                alias: None,
+                sequence: 0,
+                allowance: Allowance::new(address.window),
+                tally,
+                held: Default::default(),
+                pieces: self.pieces_from(&address, node),
+                outbox: Default::default(),
+                is_lost: false,
+            };
+            self.links.insert(peer, link);
+            self.peers.insert(node, peer);
+            self.intake.add(node, peer);
+            if let Some(consumed) = owed {
+                self.give_credit(peer, consumed);
+            }
+        }
+        Ok(())
+    }
+
+    fn pieces_from(&mut self, address: &Address, node: NodeId) -> Option<Pieces> {
+        if !self.queue.endpoint().shares_memory(address.endpoint) {
+            Some(Pieces::Large)
+        } else if C::GENERATION.shm_reads_sender {
+            (self.single_copy && address.is_readable(node)).then_some(Pieces::Large)
+        } else {
+            Some(Pieces::Staged)
+        }
+    }
+
+    /// Only unfinished traffic counts as forced. A peer that is owed nothing may well outlive us,
+    /// as the parent of a spawned job does, although the library's close then times out.
+    pub(super) fn drain_and_close(mut self: Box<Self>, deadline: Instant) -> bool {
+        while self.is_busy() && Instant::now() < deadline {
+            self.poll(&mut Deaf);
+        }
+        let is_drained = !self.is_busy();
+        let closing = self.queue.close(deadline);
+        tracing::debug!(?closing, is_drained, "closed {}", C::GENERATION.kind);
+        is_drained
+    }
+}
+
+/// Nobody is left to hear what a closing transport finds.
+struct Deaf;
+
+impl Listener for Deaf {
+    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
+        Flow::Continue
+    }
+    fn settled(&mut self, _: PeerId, _: usize) {}
+    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
+    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+    fn lost(&mut self, _: PeerId, _: Loss) {}
+}
