@@ -31,7 +31,7 @@ const FABRICS: [Fabric; 4] = [
     },
     Fabric {
         name: "ucx",
-        items: "(ucp|UCP|UCS)_.*|ucs_status_string",
+        items: "(ucp|UCP|UCS)_.*|ucm_global_opts|ucs_(status_string|log_push_handler)",
         table: "Ucp",
     },
 ];

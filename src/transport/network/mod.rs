@@ -5,6 +5,8 @@ mod intake;
 #[cfg(any(has_psm2, has_psm))]
 mod psm;
 mod signals;
+#[cfg(has_ucx)]
+mod ucx;
 
 use std::time::Instant;
 
@@ -33,6 +35,9 @@ pub fn open(kind: Kind, opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, 
 
         Kind::Ofi => "libfabric-dev",
 
+        #[cfg(has_ucx)]
+        Kind::Ucx => return ucx::open(opening),
+        #[cfg(not(has_ucx))]
         Kind::Ucx => "libucx-dev",
     };
     let _ = opening;

@@ -1,0 +1,284 @@
+//! The transport over UCX. A record is an eager active message, and a direct transfer is a
+//! rendezvous one whose header is the receiver's ticket.
+
+mod address;
+mod context;
+mod inbox;
+mod library;
+mod link;
+mod log;
+mod worker;
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use self::address::Address;
+use self::context::Context;
+use self::inbox::{GOODBYE, Inbox, Peers, Sorter};
+use self::library::Ucx;
+use self::link::Link;
+use self::worker::{Worker, outcome};
+use super::{Contact, FRAME_LEN, Frame, Grade, Intake, Network};
+use super::{SavedProcess, with_signals_blocked};
+use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
+use crate::region::Region;
+use crate::transport::{Fault, NodeId, Opening};
+
+/// With our frame and UCX's headers, a piece fills one of UCX's segments: 64 KiB over TCP and
+/// 8 KiB on InfiniBand. A longer one would be reassembled in a buffer from `malloc`.
+const SOCKET_PIECE: usize = (64 << 10) - 256;
+const RDMA_PIECE: usize = (8 << 10) - 128;
+
+/// Buffers kept for reuse.
+const SPARE_BUFFERS: usize = 64;
+
+/// A peer reads this many bytes in one go, so it gets them even after we have closed. Of more,
+/// the rest would be lost if it answered the first part.
+const SAFE_TAIL: usize = 32 << 10;
+
+/// How long closing waits for a peer that cannot lose anything by our leaving.
+const COURTESY: Duration = Duration::from_millis(100);
+
+pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
+    // Opening changes and restores state that the whole process shares.
+    static OPENING: Mutex<()> = Mutex::new(());
+    let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+    let (worker, grade) = with_signals_blocked(|| {
+        let ucx = Ucx::load()?;
+        let _process = SavedProcess::save();
+        ucx.without_memory_hooks(|| {
+            let (context, grade) = Context::open(ucx, opening.settings.connect_timeout)?;
+            Ok((Worker::open(context)?, grade))
+        })
+    })?;
+    Ok(vec![Box::new(UcxNetwork {
+        address: worker.address()?,
+        worker,
+        grade,
+        node: opening.node,
+        peers: Peers::default(),
+        intake: Intake::default(),
+        record: Vec::new(),
+        spare: Vec::new(),
+        // A stranger cannot guess a ticket.
+        next_ticket: NodeId::random().0,
+    })])
+}
+
+struct UcxNetwork {
+    /// Dropped first, as UCX may point into the links' buffers until then.
+    worker: Worker,
+    address: Vec<u8>,
+    grade: Grade,
+    node: NodeId,
+    peers: Peers,
+    intake: Intake,
+    /// The buffer that `reserve` lends.
+    record: Vec<u8>,
+    spare: Vec<Vec<u8>>,
+    next_ticket: u64,
+}
+
+// SAFETY: the worker allows any thread so long as calls do not overlap, and nothing that it
+// shares with its callbacks is reachable from outside this structure.
+unsafe impl Send for UcxNetwork {}
+
+impl Network for UcxNetwork {
+    fn fabric(&self) -> &str {
+        "ucx"
+    }
+
+    fn grade(&self) -> Grade {
+        self.grade
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.clone()
+    }
+
+    fn limits(&self) -> Limits {
+        let (piece, eager) = match self.grade {
+            Grade::Sockets => (SOCKET_PIECE, 256 << 10),
+            _ => (RDMA_PIECE, 64 << 10),
+        };
+        Limits {
+            whole: piece,
+            piece,
+            eager,
+        }
+    }
+
+    fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        for contact in contacts {
+            let peer = contact.peer;
+            let address = Address::unseal(contact.address).ok_or_else(|| {
+                let remedy = "run the same build of tagmq on every host";
+                (peer, Fault::new("its UCX address is damaged", remedy))
+            })?;
+            let links = &mut self.peers.links;
+            links.resize_with(links.len().max(peer.index() + 1), || None);
+            links[peer.index()] = Some(Box::new(Link::new(peer, address)));
+            self.intake.add(contact.node, peer);
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]> {
+        if self.peers.link(peer).is_full() {
+            return None;
+        }
+        if self.record.is_empty() {
+            self.record = self.spare.pop().unwrap_or_default();
+        }
+        let end = FRAME_LEN + len;
+        self.record.resize(self.record.len().max(end), 0);
+        Some(&mut self.record[FRAME_LEN..end])
+    }
+
+    fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
+        let link = self.peers.link(peer);
+        let frame = Frame {
+            sender: self.node,
+            sequence: link.sequence,
+            header,
+        };
+        link.sequence = link.sequence.wrapping_add(1);
+        self.record[..FRAME_LEN].copy_from_slice(&frame.encode(len));
+        let handoff = link.send_record(&self.worker, &mut self.record, FRAME_LEN + len);
+        if handoff == Handoff::Held {
+            self.peers.list(peer);
+        }
+        handoff
+    }
+
+    fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64> {
+        if into.size() == 0 {
+            return None;
+        }
+        self.next_ticket = self.next_ticket.wrapping_add(1);
+        let posted = (peer, transfer, into);
+        self.peers.posted.insert(self.next_ticket, posted);
+        self.peers.list(peer);
+        Some(self.next_ticket)
+    }
+
+    fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
+        let link = self.peers.list(peer);
+        link.send_bulk(&self.worker, transfer, from, ticket);
+    }
+
+    fn poll(&mut self, listener: &mut dyn Listener) -> bool {
+        let mut inbox = Inbox {
+            worker: &self.worker,
+            intake: &mut self.intake,
+            sorter: Sorter {
+                peers: &mut self.peers,
+                listener,
+            },
+        };
+        inbox.intake.release(&mut inbox.sorter);
+        let found = self.worker.progress(&mut inbox);
+        while let Some((endpoint, failure)) = self.worker.next_broken() {
+            let link = self.peers.all().find(|link| link.uses(endpoint));
+            if let Some(peer) = link.map(|link| link.peer) {
+                self.peers.list(peer).fail(&self.worker, failure);
+            }
+        }
+        let has_work = !self.peers.listed.is_empty();
+        if has_work {
+            self.visit_links(!found, listener);
+        }
+        found || has_work || !self.peers.posted.is_empty()
+    }
+
+    fn close(mut self: Box<Self>, deadline: Instant) -> bool {
+        let is_done = |network: &mut Self| {
+            let mut links = network.peers.all();
+            !links.any(|link| link.is_open() && link.has_traffic())
+        };
+        let is_graceful = self.poll_until(deadline, is_done);
+        self.say_goodbye(deadline);
+        is_graceful
+    }
+}
+
+impl UcxNetwork {
+    fn visit_links(&mut self, is_drained: bool, listener: &mut dyn Listener) {
+        let mut listed = std::mem::take(&mut self.peers.listed);
+        listed.retain(|&peer| {
+            let link = self.peers.link(peer);
+            let stays = link.visit(&self.worker, is_drained, &mut self.spare, listener);
+            link.is_listed = stays;
+            if link.is_lost() {
+                self.peers.withdraw(peer, listener);
+            }
+            stays
+        });
+        self.peers.listed = listed;
+        self.spare.truncate(SPARE_BUFFERS);
+    }
+
+    /// Tells each peer that this is no crash, and flushes. A peer that does not answer is only
+    /// busy, since it has been handed everything.
+    fn say_goodbye(&mut self, deadline: Instant) {
+        let is_ready = |link: &&mut Link| link.is_connected() && !link.has_traffic();
+        let ready: Vec<_> = self
+            .peers
+            .all()
+            .filter(is_ready)
+            .map(|link| link.peer)
+            .collect();
+        let goodbye = Header {
+            kind: GOODBYE,
+            ..Header::default()
+        };
+        let soon = deadline.min(Instant::now() + COURTESY);
+        let mut flushes = Vec::new();
+        for peer in ready {
+            self.reserve(peer, 0);
+            self.commit(peer, goodbye, 0);
+            let link = self.peers.link(peer);
+            let until = if link.sent > SAFE_TAIL {
+                deadline
+            } else {
+                soon
+            };
+            flushes.extend(link.flush().map(|flush| (peer, flush, until)));
+        }
+        for (peer, flush, until) in flushes {
+            self.poll_until(until, |network| {
+                outcome(&flush).is_some() || !network.peers.link(peer).is_open()
+            });
+        }
+    }
+
+    fn poll_until(&mut self, deadline: Instant, is_done: impl Fn(&mut Self) -> bool) -> bool {
+        while !is_done(self) {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            self.poll(&mut Deaf);
+            std::thread::yield_now();
+        }
+        true
+    }
+}
+
+impl Drop for UcxNetwork {
+    fn drop(&mut self) {
+        self.peers.all().for_each(Link::disconnect);
+    }
+}
+
+/// The listener once the engine has gone.
+struct Deaf;
+
+impl Listener for Deaf {
+    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
+        Flow::Continue
+    }
+    fn settled(&mut self, _: PeerId, _: usize) {}
+    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
+    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+    fn lost(&mut self, _: PeerId, _: Loss) {}
+}

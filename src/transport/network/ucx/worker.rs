@@ -1,0 +1,362 @@
+//! Owners of a UCX worker, its endpoints and its requests.
+//!
+//! Endpoints and requests must be dropped before their worker.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::slice;
+
+use super::address::Address;
+use super::context::{Context, check, with_complaint};
+use super::library::{Ucx, sys};
+use super::log::take_complaint;
+use crate::region::Region;
+use crate::transport::Fault;
+
+/// The two kinds of active message.
+const RECORD: u32 = 0;
+const BULK: u32 = 1;
+
+/// What UCX said went wrong.
+pub type Failure = sys::ucs_status_t;
+
+pub struct Worker {
+    handle: sys::ucp_worker_h,
+    /// UCX keeps a pointer to this.
+    mailbox: Rc<Mailbox>,
+    context: Context,
+}
+
+/// What UCX's callbacks reach.
+#[derive(Default)]
+struct Mailbox {
+    /// Set only during [`Worker::progress`].
+    recipient: Cell<Option<NonNull<dyn Recipient>>>,
+    broken: RefCell<Vec<(EndpointId, Failure)>>,
+}
+
+/// Takes what arrives while the worker makes progress.
+pub trait Recipient {
+    fn record(&mut self, record: &[u8]);
+    /// An offer that is not accepted fails at its sender.
+    fn offer(&mut self, ticket: u64, offer: &mut Offer);
+}
+
+impl Worker {
+    pub fn open(context: Context) -> Result<Self, Fault> {
+        let ucx = context.ucx;
+        let parameters = sys::ucp_worker_params_t {
+            field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is open, and outlives the worker.
+        let status = unsafe { ucx.ucp_worker_create(context.handle, &parameters, &mut handle) };
+        check(ucx, status, "open its devices")?;
+        let worker = Self {
+            handle,
+            mailbox: Rc::default(),
+            context,
+        };
+        worker.listen(RECORD, Some(on_record))?;
+        worker.listen(BULK, Some(on_offer))?;
+        Ok(worker)
+    }
+
+    fn listen(&self, id: u32, callback: sys::ucp_am_recv_callback_t) -> Result<(), Fault> {
+        let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
+            | sys::UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+            | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
+            | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
+        let handler = sys::ucp_am_handler_param_t {
+            field_mask: fields.into(),
+            id,
+            flags: sys::UCP_AM_FLAG_WHOLE_MSG,
+            cb: callback,
+            arg: ptr::from_ref(&*self.mailbox).cast_mut().cast(),
+        };
+        let ucx = self.ucx();
+        // SAFETY: the mailbox outlives the worker.
+        let status = unsafe { ucx.ucp_worker_set_am_recv_handler(self.handle, &handler) };
+        check(ucx, status, "listen for messages")
+    }
+
+    pub fn address(&self) -> Result<Vec<u8>, Fault> {
+        let ucx = self.ucx();
+        let (mut raw, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: on success UCX lends `len` bytes until they are released.
+        unsafe {
+            let status = ucx.ucp_worker_get_address(self.handle, &mut raw, &mut len);
+            check(ucx, status, "tell its address")?;
+            let sealed = Address::seal(slice::from_raw_parts(raw.cast(), len));
+            ucx.ucp_worker_release_address(self.handle, raw);
+            Ok(sealed)
+        }
+    }
+
+    /// Starts to connect, without waiting for the peer.
+    pub fn endpoint(&self, address: &Address) -> Result<Endpoint, Failure> {
+        let fields = sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+            | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+            | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        let parameters = sys::ucp_ep_params_t {
+            field_mask: fields.into(),
+            address: address.bytes().as_ptr().cast(),
+            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: sys::ucp_err_handler_t {
+                cb: Some(on_broken),
+                arg: ptr::from_ref(&*self.mailbox).cast_mut().cast(),
+            },
+            ..Default::default()
+        };
+        let (ucx, mut handle) = (self.ucx(), ptr::null_mut());
+        take_complaint();
+        // SAFETY: the address is whole, and the mailbox outlives the worker.
+        match unsafe { ucx.ucp_ep_create(self.handle, &parameters, &mut handle) } {
+            sys::UCS_OK => Ok(Endpoint { ucx, handle }),
+            failure => Err(failure),
+        }
+    }
+
+    /// Returns whether anything happened.
+    pub fn progress(&self, recipient: &mut dyn Recipient) -> bool {
+        // SAFETY: the pointer is used only by callbacks within this call, so its lifetime may be
+        // forgotten.
+        unsafe {
+            let recipient: NonNull<dyn Recipient> = std::mem::transmute(NonNull::from(recipient));
+            self.mailbox.recipient.set(Some(recipient));
+            let events = self.ucx().ucp_worker_progress(self.handle);
+            self.mailbox.recipient.set(None);
+            events != 0
+        }
+    }
+
+    /// An endpoint that has lost its peer. Each is named once.
+    pub fn next_broken(&self) -> Option<(EndpointId, Failure)> {
+        self.mailbox.broken.borrow_mut().pop()
+    }
+
+    /// Starts to receive what was offered. `into` must stay valid until the request ends.
+    pub fn accept(&self, offer: &mut Offer, into: Region) -> Started {
+        if offer.len != into.size() {
+            return Err(sys::UCS_ERR_MESSAGE_TRUNCATED);
+        }
+        offer.is_accepted = true;
+        let (ucx, host) = (self.ucx(), on_host(0));
+        let (data, start) = (offer.descriptor, into.start().cast());
+        // SAFETY: an offer exists only within its callback, and a region stays valid until its
+        // transfer has been ended.
+        let outcome =
+            unsafe { ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, &host) };
+        started(ucx, outcome)
+    }
+
+    pub fn explain(&self, failure: Failure) -> String {
+        with_complaint(self.ucx().describe(failure))
+    }
+
+    fn ucx(&self) -> Ucx {
+        self.context.ucx
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // SAFETY: its endpoints and requests have been dropped.
+        unsafe { self.ucx().ucp_worker_destroy(self.handle) };
+    }
+}
+
+/// A sender's announcement of a direct transfer.
+pub struct Offer {
+    descriptor: *mut c_void,
+    len: usize,
+    is_accepted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct EndpointId(sys::ucp_ep_h);
+
+/// Dropping it closes it by force, which fails its unfinished requests.
+pub struct Endpoint {
+    ucx: Ucx,
+    handle: sys::ucp_ep_h,
+}
+
+impl Endpoint {
+    pub fn id(&self) -> EndpointId {
+        EndpointId(self.handle)
+    }
+
+    /// # Safety
+    /// `record` must stay in place until the request ends or the worker is destroyed.
+    pub unsafe fn send_record(&self, record: &[u8]) -> Started {
+        // SAFETY: the caller keeps the bytes.
+        unsafe {
+            let record = Region::new(record.as_ptr(), record.len());
+            self.send(RECORD, &[], record, sys::UCP_AM_SEND_FLAG_EAGER)
+        }
+    }
+
+    /// # Safety
+    /// `ticket` must stay in place until the request ends or the worker is destroyed.
+    pub unsafe fn send_bulk(&self, ticket: &[u8], from: Region) -> Started {
+        // SAFETY: the caller keeps the ticket.
+        unsafe { self.send(BULK, ticket, from, sys::UCP_AM_SEND_FLAG_RNDV) }
+    }
+
+    /// The request ends when the peer has all that was sent.
+    pub fn flush(&self) -> Started {
+        // SAFETY: the endpoint is open.
+        let outcome = unsafe { self.ucx.ucp_ep_flush_nbx(self.handle, &Default::default()) };
+        started(self.ucx, outcome)
+    }
+
+    unsafe fn send(&self, id: u32, header: &[u8], data: Region, flags: u32) -> Started {
+        let (head, head_len) = (header.as_ptr().cast(), header.len());
+        let (start, len) = (data.start().cast(), data.size());
+        let (ucx, host) = (self.ucx, on_host(flags));
+        // SAFETY: the endpoint is open, and the caller keeps both spans.
+        let outcome =
+            unsafe { ucx.ucp_am_send_nbx(self.handle, id, head, head_len, start, len, &host) };
+        started(ucx, outcome)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let force = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is open, and is not used again.
+        let outcome = unsafe { self.ucx.ucp_ep_close_nbx(self.handle, &force) };
+        drop(started(self.ucx, outcome));
+    }
+}
+
+/// How an operation began: `Ok(None)` if it is already complete.
+pub type Started = Result<Option<Request>, Failure>;
+
+/// An operation under way. Dropping it does not stop it.
+pub struct Request {
+    ucx: Ucx,
+    handle: NonNull<c_void>,
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        // SAFETY: UCX allows this at any time, and recycles the request once it has ended.
+        unsafe { self.ucx.ucp_request_free(self.handle.as_ptr()) };
+    }
+}
+
+/// How an operation ended, if it has.
+pub fn outcome(started: &Started) -> Option<Result<(), Failure>> {
+    let request = match started {
+        Ok(Some(request)) => request,
+        Ok(None) => return Some(Ok(())),
+        Err(failure) => return Some(Err(*failure)),
+    };
+    // SAFETY: the request has not been freed.
+    match unsafe {
+        request
+            .ucx
+            .ucp_request_check_status(request.handle.as_ptr())
+    } {
+        sys::UCS_INPROGRESS => None,
+        sys::UCS_OK => Some(Ok(())),
+        failure => Some(Err(failure)),
+    }
+}
+
+/// UCX returns null, a small negative status or a request, all as one pointer.
+fn started(ucx: Ucx, outcome: sys::ucs_status_ptr_t) -> Started {
+    let status = outcome.addr() as isize;
+    if (isize::from(sys::UCS_ERR_LAST)..0).contains(&status) {
+        return Err(status as Failure);
+    }
+    Ok(NonNull::new(outcome).map(|handle| Request { ucx, handle }))
+}
+
+/// Naming the kind of memory keeps UCX from building a cache of kinds, with hooks of its own.
+fn on_host(flags: u32) -> sys::ucp_request_param_t {
+    sys::ucp_request_param_t {
+        op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        flags,
+        memory_type: sys::UCS_MEMORY_TYPE_HOST,
+        ..Default::default()
+    }
+}
+
+/// # Safety
+/// The arguments must be those of an active message's callback, which must still be running.
+unsafe fn recipient<'a>(
+    mailbox: *mut c_void,
+    details: *const sys::ucp_am_recv_param_t,
+    of_offer: bool,
+) -> Option<&'a mut dyn Recipient> {
+    // SAFETY: a recipient is set only while `progress` holds it exclusively.
+    unsafe {
+        let is_offer = (*details).recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+        let mut recipient = (*mailbox.cast::<Mailbox>()).recipient.get()?;
+        (is_offer == of_offer).then_some(recipient.as_mut())
+    }
+}
+
+unsafe extern "C" fn on_record(
+    mailbox: *mut c_void,
+    _header: *const c_void,
+    _header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    details: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    // SAFETY: unless the message is an offer, UCX lends its bytes for the length of this call.
+    unsafe {
+        if let Some(recipient) = recipient(mailbox, details, false)
+            && len > 0
+        {
+            recipient.record(slice::from_raw_parts(data.cast(), len));
+        }
+    }
+    sys::UCS_OK
+}
+
+unsafe extern "C" fn on_offer(
+    mailbox: *mut c_void,
+    ticket: *const c_void,
+    ticket_len: usize,
+    descriptor: *mut c_void,
+    len: usize,
+    details: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    // SAFETY: these are this callback's arguments.
+    let Some(recipient) = (unsafe { recipient(mailbox, details, true) }) else {
+        return sys::UCS_OK;
+    };
+    let mut offer = Offer {
+        descriptor,
+        len,
+        is_accepted: false,
+    };
+    if ticket_len == size_of::<u64>() {
+        // SAFETY: the header has just this size.
+        recipient.offer(u64::from_le_bytes(unsafe { *ticket.cast() }), &mut offer);
+    }
+    match offer.is_accepted {
+        true => sys::UCS_OK,
+        false => sys::UCS_ERR_REJECTED,
+    }
+}
+
+unsafe extern "C" fn on_broken(mailbox: *mut c_void, endpoint: sys::ucp_ep_h, failure: Failure) {
+    // SAFETY: the mailbox outlives the worker, and UCX calls this only from within our calls.
+    let mailbox = unsafe { &*mailbox.cast::<Mailbox>() };
+    let broken = (EndpointId(endpoint), failure);
+    mailbox.broken.borrow_mut().push(broken);
+}

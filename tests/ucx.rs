@@ -1,0 +1,253 @@
+//! What only UCX can get wrong. `networks.rs` holds the cases that all networks share.
+//!
+//! UCX reads its variables and takes signals once, so each case has a process of its own.
+
+use std::mem::MaybeUninit;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, ptr, thread};
+
+use rstest::rstest;
+use tagmq::Settings;
+use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
+use tagmq::internals::transport::network::{self, Contact, Grade, Network};
+use tagmq::internals::transport::{Fault, Kind, NodeId, Opening};
+
+const PEER: PeerId = PeerId(1);
+
+#[test]
+fn opening_and_traffic_leave_the_process_as_found() {
+    alone(&[], || {
+        let before = (signal_handlers(), signal_stack(), mapping_code());
+        let environment: Vec<_> = env::vars_os().collect();
+        let [mut left, mut right] = Side::pair();
+        assert_eq!(left.network.grade(), Grade::Sockets);
+        left.greet(&mut right);
+        assert_eq!(before, (signal_handlers(), signal_stack(), mapping_code()));
+        assert!(env::vars_os().eq(environment));
+    });
+}
+
+#[test]
+fn the_user_can_ask_for_signal_handlers_and_memory_hooks() {
+    alone(&["UCX_HANDLE_ERRORS=bt", "UCX_MEM_EVENTS=y"], || {
+        let (handlers, code) = (signal_handlers(), mapping_code());
+        let _open = Side::pair();
+        let kept = |signal: i32| handlers[signal as usize] == signal_handlers()[signal as usize];
+        assert!(!kept(libc::SIGSEGV) && kept(libc::SIGHUP));
+        assert_ne!(code, mapping_code());
+    });
+}
+
+#[rstest]
+#[case::device("UCX_NET_DEVICES=nonesuch", "nonesuch")]
+#[case::transports("UCX_TLS=self", "no network device")]
+#[case::value("UCX_ZCOPY_THRESH=soon", "soon")]
+fn a_variable_that_prevents_opening_is_explained(#[case] variable: &str, #[case] clue: &str) {
+    alone(&[variable], || {
+        let fault = open(NodeId::random()).err().expect("a fault");
+        assert!(fault.cause.contains(clue), "{fault}");
+        assert!(fault.remedy.contains("UCX_*"), "{fault}");
+    });
+}
+
+/// A full socket takes part of a record, and UCX would call that record sent.
+#[rstest]
+fn a_record_called_gone_needs_no_more_polling(#[values(24, 1001, 7001, 60_001)] len: usize) {
+    alone(&["UCX_TCP_SNDBUF=128k", "UCX_TCP_RCVBUF=128k"], || {
+        let [mut left, mut right] = Side::pair();
+        left.greet(&mut right);
+        let gone = (0..)
+            .take_while(|_| left.send(len) == Handoff::Gone)
+            .count();
+        assert!(gone > 0);
+        wait(|| right.poll().records == 1 + gone);
+    });
+}
+
+#[test]
+fn a_peer_that_only_sent_is_seen_to_die() {
+    alone(&[], || {
+        let [mut left, mut right] = Side::pair();
+        left.greet(&mut right);
+        drop(left);
+        wait(|| right.poll().loss.is_some());
+        assert!(matches!(&right.heard.loss, Some(Loss::Failed(why)) if why.contains("died")));
+    });
+}
+
+#[test]
+fn a_peer_that_closes_is_not_taken_for_dead() {
+    alone(&[], || {
+        let [mut left, mut right] = Side::pair();
+        left.greet(&mut right);
+        assert_eq!(left.send(8), Handoff::Gone);
+        assert!(left.network.close(Instant::now() + Duration::from_secs(60)));
+        wait(|| right.poll().loss.is_some());
+        assert_eq!(right.heard.records, 2);
+        assert_eq!(right.heard.loss, Some(Loss::Closed));
+    });
+}
+
+#[test]
+fn a_host_that_never_answers_is_given_up() {
+    let rig = concat!(env!("CARGO_MANIFEST_DIR"), "/rigs/two-hosts");
+    alone_under(rig, &["UCX_NET_DEVICES=eth0"], || {
+        let [mut left, _right] = Side::pair();
+        // The address that both published now belongs to nobody, and packets to it vanish.
+        let script = "ip address flush dev eth0 && ip address add 192.0.2.3/24 dev eth0 && \
+                      ip neighbour add 192.0.2.1 lladdr 02:00:00:00:00:01 dev eth0";
+        assert!(succeeds("sh", &["-c", script]));
+        assert_eq!(left.send(8), Handoff::Held);
+        wait(|| {
+            thread::sleep(Duration::from_millis(10));
+            left.poll().loss.is_some()
+        });
+        let names_remedy = |why: &str| why.contains("UCX_NET_DEVICES");
+        assert!(matches!(&left.heard.loss, Some(Loss::Failed(why)) if names_remedy(why)));
+    });
+}
+
+fn alone(variables: &[&str], case: impl FnOnce()) {
+    alone_under("env", variables, case);
+}
+
+/// Runs the calling test again, as the only one in a new process, where UCX must print nothing.
+fn alone_under(rig: &str, variables: &[&str], case: impl FnOnce()) {
+    const INSIDE: &str = "TAGMQ_TEST_ALONE";
+    if env::var_os(INSIDE).is_some() {
+        return case();
+    }
+    if cfg!(not(has_ucx)) || !succeeds(rig, &["true"]) {
+        let why = format!("libucx-dev is missing, or {rig} cannot run here");
+        assert!(env::var_os("CI").is_none(), "{why}");
+        return eprintln!("skipped: {why}");
+    }
+    let mut command = Command::new(rig);
+    command.arg(env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
+    command.env_clear().env(INSIDE, "1");
+    command.envs(env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
+    command.env("UCX_NET_DEVICES", "lo");
+    command.envs(variables.iter().filter_map(|pair| pair.split_once('=')));
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{text}");
+    assert!(text.contains("1 passed") && !text.contains("UCX"), "{text}");
+}
+
+fn succeeds(program: &str, arguments: &[&str]) -> bool {
+    let output = Command::new(program).args(arguments).output();
+    output.is_ok_and(|output| output.status.success())
+}
+
+fn open(node: NodeId) -> Result<Box<dyn Network>, Fault> {
+    let mut settings = Settings::default();
+    settings.set("connect_timeout", "1").unwrap();
+    let opening = Opening {
+        settings: &settings,
+        node,
+        job_key: [1; 16],
+        local_rank: 0,
+        local_ranks: 1,
+    };
+    network::open(Kind::Ucx, &opening).map(|mut networks| networks.remove(0))
+}
+
+fn wait(mut is_done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !is_done() {
+        assert!(Instant::now() < deadline, "timed out");
+    }
+}
+
+struct Side {
+    network: Box<dyn Network>,
+    heard: Heard,
+}
+
+impl Side {
+    fn pair() -> [Self; 2] {
+        let nodes = [NodeId(1), NodeId(2)];
+        let mut networks = nodes.map(|node| open(node).unwrap());
+        for (this, other) in [(0, 1), (1, 0)] {
+            let contact = Contact {
+                peer: PEER,
+                node: nodes[other],
+                address: &networks[other].address(),
+            };
+            networks[this].connect(&[contact]).unwrap();
+        }
+        networks.map(|network| Self {
+            network,
+            heard: Heard::default(),
+        })
+    }
+
+    /// Sends one record, and waits until both sides have finished connecting.
+    fn greet(&mut self, other: &mut Self) {
+        self.send(0);
+        wait(|| {
+            let is_busy = self.network.poll(&mut self.heard) | other.network.poll(&mut other.heard);
+            other.heard.records == 1 && !is_busy
+        });
+    }
+
+    fn send(&mut self, len: usize) -> Handoff {
+        self.network.reserve(PEER, len).expect("room").fill(7);
+        self.network.commit(PEER, Header::default(), len)
+    }
+
+    fn poll(&mut self) -> &Heard {
+        self.network.poll(&mut self.heard);
+        &self.heard
+    }
+}
+
+#[derive(Default)]
+struct Heard {
+    records: usize,
+    loss: Option<Loss>,
+}
+
+impl Listener for Heard {
+    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
+        self.records += 1;
+        Flow::Continue
+    }
+    fn lost(&mut self, _: PeerId, loss: Loss) {
+        assert_eq!(self.loss.replace(loss), None);
+    }
+    fn settled(&mut self, _: PeerId, _: usize) {}
+    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
+    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+}
+
+/// Indexed by signal.
+fn signal_handlers() -> Vec<usize> {
+    let handler = |signal| {
+        let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+        // SAFETY: all zeroes are a valid `sigaction`, and the call only fills it in.
+        unsafe {
+            libc::sigaction(signal, ptr::null(), action.as_mut_ptr());
+            action.assume_init().sa_sigaction
+        }
+    };
+    (0..=libc::SIGRTMAX()).map(handler).collect()
+}
+
+fn signal_stack() -> usize {
+    let mut stack = MaybeUninit::<libc::stack_t>::zeroed();
+    // SAFETY: all zeroes are a valid `stack_t`, and the call only fills it in.
+    unsafe {
+        libc::sigaltstack(ptr::null(), stack.as_mut_ptr());
+        stack.assume_init().ss_sp.addr()
+    }
+}
+
+/// The first instructions of the functions that UCX and Open MPI both overwrite to hook them.
+fn mapping_code() -> [[u8; 16]; 4] {
+    // SAFETY: libc defines each of these, and its code is readable.
+    [c"mmap", c"munmap", c"madvise", c"brk"]
+        .map(|name| unsafe { *libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).cast() })
+}
