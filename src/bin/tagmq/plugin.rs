@@ -52,6 +52,15 @@ pub fn replicate(folder: &Path) -> Result<(), Fault> {
     })
 }
 
+pub fn print() -> Result<(), Fault> {
+    let mut output = io::stdout();
+    let written = output.write_all(CONTENT).and_then(|()| output.flush());
+    written.map_err(|error| {
+        let cause = format!("cannot write the plugin: {error}");
+        Fault::new(cause, "make room for it, or choose another place")
+    })
+}
+
 /// The copy that `make install` left beside the program.
 fn installed() -> Option<PathBuf> {
     let program = env::current_exe().ok()?;
@@ -102,10 +111,11 @@ fn unpack(store: &Path) -> io::Result<PathBuf> {
     Ok(folder)
 }
 
-/// Open MPI splits its path at colons, and sends it to other hosts through a shell.
+/// Open MPI splits its path at colons, and sends it to other hosts, word by word, through a shell.
 pub fn survives_launch(path: &Path) -> bool {
     let is_special = |c: char| c.is_control() || ":\"'`$\\!".contains(c);
-    path.to_str().is_some_and(|text| !text.contains(is_special))
+    path.to_str()
+        .is_some_and(|text| !text.contains(is_special) && !text.contains("  "))
 }
 
 fn holds_plugin(folder: &Path) -> bool {
@@ -165,7 +175,7 @@ fn is_noexec(folder: &Path) -> io::Result<bool> {
     Ok(unsafe { status.assume_init() }.f_flag & libc::ST_NOEXEC != 0)
 }
 
-pub fn user() -> u32 {
+fn user() -> u32 {
     // SAFETY: the call takes nothing and cannot fail.
     unsafe { libc::geteuid() }
 }

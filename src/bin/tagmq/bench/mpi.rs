@@ -1,0 +1,166 @@
+//! The few MPI calls that the benchmark makes, loaded at run time so that the program starts
+//! without libmpi.
+//!
+//! Results are not checked: an error on `MPI_COMM_WORLD` ends the job inside the call.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use tagmq::internals::transport::Fault;
+
+/// `MPI_ANY_SOURCE`, in the interface of `libmpi.so.40`.
+pub const ANY_SOURCE: c_int = -1;
+
+/// Open MPI's handles are addresses, and null stands for an ignored status.
+type Handle = *mut c_void;
+type Buffer = *mut c_void;
+type Query = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
+type Post = unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle, *mut Handle) -> c_int;
+
+/// One of the two ranks of a job. Messages are slices of words.
+pub struct Mpi {
+    pub rank: c_int,
+    pub peer: c_int,
+    world: Handle,
+    word: Handle,
+    send: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle) -> c_int,
+    receive: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle, Handle) -> c_int,
+    post_send: Post,
+    post_receive: Post,
+    wait_all: unsafe extern "C" fn(c_int, *mut Handle, Handle) -> c_int,
+    finalize: unsafe extern "C" fn() -> c_int,
+}
+
+impl Mpi {
+    pub fn init() -> Result<Self, Fault> {
+        let loaded = Self::load().map_err(|error| {
+            let cause = format!("cannot load Open MPI's library: {error}");
+            Fault::new(
+                cause,
+                "install Open MPI, or add its lib folder to LD_LIBRARY_PATH",
+            )
+        });
+        match loaded? {
+            (mpi, 2) => Ok(mpi),
+            (_, ranks) => Err(Fault::new(
+                format!("the benchmark needs 2 ranks, but has {ranks}"),
+                "start it with `tagmq bench`, and give no number of ranks",
+            )),
+        }
+    }
+
+    /// Also returns the number of ranks.
+    fn load() -> Result<(Self, c_int), libloading::Error> {
+        type Init = unsafe extern "C" fn(*mut c_int, *mut *mut *mut c_char) -> c_int;
+        let folders = env!("TAGMQ_OMPI_LIBDIRS").split(':');
+        let mut files = folders.map(|folder| Path::new(folder).join("libmpi.so"));
+        let file = files.find(|file| file.exists());
+        let file = file.unwrap_or_else(|| PathBuf::from("libmpi.so.40"));
+        // SAFETY: each symbol is given the type that mpi.h declares, and the library is leaked,
+        // so they stay valid. Open MPI's components need its symbols to be global.
+        unsafe {
+            let library = Box::leak(Box::new(Library::open(Some(file), RTLD_NOW | RTLD_GLOBAL)?));
+            let world = library.get::<Handle>(b"ompi_mpi_comm_world")?.into_raw();
+            library.get::<Init>(b"MPI_Init")?(null_mut(), null_mut());
+            let (mut rank, mut ranks) = (0, 0);
+            library.get::<Query>(b"MPI_Comm_rank")?(world, &mut rank);
+            library.get::<Query>(b"MPI_Comm_size")?(world, &mut ranks);
+            let mpi = Self {
+                rank,
+                peer: 1 - rank,
+                world,
+                word: library.get::<Handle>(b"ompi_mpi_uint64_t")?.into_raw(),
+                send: *library.get(b"MPI_Send")?,
+                receive: *library.get(b"MPI_Recv")?,
+                post_send: *library.get(b"MPI_Isend")?,
+                post_receive: *library.get(b"MPI_Irecv")?,
+                wait_all: *library.get(b"MPI_Waitall")?,
+                finalize: *library.get(b"MPI_Finalize")?,
+            };
+            Ok((mpi, ranks))
+        }
+    }
+
+    pub fn send(&self, data: &[u64], tag: c_int) {
+        let (start, count) = (data.as_ptr().cast_mut().cast(), data.len() as c_int);
+        // SAFETY: MPI reads `count` words, and only during the call.
+        unsafe { (self.send)(start, count, self.word, self.peer, tag, self.world) };
+    }
+
+    pub fn receive(&self, data: &mut [u64], tag: c_int) {
+        let (start, count) = (data.as_mut_ptr().cast(), data.len() as c_int);
+        // SAFETY: MPI writes at most `count` words, and only during the call.
+        unsafe {
+            (self.receive)(
+                start,
+                count,
+                self.word,
+                self.peer,
+                tag,
+                self.world,
+                null_mut(),
+            )
+        };
+    }
+
+    /// Lets `post` start transfers, then waits for them all.
+    pub fn batch<'data>(&self, post: impl FnOnce(&mut Batch<'_, 'data>)) {
+        post(&mut Batch {
+            mpi: self,
+            requests: Vec::new(),
+            buffers: PhantomData,
+        });
+    }
+
+    pub fn finalize(self) {
+        // SAFETY: no batch outlives `self`, so no request is pending.
+        unsafe { (self.finalize)() };
+    }
+}
+
+/// Transfers under way, which keep their buffers borrowed.
+pub struct Batch<'mpi, 'data> {
+    mpi: &'mpi Mpi,
+    requests: Vec<Handle>,
+    buffers: PhantomData<&'data mut &'data ()>,
+}
+
+impl<'data> Batch<'_, 'data> {
+    pub fn send(&mut self, data: &'data [u64], tag: c_int) {
+        let data = std::ptr::from_ref(data).cast_mut();
+        self.post(self.mpi.post_send, data, self.mpi.peer, tag);
+    }
+
+    pub fn receive(&mut self, data: &'data mut [u64], source: c_int, tag: c_int) {
+        self.post(self.mpi.post_receive, data, source, tag);
+    }
+
+    fn post(&mut self, call: Post, data: *mut [u64], rank: c_int, tag: c_int) {
+        let Mpi { word, world, .. } = *self.mpi;
+        let mut request = null_mut();
+        // SAFETY: `data` is borrowed, mutably for a receive, until `drop` has waited.
+        unsafe {
+            call(
+                data.cast(),
+                data.len() as c_int,
+                word,
+                rank,
+                tag,
+                world,
+                &mut request,
+            )
+        };
+        self.requests.push(request);
+    }
+}
+
+impl Drop for Batch<'_, '_> {
+    fn drop(&mut self) {
+        let (count, requests) = (self.requests.len() as c_int, self.requests.as_mut_ptr());
+        // SAFETY: these are live requests, each waited for once.
+        unsafe { (self.mpi.wait_all)(count, requests, null_mut()) };
+    }
+}

@@ -1,0 +1,74 @@
+//! `tagmq info`: what this build can do on this host.
+
+use std::time::{Duration, Instant};
+
+use tagmq::internals::settings::TABLE;
+use tagmq::internals::transport::network::{self, Grade};
+use tagmq::internals::transport::{Fault, Kind, NodeId, Opening};
+
+use crate::mca::{Configuration, Variables};
+use crate::{choices, mpirun, plugin};
+
+pub fn print() -> Result<(), Fault> {
+    let (settings, given) = choices::read(&Configuration::read(&[]))?;
+    let version = env!("CARGO_PKG_VERSION");
+    println!("tagmq {version}, built for Open MPI {}", mpirun::BUILT_FOR);
+    report("mpirun", mpirun::check().map(|it| format!("Open MPI {it}")));
+    report(
+        "plugin",
+        plugin::folder().map(|it| it.display().to_string()),
+    );
+
+    println!("\nTransports");
+    let node = NodeId::random();
+    let opening = Opening {
+        settings: &settings,
+        node,
+        job_key: u128::from(node.0).to_le_bytes(),
+        local_rank: 0,
+        local_ranks: 1,
+    };
+    for kind in Kind::ALL {
+        report(kind.name(), probe(kind, &opening));
+    }
+    print_settings(&given);
+    Ok(())
+}
+
+fn report(subject: &str, outcome: Result<String, Fault>) {
+    match outcome {
+        Ok(detail) => println!("  {subject:7} usable: {detail}"),
+        Err(fault) => println!("  {subject:7} not usable: {fault}"),
+    }
+}
+
+/// Opens a transport as a job would, and closes it again.
+fn probe(kind: Kind, opening: &Opening<'_>) -> Result<String, Fault> {
+    let mut found = Vec::new();
+    for network in network::open(kind, opening)? {
+        let grade = match network.grade() {
+            Grade::Datagrams => "datagrams",
+            Grade::Sockets => "sockets",
+            Grade::Rdma => "RDMA",
+            Grade::Native => "its own adapter",
+        };
+        found.push(format!("{} over {grade}", network.fabric()));
+        network.close(Instant::now() + Duration::from_secs(1));
+    }
+    Ok(found.join(", "))
+}
+
+fn print_settings(given: &Variables) {
+    println!("\nSettings (--mca {}NAME VALUE)", choices::PREFIX);
+    for setting in &TABLE {
+        let (name, default) = (setting.name, setting.default);
+        match given.get(&format!("{}{name}", choices::PREFIX)) {
+            Some(value) => println!("  {name} = {value} (default: {default})"),
+            None => println!("  {name} = {default}"),
+        }
+        println!(
+            "      {}\n      Accepts {}.",
+            setting.meaning, setting.accepts
+        );
+    }
+}

@@ -1,0 +1,64 @@
+//! Finds out whether the `mpirun` on the path can load the plugin.
+
+use std::io;
+use std::process::{Command, Stdio};
+
+use tagmq::internals::transport::Fault;
+
+pub const BUILT_FOR: &str = env!("TAGMQ_OMPI_VERSION");
+
+pub fn command() -> Command {
+    Command::new("mpirun")
+}
+
+/// Returns mpirun's version if it is of the series that the plugin was built for.
+pub fn check() -> Result<String, Fault> {
+    let output = command().arg("--version").stdin(Stdio::null()).output();
+    let output = output.map_err(|error| cannot_start(&error))?;
+    let text = [output.stdout, output.stderr].concat();
+    let text = String::from_utf8_lossy(&text);
+    let wanted = series(BUILT_FOR);
+    let put_first = format!("put the bin folder of Open MPI {wanted} first in PATH");
+    let Some(found) = version(&text) else {
+        let said = text.lines().find(|line| line.contains(char::is_alphabetic));
+        return Err(Fault::new(
+            format!(
+                "mpirun is not a working Open MPI: asked for its version, it says {:?}",
+                said.unwrap_or_default().trim()
+            ),
+            put_first,
+        ));
+    };
+    if series(found) != wanted {
+        return Err(Fault::new(
+            format!("mpirun is from Open MPI {found}, but tagmq was built for {BUILT_FOR}"),
+            format!("{put_first}, or build tagmq again with MPICC set to the other's mpicc"),
+        ));
+    }
+    Ok(found.into())
+}
+
+pub fn cannot_start(error: &io::Error) -> Fault {
+    let cause = match error.kind() {
+        io::ErrorKind::NotFound => "mpirun was not found in PATH".into(),
+        _ => format!("mpirun cannot be started: {error}"),
+    };
+    let wanted = series(BUILT_FOR);
+    Fault::new(
+        cause,
+        format!("install Open MPI {wanted} (Debian: openmpi-bin), or add its bin folder to PATH"),
+    )
+}
+
+fn version(text: &str) -> Option<&str> {
+    let (_, rest) = ["(Open MPI)", "(OpenRTE)"]
+        .iter()
+        .find_map(|maker| text.split_once(maker))?;
+    rest.split_whitespace().next()
+}
+
+/// The first two numbers of a version.
+fn series(version: &str) -> &str {
+    let end = version.match_indices('.').nth(1);
+    end.map_or(version, |(at, _)| &version[..at])
+}
