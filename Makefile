@@ -1,0 +1,68 @@
+# make            builds target/release/tagmq
+# make run        measures a two-rank job on tagmq and on Open MPI's default layer
+# make test       runs every test; test-rust, test-loom, test-examples and test-jobs are its parts
+# make lint       checks format and style in every language
+# make install    copies the program and the plugin under $(DESTDIR)$(PREFIX); uninstall removes them
+
+PREFIX ?= /usr/local
+CARGO_TARGET_DIR ?= target
+
+export CARGO_TARGET_DIR
+# All builds of the plugin share their dependencies.
+export TAGMQ_PLUGIN_TARGET_DIR := $(CARGO_TARGET_DIR)/plugin
+# rustup installs here, and a shell that was already open does not know it.
+export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
+
+program := $(CARGO_TARGET_DIR)/release/tagmq
+# Some shells do not expand the tilde of PREFIX=~/DIR.
+root := $(DESTDIR)$(PREFIX:~/%=$(HOME)/%)
+plugin := $(root)/lib/tagmq/mca_mtl_tagmq.so
+
+.PHONY: build run test test-rust test-loom test-examples test-jobs lint install uninstall clean
+.PHONY: build-tools test-tools
+# Ranks spin, so two jobs at once would starve each other.
+.NOTPARALLEL:
+
+build: build-tools
+	cargo build --release --locked
+
+run: build
+	"$(program)" bench
+
+test: test-rust test-loom test-examples test-jobs
+
+test-rust: test-tools
+	cargo test --locked
+
+test-loom: test-tools
+	RUSTFLAGS="--cfg loom" cargo test --locked --no-default-features --lib loom
+
+test-examples: test-tools
+	for name in $(basename $(notdir $(wildcard examples/*.rs))); do \
+	    timeout 600 cargo run --locked --no-default-features --example $$name || exit; \
+	done
+
+test-jobs: test-tools build
+	TAGMQ="$$(realpath "$(program)")" cargo test --locked --manifest-path mpi-tests/Cargo.toml
+
+lint:
+	@scripts/set-up lint
+	scripts/lint
+
+# After `make`, `sudo make install` must not build again as root, who may have no Rust.
+install: $(if $(and $(SUDO_USER),$(wildcard $(program))),,build)
+	install -d "$(root)/lib/tagmq"
+	install -D -m 755 "$(program)" "$(root)/bin/tagmq"
+	"$(program)" print-plugin >"$(root)/lib/.tagmq-plugin"
+	chmod 644 "$(root)/lib/.tagmq-plugin"
+	mv -f "$(root)/lib/.tagmq-plugin" "$(plugin)"
+
+uninstall:
+	rm -f "$(root)/bin/tagmq" "$(plugin)"
+	[ ! -d "$(root)/lib/tagmq" ] || rmdir --ignore-fail-on-non-empty "$(root)/lib/tagmq"
+
+clean:
+	cargo clean
+
+build-tools test-tools:
+	@scripts/set-up $(@:-tools=)
