@@ -36,7 +36,14 @@ impl Frame {
     /// Splits a record into its frame and payload. `None` if it is not a whole record of ours.
     #[inline]
     pub fn decode(record: &[u8]) -> Option<(Self, &[u8])> {
-        let (bytes, payload) = record.split_first_chunk::<FRAME_LEN>()?;
+        let (frame, payload, rest) = Self::decode_first(record)?;
+        rest.is_empty().then_some((frame, payload))
+    }
+
+    /// The frame and payload of the first of several records laid end to end, and what follows.
+    #[inline]
+    pub fn decode_first(records: &[u8]) -> Option<(Self, &[u8], &[u8])> {
+        let (bytes, rest) = records.split_first_chunk::<FRAME_LEN>()?;
         let word = |at: usize| bytes[at..].first_chunk().copied().map(u32::from_le_bytes);
         let long = |at: usize| bytes[at..].first_chunk().copied().map(u64::from_le_bytes);
         let frame = Self {
@@ -49,6 +56,67 @@ impl Frame {
                 second: long(16)?,
             },
         };
-        (bytes[..3] == MARK && word(36)? as usize == payload.len()).then_some((frame, payload))
+        let (payload, rest) = rest.split_at_checked(word(36)? as usize)?;
+        (bytes[..3] == MARK).then_some((frame, payload, rest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn record() -> impl Strategy<Value = (Frame, Vec<u8>, Vec<u8>)> {
+        let fields = any::<(u64, u32, u8, u32, u64, u64)>();
+        (fields, vec(any::<u8>(), 0..100)).prop_map(|(fields, payload)| {
+            let (sender, sequence, kind, word, first, second) = fields;
+            let frame = Frame {
+                sender: NodeId(sender),
+                sequence,
+                header: Header {
+                    kind,
+                    word,
+                    first,
+                    second,
+                },
+            };
+            let bytes = [&frame.encode(payload.len()), &payload[..]].concat();
+            (frame, payload, bytes)
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_record_decodes_to_what_was_encoded((frame, payload, bytes) in record()) {
+            prop_assert_eq!(Frame::decode(&bytes), Some((frame, &payload[..])));
+        }
+
+        #[test]
+        fn a_record_cut_short_is_refused((_, _, bytes) in record()) {
+            for len in 0..bytes.len() {
+                prop_assert_eq!(Frame::decode_first(&bytes[..len]), None);
+            }
+        }
+
+        #[test]
+        fn a_record_without_the_mark_is_refused((_, _, mut bytes) in record(), at in 0..MARK.len()) {
+            bytes[at] ^= 1;
+            prop_assert_eq!(Frame::decode_first(&bytes), None);
+        }
+
+        #[test]
+        fn only_decode_first_allows_more_to_follow(
+            (frame, payload, bytes) in record(),
+            rest in vec(any::<u8>(), 1..50),
+        ) {
+            let both = [&bytes[..], &rest].concat();
+            prop_assert_eq!(Frame::decode(&both), None);
+            prop_assert_eq!(Frame::decode_first(&both), Some((frame, &payload[..], &rest[..])));
+        }
     }
 }

@@ -39,6 +39,12 @@ impl Intake {
         self.newly_known = true;
     }
 
+    /// The peer that `node` was added as.
+    #[inline]
+    pub fn peer(&mut self, node: NodeId) -> Option<PeerId> {
+        self.sender(node).map(|sender| sender.peer)
+    }
+
     /// Delivers the records that came before their sender was added. Call it in every poll.
     #[inline]
     pub fn release(&mut self, listener: &mut dyn Listener) {
@@ -63,13 +69,9 @@ impl Intake {
 
     #[inline]
     pub fn accept(&mut self, frame: Frame, payload: &[u8], listener: &mut dyn Listener) -> Flow {
-        if self.senders.get(self.latest).map(|sender| sender.node) != Some(frame.sender) {
-            match self.by_node.get(&frame.sender) {
-                Some(&index) => self.latest = index,
-                None => return self.park(frame, payload),
-            }
-        }
-        let sender = &mut self.senders[self.latest];
+        let Some(sender) = self.sender(frame.sender) else {
+            return self.park(frame, payload);
+        };
         if frame.sequence != sender.next {
             sender.keep_early(frame, payload);
             return Flow::Continue;
@@ -83,6 +85,14 @@ impl Intake {
             flow = listener.record(sender.peer, header, &payload);
         }
         flow
+    }
+
+    #[inline]
+    fn sender(&mut self, node: NodeId) -> Option<&mut Sender> {
+        if self.senders.get(self.latest).map(|sender| sender.node) != Some(node) {
+            self.latest = *self.by_node.get(&node)?;
+        }
+        self.senders.get_mut(self.latest)
     }
 
     #[cold]
@@ -106,5 +116,115 @@ impl Sender {
             self.early
                 .insert(frame.sequence, (frame.header, payload.to_vec()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::{Loss, Moved, TransferId};
+
+    const FRIEND: NodeId = NodeId(11);
+    const OTHER: NodeId = NodeId(22);
+
+    /// Each record's peer and sequence number.
+    #[derive(Default)]
+    struct Heard(Vec<(u32, u32)>);
+
+    impl Listener for Heard {
+        fn record(&mut self, peer: PeerId, header: Header, payload: &[u8]) -> Flow {
+            assert_eq!(payload[..4], header.word.to_le_bytes());
+            self.0.push((peer.0, header.word));
+            Flow::Continue
+        }
+        fn settled(&mut self, _: PeerId, _: usize) {}
+        fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
+        fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+        fn lost(&mut self, _: PeerId, _: Loss) {}
+    }
+
+    fn record(sender: NodeId, sequence: u32, len: usize) -> Vec<u8> {
+        let header = Header {
+            word: sequence,
+            ..Header::default()
+        };
+        let mut bytes = Frame {
+            sender,
+            sequence,
+            header,
+        }
+        .encode(len)
+        .to_vec();
+        bytes.extend(sequence.to_le_bytes());
+        bytes.extend_from_slice(&vec![0; len - 4]);
+        bytes
+    }
+
+    fn with_friend() -> (Intake, Heard) {
+        let mut intake = Intake::default();
+        intake.add(FRIEND, PeerId(1));
+        (intake, Heard::default())
+    }
+
+    #[test]
+    fn shuffled_and_repeated_records_come_out_once_each_in_order() {
+        let (mut intake, mut heard) = with_friend();
+        intake.add(OTHER, PeerId(2));
+        let mut arrivals =
+            Vec::from_iter((0..200).flat_map(|n| [(FRIEND, n), (OTHER, n)].repeat(2)));
+        fastrand::Rng::with_seed(1).shuffle(&mut arrivals);
+        for (sender, sequence) in arrivals {
+            intake.accept_bytes(&record(sender, sequence, 4), &mut heard);
+        }
+        for peer in [1, 2] {
+            let from_peer = heard.0.iter().filter(|record| record.0 == peer);
+            assert!(from_peer.map(|record| record.1).eq(0..200));
+        }
+        assert!(intake.senders.iter().all(|sender| sender.early.is_empty()));
+    }
+
+    #[test]
+    fn order_survives_the_sequence_wrapping() {
+        let (mut intake, mut heard) = with_friend();
+        intake.senders[0].next = u32::MAX;
+        for sequence in [1, 0, u32::MAX] {
+            intake.accept_bytes(&record(FRIEND, sequence, 4), &mut heard);
+        }
+        assert_eq!(heard.0, [(1, u32::MAX), (1, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn records_wait_for_their_sender_and_keep_their_place() {
+        let (mut intake, mut heard) = with_friend();
+        intake.accept_bytes(&record(OTHER, 0, 4), &mut heard);
+        intake.release(&mut heard);
+        assert_eq!((intake.peer(OTHER), heard.0.len()), (None, 0));
+        intake.add(OTHER, PeerId(2));
+        intake.accept_bytes(&record(OTHER, 1, 4), &mut heard);
+        intake.release(&mut heard);
+        assert_eq!(heard.0, [(2, 0), (2, 1)]);
+        assert_eq!(intake.peer(OTHER), Some(PeerId(2)));
+    }
+
+    #[test]
+    fn a_malformed_record_does_not_take_a_good_ones_place() {
+        let (mut intake, mut heard) = with_friend();
+        let good = record(FRIEND, 0, 8);
+        intake.accept_bytes(&good[..good.len() - 1], &mut heard);
+        assert_eq!(heard.0, []);
+        intake.accept_bytes(&good, &mut heard);
+        assert_eq!(heard.0, [(1, 0)]);
+    }
+
+    #[test]
+    fn a_stranger_cannot_fill_memory() {
+        let (mut intake, mut heard) = with_friend();
+        let large = record(OTHER, 0, PARKED_LIMIT / 8);
+        for _ in 0..10 {
+            intake.accept_bytes(&large, &mut heard);
+        }
+        let held: usize = intake.parked.iter().map(|parked| parked.1.len()).sum();
+        assert!(held <= PARKED_LIMIT);
+        assert_eq!(heard.0, []);
     }
 }
