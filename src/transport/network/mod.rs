@@ -2,6 +2,8 @@
 
 mod frame;
 mod intake;
+#[cfg(has_ofi)]
+mod ofi;
 #[cfg(any(has_psm2, has_psm))]
 mod psm;
 mod signals;
@@ -33,6 +35,9 @@ pub fn open(kind: Kind, opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, 
         #[cfg(not(has_psm))]
         Kind::Psm => "libpsm-infinipath1-dev",
 
+        #[cfg(has_ofi)]
+        Kind::Ofi => return ofi::open(opening),
+        #[cfg(not(has_ofi))]
         Kind::Ofi => "libfabric-dev",
 
         #[cfg(has_ucx)]
