@@ -85,6 +85,19 @@ impl Job {
         self
     }
 
+    /// Runs a line of shell before each rank, which finds its number in `$RANK`.
+    pub fn before_each_rank(self, line: &str) -> Self {
+        let script = format!("set -e; RANK=$OMPI_COMM_WORLD_RANK; {line}; exec \"$@\"");
+        self.each_rank_inside(["sh", "-c", &script, "sh"])
+    }
+
+    /// Gives the job an empty /dev/shm of `size`. Ask [`crate::may_unshare`] first.
+    pub fn private_dev_shm(self, size: &str) -> Self {
+        let script = format!("mount -t tmpfs -o size={size} tmpfs /dev/shm && exec \"$@\"");
+        self.privileged()
+            .inside(["unshare", "--mount", "sh", "-c", &script, "sh"])
+    }
+
     /// Replaces `tagmq run`.
     pub fn launcher(mut self, words: impl IntoIterator<Item: Into<OsString>>) -> Self {
         self.launcher = Some(words.into_iter().map(Into::into).collect());

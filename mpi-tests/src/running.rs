@@ -38,7 +38,10 @@ impl Running {
         command.stdout(capture("stdout")).stderr(capture("stderr"));
         // Open MPI's own files go with the folder, even after a job is killed.
         command.current_dir(&folder).env("TMPDIR", folder.path());
-        command.env("OMPI_MCA_btl_vader_backing_directory", folder.path());
+        let backing = "OMPI_MCA_btl_vader_backing_directory";
+        if command.get_envs().all(|(name, _)| name != backing) {
+            command.env(backing, folder.path());
+        }
         // SAFETY: both calls are safe between fork and exec.
         unsafe {
             command.pre_exec(|| {

@@ -1,7 +1,7 @@
 //! What unchanged MPI programs do.
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route};
+use tagmq_mpi_tests::{Job, Route, ranks_program, tagmq};
 
 const POINT_TO_POINT: &[&str] = &[
     "send_modes",
@@ -14,6 +14,23 @@ const POINT_TO_POINT: &[&str] = &[
     "layouts",
     "layouts_on_every_send_path",
     "scattered_truncation",
+    "unmatched_sends_are_withdrawn",
+    "matched_sends_are_delivered",
+];
+
+const COLLECTIVE: &[&str] = &[
+    "collectives",
+    "nonblocking_collectives",
+    "intercommunicators",
+    "renumbered_ranks",
+    "many_communicators",
+    "nonblocking_duplicate",
+    "communicator_freed_with_requests_pending",
+];
+
+const LIFE_CYCLE: &[&str] = &[
+    "fork_with_messages_in_flight",
+    "messages_from_inside_finalize",
 ];
 
 #[rstest]
@@ -27,7 +44,151 @@ const POINT_TO_POINT: &[&str] = &[
 #[case::ucx(Route::Ucx, 2)]
 #[case::two_hosts(Route::TwoHosts, 4)]
 #[case::two_hosts_ucx(Route::TwoHostsUcx, 4)]
-fn point_to_point(#[case] route: Route, #[case] ranks: usize) {
+fn every_kind_of_call(#[case] route: Route, #[case] ranks: usize) {
     let Some(job) = Job::on(route) else { return };
-    job.ranks(ranks).run(POINT_TO_POINT).assert_passed_quietly();
+    // Open MPI cannot tell that the two test hosts share their processors.
+    let job = job.ranks(ranks).mca("mpi_yield_when_idle", "1");
+    let cases = [POINT_TO_POINT, COLLECTIVE, LIFE_CYCLE].concat();
+    job.run(&cases).assert_passed_quietly();
+}
+
+#[rstest]
+#[case::nothing_held("unexpected_limit", "0")]
+#[case::little_held("unexpected_limit", "10K")]
+#[case::single_copy("single_copy", "on")]
+#[case::two_copies("single_copy", "off")]
+#[case::progress_thread("progress_thread", "1")]
+fn every_kind_of_call_with(#[case] setting: &str, #[case] value: &str) {
+    let job = Job::local().set(setting, value);
+    let cases = [POINT_TO_POINT, COLLECTIVE, LIFE_CYCLE].concat();
+    job.run(&cases).assert_passed_quietly();
+}
+
+#[rstest]
+#[case::shm(Route::Shm)]
+#[case::psm2(Route::Psm2)]
+#[case::psm(Route::Psm)]
+#[case::ucx(Route::Ucx)]
+#[case::two_hosts(Route::TwoHosts)]
+fn threads(#[case] route: Route) {
+    let Some(job) = Job::on(route) else { return };
+    job.run(&[
+        "threads=1",
+        "threads_share_a_stream",
+        "nonblocking_collectives",
+    ])
+    .assert_passed_quietly();
+}
+
+#[rstest]
+#[case::shm(Route::Shm)]
+#[case::two_hosts(Route::TwoHosts)]
+fn windows_and_files(#[case] route: Route) {
+    let Some(job) = Job::on(route) else { return };
+    job.run(&["windows", "files"]).assert_passed_quietly();
+}
+
+/// coll/adapt posts sends and receives from inside completion callbacks.
+#[test]
+fn collectives_that_post_from_callbacks() {
+    let job = Job::local().ranks(3).mca("coll_adapt_priority", "100");
+    job.run(&["collectives", "nonblocking_collectives"])
+        .assert_passed_quietly();
+}
+
+/// Messages then arrive before their communicator exists, and peers leave without warning.
+#[test]
+fn without_the_fences_of_init_and_finalize() {
+    let job = Job::local()
+        .ranks(4)
+        .mca("async_mpi_init", "1")
+        .mca("async_mpi_finalize", "1");
+    job.run(&["ring"]).assert_passed_quietly();
+}
+
+#[test]
+fn thousands_of_communicators() {
+    let outcome = Job::local().run(&["communicators=5000", "many_communicators"]);
+    outcome.assert_passed_quietly();
+}
+
+#[test]
+fn a_reused_context_starts_empty() {
+    Job::local()
+        .run(&["reused_context_starts_empty"])
+        .assert_passed();
+}
+
+#[test]
+fn pending_receives_do_not_delay_finalize() {
+    let job = Job::local().set("close_timeout", "600");
+    job.run(&["finalize_with_receives_pending"])
+        .assert_passed_quietly();
+}
+
+#[rstest]
+#[case::nothing("0", 0.0)]
+#[case::a_little("1M", 1024.0)]
+fn unmatched_payload_stays_within_the_limit(#[case] limit: &str, #[case] kib: f64) {
+    // 20,000 envelopes are kept whatever the limit. Their payload is 80 MB.
+    const ENVELOPES_KIB: f64 = 10_000.0;
+    let job = Job::local().ranks(3).set("unexpected_limit", limit);
+    let outcome = job.run(&["flood_stays_within_the_limit"]);
+    assert!(
+        outcome.assert_passed().figure("KiB held") < kib + ENVELOPES_KIB,
+        "{outcome}"
+    );
+}
+
+#[rstest]
+#[case::shm(Route::Shm)]
+#[case::ofi(Route::Ofi("net"))]
+#[case::two_hosts(Route::TwoHosts)]
+fn spawn_and_connect(#[case] route: Route) {
+    let Some(job) = Job::on(route) else { return };
+    // Longer than the job's limit: children must not wait for parents that run on.
+    let job = job
+        .set("close_timeout", "600")
+        .mca("mpi_yield_when_idle", "1");
+    job.run(&["spawn", "connect_within_the_job"])
+        .assert_passed_quietly();
+}
+
+/// Their job keys differ.
+#[test]
+fn two_launches_connect() {
+    let job = Job::local().mca("mpi_yield_when_idle", "1").limit(20);
+    let mut server = job.start_command(["ompi-server", "--no-daemonize", "-r", "/dev/stdout"]);
+    let address = server.wait_for("\n").stdout;
+    let job = job.options(["--ompi-server", address.trim()]);
+    let port = format!("port={}/port", server.folder().display());
+    let jobs =
+        ["accept_another_job", "connect_to_another_job"].map(|case| job.start(&[&port, case]));
+    for job in jobs {
+        job.finish().assert_passed_quietly();
+    }
+}
+
+#[test]
+fn a_singleton_runs_with_the_variables_of_tagmq_env() {
+    let script = r#"eval "$("$0" env)" && exec "$@""#;
+    let shell = [
+        "sh".into(),
+        "-c".into(),
+        script.into(),
+        tagmq(),
+        ranks_program(),
+    ];
+    // Only tagmq can withdraw a send, so this also shows that it was loaded.
+    let cases = [
+        "send_modes",
+        "layouts",
+        "unmatched_sends_are_withdrawn",
+        "spawn",
+    ];
+    let words = shell.into_iter().chain(cases.map(Into::into));
+    Job::local()
+        .start_command(words)
+        .finish()
+        .assert_passed_quietly();
 }

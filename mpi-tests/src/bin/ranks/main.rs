@@ -19,14 +19,42 @@ macro_rules! cases {
 
 mod channel;
 mod payload;
+mod request;
 mod session;
 
+mod collectives;
+mod communicators;
+mod confinement;
 mod datatypes;
+mod dynamic;
+mod faults;
+mod figures;
+mod introspection;
+mod life_cycle;
 mod messages;
+mod one_sided;
+mod progress;
+mod soak;
+mod stuck;
 
 type Case = (&'static str, fn());
 
-const CASES: &[&[Case]] = &[datatypes::CASES, messages::CASES];
+const CASES: &[&[Case]] = &[
+    collectives::CASES,
+    communicators::CASES,
+    confinement::CASES,
+    datatypes::CASES,
+    dynamic::CASES,
+    faults::CASES,
+    figures::CASES,
+    introspection::CASES,
+    life_cycle::CASES,
+    messages::CASES,
+    one_sided::CASES,
+    progress::CASES,
+    soak::CASES,
+    stuck::CASES,
+];
 
 fn main() -> ExitCode {
     let known = CASES.concat();

@@ -2,8 +2,9 @@
 
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use crate::channel::{ANY_SOURCE, ANY_TAG, Channel, Mode, Request, channel};
+use crate::channel::{ANY_SOURCE, ANY_TAG, Channel, Mode, channel};
 use crate::payload::{Layout, Payload, SIZES};
+use crate::request::Request;
 use crate::session::{last, neighbours, rank, ranks, world};
 
 cases![

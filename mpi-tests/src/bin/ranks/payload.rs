@@ -174,14 +174,21 @@ impl Payload {
     /// The first `bytes` of the pattern for `seed` are here, and nothing else was written.
     #[track_caller]
     pub fn assert_holds(&self, bytes: usize, seed: u64) {
-        let expected = self.shape.image(&pattern(bytes, seed));
-        if self.memory != expected {
-            let wrong = (self.memory.iter().zip(&expected)).position(|(has, due)| has != due);
+        if let Some(offset) = self.difference(bytes, seed) {
             panic!(
-                "{:?} buffer of {} bytes should hold {bytes} of pattern {seed}; it differs at {wrong:?}",
+                "{:?} buffer of {} bytes should hold {bytes} of pattern {seed}; it differs at {offset}",
                 self.layout, self.bytes
             );
         }
+    }
+
+    /// The first place in memory that is not as [`Self::assert_holds`] would have it.
+    pub fn difference(&self, bytes: usize, seed: u64) -> Option<usize> {
+        let expected = self.shape.image(&pattern(bytes, seed));
+        if self.memory == expected {
+            return None;
+        }
+        (self.memory.iter().zip(&expected)).position(|(has, due)| has != due)
     }
 }
 

@@ -1,7 +1,10 @@
 //! This process's use of MPI, from its start to its end.
 
+use std::path::Path;
 use std::str::FromStr;
 use std::sync::{Once, OnceLock};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator;
@@ -81,4 +84,35 @@ pub fn argument<T: FromStr>(name: &str, default: T) -> T {
         Some(text) => (text.parse().ok()).unwrap_or_else(|| panic!("{name} cannot be {text:?}")),
         None => default,
     }
+}
+
+/// Runs `work` with its index on `count` threads at once.
+pub fn on_threads(count: usize, work: impl Fn(usize) + Sync) {
+    place();
+    let work = &work;
+    thread::scope(|scope| (0..count).for_each(|index| drop(scope.spawn(move || work(index)))));
+}
+
+/// Waits outside MPI until `condition` holds.
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The value of one `NAME: VALUE` line in a file of /proc.
+pub fn proc_field(file: impl AsRef<Path>, name: &str) -> String {
+    let text = fs::read_to_string(file).unwrap();
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    value.unwrap().trim().trim_end_matches(" kB").to_owned()
+}
+
+/// The most memory that this process has had resident.
+pub fn peak_kib() -> u64 {
+    proc_field("/proc/self/status", "VmHWM").parse().unwrap()
 }

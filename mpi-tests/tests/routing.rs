@@ -1,0 +1,57 @@
+//! Ranks that do not all have the same transports.
+
+use rstest::rstest;
+use tagmq_mpi_tests::{Job, Route};
+
+/// Even ranks are allowed the first list, and odd ranks the second.
+fn with_transports(job: Job, even: &str, odd: &str) -> Job {
+    job.before_each_rank(&format!(
+        "export OMPI_MCA_mtl_tagmq_transports=$([ $((RANK % 2)) = 0 ] && echo {even} || echo {odd})"
+    ))
+}
+
+#[rstest]
+#[case::one_in_common("auto", "shm,ucx")]
+#[case::opposite_orders("shm,ofi,ucx", "ucx,ofi,shm")]
+fn hosts_agree_on_a_transport_that_both_have(#[case] host1: &str, #[case] host2: &str) {
+    let Some(job) = Job::on(Route::TwoHostsUcx) else {
+        return;
+    };
+    let job = with_transports(job.ranks(4), host1, host2).mca("mpi_yield_when_idle", "1");
+    job.run(&["ring", "wildcard_order"]).assert_passed_quietly();
+}
+
+#[rstest]
+#[case::different_networks("shm,ofi", "shm,ucx")]
+#[case::no_network("shm", "shm")]
+fn hosts_with_no_common_transport_are_named(#[case] host1: &str, #[case] host2: &str) {
+    let Some(job) = Job::on(Route::TwoHostsUcx) else {
+        return;
+    };
+    let outcome = with_transports(job, host1, host2).limit(20).run(&["ring"]);
+    outcome
+        .assert_stopped()
+        .assert_says(&["rank 0", "rank 1", "host1", "host2", "transports"]);
+}
+
+#[test]
+fn local_ranks_with_no_common_transport_are_named() {
+    let Some(job) = Job::on(Route::Ucx) else {
+        return;
+    };
+    let outcome = with_transports(job, "shm", "ucx").limit(20).run(&["ring"]);
+    outcome
+        .assert_stopped()
+        .assert_says(&["rank 0", "rank 1", "transports"]);
+}
+
+#[rstest]
+#[case::word_for_a_number("close_timeout", "soon", "seconds")]
+#[case::unknown_transport("transports", "shm,myrinet", "psm2")]
+fn a_bad_setting_stops_the_job(#[case] name: &str, #[case] value: &str, #[case] accepts: &str) {
+    // Set behind the launcher's back, as a site's file of variables would do.
+    let job = Job::local().before_each_rank(&format!("export OMPI_MCA_mtl_tagmq_{name}={value}"));
+    job.run(&["ring"])
+        .assert_stopped()
+        .assert_says(&[name, value, accepts]);
+}
