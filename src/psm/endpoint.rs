@@ -3,10 +3,11 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError, mpsc};
 use std::time::{Duration, Instant};
-use std::{mem, ptr, thread};
+use std::{env, mem, ptr, thread};
 
 use super::calls::{Calls, Handle, OK, Place, Trouble};
 use super::environment::Defaults;
+use super::files::ShmFiles;
 use super::generation::Devices;
 use super::library::{Error, Library};
 use crate::transport::Fault;
@@ -37,6 +38,7 @@ pub struct Endpoint<C: Calls> {
     pub(super) handle: Handle,
     id: u64,
     devices: Devices,
+    files: Option<ShmFiles>,
     /// Indexed by [`Remote`].
     remotes: Vec<Handle>,
 }
@@ -108,6 +110,7 @@ impl<C: Calls> Endpoint<C> {
             handle,
             id,
             devices,
+            files: ShmFiles::find(generation.shm_naming, options.job_key, id),
             remotes: Vec::new(),
         })
     }
@@ -119,6 +122,11 @@ impl<C: Calls> Endpoint<C> {
 
     pub fn devices(&self) -> Devices {
         self.devices
+    }
+
+    /// `None` without the shm device.
+    pub fn files(&self) -> Option<ShmFiles> {
+        self.files
     }
 
     /// Whether the library reaches `id` through its shm device.
@@ -135,6 +143,14 @@ impl<C: Calls> Endpoint<C> {
     ) -> Result<Vec<Remote>, (usize, Error)> {
         if ids.is_empty() {
             return Ok(Vec::new());
+        }
+        // PSM2 crashes on connecting to a local peer that has gone.
+        if let Some(files) = self.files
+            && let Some(place) = ids
+                .iter()
+                .position(|&id| self.shares_memory(id) && !files.has(id))
+        {
+            return Err((place, Error::other("its shared memory has gone")));
         }
         let calls = &self.library.calls;
         // SAFETY: the endpoint is open.
@@ -160,7 +176,10 @@ impl<C: Calls> Endpoint<C> {
     /// The library's call waits for every peer, in PSM for at least a minute, and cannot be made
     /// twice. So it runs on a thread that can be left behind.
     pub(super) fn close(&mut self, deadline: Instant, held: impl Send + 'static) -> Closing {
-        let left = deadline.saturating_duration_since(Instant::now());
+        let start = Instant::now();
+        let left = deadline.saturating_duration_since(start);
+        // The shm device reports success even when it has timed out.
+        let in_time = left.min(C::GENERATION.longest_close.unwrap_or(left)) * 9 / 10;
         let (force, timeout) = (left.is_zero(), left.max(FORCED_TIMEOUT));
         let handle = mem::replace(&mut self.handle, ptr::null_mut()).expose_provenance();
         // Nothing is released unless the call returns.
@@ -181,18 +200,20 @@ impl<C: Calls> Endpoint<C> {
         let closer = with_signals_blocked(|| builder.spawn(close));
         match (outcome.recv_timeout(timeout + OVERRUN), closer) {
             (Ok(code), Ok(closer)) => match closer.join() {
-                Ok(()) if code == OK && !force => Closing::Graceful,
+                Ok(()) if code == OK && start.elapsed() < in_time => Closing::Graceful,
                 _ => Closing::Forced,
             },
-            _ => Closing::Abandoned,
+            _ => self.abandon(),
         }
     }
 
-    /// Leaves the endpoint open, and never calls into it again. The library's exit handler removes
-    /// its files, and the kernel takes back its context.
+    /// Never calls into the endpoint again. The kernel takes back its context when the process ends.
     pub(super) fn abandon(&mut self) -> Closing {
         self.handle = ptr::null_mut();
         mem::forget(Arc::clone(&self.library));
+        if let Some(files) = self.files {
+            files.remove(self.id);
+        }
         Closing::Abandoned
     }
 }
@@ -215,16 +236,17 @@ fn choose_unit(options: &Options, units: u32) -> Result<u32, Fault> {
     }
 }
 
-/// Ranks share hardware contexts by these numbers. Without an adapter the rank would become PSM's
-/// address and collide with a spawned job's, so the library is left to number them itself.
+/// Ranks share hardware contexts by these numbers. Without an adapter PSM makes the rank its
+/// address, so it must differ from a spawned job's too, as Open MPI's rank on the node does.
 fn local_ranks(options: &Options, devices: Devices) -> Defaults {
-    let defaults = Defaults::default();
+    let (mut rank, mut ranks) = (options.local_rank, options.local_ranks);
     if !devices.adapter {
-        return defaults.with("MPI_LOCALNRANKS", options.local_ranks + SPAWN_ROOM);
+        let on_node = env::var("OMPI_COMM_WORLD_NODE_RANK").unwrap_or_default();
+        rank = on_node.parse().unwrap_or(rank);
+        ranks += SPAWN_ROOM;
     }
-    defaults
-        .with("MPI_LOCALRANKID", options.local_rank)
-        .with("MPI_LOCALNRANKS", options.local_ranks)
+    let defaults = Defaults::default().with("MPI_LOCALRANKID", rank);
+    defaults.with("MPI_LOCALNRANKS", ranks)
 }
 
 fn explain<C: Calls>(error: &Error) -> Fault {

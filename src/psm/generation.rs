@@ -2,7 +2,9 @@
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
+use std::time::Duration;
 
+use super::files::Naming;
 use crate::transport::Kind;
 
 #[derive(Debug)]
@@ -18,14 +20,15 @@ pub struct Generation {
     pub adapter_device: &'static str,
     pub no_affinity_variable: &'static str,
     pub second_endpoint_remedy: &'static str,
-    /// Whether closing gives up on a silent peer within seconds. PSM insists on a minute.
-    pub closes_promptly: bool,
+    /// When closing gives up on a silent peer, whatever it is asked. PSM insists on a minute.
+    pub longest_close: Option<Duration>,
     /// PSM's call frees the queue while closing still polls it, so a late message would crash.
     pub finalizes_queue: bool,
     /// The bytes in one slot of the shm device's queue.
     pub shm_slot: usize,
     /// Whether the shm device reads large messages out of their sender, or stages them.
     pub shm_reads_sender: bool,
+    pub shm_naming: Naming,
 }
 
 #[cfg(has_psm2)]
@@ -40,10 +43,11 @@ pub const PSM2: Generation = Generation {
     adapter_device: "hfi",
     no_affinity_variable: "HFI_NO_CPUAFFINITY",
     second_endpoint_remedy: "set PSM2_MULTI_EP=1 before the program starts, or share one domain",
-    closes_promptly: true,
+    longest_close: Some(Duration::from_secs(2)),
     finalizes_queue: true,
     shm_slot: 8128,
     shm_reads_sender: true,
+    shm_naming: Naming::PerEndpoint,
 };
 
 #[cfg(has_psm)]
@@ -58,10 +62,11 @@ pub const PSM: Generation = Generation {
     adapter_device: "ipath",
     no_affinity_variable: "IPATH_NO_CPUAFFINITY",
     second_endpoint_remedy: "share one domain, or give the others another transport",
-    closes_promptly: false,
+    longest_close: None,
     finalizes_queue: false,
     shm_slot: 2048,
     shm_reads_sender: false,
+    shm_naming: Naming::PerJob,
 };
 
 /// The library's own ways of reaching peers.

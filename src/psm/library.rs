@@ -150,6 +150,13 @@ impl<C: Calls> Slot<C> {
 }
 
 impl Error {
+    pub(super) fn other(text: &str) -> Self {
+        Self {
+            trouble: Trouble::Other,
+            text: text.into(),
+        }
+    }
+
     #[cold]
     pub(super) fn new<C: Calls>(calls: &C, code: Code) -> Self {
         let noted = LAST_ERROR.try_with(Cell::take).unwrap_or_default();

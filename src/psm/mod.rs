@@ -6,6 +6,7 @@
 mod calls;
 mod endpoint;
 mod environment;
+mod files;
 mod generation;
 mod library;
 mod queue;
@@ -17,7 +18,7 @@ pub use calls::Calls;
 pub use calls::psm::Table as Psm;
 #[cfg(has_psm2)]
 pub use calls::psm2::Table as Psm2;
-pub use endpoint::{Endpoint, Options, Remote};
+pub use endpoint::{Closing, Endpoint, Options, Remote};
 pub use generation::{Devices, Generation};
 pub use library::{Error, Library};
 pub use queue::{Finished, Queue};

@@ -181,7 +181,7 @@ impl<C: Calls, N> Queue<C, N> {
         self.cancel(|_| true);
         let requests = self.requests.drain();
         let buffers: Vec<_> = requests.map(|request| request.buffer).collect();
-        if buffers.iter().any(Vec::is_empty) && !C::GENERATION.closes_promptly {
+        if buffers.iter().any(Vec::is_empty) && C::GENERATION.longest_close.is_none() {
             // A close left running would go on using a region after its owner had it back.
             mem::forget(buffers);
             return self.endpoint.abandon();

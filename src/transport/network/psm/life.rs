@@ -10,7 +10,7 @@ use super::link::Link;
 use super::window::{self, Allowance};
 use super::{POSTED, PsmNetwork, receive_buffer, send_buffer};
 use crate::engine::{Flow, Header, Listener, Loss, Moved, PeerId, TransferId};
-use crate::psm::{Calls, Devices, Endpoint, Generation, Library, Options, Queue};
+use crate::psm::{Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue};
 use crate::transport::network::{Contact, Network};
 use crate::transport::{Fault, NodeId, Opening};
 
@@ -98,6 +98,7 @@ impl<C: Calls> PsmNetwork<C> {
             let owed = tally.due(self.address.window);
             let link = Link {
                 node,
+                address,
                 remote,
                 alias: None,
                 sequence: 0,
@@ -128,17 +129,32 @@ impl<C: Calls> PsmNetwork<C> {
         }
     }
 
-    /// Only unfinished traffic counts as forced. A peer that is owed nothing may well outlive us,
-    /// as the parent of a spawned job does, although the library's close then times out.
+    /// Only unfinished traffic counts as forced. A peer that has kept up may well outlive us, as
+    /// the parent of a spawned job does, although the library's close then times out.
     pub(super) fn drain_and_close(mut self: Box<Self>, deadline: Instant) -> bool {
-        while self.is_busy() && Instant::now() < deadline {
-            self.poll(&mut Deaf);
-        }
+        while self.poll(&mut Deaf) && Instant::now() < deadline {}
         let is_drained = !self.is_busy();
+        let is_backed_up = self.links.iter().any(|link| link.allowance.is_backed_up());
+        let endpoint = self.queue.endpoint();
+        // With an adapter, a dead peer's id and file may already be another job's.
+        let files = endpoint.files().filter(|_| !endpoint.devices().adapter);
         let closing = self.queue.close(deadline);
         tracing::debug!(?closing, is_drained, "closed {}", C::GENERATION.kind);
-        is_drained
+        if let Some(files) = files.filter(|_| closing != Closing::Graceful) {
+            let peers = self.links.iter().map(|link| link.address);
+            for peer in peers.filter(|peer| !is_running(peer.process)) {
+                files.remove(peer.endpoint);
+            }
+        }
+        is_drained && (closing == Closing::Graceful || !is_backed_up)
     }
+}
+
+/// A stopped process does not count: it is likely to be killed, and so never to clear up.
+fn is_running(process: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let state = status.lines().find_map(|line| line.strip_prefix("State:"));
+    state.is_some_and(|state| !state.trim().starts_with(['T', 'Z']))
 }
 
 /// Nobody is left to hear what a closing transport finds.

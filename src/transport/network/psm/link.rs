@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::address::Address;
 use super::bulk::{Outbox, Pieces};
 use super::window::{Allowance, Tally};
 use crate::engine::PeerId;
@@ -10,6 +11,7 @@ use crate::transport::NodeId;
 
 pub struct Link {
     pub node: NodeId,
+    pub address: Address,
     pub remote: Remote,
     /// The peer's number for us, once it has told us.
     pub alias: Option<u32>,
@@ -40,6 +42,10 @@ impl Links {
     pub fn live(&mut self, peer: PeerId) -> Option<&mut Link> {
         let link = self.0.get_mut(peer.index())?.as_mut();
         link.filter(|link| !link.is_lost)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        self.0.iter().flatten()
     }
 }
 

@@ -15,6 +15,8 @@ const INLINE: usize = 24;
 const UNCOUNTED: u32 = 24;
 /// On an adapter this is 64 whole packets, which is what the library itself allows one flow.
 const ADAPTER_WINDOW: u32 = 256;
+/// Credit goes back a quarter of the window at a time.
+const CREDIT_STEPS: u32 = 4;
 /// The cost of the largest record in the smallest slots.
 const LARGEST_COST: u32 = 4 * LONG_SLOT_COST;
 /// Leaves room for the largest record however much credit is being withheld.
@@ -62,6 +64,11 @@ impl Allowance {
         self.spent.wrapping_sub(self.returned) + LARGEST_COST <= self.size
     }
 
+    /// Whether more is outstanding than a receiver that had caught up would withhold.
+    pub fn is_backed_up(&self) -> bool {
+        self.spent.wrapping_sub(self.returned) >= self.size / CREDIT_STEPS
+    }
+
     #[inline]
     pub fn spend(&mut self, cost: u32) {
         self.spent = self.spent.wrapping_add(cost);
@@ -89,11 +96,11 @@ impl Tally {
         self.consumed = self.consumed.wrapping_add(cost);
     }
 
-    /// The count to announce now, if any. Credit goes back a quarter of the window at a time.
+    /// The count to announce now, if any.
     #[inline]
     pub fn due(&mut self, size: u32) -> Option<u32> {
         let is_due = match self.announced {
-            Some(announced) => self.consumed.wrapping_sub(announced) >= size / 4,
+            Some(announced) => self.consumed.wrapping_sub(announced) >= size / CREDIT_STEPS,
             None => self.consumed > 0,
         };
         is_due.then(|| *self.announced.insert(self.consumed))
@@ -131,7 +138,7 @@ mod tests {
                 announced: Some(start),
             };
             for _ in 0..2000 {
-                assert!(allowance.has_room());
+                assert!(allowance.has_room() && !allowance.is_backed_up());
                 let mut queued = Vec::new();
                 while allowance.has_room() && random.u8(..100) > 0 {
                     let most = [INLINE, 8128][random.usize(..2)];
