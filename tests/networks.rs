@@ -2,6 +2,8 @@
 
 #[path = "networks/job.rs"]
 mod job;
+#[path = "networks/psm.rs"]
+mod psm;
 #[path = "networks/rank.rs"]
 mod rank;
 
@@ -9,6 +11,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use job::Fabric;
+use psm::{PSM, PSM2};
 use rank::{CONNECT_TIMEOUT, Rank, pattern, peer};
 use rstest::rstest;
 use tagmq::internals::engine::{Loss, Moved};
@@ -56,7 +59,7 @@ const fn ofi(settings: &'static [(&str, &str)]) -> Fabric {
 fn conforms(
     #[case] ranks: usize,
     #[case] scenario: fn(Rank),
-    #[values(OFI_NET, OFI_TCP, OFI_UDP)] fabric: Fabric,
+    #[values(OFI_NET, OFI_TCP, OFI_UDP, PSM2, PSM)] fabric: Fabric,
 ) {
     job::run(fabric, ranks, scenario);
 }

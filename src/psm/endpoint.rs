@@ -1,7 +1,7 @@
 //! An endpoint: one hardware context, and its connections.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, mem, ptr, thread};
 
@@ -63,13 +63,16 @@ pub enum Closing {
 impl<C: Calls> Endpoint<C> {
     pub fn open(library: Arc<Library<C>>, options: Options) -> Result<Self, Fault> {
         let generation = C::GENERATION;
-        let turn = library.opening.lock();
-        let turn = turn.unwrap_or_else(PoisonError::into_inner);
+        let mut endpoints = library.endpoints();
         if library.is_stuck.load(Ordering::Acquire) {
             return Err(Fault::new(
                 "an earlier endpoint of this process is still waiting for its peers to close",
                 "close the peers too, or choose another transport",
             ));
+        }
+        if *endpoints > 0 && !generation.counts_endpoints {
+            let error = Error::ours(Trouble::SecondEndpoint, "one is open already");
+            return Err(explain::<C>(&error));
         }
         let list = generation.device_list();
         let devices = generation.devices(&list);
@@ -81,7 +84,7 @@ impl<C: Calls> Endpoint<C> {
             ));
         }
         let unit = choose_unit(&options, library.units()?)?;
-        let _defaults = local_ranks(&options, devices)
+        let defaults = local_ranks(&options, devices)
             .with(generation.devices_variable, list)
             .with(generation.no_affinity_variable, 1);
         // The shm device swaps the handlers of SIGSEGV and SIGBUS, and an adapter starts a thread.
@@ -104,7 +107,8 @@ impl<C: Calls> Endpoint<C> {
             open(None)
         });
         let (handle, id) = opened.map_err(|error| explain::<C>(&error))?;
-        drop(turn);
+        *endpoints += 1;
+        drop((defaults, endpoints));
         Ok(Self {
             library,
             handle,
@@ -148,9 +152,9 @@ impl<C: Calls> Endpoint<C> {
         if let Some(files) = self.files
             && let Some(place) = ids
                 .iter()
-                .position(|&id| self.shares_memory(id) && !files.has(id))
+                .position(|&id| self.shares_memory(id) && files.has_gone(id))
         {
-            return Err((place, Error::other("its shared memory has gone")));
+            return Err((place, Error::ours(Trouble::Other, "it has closed")));
         }
         let calls = &self.library.calls;
         // SAFETY: the endpoint is open.
@@ -190,6 +194,7 @@ impl<C: Calls> Endpoint<C> {
             let handle = ptr::with_exposed_provenance_mut(handle);
             // SAFETY: the endpoint is open, and its owner has given up the handle.
             let code = unsafe { library.calls.ep_close(handle, force, nanoseconds(timeout)) };
+            *library.endpoints() -= 1;
             library.is_stuck.store(false, Ordering::Release);
             drop((held, library));
             // The owner may have stopped waiting.

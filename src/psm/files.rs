@@ -3,11 +3,10 @@
 use std::fs;
 use std::path::PathBuf;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Naming {
-    #[cfg(has_psm2)]
     PerEndpoint,
-    #[cfg(has_psm)]
+    #[cfg_attr(not(has_psm), allow(dead_code))]
     PerJob,
 }
 
@@ -15,18 +14,18 @@ pub enum Naming {
 #[derive(Clone, Copy, Debug)]
 pub struct ShmFiles {
     naming: Naming,
-    #[cfg_attr(not(has_psm), allow(dead_code))]
     job_key: [u8; 16],
 }
 
 impl ShmFiles {
     /// `None` unless the open endpoint `id` has its file where expected.
     pub(super) fn find(naming: Naming, job_key: [u8; 16], id: u64) -> Option<Self> {
-        Some(Self { naming, job_key }).filter(|files| files.has(id))
+        Some(Self { naming, job_key }).filter(|files| files.path(id).exists())
     }
 
-    pub fn has(&self, id: u64) -> bool {
-        self.path(id).exists()
+    /// Whether the endpoint `id` is known to have closed. A shared file tells nothing of that.
+    pub(super) fn has_gone(&self, id: u64) -> bool {
+        self.naming == Naming::PerEndpoint && !self.path(id).exists()
     }
 
     /// Processes that have the file open keep it, but no new one can reach them.
@@ -35,16 +34,13 @@ impl ShmFiles {
         let _ = fs::remove_file(self.path(id));
     }
 
-    #[cfg_attr(not(has_psm2), allow(unused_variables))]
     fn path(&self, id: u64) -> PathBuf {
         match self.naming {
-            #[cfg(has_psm2)]
             Naming::PerEndpoint => {
                 // SAFETY: the call has no preconditions.
                 let user = unsafe { libc::getuid() };
                 format!("/dev/shm/psm2_shm.{user}{id:016x}0").into()
             }
-            #[cfg(has_psm)]
             Naming::PerJob => {
                 let key = format!("{:032x}", u128::from_be_bytes(self.job_key));
                 let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|span| &key[span]);

@@ -19,6 +19,8 @@ pub struct Generation {
     /// The adapter's name in that variable.
     pub adapter_device: &'static str,
     pub no_affinity_variable: &'static str,
+    /// Whether the library can be trusted with a second endpoint. PSM opens one, then aborts.
+    pub counts_endpoints: bool,
     pub second_endpoint_remedy: &'static str,
     /// When closing gives up on a silent peer, whatever it is asked. PSM insists on a minute.
     pub longest_close: Option<Duration>,
@@ -42,6 +44,7 @@ pub const PSM2: Generation = Generation {
     devices_variable: "PSM2_DEVICES",
     adapter_device: "hfi",
     no_affinity_variable: "HFI_NO_CPUAFFINITY",
+    counts_endpoints: true,
     second_endpoint_remedy: "set PSM2_MULTI_EP=1 before the program starts, or share one domain",
     longest_close: Some(Duration::from_secs(2)),
     finalizes_queue: true,
@@ -61,6 +64,7 @@ pub const PSM: Generation = Generation {
     devices_variable: "PSM_DEVICES",
     adapter_device: "ipath",
     no_affinity_variable: "IPATH_NO_CPUAFFINITY",
+    counts_endpoints: false,
     second_endpoint_remedy: "share one domain, or give the others another transport",
     longest_close: None,
     finalizes_queue: false,

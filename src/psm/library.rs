@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::calls::{Calls, Code, OK, Trouble};
 use super::environment::Defaults;
@@ -14,8 +14,8 @@ use crate::transport::network::SavedProcess;
 
 pub struct Library<C: Calls> {
     pub(super) calls: C,
-    /// Held while an endpoint opens, which changes the environment and the library's globals.
-    pub(super) opening: Mutex<()>,
+    /// How many are open. Opening holds the lock, as it changes the environment.
+    endpoints: Mutex<usize>,
     /// Set while a close that was given up on may still hold the library's lock.
     pub(super) is_stuck: AtomicBool,
 }
@@ -86,7 +86,7 @@ impl<C: Calls> Library<C> {
         }
         let library = Self {
             calls,
-            opening: Mutex::new(()),
+            endpoints: Mutex::new(0),
             is_stuck: AtomicBool::new(false),
         };
         if major != C::VERSION.0 {
@@ -99,6 +99,12 @@ impl<C: Calls> Library<C> {
         unsafe { library.calls.register_handler() };
         tracing::debug!(file, major, minor, "started");
         Ok(library)
+    }
+
+    pub(super) fn endpoints(&self) -> MutexGuard<'_, usize> {
+        self.endpoints
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// How many adapters the host has: at least one.
@@ -150,9 +156,9 @@ impl<C: Calls> Slot<C> {
 }
 
 impl Error {
-    pub(super) fn other(text: &str) -> Self {
+    pub(super) fn ours(trouble: Trouble, text: &str) -> Self {
         Self {
-            trouble: Trouble::Other,
+            trouble,
             text: text.into(),
         }
     }
