@@ -96,7 +96,7 @@ pub fn has_port_range(provider: &str) -> bool {
 }
 
 /// What counts against an offer, worst first. The library's own order settles ties.
-fn drawbacks(offer: &Offer) -> [bool; 6] {
+pub fn drawbacks(offer: &Offer) -> [bool; 6] {
     let (provider, device) = (offer.provider(), offer.device());
     let is_ip = grade(&provider) != Grade::Rdma;
     [

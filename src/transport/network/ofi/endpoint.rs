@@ -83,7 +83,8 @@ impl<T: Copy> Endpoint<T> {
         Self::assemble(offer.domain().mr_mode as u32, offer)
     }
 
-    fn assemble(mr_mode: u32, offer: Offer) -> Result<Self, Fault> {
+    /// Obeys `mr_mode` in place of the offer's own.
+    pub fn assemble(mr_mode: u32, offer: Offer) -> Result<Self, Fault> {
         let (library, info, none) = (offer.library(), offer.as_ptr(), ptr::null_mut());
         let failed = |step: &'static str| {
             let offer = &offer;

@@ -11,6 +11,8 @@ mod inbox;
 mod library;
 mod network;
 mod outbox;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
