@@ -134,21 +134,21 @@ impl Launch {
         if names.is_empty() {
             return;
         }
-        if cfg!(ompi5) {
-            const HARVEST: &str = "PMIX_MCA_pmdl_ompi_include_envars";
-            names.push(env::var(HARVEST).unwrap_or_else(|_| "OMPI_*,OPAL_*".into()));
-            self.environment.insert(HARVEST.into(), names.join(","));
-            return;
-        }
-        // 4.1 refuses the public list beside any `-x`, so it serves only where it is in use.
+        // 4.1 refuses the public list beside any `-x`, so there it serves only if it is in use.
         const PUBLIC_LIST: &str = "mca_base_env_list";
-        let (list, delimiter) = match self.value(PUBLIC_LIST) {
-            Some(_) => (PUBLIC_LIST, self.value("mca_base_env_list_delimiter")),
-            None => (FILE_EXPORTS, None),
+        let (list, delimiter) = match cfg!(ompi5) || self.value(PUBLIC_LIST).is_some() {
+            true => (PUBLIC_LIST, self.value("mca_base_env_list_delimiter")),
+            false => (FILE_EXPORTS, None),
         };
-        // The user's entries come last, so that their values win.
-        names.extend(self.value(list));
-        self.force(list, &names.join(delimiter.as_deref().unwrap_or(";")));
+        let delimiter = delimiter.as_deref().unwrap_or(";");
+        // 5.0 refuses a name that is listed with two values, and the user's must win.
+        let [given, in_files] = [list, FILE_EXPORTS].map(|it| self.value(it).unwrap_or_default());
+        let entries = given.split(delimiter).chain(in_files.split(';'));
+        for (assigned, _) in entries.filter_map(|entry| entry.split_once('=')) {
+            names.retain(|name| name != assigned);
+        }
+        names.extend(Some(given).filter(|given| !given.is_empty()));
+        self.force(list, &names.join(delimiter));
     }
 
     /// Has each host that is reached by ssh unpack the plugin before Open MPI's daemon starts.

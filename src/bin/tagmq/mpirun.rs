@@ -5,6 +5,8 @@ use std::process::{Command, Stdio};
 
 use tagmq::internals::transport::Fault;
 
+use crate::mca::{COMPONENT_PATH, PREFIX};
+
 pub const BUILT_FOR: &str = env!("TAGMQ_OMPI_VERSION");
 
 pub fn command() -> Command {
@@ -13,7 +15,12 @@ pub fn command() -> Command {
 
 /// Returns mpirun's version if it is of the series that the plugin was built for.
 pub fn check() -> Result<String, Fault> {
-    let output = command().arg("--version").stdin(Stdio::null()).output();
+    let mut mpirun = command();
+    // With a component path that lacks Open MPI's own folder, it does not know this option.
+    mpirun
+        .arg("--version")
+        .env_remove(format!("{PREFIX}{COMPONENT_PATH}"));
+    let output = mpirun.stdin(Stdio::null()).output();
     let output = output.map_err(|error| cannot_start(&error))?;
     let text = [output.stdout, output.stderr].concat();
     let text = String::from_utf8_lossy(&text);
