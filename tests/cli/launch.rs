@@ -1,0 +1,117 @@
+//! What `tagmq run` gives the ranks, and what it refuses.
+
+use rstest::rstest;
+
+use crate::user::{TAGMQ, User};
+
+const SHOW_LAYER: &str = "-n 1 printenv OMPI_MCA_pml OMPI_MCA_mtl";
+
+#[rstest]
+#[case::by_default("tagmq run")]
+#[case::over_the_environment("OMPI_MCA_pml=ob1 OMPI_MCA_mtl=psm2 tagmq run")]
+#[case::among_those_allowed("tagmq run --mca pml ^ucx -mca mtl psm2,tagmq")]
+#[case::among_those_exported("tagmq run -x OMPI_MCA_pml=ob1,cm")]
+#[case::over_a_tuning_file("echo --mca pml ob1 >tuning; tagmq run --tune tuning")]
+#[case::over_the_users_file("mkdir .openmpi; echo pml=ob1 >.openmpi/mca-params.conf; tagmq run")]
+#[case::with_plain_mpirun(r#"eval "$(tagmq env)"; mpirun"#)]
+fn the_layer_is_forced(#[case] launcher: &str) {
+    let shown = User::new().sh(&format!("{launcher} {SHOW_LAYER}")).passed();
+    assert_eq!(shown, "cm\ntagmq\n");
+}
+
+#[rstest]
+#[case("tagmq run --mca pml ob1 -n 1 hostname", "pml to \"ob1\"")]
+#[case("tagmq run -gmca pml ^cm -n 1 hostname", "pml to \"^cm\"")]
+#[case(
+    "tagmq run -n 1 hostname : -x OMPI_MCA_mtl=ofi -n 1 hostname",
+    "mtl to \"ofi\""
+)]
+#[case(
+    "echo -mca pml ob1 -n 1 hostname >apps; tagmq run --app apps",
+    "apps sets pml"
+)]
+fn another_layer_is_refused(#[case] script: &str, #[case] cause: &str) {
+    User::new().sh(script).refused(&[cause, "plain mpirun"]);
+}
+
+#[rstest]
+#[case::in_the_environment(r#"OMPI_MCA_mca_base_component_path="/gone:$HOME/own" tagmq run"#)]
+#[case::in_the_arguments(r#"tagmq run --mca mca_base_component_path "/gone:$HOME/own""#)]
+fn the_users_component_path_follows_the_plugin(#[case] launcher: &str) {
+    let user = User::new();
+    let show = "-n 1 printenv OMPI_MCA_mca_base_component_path";
+    let path = user.sh(&format!("mkdir own; {launcher} {show}")).passed();
+    let (ours, home) = (user.plugin_folder(), user.home());
+    assert_eq!(
+        path,
+        format!("{}:{}/own:SYS_DEFAULT\n", ours.display(), home.display())
+    );
+}
+
+#[test]
+fn the_users_choice_of_osc_is_kept() {
+    let show = r#"eval "$(tagmq env)"; echo "$OMPI_MCA_osc""#;
+    let user = User::new();
+    assert_eq!(
+        user.sh(show).passed(),
+        if cfg!(ompi5) { "\n" } else { "^ucx\n" }
+    );
+    assert_eq!(
+        user.sh(&format!("export OMPI_MCA_osc=sm; {show}")).passed(),
+        "sm\n"
+    );
+    user.write(".openmpi/mca-params.conf", "osc = sm\n");
+    assert_eq!(user.sh(show).passed(), "\n");
+}
+
+#[test]
+fn arguments_and_exit_status_pass_through() {
+    let job = r#"tagmq run -host localhost -n 1 sh -c 'printf "[%s]" "$@"; exit 7' sh -h --help 'a b' -V"#;
+    let outcome = User::new().sh(job);
+    assert_eq!(
+        (outcome.status, &*outcome.stdout),
+        (Some(7), "[-h][--help][a b][-V]")
+    );
+}
+
+#[rstest]
+#[case("tagmq run --mca mtl_tagmq_transports smh -n 1 hostname", &["transports", "smh", "shm, psm2"])]
+#[case("tagmq run -x OMPI_MCA_mtl_tagmq_stats=maybe -n 1 hostname", &["stats", "maybe", "0 or 1"])]
+#[case("tagmq run --mca mtl_tagmq_transport shm -n 1 hostname", &["\"transport\"", "transports,"])]
+#[case("tagmq run --mca tagmq_stats 1 -n 1 hostname", &["tagmq_stats", "start with mtl_tagmq_"])]
+#[case("OMPI_MCA_mtl_tagmq_close_timeout=soon tagmq run hostname", &["close_timeout", "soon", "seconds"])]
+#[case("OMPI_MCA_mtl_tagmq_stat=1 tagmq env", &["\"stat\"", "stats"])]
+#[case("OMPI_MCA_mtl_tagmq_stats=2 tagmq info", &["stats", "\"2\""])]
+#[case("tagmq bench --mca mtl_tagmq_unexpected_limit -1", &["unexpected_limit", "-1", "K, M or G"])]
+#[case("echo '-mca mtl_tagmq_stats ja' >t; tagmq run --tune t hostname", &["stats", "ja"])]
+#[case("mkdir .openmpi; echo mtl_tagmq_x = 1 >.openmpi/mca-params.conf; tagmq env", &["mtl_tagmq_x"])]
+fn a_bad_setting_stops_the_job(#[case] script: &str, #[case] parts: &[&str]) {
+    User::new().sh(script).refused(parts);
+}
+
+#[rstest]
+#[case("tagmq run --mca MTL_tagmq_Stats On")]
+#[case("OMPI_MCA_mtl_tagmq_STATS=On tagmq run")]
+fn a_settings_name_may_be_in_any_case(#[case] launcher: &str) {
+    let script = format!("{launcher} -n 1 printenv OMPI_MCA_mtl_tagmq_stats");
+    assert_eq!(User::new().sh(&script).passed(), "On\n");
+}
+
+#[rstest]
+fn a_missing_mpirun_is_named(#[values("run hostname", "bench")] action: &str) {
+    let outcome = User::new().sh(&format!("PATH=/gone '{TAGMQ}' {action}"));
+    outcome.refused(&["mpirun was not found", "install Open MPI"]);
+}
+
+#[rstest]
+#[case::another_series("echo 'mpirun (Open MPI) 4.0.7'", "from Open MPI 4.0.7")]
+#[case::a_longer_number("echo 'mpirun (Open MPI) 4.10.1'", "from Open MPI 4.10.1")]
+#[case::another_mpi("echo 'HYDRA build details:'", "HYDRA")]
+#[case::broken("echo 'libopen-pal.so: no such file' >&2; exit 127", "libopen-pal.so")]
+fn a_foreign_mpirun_is_refused(#[case] behaviour: &str, #[case] cause: &str) {
+    let user = User::new();
+    user.write("bin/mpirun", &format!("#!/bin/sh\n{behaviour}\n"));
+    // A copy, as a file that this process has just written may still be busy.
+    let script = r#"mkdir other; cp bin/mpirun other; PATH="$HOME/other:$PATH" tagmq run hostname"#;
+    user.sh(script).refused(&[cause, "first in PATH"]);
+}

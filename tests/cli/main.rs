@@ -1,0 +1,8 @@
+//! The `tagmq` program as a user meets it, with the real mpirun.
+//!
+//! Most jobs here only print their environment. Those that exchange messages are in `mpi-tests/`.
+
+mod hosts;
+mod launch;
+mod unpacking;
+mod user;
