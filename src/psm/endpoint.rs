@@ -10,11 +10,12 @@ use super::environment::Defaults;
 use super::files::ShmFiles;
 use super::generation::Devices;
 use super::library::{Error, Library};
+use super::units;
 use crate::transport::Fault;
 use crate::transport::network::{SavedProcess, with_signals_blocked};
 
 /// The device node is known to exist, so this only bounds a wait for the driver.
-const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The shortest close that PSM2 allows.
 const FORCED_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the library may overrun the timeout that it was given.
@@ -83,7 +84,11 @@ impl<C: Calls> Endpoint<C> {
                 format!("unset it, or add {adapter}"),
             ));
         }
-        let unit = choose_unit(&options, library.units()?)?;
+        let is_down = |unit| {
+            let adapter = format!("{}{unit}", generation.sysfs_prefix);
+            devices.adapter && units::is_down(adapter.as_ref())
+        };
+        let unit = units::choose(&options, library.units()?, is_down)?;
         let defaults = local_ranks(&options, devices)
             .with(generation.devices_variable, list)
             .with(generation.no_affinity_variable, 1);
@@ -231,16 +236,6 @@ impl<C: Calls> Drop for Endpoint<C> {
     }
 }
 
-fn choose_unit(options: &Options, units: u32) -> Result<u32, Fault> {
-    match options.unit {
-        Some(unit) if unit >= units => Err(Fault::new(
-            format!("the setting psm_unit is {unit}, but this host has no such adapter"),
-            format!("set it to auto, or to a number below {units}"),
-        )),
-        unit => Ok(unit.unwrap_or(options.local_rank % units)),
-    }
-}
-
 /// Ranks share hardware contexts by these numbers. Without an adapter PSM makes the rank its
 /// address, so it must differ from a spawned job's too, as Open MPI's rank on the node does.
 fn local_ranks(options: &Options, devices: Devices) -> Defaults {
@@ -261,9 +256,9 @@ fn explain<C: Calls>(error: &Error) -> Fault {
             C::GENERATION.second_endpoint_remedy,
         ),
         Trouble::NoContext => (
-            "the adapter gave this rank no free hardware context",
-            "run fewer ranks on this host, end other jobs that use the adapter, \
-             or check that its port is active",
+            "the adapter gave this rank no hardware context",
+            "if none is free, run fewer ranks on this host or end other jobs that use the adapter; \
+             otherwise check that its port is active and its device node open to you",
         ),
         Trouble::NoLink | Trouble::Timeout => (
             "the adapter is not ready",

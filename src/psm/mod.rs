@@ -12,6 +12,7 @@ mod library;
 mod queue;
 #[cfg(all(test, has_psm2))]
 mod tests;
+mod units;
 
 pub use calls::Calls;
 #[cfg(has_psm)]

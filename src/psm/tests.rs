@@ -242,7 +242,7 @@ fn a_unit_that_the_user_chose_is_the_only_one_tried() {
 fn running_out_of_contexts_names_the_remedy() {
     let rig = failing_opens(&[PSM2_EP_NO_PORTS_AVAIL; 2]);
     let fault = rig.fault(FOURTH_RANK);
-    assert!(fault.contains("no free hardware context"), "{fault}");
+    assert!(fault.contains("no hardware context"), "{fault}");
     assert!(fault.contains("run fewer ranks"), "{fault}");
     rig.slot.release();
     assert_eq!(calls(), ["init", "open 1:0", "open -1:0", "finalize"]);
