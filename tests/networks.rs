@@ -25,6 +25,16 @@ const OFI_UDP: Fabric = Fabric {
     ..ofi(&[("ofi_provider", "udp")])
 };
 
+const UCX: Fabric = Fabric {
+    kind: Kind::Ucx,
+    is_built: cfg!(has_ucx),
+    settings: &[],
+    environment: &[("UCX_NET_DEVICES", "lo")],
+    rig: &[],
+    has_bulk: true,
+    detects_death: true,
+};
+
 const fn ofi(settings: &'static [(&str, &str)]) -> Fabric {
     Fabric {
         kind: Kind::Ofi,
@@ -59,7 +69,7 @@ const fn ofi(settings: &'static [(&str, &str)]) -> Fabric {
 fn conforms(
     #[case] ranks: usize,
     #[case] scenario: fn(Rank),
-    #[values(OFI_NET, OFI_TCP, OFI_UDP, PSM2, PSM)] fabric: Fabric,
+    #[values(OFI_NET, OFI_TCP, OFI_UDP, PSM2, PSM, UCX)] fabric: Fabric,
 ) {
     job::run(fabric, ranks, scenario);
 }

@@ -9,6 +9,7 @@ use std::{env, ptr, thread};
 
 use rstest::rstest;
 use tagmq::Settings;
+use tagmq::internals::Region;
 use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
 use tagmq::internals::transport::network::{self, Contact, Grade, Network};
 use tagmq::internals::transport::{Fault, Kind, NodeId, Opening};
@@ -53,15 +54,35 @@ fn a_variable_that_prevents_opening_is_explained(#[case] variable: &str, #[case]
 
 /// A full socket takes part of a record, and UCX would call that record sent.
 #[rstest]
-fn a_record_called_gone_needs_no_more_polling(#[values(24, 1001, 7001, 60_001)] len: usize) {
+fn a_record_called_safe_needs_no_more_polling(#[values(24, 1001, 7001, 60_001)] len: usize) {
     alone(&["UCX_TCP_SNDBUF=128k", "UCX_TCP_RCVBUF=128k"], || {
         let [mut left, mut right] = Side::pair();
         left.greet(&mut right);
-        let gone = (0..)
-            .take_while(|_| left.send(len) == Handoff::Gone)
-            .count();
-        assert!(gone > 0);
-        wait(|| right.poll().records == 1 + gone);
+        for _ in 0..3 {
+            // The acknowledgement in this record lets the next ones skip their proof.
+            right.send(0);
+            let mut safe = right.heard.records;
+            left.poll();
+            while left.send_safely(len) {
+                safe += 1;
+            }
+            wait(|| right.poll().records >= safe);
+            wait(|| {
+                (right.poll().held, left.poll().held) == (0, 0) && right.heard.records == left.sent
+            });
+        }
+    });
+}
+
+#[test]
+fn a_peer_may_die_while_its_socket_is_full() {
+    alone(&[], || {
+        let [mut left, mut right] = Side::pair();
+        left.greet(&mut right);
+        while left.send_safely(60_001) {}
+        right.send(8);
+        drop(right);
+        wait(|| left.poll().loss.is_some());
     });
 }
 
@@ -73,6 +94,37 @@ fn a_peer_that_only_sent_is_seen_to_die() {
         drop(left);
         wait(|| right.poll().loss.is_some());
         assert!(matches!(&right.heard.loss, Some(Loss::Failed(why)) if why.contains("died")));
+    });
+}
+
+/// Each step of a rendezvous has its own way of being aborted inside UCX.
+#[rstest]
+fn a_transfer_ends_whenever_its_peer_dies(#[values(true, false)] sender_dies: bool) {
+    alone(&[], || {
+        let (from, mut into) = (vec![1_u8; 32 << 20], vec![0_u8; 32 << 20]);
+        // SAFETY: both buffers outlive every network.
+        let (from, into) = unsafe {
+            let from = Region::new(from.as_ptr(), from.len());
+            (from, Region::new(into.as_mut_ptr(), into.len()))
+        };
+        for polls in 0..6 {
+            let [mut sender, mut receiver] = Side::pair();
+            sender.greet(&mut receiver);
+            let ticket = receiver.network.receive_bulk(PEER, TransferId(0), into);
+            sender
+                .network
+                .send_bulk(PEER, TransferId(0), from, ticket.unwrap());
+            for poll in 0..polls {
+                [&mut receiver, &mut sender][poll % 2].poll();
+            }
+            let (victim, mut survivor) = match sender_dies {
+                true => (sender, receiver),
+                false => (receiver, sender),
+            };
+            drop(victim);
+            wait(|| survivor.poll().loss.is_some());
+            assert_eq!(survivor.heard.transfers, [Moved::Failed]);
+        }
     });
 }
 
@@ -164,6 +216,7 @@ fn wait(mut is_done: impl FnMut() -> bool) {
 struct Side {
     network: Box<dyn Network>,
     heard: Heard,
+    sent: usize,
 }
 
 impl Side {
@@ -181,6 +234,7 @@ impl Side {
         networks.map(|network| Self {
             network,
             heard: Heard::default(),
+            sent: 0,
         })
     }
 
@@ -195,7 +249,15 @@ impl Side {
 
     fn send(&mut self, len: usize) -> Handoff {
         self.network.reserve(PEER, len).expect("room").fill(7);
-        self.network.commit(PEER, Header::default(), len)
+        let handoff = self.network.commit(PEER, Header::default(), len);
+        self.sent += 1;
+        self.heard.held += usize::from(handoff == Handoff::Held);
+        handoff
+    }
+
+    /// Whether the record is gone, or settles in one poll.
+    fn send_safely(&mut self, len: usize) -> bool {
+        self.send(len) == Handoff::Gone || self.poll().held == 0
     }
 
     fn poll(&mut self) -> &Heard {
@@ -207,6 +269,8 @@ impl Side {
 #[derive(Default)]
 struct Heard {
     records: usize,
+    held: usize,
+    transfers: Vec<Moved>,
     loss: Option<Loss>,
 }
 
@@ -218,9 +282,15 @@ impl Listener for Heard {
     fn lost(&mut self, _: PeerId, loss: Loss) {
         assert_eq!(self.loss.replace(loss), None);
     }
-    fn settled(&mut self, _: PeerId, _: usize) {}
-    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
-    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+    fn settled(&mut self, _: PeerId, count: usize) {
+        self.held -= count;
+    }
+    fn bulk_sent(&mut self, _: TransferId, moved: Moved) {
+        self.transfers.push(moved);
+    }
+    fn bulk_received(&mut self, _: TransferId, moved: Moved) {
+        self.transfers.push(moved);
+    }
 }
 
 /// Indexed by signal.

@@ -20,10 +20,10 @@ const COMMON: [(&str, &str); 3] = [
     ("TCP_CONN_NB", "y"),
 ];
 
-const FOR_SOCKETS: [(&str, &str); 3] = [
-    // A send that UCX copies counts as complete even when a full socket took only part of it, and
-    // the rest then waits for a poll. One that it does not copy completes truthfully.
-    ("ZCOPY_THRESH", "1"),
+const FOR_SOCKETS: [(&str, &str); 4] = [
+    // UCX 1.13 aborts if a connection breaks in the middle of a message that it has not copied.
+    ("ZCOPY_THRESH", "inf"),
+    ("TCP_TX_SEG_SIZE", "64k"),
     // A second interface is more often a container bridge than a second way to the peer.
     ("MAX_RNDV_RAILS", "1"),
     ("MAX_EAGER_RAILS", "1"),

@@ -6,10 +6,13 @@ use super::link::Link;
 use super::worker::{Offer, Recipient, Worker};
 use crate::engine::{Flow, Header, Listener, Loss, Moved, PeerId, TransferId};
 use crate::region::Region;
-use crate::transport::network::Intake;
+use crate::transport::network::{FRAME_LEN, Intake};
 
 /// The last record to a peer. The engine's kinds are all smaller.
 pub const GOODBYE: u8 = u8::MAX;
+
+/// Before its frame, a record says how many bytes its sender has received from its receiver.
+pub const PREFIX_LEN: usize = size_of::<u64>() + FRAME_LEN;
 
 /// The links, and the receives that wait for their sender's offer.
 #[derive(Default)]
@@ -57,14 +60,17 @@ pub struct Inbox<'a> {
 
 impl Recipient for Inbox<'_> {
     fn record(&mut self, record: &[u8]) {
-        self.intake.accept_bytes(record, &mut self.sorter);
+        if let Some((confirmed, framed)) = record.split_first_chunk() {
+            self.sorter.confirmed = u64::from_le_bytes(*confirmed);
+            self.intake.accept_bytes(framed, &mut self.sorter);
+        }
     }
 
     fn offer(&mut self, ticket: u64, offer: &mut Offer) {
         let peers = &mut *self.sorter.peers;
         if let Some((peer, transfer, into)) = peers.posted.remove(&ticket) {
             let started = self.worker.accept(offer, into);
-            peers.list(peer).receiving(transfer, started);
+            peers.list(peer).receiving(transfer, started, into.size());
         }
     }
 }
@@ -73,6 +79,8 @@ impl Recipient for Inbox<'_> {
 pub struct Sorter<'a> {
     pub peers: &'a mut Peers,
     pub listener: &'a mut dyn Listener,
+    /// What the latest record said of our bytes.
+    pub confirmed: u64,
 }
 
 impl Listener for Sorter<'_> {
@@ -85,7 +93,7 @@ impl Listener for Sorter<'_> {
             self.peers.list(peer).left();
             return Flow::Continue;
         }
-        if link.heard() {
+        if link.heard(PREFIX_LEN + payload.len(), self.confirmed) {
             self.peers.list(peer);
         }
         self.listener.record(peer, header, payload)

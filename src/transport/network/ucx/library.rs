@@ -12,8 +12,8 @@ pub mod sys {
     include!(concat!(env!("OUT_DIR"), "/ucx.rs"));
 }
 
-/// The first release with everything that is called here.
-const OLDEST: (u32, u32) = (1, 12);
+/// The oldest release that has been tried.
+const OLDEST: (u32, u32) = (1, 13);
 
 /// Unless these are set as it loads, libucs takes five signals and may patch the mapping calls.
 /// Each gives way to any of the user's variables beside it.

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::address::Address;
 use super::library::sys;
-use super::worker::{Endpoint, EndpointId, Failure, Started, Worker, outcome};
+use super::request::{Failure, Started, outcome};
+use super::tail::{Sends, Tail};
+use super::worker::{Endpoint, EndpointId, Worker};
 use crate::engine::{Handoff, Listener, Loss, Moved, PeerId, TransferId};
 use crate::region::Region;
 
@@ -25,15 +27,17 @@ pub struct Link {
     /// Whether a record has ever got through, either way.
     was_reached: bool,
     pub sequence: u32,
-    /// Bytes sent as records.
-    pub sent: usize,
+    /// Bytes of records and transfers from the peer. Each record of ours tells it the number.
+    pub received: u64,
+    pub tail: Tail,
+    is_socket: bool,
     /// Whether the network has this link on its list of those to visit.
     pub is_listed: bool,
     held: VecDeque<(Started, Vec<u8>)>,
     unoffered: VecDeque<(TransferId, Region, u64)>,
     /// UCX may read an offer's ticket late, so it lives on the heap.
     sends: Vec<(TransferId, Started, Vec<u8>)>,
-    receives: Vec<(TransferId, Started)>,
+    receives: Vec<(TransferId, Started, usize)>,
 }
 
 enum State {
@@ -44,7 +48,7 @@ enum State {
 }
 
 impl Link {
-    pub fn new(peer: PeerId, address: Address) -> Self {
+    pub fn new(peer: PeerId, address: Address, is_socket: bool) -> Self {
         Self {
             peer,
             address,
@@ -52,7 +56,9 @@ impl Link {
             endpoint: None,
             was_reached: false,
             sequence: 0,
-            sent: 0,
+            received: 0,
+            tail: Tail::default(),
+            is_socket,
             is_listed: false,
             held: VecDeque::new(),
             unoffered: VecDeque::new(),
@@ -83,7 +89,7 @@ impl Link {
 
     /// Whether records or transfers still need polling.
     pub fn has_traffic(&self) -> bool {
-        self.has_requests() || !self.unoffered.is_empty()
+        self.has_requests() || self.tail.is_waiting() || !self.unoffered.is_empty()
     }
 
     fn has_requests(&self) -> bool {
@@ -93,7 +99,9 @@ impl Link {
 
     /// Notes a record from the peer. Returns whether the link needs a visit to connect, as only
     /// an endpoint of our own hears of the peer's death.
-    pub fn heard(&mut self) -> bool {
+    pub fn heard(&mut self, len: usize, confirmed: u64) -> bool {
+        self.received += len as u64;
+        self.tail.confirmed = self.tail.confirmed.max(confirmed);
         self.was_reached = true;
         self.endpoint.is_none()
     }
@@ -106,10 +114,14 @@ impl Link {
         // SAFETY: unless the send is over, the buffer joins `held`, which it leaves only when the
         // request has ended or the worker is gone.
         let started = unsafe { endpoint.send_record(&record[..len]) };
-        self.sent = self.sent.saturating_add(len);
+        self.tail.sent += len as u64;
         if matches!(started, Ok(None)) && self.held.is_empty() {
             self.was_reached = true;
-            return Handoff::Gone;
+            if self.has_room() && !self.tail.is_waiting() {
+                return Handoff::Gone;
+            }
+            self.tail.unproven.records += 1;
+            return Handoff::Held;
         }
         self.held.push_back((started, std::mem::take(record)));
         Handoff::Held
@@ -120,8 +132,8 @@ impl Link {
         self.make_offers(worker);
     }
 
-    pub fn receiving(&mut self, transfer: TransferId, started: Started) {
-        self.receives.push((transfer, started));
+    pub fn receiving(&mut self, transfer: TransferId, started: Started, len: usize) {
+        self.receives.push((transfer, started, len));
     }
 
     pub fn flush(&self) -> Option<Started> {
@@ -160,8 +172,9 @@ impl Link {
         listener: &mut dyn Listener,
     ) -> bool {
         self.connected(worker);
-        self.settle(worker, spare, listener);
+        self.collect_records(worker, spare);
         self.end_transfers(listener);
+        self.settle(worker, listener);
         self.make_offers(worker);
         if let State::Failing(loss, since) = &self.state {
             let is_over = is_drained && !self.has_requests();
@@ -183,9 +196,10 @@ impl Link {
     pub fn disconnect(&mut self) {
         self.state = State::Lost;
         self.endpoint = None;
+        self.tail.unproven = self.tail.take();
         let held = self.held.iter_mut().map(|(started, _)| started);
         let sends = self.sends.iter_mut().map(|(_, started, _)| started);
-        let receives = self.receives.iter_mut().map(|(_, started)| started);
+        let receives = self.receives.iter_mut().map(|(_, started, _)| started);
         for started in held.chain(sends).chain(receives) {
             *started = Err(sys::UCS_ERR_CANCELED);
         }
@@ -201,20 +215,41 @@ impl Link {
         self.endpoint.as_ref().filter(|_| self.is_open())
     }
 
-    fn settle(&mut self, worker: &Worker, spare: &mut Vec<Vec<u8>>, listener: &mut dyn Listener) {
-        let mut count = 0;
+    /// Whether the device has certainly taken all of what UCX calls sent.
+    fn has_room(&self) -> bool {
+        !self.is_socket || self.tail.is_short()
+    }
+
+    fn collect_records(&mut self, worker: &Worker, spare: &mut Vec<Vec<u8>>) {
         while !self.is_lost()
             && let Some(outcome) = self.held.front().and_then(|(started, _)| outcome(started))
         {
             spare.extend(self.held.pop_front().map(|(_, record)| record));
             match outcome {
-                Ok(()) => count += 1,
+                Ok(()) => self.tail.unproven.records += 1,
                 Err(failure) => self.fail(worker, failure),
             }
         }
-        if count > 0 {
+    }
+
+    fn settle(&mut self, worker: &Worker, listener: &mut dyn Listener) {
+        let proven = match (&self.state, &self.endpoint) {
+            // It would not have left in good order while still waiting for these.
+            (State::Failing(Loss::Closed, _), _) => Ok(self.tail.take()),
+            (State::Open, _) if self.has_room() => Ok(self.tail.take()),
+            (State::Open, Some(endpoint)) => self.tail.prove(endpoint),
+            _ => return,
+        };
+        let Sends { records, transfers } = match proven {
+            Ok(sends) => sends,
+            Err(failure) => return self.fail(worker, failure),
+        };
+        if records > 0 {
             self.was_reached = true;
-            listener.settled(self.peer, count);
+            listener.settled(self.peer, records);
+        }
+        for transfer in transfers {
+            listener.bulk_sent(transfer, Moved::Whole);
         }
     }
 
@@ -225,26 +260,33 @@ impl Link {
         {
             let ticket = ticket.to_le_bytes().to_vec();
             // SAFETY: the ticket stays in `sends` until the request has ended or been cancelled.
-            let started = unsafe { endpoint.send_bulk(&ticket, from) };
+            let started = unsafe { endpoint.send_bulk(worker, &ticket, from) };
             self.sends.push((transfer, started, ticket));
             self.unoffered.pop_front();
+            self.tail.sent += from.size() as u64;
         }
     }
 
     fn end_transfers(&mut self, listener: &mut dyn Listener) {
-        let ended = |started: &Started| {
-            outcome(started).map(|outcome| outcome.map_or(Moved::Failed, |()| Moved::Whole))
-        };
-        self.sends.retain(|(transfer, started, _)| {
-            let report = |moved| listener.bulk_sent(*transfer, moved);
-            ended(started).map(report).is_none()
+        self.sends.retain(|&(transfer, ref started, _)| {
+            match outcome(started) {
+                Some(Ok(())) => self.tail.unproven.transfers.push(transfer),
+                Some(Err(_)) => listener.bulk_sent(transfer, Moved::Failed),
+                None => return true,
+            }
+            false
         });
-        self.receives.retain(|(transfer, started)| {
-            let report = |moved| listener.bulk_received(*transfer, moved);
-            ended(started).map(report).is_none()
+        self.receives.retain(|&(transfer, ref started, len)| {
+            let Some(outcome) = outcome(started) else {
+                return true;
+            };
+            self.received += len as u64;
+            listener.bulk_received(transfer, outcome.map_or(Moved::Failed, |()| Moved::Whole));
+            false
         });
         if self.is_lost() {
-            for (transfer, ..) in self.unoffered.drain(..) {
+            let unoffered = self.unoffered.drain(..).map(|(transfer, ..)| transfer);
+            for transfer in unoffered.chain(self.tail.take().transfers) {
                 listener.bulk_sent(transfer, Moved::Failed);
             }
         }

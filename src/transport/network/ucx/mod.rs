@@ -7,6 +7,8 @@ mod inbox;
 mod library;
 mod link;
 mod log;
+mod request;
+mod tail;
 mod worker;
 
 use std::sync::{Mutex, PoisonError};
@@ -14,11 +16,12 @@ use std::time::{Duration, Instant};
 
 use self::address::Address;
 use self::context::Context;
-use self::inbox::{GOODBYE, Inbox, Peers, Sorter};
+use self::inbox::{GOODBYE, Inbox, PREFIX_LEN, Peers, Sorter};
 use self::library::Ucx;
 use self::link::Link;
-use self::worker::{Worker, outcome};
-use super::{Contact, FRAME_LEN, Frame, Grade, Intake, Network};
+use self::request::outcome;
+use self::worker::Worker;
+use super::{Contact, Frame, Grade, Intake, Network};
 use super::{SavedProcess, with_signals_blocked};
 use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
 use crate::region::Region;
@@ -31,10 +34,6 @@ const RDMA_PIECE: usize = (8 << 10) - 128;
 
 /// Buffers kept for reuse.
 const SPARE_BUFFERS: usize = 64;
-
-/// A peer reads this many bytes in one go, so it gets them even after we have closed. Of more,
-/// the rest would be lost if it answered the first part.
-const SAFE_TAIL: usize = 32 << 10;
 
 /// How long closing waits for a peer that cannot lose anything by our leaving.
 const COURTESY: Duration = Duration::from_millis(100);
@@ -117,7 +116,11 @@ impl Network for UcxNetwork {
             })?;
             let links = &mut self.peers.links;
             links.resize_with(links.len().max(peer.index() + 1), || None);
-            links[peer.index()] = Some(Box::new(Link::new(peer, address)));
+            links[peer.index()] = Some(Box::new(Link::new(
+                peer,
+                address,
+                self.grade == Grade::Sockets,
+            )));
             self.intake.add(contact.node, peer);
         }
         Ok(())
@@ -130,9 +133,9 @@ impl Network for UcxNetwork {
         if self.record.is_empty() {
             self.record = self.spare.pop().unwrap_or_default();
         }
-        let end = FRAME_LEN + len;
+        let end = PREFIX_LEN + len;
         self.record.resize(self.record.len().max(end), 0);
-        Some(&mut self.record[FRAME_LEN..end])
+        Some(&mut self.record[PREFIX_LEN..end])
     }
 
     fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
@@ -143,8 +146,10 @@ impl Network for UcxNetwork {
             header,
         };
         link.sequence = link.sequence.wrapping_add(1);
-        self.record[..FRAME_LEN].copy_from_slice(&frame.encode(len));
-        let handoff = link.send_record(&self.worker, &mut self.record, FRAME_LEN + len);
+        let (received, framed) = self.record[..PREFIX_LEN].split_at_mut(size_of::<u64>());
+        received.copy_from_slice(&link.received.to_le_bytes());
+        framed.copy_from_slice(&frame.encode(len));
+        let handoff = link.send_record(&self.worker, &mut self.record, PREFIX_LEN + len);
         if handoff == Handoff::Held {
             self.peers.list(peer);
         }
@@ -174,6 +179,7 @@ impl Network for UcxNetwork {
             sorter: Sorter {
                 peers: &mut self.peers,
                 listener,
+                confirmed: 0,
             },
         };
         inbox.intake.release(&mut inbox.sorter);
@@ -238,11 +244,8 @@ impl UcxNetwork {
             self.reserve(peer, 0);
             self.commit(peer, goodbye, 0);
             let link = self.peers.link(peer);
-            let until = if link.sent > SAFE_TAIL {
-                deadline
-            } else {
-                soon
-            };
+            // Of a long tail, the peer would lose the rest if it answered the first part.
+            let until = if link.tail.is_short() { soon } else { deadline };
             flushes.extend(link.flush().map(|flush| (peer, flush, until)));
         }
         for (peer, flush, until) in flushes {

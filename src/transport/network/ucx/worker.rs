@@ -1,4 +1,4 @@
-//! Owners of a UCX worker, its endpoints and its requests.
+//! Owners of a UCX worker and of its endpoints.
 //!
 //! Endpoints and requests must be dropped before their worker.
 
@@ -12,6 +12,7 @@ use super::address::Address;
 use super::context::{Context, check, with_complaint};
 use super::library::{Ucx, sys};
 use super::log::take_complaint;
+use super::request::{Failure, Registry, Started, on_host, started};
 use crate::region::Region;
 use crate::transport::Fault;
 
@@ -19,13 +20,11 @@ use crate::transport::Fault;
 const RECORD: u32 = 0;
 const BULK: u32 = 1;
 
-/// What UCX said went wrong.
-pub type Failure = sys::ucs_status_t;
-
 pub struct Worker {
     handle: sys::ucp_worker_h,
     /// UCX keeps a pointer to this.
     mailbox: Rc<Mailbox>,
+    registry: Rc<Registry>,
     context: Context,
 }
 
@@ -59,6 +58,7 @@ impl Worker {
         let worker = Self {
             handle,
             mailbox: Rc::default(),
+            registry: Registry::new(&context),
             context,
         };
         worker.listen(RECORD, Some(on_record))?;
@@ -144,14 +144,13 @@ impl Worker {
         if offer.len != into.size() {
             return Err(sys::UCS_ERR_MESSAGE_TRUNCATED);
         }
-        offer.is_accepted = true;
-        let (ucx, host) = (self.ucx(), on_host(0));
-        let (data, start) = (offer.descriptor, into.start().cast());
-        // SAFETY: an offer exists only within its callback, and a region stays valid until its
-        // transfer has been ended.
-        let outcome =
-            unsafe { ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, &host) };
-        started(ucx, outcome)
+        let (ucx, data, start) = (self.ucx(), offer.descriptor, into.start().cast());
+        self.registry.transfer(into, 0, |how| {
+            offer.is_accepted = true;
+            // SAFETY: an offer exists only within its callback, and a region stays valid until
+            // its transfer has been ended.
+            unsafe { ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, how) }
+        })
     }
 
     pub fn explain(&self, failure: Failure) -> String {
@@ -194,18 +193,33 @@ impl Endpoint {
     /// # Safety
     /// `record` must stay in place until the request ends or the worker is destroyed.
     pub unsafe fn send_record(&self, record: &[u8]) -> Started {
-        // SAFETY: the caller keeps the bytes.
-        unsafe {
-            let record = Region::new(record.as_ptr(), record.len());
-            self.send(RECORD, &[], record, sys::UCP_AM_SEND_FLAG_EAGER)
-        }
+        let (ucx, start, len) = (self.ucx, record.as_ptr().cast(), record.len());
+        let how = on_host(sys::UCP_AM_SEND_FLAG_EAGER);
+        // SAFETY: the endpoint is open, and the caller keeps the bytes.
+        let outcome =
+            unsafe { ucx.ucp_am_send_nbx(self.handle, RECORD, ptr::null(), 0, start, len, &how) };
+        started(ucx, outcome)
     }
 
     /// # Safety
-    /// `ticket` must stay in place until the request ends or the worker is destroyed.
-    pub unsafe fn send_bulk(&self, ticket: &[u8], from: Region) -> Started {
-        // SAFETY: the caller keeps the ticket.
-        unsafe { self.send(BULK, ticket, from, sys::UCP_AM_SEND_FLAG_RNDV) }
+    /// `ticket` must stay in place until the request ends or the endpoint is dropped.
+    pub unsafe fn send_bulk(&self, worker: &Worker, ticket: &[u8], from: Region) -> Started {
+        let (head, head_len) = (ticket.as_ptr().cast(), ticket.len());
+        let (ucx, start, len) = (self.ucx, from.start().cast(), from.size());
+        // SAFETY: the endpoint is open, the caller keeps the ticket, and a region stays valid
+        // until its transfer has been ended.
+        let send = |how: &_| unsafe {
+            ucx.ucp_am_send_nbx(self.handle, BULK, head, head_len, start, len, how)
+        };
+        worker
+            .registry
+            .transfer(from, sys::UCP_AM_SEND_FLAG_RNDV, send)
+    }
+
+    /// Sends a message that the peer ignores.
+    pub fn send_nothing(&self) -> Started {
+        // SAFETY: there are no bytes to keep.
+        unsafe { self.send_record(&[]) }
     }
 
     /// The request ends when the peer has all that was sent.
@@ -213,16 +227,6 @@ impl Endpoint {
         // SAFETY: the endpoint is open.
         let outcome = unsafe { self.ucx.ucp_ep_flush_nbx(self.handle, &Default::default()) };
         started(self.ucx, outcome)
-    }
-
-    unsafe fn send(&self, id: u32, header: &[u8], data: Region, flags: u32) -> Started {
-        let (head, head_len) = (header.as_ptr().cast(), header.len());
-        let (start, len) = (data.start().cast(), data.size());
-        let (ucx, host) = (self.ucx, on_host(flags));
-        // SAFETY: the endpoint is open, and the caller keeps both spans.
-        let outcome =
-            unsafe { ucx.ucp_am_send_nbx(self.handle, id, head, head_len, start, len, &host) };
-        started(ucx, outcome)
     }
 }
 
@@ -236,60 +240,6 @@ impl Drop for Endpoint {
         // SAFETY: the endpoint is open, and is not used again.
         let outcome = unsafe { self.ucx.ucp_ep_close_nbx(self.handle, &force) };
         drop(started(self.ucx, outcome));
-    }
-}
-
-/// How an operation began: `Ok(None)` if it is already complete.
-pub type Started = Result<Option<Request>, Failure>;
-
-/// An operation under way. Dropping it does not stop it.
-pub struct Request {
-    ucx: Ucx,
-    handle: NonNull<c_void>,
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        // SAFETY: UCX allows this at any time, and recycles the request once it has ended.
-        unsafe { self.ucx.ucp_request_free(self.handle.as_ptr()) };
-    }
-}
-
-/// How an operation ended, if it has.
-pub fn outcome(started: &Started) -> Option<Result<(), Failure>> {
-    let request = match started {
-        Ok(Some(request)) => request,
-        Ok(None) => return Some(Ok(())),
-        Err(failure) => return Some(Err(*failure)),
-    };
-    // SAFETY: the request has not been freed.
-    match unsafe {
-        request
-            .ucx
-            .ucp_request_check_status(request.handle.as_ptr())
-    } {
-        sys::UCS_INPROGRESS => None,
-        sys::UCS_OK => Some(Ok(())),
-        failure => Some(Err(failure)),
-    }
-}
-
-/// UCX returns null, a small negative status or a request, all as one pointer.
-fn started(ucx: Ucx, outcome: sys::ucs_status_ptr_t) -> Started {
-    let status = outcome.addr() as isize;
-    if (isize::from(sys::UCS_ERR_LAST)..0).contains(&status) {
-        return Err(status as Failure);
-    }
-    Ok(NonNull::new(outcome).map(|handle| Request { ucx, handle }))
-}
-
-/// Naming the kind of memory keeps UCX from building a cache of kinds, with hooks of its own.
-fn on_host(flags: u32) -> sys::ucp_request_param_t {
-    sys::ucp_request_param_t {
-        op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-        flags,
-        memory_type: sys::UCS_MEMORY_TYPE_HOST,
-        ..Default::default()
     }
 }
 
