@@ -1,0 +1,79 @@
+//! Posted and unexpected queues over a key and a mask. They know nothing of messages or MPI.
+//!
+//! Both are plain lists until a search has to skip more than a few entries. That search files
+//! what it skips in a hash table, so in-order traffic never hashes at any depth, and other
+//! traffic pays for each entry once per mask.
+#![forbid(unsafe_code)]
+
+mod chain;
+mod posted;
+mod unexpected;
+
+pub use posted::Posted;
+pub use unexpected::Unexpected;
+
+/// Skipping this many entries costs about as much as filing one and looking it up.
+const SHORT_WALK: usize = 8;
+
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Key {
+    /// The context in the high half, and the source in the low half.
+    pub scope: u64,
+    pub tag: u64,
+}
+
+impl Key {
+    /// The mask that compares every bit.
+    pub const EXACT: Self = Self {
+        scope: u64::MAX,
+        tag: u64::MAX,
+    };
+
+    #[inline]
+    pub fn new(context: u32, source: u32, tag: u64) -> Self {
+        Self {
+            scope: u64::from(context) << 32 | u64::from(source),
+            tag,
+        }
+    }
+
+    #[inline]
+    pub fn context(self) -> u32 {
+        (self.scope >> 32) as u32
+    }
+
+    #[inline]
+    pub fn source(self) -> u32 {
+        self.scope as u32
+    }
+}
+
+/// Accepts the keys that equal `key` in every bit that `mask` has set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    pub key: Key,
+    pub mask: Key,
+}
+
+impl Pattern {
+    #[inline]
+    pub fn accepts(&self, key: Key) -> bool {
+        let scope = (self.key.scope ^ key.scope) & self.mask.scope;
+        let tag = (self.key.tag ^ key.tag) & self.mask.tag;
+        scope | tag == 0
+    }
+
+    /// Good in its high bits. Consecutive tags spread evenly, with no collisions to mispredict.
+    #[inline]
+    fn hash(&self) -> u64 {
+        let salt = self.mask.scope.rotate_left(17) ^ self.mask.tag;
+        let scope = (self.key.scope & self.mask.scope ^ salt).wrapping_mul(0xD6E8_FEB8_6659_FD93);
+        let mixed = (scope ^ scope >> 32).wrapping_add(self.key.tag & self.mask.tag);
+        mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15)
+    }
+}
+
+/// Names an entry while it is queued. Afterwards it may name another, or none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handle(pub u32);

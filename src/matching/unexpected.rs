@@ -1,0 +1,202 @@
+//! Messages that wait for a receive: one list in order of arrival, and an index for each mask
+//! that has needed one. An index holds the oldest entries, up to a point of its own.
+
+use slab::Slab;
+
+use super::chain::{Chain, Link, NONE, Table};
+use super::{Handle, Key, Pattern, SHORT_WALK};
+
+/// Every removal visits each index. MPI needs four; past this many, the stalest is dropped.
+const MOST_INDEXES: usize = 8;
+
+pub struct Unexpected<T> {
+    nodes: Slab<Node<T>>,
+    list: Chain,
+    indexes: Vec<Index>,
+    /// Counts arrivals and searches.
+    clock: u64,
+}
+
+struct Node<T> {
+    key: Key,
+    link: Link,
+    number: u64,
+    value: T,
+}
+
+impl<T> AsMut<Link> for Node<T> {
+    fn as_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}
+
+struct Index {
+    mask: Key,
+    table: Table,
+    links: Vec<Link>,
+    /// The youngest entry on file, or `NONE`.
+    last: u32,
+    /// Entries are on file exactly if their number is no greater than this.
+    filed_through: u64,
+    used_at: u64,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self {
+            nodes: Slab::new(),
+            list: Chain::EMPTY,
+            indexes: Vec::new(),
+            clock: 0,
+        }
+    }
+}
+
+impl<T> Unexpected<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    #[inline]
+    pub fn push(&mut self, key: Key, value: T) -> Handle {
+        self.clock += 1;
+        let id = self.nodes.insert(Node {
+            key,
+            link: self.list.last_link(),
+            number: self.clock,
+            value,
+        }) as u32;
+        self.list.append(&mut self.nodes, id);
+        Handle(id)
+    }
+
+    /// The oldest entry that `pattern` accepts.
+    #[inline]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<Handle> {
+        let head = self.list.head;
+        if pattern.accepts(self.nodes.get(head as usize)?.key) {
+            return Some(Handle(head));
+        }
+        self.search(pattern)
+    }
+
+    #[inline]
+    pub fn get(&self, handle: Handle) -> Option<(Key, &T)> {
+        let node = self.nodes.get(handle.0 as usize)?;
+        Some((node.key, &node.value))
+    }
+
+    pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
+        self.nodes
+            .get_mut(handle.0 as usize)
+            .map(|node| &mut node.value)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, Handle(id): Handle) -> Option<(Key, T)> {
+        let node = self.nodes.try_remove(id as usize)?;
+        self.list.unlink(&mut self.nodes, node.link);
+        for index in &mut self.indexes {
+            if node.number <= index.filed_through {
+                let (link, hash) = (index.links[id as usize], hash(node.key, index.mask));
+                index.table.remove(&mut index.links, link, hash);
+                if index.last == id {
+                    index.last = node.link.previous;
+                }
+            }
+        }
+        if self.nodes.is_empty() {
+            // Forgets the shuffled order of freeing, so that new entries lie side by side.
+            self.nodes.clear();
+        }
+        Some((node.key, node.value))
+    }
+
+    /// Every entry, oldest first.
+    pub fn entries(&self) -> impl Iterator<Item = (Handle, Key, &T)> {
+        let mut id = self.list.head;
+        std::iter::from_fn(move || {
+            let node = self.nodes.get(id as usize)?;
+            let handle = Handle(std::mem::replace(&mut id, node.link.next));
+            Some((handle, node.key, &node.value))
+        })
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern) -> Option<Handle> {
+        let known = self
+            .indexes
+            .iter()
+            .position(|index| index.mask == pattern.mask);
+        let mut first = self.list.head;
+        if let Some(index) = known.map(|at| &mut self.indexes[at])
+            && index.last != NONE
+        {
+            self.clock += 1;
+            index.used_at = self.clock;
+            let mut id = index.table.head(pattern.hash());
+            while let Some(node) = self.nodes.get(id as usize) {
+                if pattern.accepts(node.key) {
+                    return Some(Handle(id));
+                }
+                id = index.links[id as usize].next;
+            }
+            first = self.nodes[index.last as usize].link.next;
+        }
+        let mut id = first;
+        for _ in 0..=SHORT_WALK {
+            let node = self.nodes.get(id as usize)?;
+            if pattern.accepts(node.key) {
+                return Some(Handle(id));
+            }
+            id = node.link.next;
+        }
+        let at = known.unwrap_or_else(|| self.add_index(pattern.mask));
+        self.file_until_match(at, first, pattern)
+    }
+
+    fn file_until_match(&mut self, at: usize, mut id: u32, pattern: &Pattern) -> Option<Handle> {
+        let (index, nodes) = (&mut self.indexes[at], &self.nodes);
+        index.links.resize(nodes.capacity(), Link::LOOSE);
+        index.used_at = self.clock;
+        loop {
+            let node = nodes.get(id as usize)?;
+            if pattern.accepts(node.key) {
+                return Some(Handle(id));
+            }
+            let hash = |_: &Vec<Link>, id: u32| hash(nodes[id as usize].key, pattern.mask);
+            index.table.insert(&mut index.links, id, hash);
+            (index.last, index.filed_through) = (id, node.number);
+            id = node.link.next;
+        }
+    }
+
+    #[cold]
+    fn add_index(&mut self, mask: Key) -> usize {
+        if self.indexes.len() == MOST_INDEXES {
+            self.indexes
+                .sort_by_key(|index| std::cmp::Reverse(index.used_at));
+            self.indexes.pop();
+        }
+        self.indexes.push(Index {
+            mask,
+            table: Table::new(),
+            links: Vec::new(),
+            last: NONE,
+            filed_through: 0,
+            used_at: 0,
+        });
+        self.indexes.len() - 1
+    }
+}
+
+#[inline]
+fn hash(key: Key, mask: Key) -> u64 {
+    Pattern { key, mask }.hash()
+}
