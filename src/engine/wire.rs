@@ -116,8 +116,8 @@ pub trait Wire {
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region, from: u64)
     -> Path;
 
-    /// Says that a transfer for which `receive_bulk` was called is over, whatever its path.
-    fn bulk_over(&mut self, peer: PeerId, len: usize);
+    /// A transfer for which `receive_bulk` chose [`Path::Stream`] has arrived whole.
+    fn streamed(&mut self, peer: PeerId);
 
     /// Starts the sending side of [`Path::Direct`].
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);

@@ -1,0 +1,149 @@
+//! Bounds unmatched payload. A receiver grants credit from one budget, and a sender spends it on
+//! eager messages. A sender that is refused more sends envelopes alone, which need none.
+
+/// Charged beside the payload, for the entry that holds it. Empty messages count too.
+const ENTRY_COST: usize = 128;
+
+/// Well above what a transport holds in flight, so that a steady stream never waits for credit.
+const WIDEST_WINDOW: usize = 16 << 20;
+
+#[inline]
+pub fn cost(len: usize) -> usize {
+    len + ENTRY_COST
+}
+
+/// The receiver's side.
+pub struct Budget {
+    limit: usize,
+    /// The limit, less what is held and what senders may still spend. Only peers beyond the
+    /// expected number can take it below zero, by their first credit.
+    free: isize,
+    first_credit: usize,
+}
+
+/// One sender's standing with the budget.
+#[derive(Default)]
+pub struct Account {
+    unspent: usize,
+    /// What `unspent` is topped up to.
+    window: usize,
+}
+
+impl Budget {
+    pub fn new(limit: usize, expected_peers: usize) -> Self {
+        // Half stays free for whoever turns out to be busy. The floor leaves room for latecomers.
+        let share = limit / 2 / expected_peers.max(32);
+        Self {
+            limit,
+            free: limit as isize,
+            first_credit: share.min(WIDEST_WINDOW),
+        }
+    }
+
+    pub fn first_credit(&self) -> usize {
+        self.first_credit
+    }
+
+    pub fn open_account(&mut self) -> Account {
+        self.free -= self.first_credit as isize;
+        Account {
+            unspent: self.first_credit,
+            window: self.first_credit,
+        }
+    }
+
+    pub fn close_account(&mut self, account: &mut Account) {
+        self.free += std::mem::take(account).unspent as isize;
+    }
+
+    /// Holds a message from this process, if there is room.
+    pub fn take(&mut self, len: usize) -> bool {
+        let fits = self.free >= cost(len) as isize;
+        if fits {
+            self.free -= cost(len) as isize;
+        }
+        fits
+    }
+
+    /// An eager message has matched, or been withdrawn.
+    #[inline]
+    pub fn release(&mut self, len: usize) {
+        self.free += cost(len) as isize;
+    }
+
+    /// Refills a low account, unless the budget is too tight to be worth a record.
+    pub fn top_up(&mut self, account: &mut Account) -> Option<usize> {
+        let bytes = account.window.saturating_sub(account.unspent);
+        (self.free >= 2 * bytes as isize).then(|| self.grant(account, bytes))
+    }
+
+    /// Answers a sender that cannot afford `needed`: with at least that, or with nothing.
+    pub fn answer(&mut self, account: &mut Account, needed: usize) -> usize {
+        let free = self.free.max(0) as usize;
+        if needed > free {
+            return 0;
+        }
+        if free > self.limit / 4 {
+            let widest = WIDEST_WINDOW.min(self.limit / 16);
+            account.window = (account.window.max(needed) * 2)
+                .min(widest)
+                .max(account.window);
+        }
+        let usual = account.window.saturating_sub(account.unspent);
+        self.grant(account, usual.min(free / 2).max(needed))
+    }
+
+    fn grant(&mut self, account: &mut Account, bytes: usize) -> usize {
+        self.free -= bytes as isize;
+        account.unspent += bytes;
+        bytes
+    }
+}
+
+impl Account {
+    /// Charges for an eager message. `None` if the sender did not have the credit.
+    #[inline]
+    pub fn spend(&mut self, len: usize) -> Option<()> {
+        self.unspent = self.unspent.checked_sub(cost(len))?;
+        Some(())
+    }
+
+    #[inline]
+    pub fn is_low(&self) -> bool {
+        self.unspent < self.window / 2
+    }
+}
+
+/// The sender's side.
+pub struct Allowance {
+    pub bytes: usize,
+    pub plea: Plea,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Plea {
+    None,
+    /// Envelopes wait for the answer. Sending an offer instead would hang a program that relies
+    /// on buffering, although the receiver has room.
+    Unanswered,
+    /// Holds for the envelopes now queued. Later ones ask afresh.
+    Refused,
+}
+
+impl Allowance {
+    pub fn new(bytes: usize) -> Self {
+        Self {
+            bytes,
+            plea: Plea::None,
+        }
+    }
+
+    pub fn add(&mut self, bytes: usize, is_answer: bool) {
+        self.bytes = self.bytes.saturating_add(bytes);
+        if is_answer && bytes == 0 {
+            self.plea = Plea::Refused;
+        } else if is_answer || self.plea == Plea::Refused {
+            self.plea = Plea::None;
+        }
+    }
+}

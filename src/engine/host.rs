@@ -1,0 +1,68 @@
+//! What the engine asks of the layer above it: buffers, and somewhere to report.
+
+use super::PeerId;
+use crate::matching::Key;
+use crate::region::Region;
+
+/// The bytes of a send.
+pub trait Source {
+    fn size(&self) -> usize;
+
+    /// Fills `into` from `offset`, and returns how much of it was filled. Offsets follow on from
+    /// each other unless there is a region. It may stop up to 32 bytes short, except at the end.
+    fn read(&mut self, offset: usize, into: &mut [u8]) -> usize;
+
+    /// All the bytes, if they lie side by side.
+    fn bytes(&self) -> Option<&[u8]>;
+
+    /// The same, to lend to a transport.
+    fn region(&self) -> Option<Region>;
+}
+
+/// The room of a receive.
+pub trait Sink {
+    fn capacity(&self) -> usize;
+
+    /// The bytes always fit. Offsets follow on from each other.
+    fn write(&mut self, offset: usize, bytes: &[u8]);
+
+    /// All the room, if it lies side by side.
+    fn region(&mut self) -> Option<Region>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    Cancelled,
+    /// The peer died, closed, or could not be reached.
+    Failed,
+}
+
+/// A message, without its payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Envelope {
+    pub key: Key,
+    /// As sent. More than the receive's capacity means that it was truncated.
+    pub len: usize,
+}
+
+/// Names a message that a matched probe has taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim(pub u32);
+
+/// Gets each request back when it is over. It cannot call the engine, so it queues what it must.
+pub trait Host {
+    type Send: Source;
+    type Receive: Sink;
+
+    fn sent(&mut self, send: Self::Send, outcome: Outcome);
+
+    /// The envelope means nothing if the receive never matched.
+    fn received(&mut self, receive: Self::Receive, envelope: Envelope, outcome: Outcome);
+
+    /// The key to match an arrival by, for a host whose senders do not know their own names.
+    #[inline]
+    fn localize(key: Key, _from: PeerId) -> Key {
+        key
+    }
+}

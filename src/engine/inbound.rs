@@ -1,0 +1,361 @@
+//! Acts on what the transports find. `None` from any step means that the peer broke the protocol.
+
+use super::peer::{Incoming, Place};
+use super::receive::{Arrival, Body, Phase, SMALL_BODY};
+use super::send::Stage;
+use super::{
+    Engine, Envelope, Flow, Header, Host, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
+    Sink, Task, TransferId,
+};
+use crate::matching::{Handle, Key};
+
+impl<H: Host> Listener for Engine<H> {
+    #[inline(always)]
+    fn record(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Flow {
+        let flow = match Record::whole(header) {
+            Some(key) => self.on_whole(from, key, payload),
+            None => self.on_other(from, header, payload),
+        };
+        flow.unwrap_or_else(|| self.on_malformed(from))
+    }
+
+    fn settled(&mut self, peer: PeerId, count: usize) {
+        self.peer(peer).held.settled += count as u64;
+        while let Some(&(needed, request)) = self.peer(peer).held.waiting.front()
+            && needed <= self.peer(peer).held.settled
+        {
+            self.peer(peer).held.waiting.pop_front();
+            self.finish(request);
+        }
+    }
+
+    fn bulk_sent(&mut self, TransferId(id): TransferId, moved: Moved) {
+        if self
+            .sends
+            .get(id as usize)
+            .is_some_and(|send| send.stage == Stage::Direct)
+        {
+            self.finish_send(
+                id,
+                if moved == Moved::Whole {
+                    Outcome::Done
+                } else {
+                    Outcome::Failed
+                },
+            );
+        }
+    }
+
+    fn bulk_received(&mut self, TransferId(id): TransferId, moved: Moved) {
+        let Some(landing) = self.landings.get_mut(id as usize) else {
+            return;
+        };
+        let (from, wanted) = (landing.peer, landing.wanted as u64);
+        match (landing.phase, moved) {
+            (Phase::Direct, Moved::Whole) => self.finish_landing(id, Outcome::Done),
+            (Phase::Shared { send }, Moved::Whole) => self.answer(from, send, id),
+            (Phase::Shared { send }, Moved::Refused) if !self.peers[from.index()].is_gone() => {
+                landing.phase = Phase::Streaming { is_chosen: false };
+                let path = Path::Stream;
+                self.notify(
+                    from,
+                    Record::Accept {
+                        send,
+                        landing: id,
+                        wanted,
+                        path,
+                        address: 0,
+                    },
+                );
+            }
+            (Phase::Direct | Phase::Shared { .. }, _) => self.finish_landing(id, Outcome::Failed),
+            _ => {}
+        }
+    }
+
+    fn lost(&mut self, peer: PeerId, loss: Loss) {
+        self.lose(peer, loss);
+    }
+}
+
+impl<H: Host> Engine<H> {
+    #[inline(always)]
+    fn on_whole(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Option<Flow> {
+        let (key, len) = (H::localize(key, from), payload.len());
+        self.admit_eager(from, len)?;
+        let Some(mut request) = self.posted.take(key) else {
+            self.stash(from, key, None, payload);
+            return Some(Flow::Continue);
+        };
+        self.budget.release(len);
+        request.write(0, &payload[..len.min(request.capacity())]);
+        self.host
+            .received(request, Envelope { key, len }, Outcome::Done);
+        Some(self.flow_after_receive())
+    }
+
+    #[inline(never)]
+    fn on_other(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Option<Flow> {
+        if self.peer(from).is_gone() {
+            return Some(Flow::Continue);
+        }
+        let local = |key| H::localize(key, from);
+        match Record::decode(header, payload)? {
+            Record::Whole { .. } => return None,
+            Record::More => return self.on_more(from, payload),
+            Record::Data { landing, offset } => {
+                return self.on_data(from, landing, offset, payload);
+            }
+            Record::Synchronous { key, send } => {
+                self.on_synchronous(from, local(key), send, payload)?
+            }
+            Record::First { key, len } => {
+                self.on_first(
+                    from,
+                    Envelope {
+                        key: local(key),
+                        len: len as usize,
+                    },
+                    payload,
+                )?;
+            }
+            Record::Offer {
+                key,
+                send,
+                len,
+                address,
+            } => {
+                self.on_offer(
+                    from,
+                    Envelope {
+                        key: local(key),
+                        len: len as usize,
+                    },
+                    send,
+                    address,
+                );
+            }
+            Record::Accept {
+                send,
+                landing,
+                wanted,
+                path,
+                address,
+            } => {
+                self.on_accept(from, send, landing, (wanted as usize, path, address))?;
+            }
+            Record::Done { send } => self.on_answer(from, send, Outcome::Done)?,
+            Record::Decline { send } => self.on_answer(from, send, Outcome::Failed)?,
+            Record::Credit { bytes, is_answer } => {
+                self.peer(from).allowance.add(bytes as usize, is_answer)
+            }
+            Record::NeedCredit { bytes } => {
+                let account = &mut self.peers[from.index()].account;
+                let bytes = self.budget.answer(account, bytes as usize) as u64;
+                self.notify(
+                    from,
+                    Record::Credit {
+                        bytes,
+                        is_answer: true,
+                    },
+                );
+            }
+            Record::Cancel { send, number } => self.on_cancel(from, send, number)?,
+            Record::Verdict {
+                send,
+                number,
+                withdrawn,
+            } => {
+                self.on_verdict(from, send, number, withdrawn);
+            }
+            Record::Close => self.on_close(from),
+            Record::CloseAnswer => self.on_close_answer(from),
+        }
+        Some(Flow::Continue)
+    }
+
+    #[cold]
+    fn on_malformed(&mut self, from: PeerId) -> Flow {
+        let cause = "it sent a malformed record; check that every host has the same tagmq";
+        self.lose(from, Loss::Failed(cause.into()));
+        Flow::Continue
+    }
+
+    /// Reading further would only turn messages into unexpected ones.
+    #[inline(always)]
+    fn flow_after_receive(&self) -> Flow {
+        match self.posted.is_empty() && self.landings.is_empty() {
+            true => Flow::Enough,
+            false => Flow::Continue,
+        }
+    }
+
+    #[inline(always)]
+    fn admit_eager(&mut self, from: PeerId, len: usize) -> Option<()> {
+        let peer = self.peer(from);
+        peer.account.spend(len)?;
+        peer.traffic.count_received(len);
+        if peer.account.is_low() {
+            self.top_up(from);
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn top_up(&mut self, peer: PeerId) {
+        if let Some(bytes) = self.budget.top_up(&mut self.peers[peer.index()].account) {
+            self.notify(
+                peer,
+                Record::Credit {
+                    bytes: bytes as u64,
+                    is_answer: false,
+                },
+            );
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn stash(&mut self, from: PeerId, key: Key, send: Option<u32>, payload: &[u8]) {
+        let body = if payload.len() <= SMALL_BODY {
+            let mut bytes = [0; SMALL_BODY];
+            crate::region::copy(&mut bytes[..payload.len()], payload);
+            Body::Small(bytes)
+        } else {
+            let mut bytes = self.pool.take(payload.len());
+            bytes.extend_from_slice(payload);
+            Body::Stashed(bytes)
+        };
+        self.count_held(payload.len());
+        self.keep(
+            from,
+            Envelope {
+                key,
+                len: payload.len(),
+            },
+            send,
+            body,
+        );
+    }
+
+    /// Queues the latest message from a peer.
+    #[inline(always)]
+    pub(super) fn keep(
+        &mut self,
+        peer: PeerId,
+        Envelope { key, len }: Envelope,
+        send: Option<u32>,
+        body: Body,
+    ) -> Handle {
+        let number = self.peer(peer).traffic.received_messages;
+        let handle = self.add_unexpected(
+            key,
+            Arrival {
+                peer,
+                number,
+                len,
+                send,
+                body,
+            },
+        );
+        if self.is_closing {
+            self.decline(Place::Unexpected(handle));
+        }
+        handle
+    }
+
+    fn on_synchronous(&mut self, from: PeerId, key: Key, send: u32, payload: &[u8]) -> Option<()> {
+        let len = payload.len();
+        self.admit_eager(from, len)?;
+        let Some(mut request) = self.posted.take(key) else {
+            self.stash(from, key, Some(send), payload);
+            return Some(());
+        };
+        self.budget.release(len);
+        request.write(0, &payload[..len.min(request.capacity())]);
+        self.land_synchronous(from, Envelope { key, len }, send, request);
+        Some(())
+    }
+
+    fn on_first(&mut self, from: PeerId, envelope: Envelope, start: &[u8]) -> Option<()> {
+        let Incoming::Nothing = self.peer(from).incoming else {
+            return None;
+        };
+        let len = envelope.len;
+        self.admit_eager(from, len)?;
+        if let Some(request) = self.posted.take(envelope.key) {
+            self.budget.release(len);
+            self.land_first(from, envelope, start, request);
+        } else {
+            let mut bytes = self.pool.take(len);
+            bytes.extend_from_slice(start);
+            self.count_held(len);
+            let place = Place::Unexpected(self.keep(from, envelope, None, Body::Arriving));
+            self.peer(from).incoming = Incoming::Stash { place, bytes, len };
+        }
+        Some(())
+    }
+
+    fn on_more(&mut self, from: PeerId, piece: &[u8]) -> Option<Flow> {
+        let incoming = &mut self.peers[from.index()].incoming;
+        match incoming {
+            Incoming::Nothing => None,
+            &mut Incoming::Landing(id) => {
+                let landing = &mut self.landings[id as usize];
+                let left = (landing.envelope.len - landing.offset).checked_sub(piece.len())?;
+                landing.append(piece);
+                if left > 0 {
+                    return Some(Flow::Continue);
+                }
+                *incoming = Incoming::Nothing;
+                self.finish_landing(id, Outcome::Done);
+                Some(self.flow_after_receive())
+            }
+            Incoming::Stash { place, bytes, len } => {
+                let left = (*len - bytes.len()).checked_sub(piece.len())?;
+                bytes.extend_from_slice(piece);
+                if left == 0 {
+                    let (place, body) = (*place, Body::Stashed(std::mem::take(bytes)));
+                    *incoming = Incoming::Nothing;
+                    self.arrival_at(place)?.body = body;
+                }
+                Some(Flow::Continue)
+            }
+        }
+    }
+
+    fn on_offer(&mut self, from: PeerId, envelope: Envelope, send: u32, address: u64) {
+        self.peer(from).traffic.count_received(envelope.len);
+        match self.posted.take(envelope.key) {
+            Some(request) => self.land_offer(from, envelope, Some(send), address, request),
+            None => _ = self.keep(from, envelope, Some(send), Body::Offered(address)),
+        }
+    }
+
+    fn on_data(&mut self, from: PeerId, id: u32, offset: u64, piece: &[u8]) -> Option<Flow> {
+        let landing = self.landings.get_mut(id as usize).filter(|landing| {
+            landing.peer == from
+                && matches!(landing.phase, Phase::Streaming { .. })
+                && landing.offset as u64 == offset
+        })?;
+        let left = (landing.wanted - landing.offset).checked_sub(piece.len())?;
+        landing.append(piece);
+        if left > 0 {
+            return Some(Flow::Continue);
+        }
+        if landing.phase == (Phase::Streaming { is_chosen: true }) {
+            self.tasks.push_back(Task::Streamed(from));
+        }
+        self.finish_landing(id, Outcome::Done);
+        Some(self.flow_after_receive())
+    }
+
+    pub(super) fn arrival_at(&mut self, place: Place) -> Option<&mut Arrival> {
+        match place {
+            Place::Unexpected(handle) => self.unexpected.get_mut(handle),
+            Place::Claimed(claim) => self
+                .claimed
+                .get_mut(claim.0 as usize)
+                .map(|(_, arrival)| arrival),
+        }
+    }
+}

@@ -1,0 +1,325 @@
+//! Hands queued work to the transports. `None` from any step means "not now".
+
+use super::credit::{Plea, cost};
+use super::peer::{Farewell, Request};
+use super::receive::Phase;
+use super::send::Stage;
+use super::{
+    Engine, Host, Mode, Outcome, Path, PeerId, Record, Sink, Source, Task, TransferId, Wire,
+};
+
+/// Pieces streamed to one peer before the others, and polling, get a turn.
+const PIECES_PER_TURN: usize = 16;
+
+impl<H: Host> Engine<H> {
+    /// Sends what it can without blocking.
+    #[inline]
+    pub fn flush(&mut self, wire: &mut impl Wire) {
+        if self.has_work() {
+            self.flush_all(wire);
+        }
+    }
+
+    #[inline(never)]
+    fn flush_all(&mut self, wire: &mut impl Wire) {
+        while let Some(task) = self.tasks.pop_front() {
+            // A task whose request has since failed finds nothing, or finds the wrong stage.
+            match task {
+                Task::Accept(id) => _ = self.accept(wire, id),
+                Task::Move(id) => _ = self.start_moving(wire, id),
+                Task::Streamed(peer) => wire.streamed(peer),
+            }
+        }
+        let mut at = 0;
+        while let Some(&id) = self.busy.get(at) {
+            self.flush_peer(wire, id);
+            if self.peer(id).has_queued() {
+                at += 1;
+            } else {
+                self.peer(id).is_busy = false;
+                self.busy.swap_remove(at);
+            }
+        }
+    }
+
+    fn accept(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
+        let landing = self.landings.get_mut(id as usize)?;
+        let Phase::Offered { send, address } = landing.phase else {
+            return None;
+        };
+        let (from, wanted) = (landing.peer, landing.wanted);
+        let region = landing.request.region().filter(|_| address != 0);
+        let path = region.map_or(Path::Stream, |region| {
+            wire.receive_bulk(from, TransferId(id), region.part(0, wanted), address)
+        });
+        landing.phase = match path {
+            Path::Stream => Phase::Streaming {
+                is_chosen: region.is_some(),
+            },
+            Path::Direct(_) => Phase::Direct,
+            Path::Shared(_) => Phase::Shared { send },
+        };
+        let address = region.map_or(0, |region| region.address());
+        let wanted = wanted as u64;
+        self.notify(
+            from,
+            Record::Accept {
+                send,
+                landing: id,
+                wanted,
+                path,
+                address,
+            },
+        );
+        Some(())
+    }
+
+    fn start_moving(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
+        let send = self.sends.get_mut(id as usize)?;
+        let Stage::Accepted {
+            path,
+            wanted,
+            address,
+        } = send.stage
+        else {
+            return None;
+        };
+        let region = send.request.as_ref()?.region()?.part(0, wanted);
+        match path {
+            Path::Direct(ticket) => {
+                send.stage = Stage::Direct;
+                wire.send_bulk(send.peer, TransferId(id), region, ticket);
+            }
+            Path::Shared(ticket) => {
+                send.stage = Stage::Shared;
+                wire.help_bulk(send.peer, region, ticket, address);
+            }
+            Path::Stream => return None,
+        }
+        Some(())
+    }
+
+    pub(super) fn flush_peer(&mut self, wire: &mut impl Wire, to: PeerId) -> Option<()> {
+        self.flush_notices(wire, to)?;
+        while let Some(&id) = self.peer(to).envelopes.front() {
+            if self.flush_envelope(wire, to, id).is_none() {
+                break;
+            }
+            self.peer(to).envelopes.pop_front();
+        }
+        // The envelopes may have left a plea for credit, or a cancel.
+        self.flush_notices(wire, to)?;
+        let peer = self.peer(to);
+        if peer.envelopes.is_empty() {
+            if peer.allowance.plea == Plea::Refused {
+                peer.allowance.plea = Plea::None;
+            }
+            if let Farewell::Queued(record) = peer.farewell {
+                self.send_bare(wire, to, record)?;
+                self.peer(to).farewell = Farewell::Sent;
+            }
+        }
+        for _ in 0..PIECES_PER_TURN {
+            let &id = self.peer(to).streams.front()?;
+            self.flush_piece(wire, to, id)?;
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn flush_notices(&mut self, wire: &mut impl Wire, to: PeerId) -> Option<()> {
+        while let Some(&(record, landing)) = self.peer(to).notices.front() {
+            self.send_bare(wire, to, record)?;
+            self.peer(to).notices.pop_front();
+            if let Some(id) = landing {
+                self.finish_once_settled(to, Request::Landing(id));
+            }
+        }
+        Some(())
+    }
+
+    /// Sends a record that carries none of the user's bytes.
+    #[inline(never)]
+    fn send_bare(&mut self, wire: &mut impl Wire, to: PeerId, record: Record) -> Option<()> {
+        let extra = record.extra();
+        let payload = extra.as_ref().map_or(&[][..], |extra| extra);
+        let handoff = wire.send(to, record.header(), payload.len(), |into| {
+            into.copy_from_slice(payload);
+            payload.len()
+        })?;
+        self.peer(to).held.note(handoff);
+        Some(())
+    }
+
+    /// Sends up to `len` of a send's bytes from `offset`, but none at or past `end`.
+    #[inline(never)]
+    fn send_part(
+        &mut self,
+        wire: &mut impl Wire,
+        id: u32,
+        record: Record,
+        (offset, len, end): (usize, usize, usize),
+    ) -> Option<usize> {
+        let send = &mut self.sends[id as usize];
+        let request = send.request.as_mut()?;
+        let mut sent = 0;
+        // Scattered data is packed in whole elements, so it is read past `end` and then cut.
+        let handoff = wire.send(
+            send.peer,
+            record.header(),
+            len.min(send.len - offset),
+            |into| {
+                sent = request.read(offset, into).min(end - offset);
+                sent
+            },
+        )?;
+        self.peers[send.peer.index()].held.note(handoff);
+        self.counters.pieces_sent = self.counters.pieces_sent.wrapping_add(1);
+        Some(offset + sent)
+    }
+
+    /// `Some` once the send at the head of the queue can be taken off it.
+    fn flush_envelope(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+        let send = &self.sends[id as usize];
+        if send.request.is_none() {
+            self.finish_send(id, Outcome::Cancelled);
+            return Some(());
+        }
+        let len = send.len;
+        if send.stage == Stage::Queued {
+            self.begin(wire, to, id)?;
+        }
+        let piece = self.peer(to).piece_for(len);
+        while let Stage::Leaving { offset } = self.sends[id as usize].stage {
+            if offset == len {
+                self.has_left(to, id);
+                break;
+            }
+            let offset = self.send_part(wire, id, Record::More, (offset, piece, len))?;
+            self.sends[id as usize].stage = Stage::Leaving { offset };
+        }
+        Some(())
+    }
+
+    /// Chooses a queued send's protocol, and sends its first record.
+    fn begin(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+        let (send, peer) = (&self.sends[id as usize], &mut self.peers[to.index()]);
+        let (key, len, mode) = (send.key, send.len, send.mode);
+        let is_small = match mode {
+            Mode::Standard => len <= peer.limits.eager.max(peer.limits.whole),
+            Mode::Synchronous => len <= peer.limits.whole,
+        };
+        let is_eager = is_small && cost(len) <= peer.allowance.bytes;
+        if is_small && !is_eager && mode == Mode::Standard && peer.allowance.plea != Plea::Refused {
+            if peer.allowance.plea == Plea::None {
+                peer.allowance.plea = Plea::Unanswered;
+                let bytes = cost(len) as u64;
+                peer.notices.push_back((Record::NeedCredit { bytes }, None));
+                self.counters.credit_stalls += 1;
+            }
+            return None;
+        }
+        let stage = if is_eager {
+            let (record, first) = match mode {
+                Mode::Synchronous => (Record::Synchronous { key, send: id }, len),
+                Mode::Standard if len <= peer.limits.whole => (Record::Whole { key }, len),
+                Mode::Standard => (
+                    Record::First {
+                        key,
+                        len: len as u32,
+                    },
+                    peer.piece_for(len),
+                ),
+            };
+            let offset = self.send_part(wire, id, record, (0, first, len))?;
+            self.peer(to).allowance.bytes -= cost(len);
+            self.peer(to).traffic.count_eager(len);
+            match mode {
+                Mode::Standard => Stage::Leaving { offset },
+                Mode::Synchronous => Stage::AwaitingMatch { is_offer: false },
+            }
+        } else {
+            let address = send
+                .request
+                .as_ref()?
+                .region()
+                .map_or(0, |region| region.address());
+            self.send_bare(
+                wire,
+                to,
+                Record::Offer {
+                    key,
+                    send: id,
+                    len: len as u64,
+                    address,
+                },
+            )?;
+            self.peer(to).traffic.count_rendezvous(len);
+            Stage::AwaitingMatch { is_offer: true }
+        };
+        let number = self.peer(to).traffic.sent_messages();
+        let send = &mut self.sends[id as usize];
+        (send.stage, send.number) = (stage, number);
+        Some(())
+    }
+
+    fn has_left(&mut self, to: PeerId, id: u32) {
+        let send = &mut self.sends[id as usize];
+        if send.is_cancelling {
+            send.stage = Stage::AwaitingVerdict;
+            let record = Record::Cancel {
+                send: id,
+                number: send.number,
+            };
+            self.peer(to).notices.push_back((record, None));
+        } else {
+            self.finish_once_settled(to, Request::Send(id));
+        }
+    }
+
+    fn flush_piece(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+        let Stage::Streaming {
+            landing,
+            offset,
+            wanted,
+        } = self.sends[id as usize].stage
+        else {
+            return None;
+        };
+        let record = Record::Data {
+            landing,
+            offset: offset as u64,
+        };
+        let piece = self.peer(to).piece_for(wanted);
+        let offset = self.send_part(wire, id, record, (offset, piece, wanted))?;
+        self.sends[id as usize].stage = Stage::Streaming {
+            landing,
+            offset,
+            wanted,
+        };
+        if offset == wanted {
+            self.peer(to).streams.pop_front();
+            self.finish_once_settled(to, Request::Send(id));
+        }
+        Some(())
+    }
+
+    /// A finished request must need no more polling: the program may block elsewhere next.
+    pub(super) fn finish_once_settled(&mut self, to: PeerId, request: Request) {
+        let held = &mut self.peer(to).held;
+        if held.settled >= held.taken {
+            return self.finish(request);
+        }
+        held.waiting.push_back((held.taken, request));
+        if let Request::Send(id) = request {
+            self.sends[id as usize].stage = Stage::Settling;
+        }
+    }
+
+    pub(super) fn finish(&mut self, request: Request) {
+        match request {
+            Request::Send(id) => self.finish_send(id, Outcome::Done),
+            Request::Landing(id) => self.finish_landing(id, Outcome::Done),
+        }
+    }
+}

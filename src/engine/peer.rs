@@ -1,0 +1,137 @@
+//! What the engine keeps for each peer.
+
+use std::collections::VecDeque;
+
+use super::credit::{Account, Allowance};
+use super::{Claim, Handoff, Limits, Record, Traffic};
+use crate::matching::Handle;
+
+pub struct Peer {
+    pub limits: Limits,
+    /// What we may send it eagerly.
+    pub allowance: Allowance,
+    /// What it may send us eagerly.
+    pub account: Account,
+    pub traffic: Traffic,
+    /// Sends whose envelope has not wholly left, in order.
+    pub envelopes: VecDeque<u32>,
+    /// Accepted sends whose payload has not wholly left.
+    pub streams: VecDeque<u32>,
+    /// Records that need no credit, each with the landing that is finished once it has left.
+    pub notices: VecDeque<(Record, Option<u32>)>,
+    pub incoming: Incoming,
+    pub held: Held,
+    pub is_busy: bool,
+    pub life: Life,
+    pub farewell: Farewell,
+}
+
+/// Where the rest of a message that began with `First` goes.
+#[derive(Default)]
+pub enum Incoming {
+    #[default]
+    Nothing,
+    Landing(u32),
+    Stash {
+        place: Place,
+        bytes: Vec<u8>,
+        len: usize,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub enum Place {
+    Unexpected(Handle),
+    Claimed(Claim),
+}
+
+/// Requests that would be finished, but whose records the transport still holds.
+#[derive(Default)]
+pub struct Held {
+    pub taken: u64,
+    pub settled: u64,
+    /// Each is finished once `settled` reaches its figure.
+    pub waiting: VecDeque<(u64, Request)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Request {
+    Send(u32),
+    Landing(u32),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Life {
+    Open,
+    /// Its `Close` has arrived.
+    Closing,
+    Closed,
+    Failed,
+}
+
+/// Our last word to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Farewell {
+    None,
+    Queued(Record),
+    Sent,
+    Answered,
+}
+
+impl Peer {
+    pub fn new(limits: Limits, credit: usize, account: Account) -> Self {
+        Self {
+            limits,
+            allowance: Allowance::new(credit),
+            account,
+            traffic: Traffic::default(),
+            envelopes: VecDeque::new(),
+            streams: VecDeque::new(),
+            notices: VecDeque::new(),
+            incoming: Incoming::Nothing,
+            held: Held::default(),
+            is_busy: false,
+            life: Life::Open,
+            farewell: Farewell::None,
+        }
+    }
+
+    /// Having no credit keeps it off the fast path.
+    pub fn this_process() -> Self {
+        let limits = Limits {
+            whole: 0,
+            piece: 0,
+            eager: 0,
+        };
+        Self::new(limits, 0, Account::default())
+    }
+
+    #[inline]
+    pub fn is_gone(&self) -> bool {
+        matches!(self.life, Life::Closed | Life::Failed)
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.notices.is_empty()
+            || !self.envelopes.is_empty()
+            || !self.streams.is_empty()
+            || matches!(self.farewell, Farewell::Queued(_))
+    }
+
+    /// Small messages get small pieces, so that the receiver copies out while we copy in.
+    #[inline]
+    pub fn piece_for(&self, len: usize) -> usize {
+        (len / 8 & !63)
+            .min(self.limits.piece)
+            .max(self.limits.whole)
+    }
+}
+
+impl Held {
+    #[inline]
+    pub fn note(&mut self, handoff: Handoff) {
+        if handoff == Handoff::Held {
+            self.taken += 1;
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! Starting receives, probing, and joining a receive to its message.
+
+use super::peer::{Incoming, Place};
+use super::send::Stage;
+use super::{Claim, Engine, Envelope, Host, Outcome, PeerId, Record, Sink, Task};
+use crate::matching::{Handle, Key, Pattern};
+
+pub const SMALL_BODY: usize = 24;
+
+/// A message that has not met its receive.
+pub struct Arrival {
+    pub peer: PeerId,
+    /// Its place among the messages from this peer.
+    pub number: u64,
+    pub len: usize,
+    /// The sender's request, if that waits for the match.
+    pub send: Option<u32>,
+    pub body: Body,
+}
+
+pub enum Body {
+    Small([u8; SMALL_BODY]),
+    Stashed(Vec<u8>),
+    /// Still arriving, into its peer's `Incoming`.
+    Arriving,
+    /// Still with its sender, at this address unless that is 0.
+    Offered(u64),
+    /// Its sender has gone, or been told that we are closing.
+    Unavailable,
+}
+
+/// A receive that has matched.
+pub struct Landing<R> {
+    pub request: R,
+    pub peer: PeerId,
+    pub envelope: Envelope,
+    /// What fits.
+    pub wanted: usize,
+    /// What has arrived.
+    pub offset: usize,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Eager,
+    /// Waits for its `Task::Accept`.
+    Offered {
+        send: u32,
+        address: u64,
+    },
+    /// `is_chosen` if the transport chose this over a path of its own.
+    Streaming {
+        is_chosen: bool,
+    },
+    /// In these two, the transport has the buffer.
+    Direct,
+    Shared {
+        send: u32,
+    },
+    /// Has all its bytes, and waits for its `Done` to leave.
+    Answering,
+}
+
+impl<H: Host> Engine<H> {
+    /// Returns a handle for cancelling if no message was waiting. Otherwise, `flush` next.
+    #[inline(always)]
+    pub fn receive(&mut self, pattern: Pattern, request: H::Receive) -> Option<Handle> {
+        if !self.unexpected.is_empty()
+            && let Some(handle) = self.unexpected.find(&pattern)
+        {
+            self.receive_unexpected(handle, request);
+            return None;
+        }
+        let handle = self.posted.push(pattern, request);
+        self.counters.posted_peak = self.counters.posted_peak.max(self.posted.len());
+        Some(handle)
+    }
+
+    #[inline(never)]
+    fn receive_unexpected(&mut self, handle: Handle, request: H::Receive) {
+        match self.take_unexpected(handle) {
+            Some((key, arrival)) => self.land(key, arrival, request),
+            None => self
+                .host
+                .received(request, Envelope::default(), Outcome::Failed),
+        }
+    }
+
+    /// The message that a receive with this pattern would get.
+    pub fn probe(&mut self, pattern: Pattern) -> Option<Envelope> {
+        let handle = self.unexpected.find(&pattern)?;
+        let (key, arrival) = self.unexpected.get(handle)?;
+        Some(Envelope {
+            key,
+            len: arrival.len,
+        })
+    }
+
+    /// Like `probe`, but keeps the message for `receive_claimed`.
+    pub fn claim(&mut self, pattern: Pattern) -> Option<(Claim, Envelope)> {
+        let handle = self.unexpected.find(&pattern)?;
+        let (key, arrival) = self.take_unexpected(handle)?;
+        let claim = Claim(self.claimed.vacant_key() as u32);
+        if let (Body::Arriving, Incoming::Stash { place, .. }) =
+            (&arrival.body, &mut self.peer(arrival.peer).incoming)
+        {
+            *place = Place::Claimed(claim);
+        }
+        let envelope = Envelope {
+            key,
+            len: arrival.len,
+        };
+        self.claimed.insert((key, arrival));
+        Some((claim, envelope))
+    }
+
+    /// `flush` next.
+    pub fn receive_claimed(&mut self, claim: Claim, request: H::Receive) {
+        match self.claimed.try_remove(claim.0 as usize) {
+            Some((key, arrival)) => self.land(key, arrival, request),
+            None => self
+                .host
+                .received(request, Envelope::default(), Outcome::Failed),
+        }
+    }
+
+    /// Gives new keys, which `pattern` must not accept, to the waiting messages that it does.
+    pub fn rekey(&mut self, pattern: Pattern, new_key: impl Fn(Key) -> Key) {
+        while let Some(old) = self.unexpected.find(&pattern)
+            && let Some((key, arrival)) = self.take_unexpected(old)
+        {
+            let (peer, send) = (arrival.peer, arrival.send);
+            let is_arriving = matches!(arrival.body, Body::Arriving);
+            let handle = self.add_unexpected(new_key(key), arrival);
+            if is_arriving && let Incoming::Stash { place, .. } = &mut self.peer(peer).incoming {
+                *place = Place::Unexpected(handle);
+            }
+            if let (PeerId::SELF, Some(send)) = (peer, send) {
+                self.sends[send as usize].stage = Stage::Local(handle);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn add_unexpected(&mut self, key: Key, arrival: Arrival) -> Handle {
+        let name = (arrival.peer, arrival.number);
+        let handle = self.unexpected.push(key, arrival);
+        if let Some(by_number) = &mut self.by_number {
+            by_number.insert(name, handle);
+        }
+        self.counters.unexpected_peak = self.counters.unexpected_peak.max(self.unexpected.len());
+        handle
+    }
+
+    #[inline(always)]
+    pub(super) fn take_unexpected(&mut self, handle: Handle) -> Option<(Key, Arrival)> {
+        let (key, arrival) = self.unexpected.remove(handle)?;
+        if self.by_number.is_some() {
+            self.forget_number(arrival.peer, arrival.number);
+        }
+        Some((key, arrival))
+    }
+
+    /// Gives a waiting message to its receive.
+    #[inline(always)]
+    fn land(&mut self, key: Key, arrival: Arrival, mut request: H::Receive) {
+        let Arrival {
+            peer,
+            len,
+            send,
+            body,
+            ..
+        } = arrival;
+        let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
+        match body {
+            Body::Small(bytes) => request.write(0, &bytes[..wanted]),
+            Body::Stashed(bytes) => {
+                request.write(0, &bytes[..wanted]);
+                self.pool.give_back(bytes);
+            }
+            Body::Arriving => return self.land_arriving(peer, envelope, request),
+            Body::Offered(address) => {
+                return self.land_offer(peer, envelope, send, address, request);
+            }
+            Body::Unavailable => return self.host.received(request, envelope, Outcome::Failed),
+        }
+        self.release_held(len);
+        match send {
+            None => self.host.received(request, envelope, Outcome::Done),
+            Some(send) => self.land_synchronous(peer, envelope, send, request),
+        }
+    }
+
+    #[inline(never)]
+    fn land_arriving(&mut self, from: PeerId, envelope: Envelope, request: H::Receive) {
+        let Incoming::Stash { bytes, .. } = std::mem::take(&mut self.peer(from).incoming) else {
+            return self.host.received(request, envelope, Outcome::Failed);
+        };
+        self.release_held(envelope.len);
+        self.land_first(from, envelope, &bytes, request);
+        self.pool.give_back(bytes);
+    }
+
+    /// Lands the start of an eager message. The rest will follow it.
+    pub(super) fn land_first(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        start: &[u8],
+        request: H::Receive,
+    ) {
+        let id = self.add_landing(from, envelope, Phase::Eager, request);
+        self.landings[id as usize].append(start);
+        self.peer(from).incoming = Incoming::Landing(id);
+    }
+
+    /// The request has its bytes, but is not finished until the sender has been told.
+    #[inline(never)]
+    pub(super) fn land_synchronous(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        send: u32,
+        request: H::Receive,
+    ) {
+        let id = self.add_landing(from, envelope, Phase::Answering, request);
+        self.answer(from, send, id);
+    }
+
+    #[inline(never)]
+    pub(super) fn land_offer(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        send: Option<u32>,
+        address: u64,
+        request: H::Receive,
+    ) {
+        match send {
+            None => self.host.received(request, envelope, Outcome::Failed),
+            Some(send) if from == PeerId::SELF => self.copy_within(send, request),
+            Some(send) if envelope.len.min(request.capacity()) == 0 => {
+                self.land_synchronous(from, envelope, send, request);
+            }
+            Some(send) => {
+                let id =
+                    self.add_landing(from, envelope, Phase::Offered { send, address }, request);
+                self.tasks.push_back(Task::Accept(id));
+            }
+        }
+    }
+
+    pub(super) fn answer(&mut self, to: PeerId, send: u32, landing: u32) {
+        if self.peer(to).is_gone() {
+            return self.finish_landing(landing, Outcome::Done);
+        }
+        self.landings[landing as usize].phase = Phase::Answering;
+        self.busy_peer(to)
+            .notices
+            .push_back((Record::Done { send }, Some(landing)));
+    }
+
+    fn add_landing(
+        &mut self,
+        peer: PeerId,
+        envelope: Envelope,
+        phase: Phase,
+        request: H::Receive,
+    ) -> u32 {
+        let wanted = envelope.len.min(request.capacity());
+        self.landings.insert(Landing {
+            request,
+            peer,
+            envelope,
+            wanted,
+            offset: 0,
+            phase,
+        }) as u32
+    }
+
+    #[inline]
+    pub(super) fn finish_landing(&mut self, id: u32, outcome: Outcome) {
+        let landing = self.landings.remove(id as usize);
+        self.host
+            .received(landing.request, landing.envelope, outcome);
+    }
+
+    #[inline]
+    pub(super) fn count_held(&mut self, len: usize) {
+        self.counters.held_bytes += len;
+        self.counters.held_peak = self.counters.held_peak.max(self.counters.held_bytes);
+    }
+
+    #[inline]
+    pub(super) fn release_held(&mut self, len: usize) {
+        self.counters.held_bytes -= len;
+        self.budget.release(len);
+    }
+}
+
+impl<R: Sink> Landing<R> {
+    /// Stores as much of the next piece as fits.
+    #[inline]
+    pub fn append(&mut self, piece: &[u8]) {
+        let fitting = piece.len().min(self.wanted.saturating_sub(self.offset));
+        if fitting > 0 {
+            self.request.write(self.offset, &piece[..fitting]);
+        }
+        self.offset += piece.len();
+    }
+}

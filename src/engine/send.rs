@@ -1,0 +1,224 @@
+//! Starting and finishing sends.
+
+use super::credit::cost;
+use super::peer::{Life, Request};
+use super::{Engine, Handoff, Host, Outcome, Path, PeerId, Record, Source, Task, Wire};
+use crate::matching::{Handle, Key};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Standard,
+    /// Finishes only once a receive has matched.
+    Synchronous,
+}
+
+#[must_use]
+pub enum Started<S> {
+    /// Delivered within the call. The host hears nothing of it.
+    Finished(S),
+    /// The host gets it back, and may have already. The handle is for cancelling.
+    Pending(Handle),
+}
+
+pub struct Sending<S> {
+    /// `None` once it has been cancelled in the queue, where the entry stays until its turn.
+    pub request: Option<S>,
+    pub peer: PeerId,
+    pub key: Key,
+    pub len: usize,
+    pub mode: Mode,
+    /// Its place among the messages to this peer, once its envelope has begun to leave.
+    pub number: u64,
+    pub is_cancelling: bool,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Queued,
+    /// An eager message that has left as far as `offset`.
+    Leaving {
+        offset: usize,
+    },
+    /// An eager message that has left, with a cancel behind it.
+    AwaitingVerdict,
+    /// A synchronous message or an offer that has left.
+    AwaitingMatch {
+        is_offer: bool,
+    },
+    Streaming {
+        landing: u32,
+        offset: usize,
+        wanted: usize,
+    },
+    /// Waits for its `Task::Move`.
+    Accepted {
+        path: Path,
+        wanted: usize,
+        address: u64,
+    },
+    /// The transport has the buffer.
+    Direct,
+    /// The receiver is copying it.
+    Shared,
+    /// Finished, but for records that the transport holds.
+    Settling,
+    /// A send to this process that waits in the unexpected queue.
+    Local(Handle),
+}
+
+/// Names no send, since the table never grows so far.
+const NO_SEND: Handle = Handle(u32::MAX);
+
+impl<H: Host> Engine<H> {
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        wire: &mut impl Wire,
+        to: PeerId,
+        key: Key,
+        mode: Mode,
+        mut request: H::Send,
+    ) -> Started<H::Send> {
+        let (peer, len) = (&mut self.peers[to.index()], request.size());
+        if mode == Mode::Standard
+            && len <= peer.limits.whole
+            && cost(len) <= peer.allowance.bytes
+            && peer.envelopes.is_empty()
+            && let Some(handoff) = wire.send(to, Record::Whole { key }.header(), len, |into| {
+                request.read(0, into)
+            })
+        {
+            peer.allowance.bytes -= cost(len);
+            peer.traffic.count_eager(len);
+            if handoff == Handoff::Gone {
+                return Started::Finished(request);
+            }
+            return Started::Pending(self.hold(to, key, request));
+        }
+        Started::Pending(self.queue(wire, to, key, mode, request))
+    }
+
+    #[inline(never)]
+    fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
+        self.peer(to).held.note(Handoff::Held);
+        let id = self.add_send(to, key, Mode::Standard, request);
+        self.finish_once_settled(to, Request::Send(id));
+        Handle(id)
+    }
+
+    #[inline(never)]
+    fn queue(
+        &mut self,
+        wire: &mut impl Wire,
+        to: PeerId,
+        key: Key,
+        mode: Mode,
+        request: H::Send,
+    ) -> Handle {
+        if self.peer(to).life != Life::Open {
+            self.host.sent(request, Outcome::Failed);
+            return NO_SEND;
+        }
+        let id = self.add_send(to, key, mode, request);
+        if to == PeerId::SELF {
+            self.send_to_self(id);
+        } else {
+            self.peer(to).envelopes.push_back(id);
+            self.flush_peer(wire, to);
+            if self.peer(to).has_queued() {
+                self.busy_peer(to);
+            }
+        }
+        Handle(id)
+    }
+
+    #[inline]
+    fn add_send(&mut self, peer: PeerId, key: Key, mode: Mode, request: H::Send) -> u32 {
+        self.sends.insert(Sending {
+            len: request.size(),
+            request: Some(request),
+            peer,
+            key,
+            mode,
+            number: 0,
+            is_cancelling: false,
+            stage: Stage::Queued,
+        }) as u32
+    }
+
+    /// The send that a record from `from` names, if it has any right to.
+    pub(super) fn send_to(&mut self, from: PeerId, id: u32) -> Option<&mut Sending<H::Send>> {
+        self.sends
+            .get_mut(id as usize)
+            .filter(|send| send.peer == from)
+    }
+
+    pub(super) fn on_accept(
+        &mut self,
+        from: PeerId,
+        id: u32,
+        landing: u32,
+        (wanted, path, address): (usize, Path, u64),
+    ) -> Option<()> {
+        let send = self
+            .send_to(from, id)
+            .filter(|send| (1..=send.len).contains(&wanted))?;
+        let is_offered = send.stage == Stage::AwaitingMatch { is_offer: true };
+        if path == Path::Stream && (is_offered || send.stage.is_shared()) {
+            send.stage = Stage::Streaming {
+                landing,
+                offset: 0,
+                wanted,
+            };
+            self.busy_peer(from).streams.push_back(id);
+        } else if is_offered && send.request.as_ref()?.region().is_some() {
+            send.stage = Stage::Accepted {
+                path,
+                wanted,
+                address,
+            };
+            self.tasks.push_back(Task::Move(id));
+        } else {
+            return None;
+        }
+        Some(())
+    }
+
+    /// Handles `Done` and `Decline`.
+    pub(super) fn on_answer(&mut self, from: PeerId, id: u32, outcome: Outcome) -> Option<()> {
+        let stage = self.send_to(from, id)?.stage;
+        let is_awaited = matches!(stage, Stage::AwaitingMatch { .. }) || stage.is_shared();
+        is_awaited.then(|| self.finish_send(id, outcome))
+    }
+
+    #[inline]
+    pub(super) fn finish_send(&mut self, id: u32, outcome: Outcome) {
+        let send = self.sends.remove(id as usize);
+        let never_matched = matches!(
+            send.stage,
+            Stage::AwaitingMatch { .. } | Stage::AwaitingVerdict
+        );
+        let outcome = match outcome {
+            Outcome::Failed if send.is_cancelling && never_matched => Outcome::Cancelled,
+            _ => outcome,
+        };
+        if let Some(request) = send.request {
+            self.host.sent(request, outcome);
+        }
+    }
+}
+
+impl Stage {
+    /// The receiver may finish a shared copy, or give it up, before we have had our turn.
+    fn is_shared(self) -> bool {
+        matches!(
+            self,
+            Self::Shared
+                | Self::Accepted {
+                    path: Path::Shared(_),
+                    ..
+                }
+        )
+    }
+}
