@@ -1,6 +1,7 @@
 //! Ways of moving bytes. None of them knows about tags.
 
 pub mod network;
+pub mod shm;
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};

@@ -1,0 +1,234 @@
+//! Reading our own rings, and noticing peers that have gone.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
+
+use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
+use super::ring::LaneReader;
+use super::segment::{Lane, StagingView};
+use super::{LinkId, Shm};
+use crate::engine::{Flow, Listener, Loss, PeerId};
+
+/// Records read from one ring before the others, and the caller, get a turn.
+const BATCH: usize = 64;
+
+/// A sender gets a lane after this many records, which spares those that only pass by.
+const RECORDS_FOR_A_LANE: u32 = 8;
+
+/// A lane in use. It is dropped before its link, whose staging area it points into.
+pub struct Reader {
+    lane: NonNull<Lane>,
+    position: LaneReader,
+    staging: StagingView,
+    peer: PeerId,
+    link: LinkId,
+}
+
+impl Shm {
+    /// Whether `poll` would find anything.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.readers.iter().any(Reader::is_ready) || self.has_other_work()
+    }
+
+    #[inline(always)]
+    fn has_other_work(&self) -> bool {
+        self.inbox.is_ready(&self.segment.layout().inbox)
+            | self.is_suspicious
+            | !self.copies.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, listener: &mut impl Listener) {
+        for reader in &mut self.readers {
+            reader.drain(listener);
+        }
+        if self.has_other_work() {
+            self.poll_the_rest(listener);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_the_rest(&mut self, listener: &mut impl Listener) {
+        for _ in 0..BATCH {
+            if self.read_inbox(listener) != Some(Flow::Continue) {
+                break;
+            }
+        }
+        self.poll_copies(listener);
+        if std::mem::take(&mut self.is_suspicious) {
+            self.drop_departed(listener);
+        }
+    }
+
+    /// Call a few times a second.
+    pub fn upkeep(&mut self, listener: &mut impl Listener) {
+        self.drop_departed(listener);
+        self.leave_idle_lanes();
+    }
+
+    #[inline(never)]
+    fn read_inbox(&mut self, listener: &mut impl Listener) -> Option<Flow> {
+        let (id, kind, flow) =
+            self.inbox
+                .read(&self.segment.layout().inbox, |writer, control, body| {
+                    let Some(Some(link)) = self.links.get(usize::from(writer)) else {
+                        return (LinkId(writer), None, Flow::Continue);
+                    };
+                    // SAFETY: the link keeps its peer's segment mapped.
+                    match unsafe { cell::decode(control, body, link.segment.staging()) } {
+                        Some((header, _)) if header.kind >= JOIN_LANE => {
+                            (LinkId(writer), Some(header.kind), Flow::Continue)
+                        }
+                        Some((header, payload)) => (
+                            LinkId(writer),
+                            Some(header.kind),
+                            listener.record(link.peer, header, payload),
+                        ),
+                        None => (LinkId(writer), None, corrupt(link.peer, listener)),
+                    }
+                })?;
+        match kind {
+            Some(JOIN_LANE) => _ = self.start_reading(id),
+            Some(LEAVE_LANE) => self.free_lane(id),
+            Some(_) => _ = self.grant_lane(id),
+            None => {}
+        }
+        Some(flow)
+    }
+
+    fn grant_lane(&mut self, id: LinkId) -> Option<()> {
+        let link = self.links[id.index()]
+            .as_mut()
+            .filter(|link| link.lane.is_none())?;
+        link.inbox_records = link.inbox_records.saturating_add(1);
+        if link.inbox_records >= RECORDS_FOR_A_LANE {
+            let lane = self.free_lanes.pop()?;
+            link.lane = Some(lane);
+            self.segment.layout().known[id.index()]
+                .lane
+                .store(u32::from(lane) + 1, Ordering::Release);
+        }
+        Some(())
+    }
+
+    fn start_reading(&mut self, id: LinkId) -> Option<()> {
+        let link = self.links[id.index()].as_ref()?;
+        let lane = &self.segment.layout().lanes[usize::from(link.lane?)];
+        self.readers.retain(|reader| reader.link.0 != id.0);
+        self.readers.push(Reader {
+            lane: lane.into(),
+            // SAFETY: the lane is this link's alone, and any earlier reader has just gone.
+            position: unsafe { LaneReader::new(lane) },
+            staging: link.segment.staging(),
+            peer: link.peer,
+            link: id,
+        });
+        Some(())
+    }
+
+    fn free_lane(&mut self, id: LinkId) {
+        self.readers.retain(|reader| reader.link.0 != id.0);
+        if let Some(link) = &mut self.links[id.index()] {
+            link.inbox_records = 0;
+            self.free_lanes.extend(link.lane.take());
+        }
+    }
+
+    /// Reports each peer that has gone, once all that it sent has been read.
+    fn drop_departed(&mut self, listener: &mut impl Listener) {
+        for id in (0..self.links.len()).map(|index| LinkId(index as u16)) {
+            if has_departed(&self.links, id.0) && self.drain_departed(id, listener) {
+                self.free_lane(id);
+                self.fail_copies(id, listener);
+                let Some(mut link) = self.links[id.index()].take() else {
+                    continue;
+                };
+                link.unpin_all(&mut self.staging);
+                let loss = match link.segment.layout().pulse.has_closed() {
+                    true => Loss::Closed,
+                    false => Loss::Failed("its process has died".into()),
+                };
+                listener.lost(link.peer, loss);
+            }
+        }
+    }
+
+    /// Returns false if a living writer's unfinished slot is in the way.
+    fn drain_departed(&mut self, id: LinkId, listener: &mut impl Listener) -> bool {
+        while self.inbox.holds_from(&self.segment.layout().inbox, id.0) {
+            let is_dead = |writer| has_departed(&self.links, writer);
+            if !self
+                .inbox
+                .skip_abandoned(&self.segment.layout().inbox, is_dead)
+                && self.read_inbox(listener).is_none()
+            {
+                self.is_suspicious = true;
+                return false;
+            }
+        }
+        for reader in self
+            .readers
+            .iter_mut()
+            .filter(|reader| reader.link.0 == id.0)
+        {
+            while reader.is_ready() {
+                reader.drain_rarely(listener);
+            }
+        }
+        true
+    }
+}
+
+fn has_departed(links: &[Option<super::Link>], writer: u16) -> bool {
+    let link = links.get(usize::from(writer)).and_then(Option::as_ref);
+    link.is_some_and(|link| link.segment.layout().pulse.has_stopped())
+}
+
+impl Reader {
+    #[inline(always)]
+    fn is_ready(&self) -> bool {
+        // SAFETY: the lane lies in our own segment, which outlives every reader.
+        self.position.is_ready(unsafe { self.lane.as_ref() })
+    }
+
+    #[cold]
+    fn drain_rarely(&mut self, listener: &mut impl Listener) {
+        self.drain(listener);
+    }
+
+    #[inline(always)]
+    fn drain(&mut self, listener: &mut impl Listener) {
+        // SAFETY: the lane lies in our own segment, which outlives every reader.
+        let lane = unsafe { self.lane.as_ref() };
+        let mut count = 0;
+        while let Some((flow, len)) = self.position.read(lane, |control, body| {
+            // SAFETY: the link that keeps the staging area mapped outlives its reader.
+            match unsafe { cell::decode(control, body, self.staging) } {
+                Some((header, payload)) => {
+                    (listener.record(self.peer, header, payload), payload.len())
+                }
+                None => (corrupt(self.peer, listener), 0),
+            }
+        }) {
+            count += 1;
+            // The sender of a long message is waiting for the room.
+            if len > 64 * INLINE {
+                self.position.publish(lane);
+            }
+            if flow == Flow::Enough || count == BATCH {
+                break;
+            }
+        }
+        if count > 0 {
+            self.position.publish(lane);
+        }
+    }
+}
+
+#[cold]
+fn corrupt(peer: PeerId, listener: &mut impl Listener) -> Flow {
+    let cause = "its shared memory is corrupt; check the program for stray writes";
+    listener.lost(peer, Loss::Failed(cause.into()));
+    Flow::Continue
+}

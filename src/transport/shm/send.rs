@@ -1,0 +1,252 @@
+//! Writing records into a peer's rings.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
+
+use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
+use super::ring::{Body, LaneWriter};
+use super::segment::{Lane, Layout};
+use super::staging::{Mark, Pins};
+use super::{Link, LinkId, Shm};
+use crate::engine::Header;
+use crate::transport::NodeId;
+
+/// A lane unused for this many rounds of upkeep goes back to its owner.
+const IDLE_ROUNDS: u32 = 10;
+
+/// Our way into one peer's segment.
+#[derive(Default)]
+pub struct Outlet {
+    lane: Option<(NonNull<Lane>, LaneWriter)>,
+    /// The peer's number for us, once it has mapped us.
+    name: Option<u16>,
+    pins: Pins,
+    /// The lane's position at the last upkeep, and for how many rounds it has stood there.
+    idle: (u64, u32),
+}
+
+impl Shm {
+    /// As `Wire::send`, but returns whether it was sent.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> bool {
+        if len > INLINE {
+            return self.send_staged(id, header, len, fill);
+        }
+        let Some(link) = &mut self.links[id.index()] else {
+            return false;
+        };
+        let write = |body: &mut Body| {
+            let len = fill(&mut body.payload[..len]);
+            cell::inline(body, header, len)
+        };
+        link.write(self.node, &mut self.is_suspicious, write)
+            .is_some()
+    }
+
+    #[inline(never)]
+    fn send_staged(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> bool {
+        let offset = self
+            .peek_staging(id, len)
+            .or_else(|| self.make_room(id, len));
+        let (Some(offset), Some(link)) = (offset, &mut self.links[id.index()]) else {
+            return false;
+        };
+        let Some(mut space) = self.segment.staging().span(offset as u32, len as u32) else {
+            return false;
+        };
+        let write = |body: &mut Body| {
+            // SAFETY: no unread record lies in this part of our own staging area.
+            let len = fill(unsafe { space.as_mut() });
+            cell::staged(body, header, offset, len)
+        };
+        let Some(mark) = link.write(self.node, &mut self.is_suspicious, write) else {
+            return false;
+        };
+        link.outlet.pins.last_record = Some(mark);
+        self.staging.advance(len);
+        true
+    }
+
+    #[inline(always)]
+    fn peek_staging(&self, id: LinkId, len: usize) -> Option<usize> {
+        self.staging
+            .peek(&self.links[id.index()].as_ref()?.outlet.pins, len)
+    }
+
+    /// Looks at the peers' positions only when it must, as each look costs a cache miss.
+    #[cold]
+    fn make_room(&mut self, id: LinkId, len: usize) -> Option<usize> {
+        let pins = &mut self.links[id.index()].as_mut()?.outlet.pins;
+        if !self.staging.make_room(pins, len, false) {
+            for link in self
+                .links
+                .iter_mut()
+                .flatten()
+                .filter(|link| !link.outlet.pins.is_empty())
+            {
+                link.reclaim(&mut self.staging);
+            }
+            let link = self.links[id.index()].as_mut()?;
+            self.is_suspicious |= link.segment.layout().pulse.has_stopped();
+            self.staging.make_room(&mut link.outlet.pins, len, true);
+        }
+        self.peek_staging(id, len)
+    }
+
+    pub(super) fn leave_idle_lanes(&mut self) {
+        for link in self.links.iter_mut().flatten() {
+            link.leave_if_idle(&mut self.staging);
+        }
+    }
+}
+
+impl Link {
+    #[inline(always)]
+    fn write(
+        &mut self,
+        us: NodeId,
+        is_suspicious: &mut bool,
+        fill: impl FnOnce(&mut Body) -> u64,
+    ) -> Option<Mark> {
+        let theirs = self.segment.layout();
+        if theirs.pulse.has_stopped() {
+            *is_suspicious = true;
+            return None;
+        }
+        let mark = match &mut self.outlet.lane {
+            Some((lane, writer)) => {
+                // SAFETY: the lane lies in the segment, which this link keeps mapped.
+                let is_written = writer.write(unsafe { lane.as_ref() }, fill);
+                is_written.then(|| Mark::Lane(writer.position()))?
+            }
+            None => self.outlet.write_to_inbox(theirs, us, fill)?,
+        };
+        if self.has_sleeper {
+            theirs.bell.ring();
+        }
+        Some(mark)
+    }
+
+    fn reclaim(&mut self, staging: &mut super::Staging) {
+        // SAFETY: the lane lies in the segment, which this link keeps mapped.
+        let lane = self
+            .outlet
+            .lane
+            .as_ref()
+            .map_or(0, |(lane, _)| unsafe { lane.as_ref() }.consumed());
+        staging.reclaim(&mut self.outlet.pins, |mark| match mark {
+            Mark::Lane(position) => position <= lane,
+            Mark::Inbox(position) => position <= self.segment.layout().inbox.consumed(),
+        });
+    }
+
+    pub(super) fn unpin_all(&mut self, staging: &mut super::Staging) {
+        staging.reclaim(&mut self.outlet.pins, |_| true);
+    }
+
+    fn leave_if_idle(&mut self, staging: &mut super::Staging) -> Option<()> {
+        let name = self.outlet.name?;
+        if self.segment.layout().known[usize::from(name)]
+            .lane
+            .load(Ordering::Relaxed)
+            == 0
+        {
+            return None;
+        }
+        let (position, is_drained) =
+            self.outlet
+                .lane
+                .as_ref()
+                .map_or((0, true), |(lane, writer)| {
+                    // SAFETY: the lane lies in the segment, which this link keeps mapped.
+                    (
+                        writer.position(),
+                        unsafe { lane.as_ref() }.consumed() == writer.position(),
+                    )
+                });
+        let (last, rounds) = self.outlet.idle;
+        self.outlet.idle = (
+            position,
+            if position == last {
+                rounds.saturating_add(1)
+            } else {
+                0
+            },
+        );
+        if self.outlet.idle.1 < IDLE_ROUNDS || !is_drained {
+            return None;
+        }
+        // Marks in the lane would mean nothing afterwards.
+        self.reclaim(staging);
+        let theirs = self.segment.layout();
+        self.outlet.pins.is_empty().then_some(())?;
+        theirs.inbox.write(name, |body| {
+            theirs.known[usize::from(name)]
+                .lane
+                .store(0, Ordering::Relaxed);
+            cell::inline(
+                body,
+                Header {
+                    kind: LEAVE_LANE,
+                    ..Header::default()
+                },
+                0,
+            )
+        })?;
+        (self.outlet.lane, self.outlet.idle) = (None, (0, 0));
+        Some(())
+    }
+}
+
+impl Outlet {
+    #[inline(never)]
+    fn write_to_inbox(
+        &mut self,
+        theirs: &Layout,
+        us: NodeId,
+        fill: impl FnOnce(&mut Body) -> u64,
+    ) -> Option<Mark> {
+        if self.name.is_none() {
+            let nodes = theirs
+                .known
+                .iter()
+                .map(|known| known.node.load(Ordering::Acquire));
+            let found = nodes
+                .take_while(|&node| node != 0)
+                .position(|node| node == us.0);
+            self.name = found.map(|index| index as u16);
+        }
+        let name = self.name?;
+        let position = theirs.inbox.write(name, fill)?;
+        self.join_lane(theirs, name);
+        Some(Mark::Inbox(position + 1))
+    }
+
+    /// The marker goes through the inbox, so the reader turns to the lane in the right order.
+    fn join_lane(&mut self, theirs: &Layout, name: u16) -> Option<()> {
+        let granted = theirs.known[usize::from(name)].lane.load(Ordering::Acquire);
+        let lane = theirs.lanes.get(granted.checked_sub(1)? as usize)?;
+        let marker = Header {
+            kind: JOIN_LANE,
+            ..Header::default()
+        };
+        theirs
+            .inbox
+            .write(name, |body| cell::inline(body, marker, 0))?;
+        // SAFETY: its owner grants a lane to one peer at a time, and only when it is drained.
+        self.lane = Some((lane.into(), unsafe { LaneWriter::new(lane) }));
+        Some(())
+    }
+}

@@ -1,0 +1,139 @@
+//! Shares out the sender's staging area, where payload too long for a cell waits to be read.
+//!
+//! All destinations fill one block at a time, and each pins the blocks that it has yet to read.
+//! While much is pinned, a destination may pin just one, so a stalled one cannot starve the rest.
+
+use std::collections::VecDeque;
+
+pub const BLOCK: usize = 64 << 10;
+
+/// A record's place in one of its receiver's rings.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    Inbox(u64),
+    Lane(u64),
+}
+
+/// The blocks that one destination has yet to read, oldest first, with its last record in each.
+#[derive(Default)]
+pub struct Pins {
+    older: VecDeque<(u32, Mark)>,
+    /// The newest is kept apart, where the fast path finds it.
+    newest: Option<u32>,
+    pub last_record: Option<Mark>,
+}
+
+pub struct Staging {
+    current: u32,
+    /// The unused part of the current block, as offsets in the area.
+    cursor: usize,
+    end: usize,
+    /// How many destinations pin each block that has ever been used.
+    pinned_by: Vec<u32>,
+    free: VecDeque<u32>,
+    /// Blocks used in turn. The rest are a reserve, and take no memory until they are needed.
+    rotation: usize,
+    blocks: usize,
+}
+
+impl Staging {
+    pub fn new(local_ranks: usize) -> Self {
+        // Lines that have left the reader's own caches are the quickest to write again, which
+        // favours a long rotation. A crowded host would rather have the memory.
+        let rotation = (32 << 20) / local_ranks.clamp(16, 128) / BLOCK;
+        Self {
+            current: 0,
+            cursor: 0,
+            end: BLOCK,
+            pinned_by: vec![0],
+            free: VecDeque::new(),
+            rotation,
+            blocks: rotation + local_ranks + 32,
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.blocks * BLOCK
+    }
+
+    /// Where `len` bytes can go, if there is room in a block that is already pinned.
+    #[inline(always)]
+    pub fn peek(&self, pins: &Pins, len: usize) -> Option<usize> {
+        (pins.newest == Some(self.current) && self.cursor + len <= self.end).then_some(self.cursor)
+    }
+
+    /// Uses up the space that `peek` offered.
+    #[inline(always)]
+    pub fn advance(&mut self, len: usize) {
+        self.cursor += len.next_multiple_of(64);
+    }
+
+    /// Tries to make `peek` succeed. Only if `is_pressed` does it dip into the reserve.
+    pub fn make_room(&mut self, pins: &mut Pins, len: usize, is_pressed: bool) -> bool {
+        let needs_block = self.cursor + len > self.end;
+        let in_use = self.pinned_by.len() - self.free.len() + usize::from(needs_block);
+        let is_entitled = is_pressed && pins.is_empty();
+        if in_use > self.rotation && !is_entitled || needs_block && !self.open_block() {
+            return false;
+        }
+        if pins.newest != Some(self.current) {
+            let last_record = pins.last_record.take();
+            if let Some(block) = pins.newest.replace(self.current) {
+                // No record went in if the ring was full. Position 0 is as good as read.
+                pins.older
+                    .push_back((block, last_record.unwrap_or(Mark::Inbox(0))));
+            }
+            self.pinned_by[self.current as usize] += 1;
+        }
+        true
+    }
+
+    fn open_block(&mut self) -> bool {
+        let previous = self.current;
+        if self.pinned_by[previous as usize] == 0 {
+            self.free.push_back(previous);
+        }
+        let used = self.pinned_by.len();
+        if used < self.rotation || self.free.is_empty() && used < self.blocks {
+            self.pinned_by.push(0);
+            self.free.push_front(used as u32);
+        }
+        let Some(block) = self.free.pop_front() else {
+            return false;
+        };
+        self.current = block;
+        self.cursor = block as usize * BLOCK;
+        self.end = self.cursor + BLOCK;
+        true
+    }
+
+    /// Unpins the blocks whose last record `is_read`.
+    pub fn reclaim(&mut self, pins: &mut Pins, is_read: impl Fn(Mark) -> bool) {
+        while let Some(&(block, mark)) = pins.older.front() {
+            if !is_read(mark) {
+                return;
+            }
+            pins.older.pop_front();
+            self.unpin(block);
+        }
+        if pins.last_record.is_none_or(is_read)
+            && let Some(block) = pins.newest.take()
+        {
+            pins.last_record = None;
+            self.unpin(block);
+        }
+    }
+
+    fn unpin(&mut self, block: u32) {
+        self.pinned_by[block as usize] -= 1;
+        if self.pinned_by[block as usize] == 0 && block != self.current {
+            self.free.push_back(block);
+        }
+    }
+}
+
+impl Pins {
+    pub fn is_empty(&self) -> bool {
+        self.newest.is_none()
+    }
+}
