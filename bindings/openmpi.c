@@ -1,1 +1,61 @@
 #include "openmpi.h"
+
+#include "ompi/errhandler/errhandler.h"
+#include "ompi/mca/coll/base/coll_tags.h"
+
+#if OMPI_MAJOR_VERSION >= 5
+#include "ompi/runtime/ompi_rte.h"
+#include "opal/mca/pmix/pmix-internal.h"
+#define EVERYWHERE PMIX_GLOBAL
+#define ABORTS(comm) ((comm)->error_handler == &ompi_mpi_errors_abort.eh)
+#else
+#include "ompi/mca/rte/rte.h"
+#include "opal/mca/pmix/pmix.h"
+#define EVERYWHERE OPAL_PMIX_GLOBAL
+#define ABORTS(comm) false
+#endif
+
+/* Without a version in it, so that unlike builds meet and can say what is wrong. */
+static char ADDRESS_KEY[] = "mtl.tagmq";
+
+struct tagmq_job tagmq_job(void) {
+    return (struct tagmq_job){
+        .id = OMPI_PROC_MY_NAME->jobid,
+        .rank = OMPI_PROC_MY_NAME->vpid,
+        .ranks = ompi_process_info.num_procs,
+        .local_rank = ompi_process_info.my_local_rank,
+        .local_ranks = ompi_process_info.num_local_peers + 1,
+    };
+}
+
+int tagmq_publish(const void *bytes, size_t len) {
+    int result;
+    OPAL_MODEX_SEND_STRING(result, EVERYWHERE, ADDRESS_KEY, bytes, len);
+    return result;
+}
+
+int tagmq_fetch(ompi_proc_t *proc, uint8_t **bytes, size_t *len) {
+    int result;
+    OPAL_MODEX_RECV_STRING(result, ADDRESS_KEY, &proc->super.proc_name, bytes, len);
+    return result;
+}
+
+ompi_proc_t *tagmq_peer_lookup(ompi_communicator_t *comm, int rank) {
+    return ompi_comm_peer_lookup(comm, rank);
+}
+
+bool tagmq_is_fatal(const ompi_communicator_t *comm) {
+    return comm->error_handler == &ompi_mpi_errors_are_fatal.eh || ABORTS(comm);
+}
+
+bool tagmq_is_world_fatal(void) { return tagmq_is_fatal(&ompi_mpi_comm_world.comm); }
+
+const char *tagmq_comm_name(const ompi_communicator_t *comm) { return comm->c_name; }
+
+int tagmq_first_nonblocking_tag(void) { return MCA_COLL_BASE_TAG_NONBLOCKING_BASE; }
+
+ompi_message_t *tagmq_message_alloc(void) { return ompi_message_alloc(); }
+
+void tagmq_message_return(ompi_message_t *message) { ompi_message_return(message); }
+
+ompi_message_t *tagmq_message_null(void) { return MPI_MESSAGE_NULL; }

@@ -1,2 +1,31 @@
+/* Open MPI's internal headers, and functions for what it offers only as macros or inline code. */
 #include "ompi_config.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/message/message.h"
 #include "ompi/mca/mtl/mtl.h"
+#include "ompi/proc/proc.h"
+#include "opal/datatype/opal_convertor.h"
+#include "opal/mca/base/mca_base_pvar.h"
+#include "opal/mca/base/mca_base_var.h"
+#include "opal/runtime/opal_progress.h"
+
+struct tagmq_job {
+    uint32_t id, rank, ranks, local_rank, local_ranks;
+};
+
+struct tagmq_job tagmq_job(void);
+int tagmq_publish(const void *bytes, size_t len);
+/* The caller frees *bytes. */
+int tagmq_fetch(ompi_proc_t *proc, uint8_t **bytes, size_t *len);
+
+ompi_proc_t *tagmq_peer_lookup(ompi_communicator_t *comm, int rank);
+bool tagmq_is_world_fatal(void);
+bool tagmq_is_fatal(const ompi_communicator_t *comm);
+const char *tagmq_comm_name(const ompi_communicator_t *comm);
+/* Tags from this one down belong to nonblocking collectives. */
+int tagmq_first_nonblocking_tag(void);
+
+ompi_message_t *tagmq_message_alloc(void);
+void tagmq_message_return(ompi_message_t *message);
+ompi_message_t *tagmq_message_null(void);

@@ -3,7 +3,13 @@
 #![warn(missing_docs)]
 
 #[allow(missing_docs)]
+mod endpoint;
+#[allow(missing_docs)]
 mod engine;
+#[allow(missing_docs)]
+mod matching;
+#[cfg(plugin)]
+mod mtl;
 #[cfg(any(has_psm2, has_psm))]
 mod psm;
 #[allow(missing_docs)]
@@ -20,6 +26,12 @@ pub use settings::{SettingError, Settings};
 pub mod internals {
     pub use crate::region::Region;
 
+    pub mod endpoint {
+        pub use crate::endpoint::*;
+    }
+    pub mod matching {
+        pub use crate::matching::*;
+    }
     pub mod engine {
         pub use crate::engine::*;
     }

@@ -1,0 +1,177 @@
+//! What a process publishes, and its form as bytes: a mark, a version, the fields in order with
+//! integers little-endian and strings after their length, and a checksum.
+
+use super::place::Place;
+use crate::transport::NodeId;
+use crate::transport::network::Grade;
+use crate::transport::shm::ShmAddress;
+
+const MARK: &[u8; 5] = b"tagmq";
+
+/// Covers the address, the records and the layout of shared memory.
+const PROTOCOL: u16 = 1;
+
+const GRADES: [Grade; 4] = [Grade::Datagrams, Grade::Sockets, Grade::Rdma, Grade::Native];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    pub node: NodeId,
+    pub job_key: [u8; 16],
+    pub place: Place,
+    /// The eager credit that a new peer starts with.
+    pub credit: u64,
+    pub shm: Option<ShmAddress>,
+    pub networks: Vec<NetworkAddress>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NetworkAddress {
+    pub fabric: String,
+    pub grade: Grade,
+    pub address: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AddressError {
+    #[error("its address is damaged, or is not tagmq's; pass the bytes on whole and unchanged")]
+    Malformed,
+    #[error(
+        "it speaks version {0} of the protocol and we speak {PROTOCOL}; use the same tagmq everywhere"
+    )]
+    Version(u16),
+}
+
+impl Card {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Writer([&MARK[..], &PROTOCOL.to_le_bytes()].concat());
+        out.number(self.node.0);
+        out.0.extend(self.job_key);
+        out.bytes(self.place.host.as_bytes());
+        out.bytes(self.place.boot.as_bytes());
+        out.number(self.place.pid_namespace);
+        out.number(self.place.net_namespace);
+        out.number(self.credit);
+        out.0.push(self.shm.is_some().into());
+        if let Some(shm) = self.shm {
+            out.0.extend(shm.process.to_le_bytes());
+            out.0.extend(shm.descriptor.to_le_bytes());
+            out.number(shm.mapped_at);
+            out.0.push(shm.has_sleeper.into());
+        }
+        for network in &self.networks {
+            out.bytes(network.fabric.as_bytes());
+            out.0.push(network.grade as u8);
+            out.bytes(&network.address);
+        }
+        out.number(checksum(&out.0));
+        out.0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, AddressError> {
+        let mut start = Reader(bytes.strip_prefix(MARK).ok_or(AddressError::Malformed)?);
+        match start.array().map(u16::from_le_bytes) {
+            Some(PROTOCOL) => {}
+            Some(version) => return Err(AddressError::Version(version)),
+            None => return Err(AddressError::Malformed),
+        }
+        let (fields, sum) = start
+            .0
+            .split_last_chunk::<8>()
+            .ok_or(AddressError::Malformed)?;
+        let is_whole = u64::from_le_bytes(*sum) == checksum(&bytes[..bytes.len() - sum.len()]);
+        is_whole
+            .then(|| Self::read(Reader(fields)))
+            .flatten()
+            .ok_or(AddressError::Malformed)
+    }
+
+    fn read(mut from: Reader<'_>) -> Option<Self> {
+        let mut card = Self {
+            node: NodeId(from.number().filter(|&node| node != 0)?),
+            job_key: from.array()?,
+            place: Place {
+                host: from.text()?,
+                boot: from.text()?,
+                pid_namespace: from.number()?,
+                net_namespace: from.number()?,
+            },
+            credit: from.number()?,
+            shm: None,
+            networks: Vec::new(),
+        };
+        if from.flag()? {
+            card.shm = Some(ShmAddress {
+                process: u32::from_le_bytes(from.array()?),
+                descriptor: u32::from_le_bytes(from.array()?),
+                mapped_at: from.number()?,
+                has_sleeper: from.flag()?,
+            });
+        }
+        while !from.0.is_empty() {
+            card.networks.push(NetworkAddress {
+                fabric: from.text()?,
+                grade: *GRADES.get(usize::from(u8::from_le_bytes(from.array()?)))?,
+                address: from.bytes()?.into(),
+            });
+        }
+        Some(card)
+    }
+
+    /// The transports that it offers, for a message.
+    pub fn offers(&self) -> String {
+        let networks = self.networks.iter().map(|network| network.fabric.as_str());
+        let names: Vec<_> = self
+            .shm
+            .map(|_| "shm")
+            .into_iter()
+            .chain(networks)
+            .collect();
+        names.join(", ")
+    }
+}
+
+/// FNV-1a. Libraries trust the addresses given to them, so damage must be caught before then.
+fn checksum(bytes: &[u8]) -> u64 {
+    let step = |sum: u64, byte: &u8| (sum ^ u64::from(*byte)).wrapping_mul(0x100_0000_01B3);
+    bytes.iter().fold(0xCBF2_9CE4_8422_2325, step)
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn number(&mut self, number: u64) {
+        self.0.extend(number.to_le_bytes());
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.0.extend((bytes.len() as u32).to_le_bytes());
+        self.0.extend(bytes);
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl Reader<'_> {
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn number(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn flag(&mut self) -> Option<bool> {
+        self.array()
+            .filter(|&[byte]| byte <= 1)
+            .map(|[byte]| byte == 1)
+    }
+
+    fn bytes(&mut self) -> Option<&[u8]> {
+        let len = u32::from_le_bytes(self.array()?);
+        self.0.split_off(..len as usize)
+    }
+
+    fn text(&mut self) -> Option<String> {
+        String::from_utf8(self.bytes()?.into()).ok()
+    }
+}

@@ -1,0 +1,409 @@
+//! One engine with its transports, from opening to closing.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::address::{Card, NetworkAddress};
+use super::pace::Pace;
+use super::place::Place;
+use super::router::{self, Choice, OpenNetwork, Route, Router};
+use crate::engine::{Engine, Host, Listener, Loss, Mode, PeerId, Started};
+use crate::matching::Key;
+use crate::settings::Settings;
+use crate::transport::network::{self, Contact};
+use crate::transport::shm::{Doorbell, Shm};
+use crate::transport::{Fault, Kind, NodeId, Opening};
+
+/// How long a running local peer, to which nothing is owed, gets to answer our farewell.
+const GRACE: Duration = Duration::from_millis(250);
+
+pub struct Node<H: Host> {
+    pub engine: Engine<H>,
+    router: Router,
+    pace: Pace,
+    has_network_peers: bool,
+    has_local_peers: bool,
+    /// Set a few times a second, for the owner to clear.
+    pub has_ticked: bool,
+    card: Card,
+    by_node: HashMap<NodeId, PeerId>,
+    /// By peer: its host, and whether it is of our own job.
+    peers: Vec<(Box<str>, bool)>,
+    /// Why each network that was left out could not open.
+    absent: Vec<OpenError>,
+    settings: Settings,
+}
+
+/// What the launcher knows.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub key: [u8; 16],
+    pub ranks: u32,
+    pub local_rank: u32,
+    pub local_ranks: u32,
+    /// Whether `transports=auto` should open the networks.
+    pub spans_hosts: bool,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the transport {kind} cannot be used: {fault}")]
+pub struct OpenError {
+    pub kind: Kind,
+    pub fault: Fault,
+}
+
+#[derive(Clone, Debug)]
+pub struct Unreachable {
+    /// Its place among the cards given.
+    pub index: usize,
+    pub fault: Fault,
+}
+
+/// How closing went. All empty means gracefully.
+#[derive(Debug, Default)]
+pub struct Closing {
+    /// Peers that did not answer in time.
+    pub silent: Vec<PeerId>,
+    /// Whether anything was left undelivered.
+    pub has_abandoned: bool,
+    /// Networks that had to be forced.
+    pub forced: Vec<Kind>,
+}
+
+impl<H: Host> Node<H> {
+    pub fn open(host: H, settings: &Settings, job: Job) -> Result<Self, OpenError> {
+        let node = NodeId::random();
+        let opening = Opening {
+            settings,
+            node,
+            job_key: job.key,
+            local_rank: job.local_rank,
+            local_ranks: job.local_ranks,
+        };
+        let mut router = Router {
+            shm: None,
+            networks: Vec::new(),
+            routes: vec![Route::None],
+            has_used_network: false,
+        };
+        let automatic = if job.spans_hosts {
+            &Kind::ALL[..]
+        } else {
+            &[Kind::Shm]
+        };
+        let mut absent = Vec::new();
+        for &kind in settings.transports.as_deref().unwrap_or(automatic) {
+            let opened = match kind {
+                Kind::Shm => Shm::open(&opening).map(|shm| router.shm = Some(shm)),
+                _ => network::open(kind, &opening).map(|networks| {
+                    let open = |network| OpenNetwork {
+                        kind,
+                        network,
+                        has_peers: false,
+                    };
+                    router.networks.extend(networks.into_iter().map(open));
+                }),
+            };
+            match opened.map_err(|fault| OpenError { kind, fault }) {
+                Ok(()) => tracing::debug!("opened {kind}"),
+                Err(error) if kind == Kind::Shm || settings.transports.is_some() => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    tracing::info!("{error}");
+                    absent.push(error);
+                }
+            }
+        }
+        let engine = Engine::new(host, settings.unexpected_limit, job.ranks as usize);
+        let networks = router
+            .networks
+            .iter()
+            .map(|OpenNetwork { network, .. }| NetworkAddress {
+                fabric: network.fabric().into(),
+                grade: network.grade(),
+                address: network.address(),
+            });
+        let card = Card {
+            node,
+            job_key: job.key,
+            place: Place::here(),
+            credit: engine.first_credit() as u64,
+            shm: router.shm.as_ref().map(Shm::address),
+            networks: networks.collect(),
+        };
+        Ok(Self {
+            engine,
+            router,
+            pace: Pace::new(),
+            has_network_peers: false,
+            has_local_peers: false,
+            has_ticked: false,
+            by_node: HashMap::from([(node, PeerId::SELF)]),
+            peers: vec![(card.place.host.as_str().into(), true)],
+            card,
+            absent,
+            settings: settings.clone(),
+        })
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn host_of(&self, peer: PeerId) -> &str {
+        &self.peers[peer.index()].0
+    }
+
+    /// `None` for this process.
+    pub fn transport_to(&self, peer: PeerId) -> Option<Kind> {
+        self.router.kind(peer)
+    }
+
+    /// Numbers the peers, new or known. `is_sibling` says of each whether it closes when we do.
+    pub fn connect(
+        &mut self,
+        cards: &[Card],
+        is_sibling: impl Fn(usize) -> bool,
+    ) -> Result<Vec<PeerId>, Unreachable> {
+        let mut contacts = vec![Vec::new(); self.router.networks.len()];
+        let (mut ids, mut result) = (Vec::new(), Ok(()));
+        for (index, card) in cards.iter().enumerate() {
+            match self.add_peer(card, is_sibling(index), &mut contacts) {
+                Ok(id) => ids.push(id),
+                Err(fault) => {
+                    result = Err(Unreachable { index, fault });
+                    break;
+                }
+            }
+        }
+        for (open, contacts) in self.router.networks.iter_mut().zip(contacts) {
+            if contacts.is_empty() {
+                continue;
+            }
+            (open.has_peers, self.has_network_peers) = (true, true);
+            if let Err((peer, fault)) = open.network.connect(&contacts) {
+                for contact in contacts {
+                    self.by_node.remove(&contact.node);
+                    self.engine
+                        .lost(contact.peer, Loss::Failed(fault.to_string()));
+                }
+                let index = ids.iter().position(|&id| id == peer).unwrap_or(0);
+                result = Err(Unreachable { index, fault });
+            }
+        }
+        result.map(|()| ids)
+    }
+
+    fn add_peer<'a>(
+        &mut self,
+        card: &'a Card,
+        is_sibling: bool,
+        contacts: &mut [Vec<Contact<'a>>],
+    ) -> Result<PeerId, Fault> {
+        if let Some(&id) = self.by_node.get(&card.node) {
+            return Ok(id);
+        }
+        let (peer, node) = (self.engine.next_peer(), card.node);
+        let (route, limits) = match (
+            router::choose(&self.card, card),
+            &mut self.router.shm,
+            card.shm,
+        ) {
+            (Some(Choice::Shm), Some(shm), Some(address)) => {
+                self.has_local_peers = true;
+                (Route::Shm(shm.connect(peer, node, address)?), Shm::LIMITS)
+            }
+            (Some(Choice::Network(ours, theirs)), ..) => {
+                contacts[ours].push(Contact {
+                    peer,
+                    node,
+                    address: &card.networks[theirs].address,
+                });
+                let open = &self.router.networks[ours];
+                (Route::Network(ours as u8, open.kind), open.network.limits())
+            }
+            _ => return Err(self.no_route(card)),
+        };
+        self.engine.add_peer(limits, card.credit as usize);
+        self.router.routes.push(route);
+        self.by_node.insert(node, peer);
+        self.peers
+            .push((card.place.host.as_str().into(), is_sibling));
+        let by = match route {
+            Route::Network(index, _) => self.card.networks[usize::from(index)].fabric.as_str(),
+            _ => Kind::Shm.name(),
+        };
+        tracing::info!("peer {} on {} is reached by {by}", peer.0, card.place.host);
+        Ok(peer)
+    }
+
+    fn no_route(&self, theirs: &Card) -> Fault {
+        let mut cause = format!(
+            "no transport joins them (this side has {}; that side has {})",
+            self.card.offers(),
+            theirs.offers()
+        );
+        if theirs.place.host == self.card.place.host
+            && theirs.shm.is_some()
+            && self.card.shm.is_some()
+        {
+            cause += ", as they share neither a PID nor a network namespace";
+        }
+        if self.card.networks.is_empty() {
+            cause.extend(
+                self.absent
+                    .iter()
+                    .map(|error| format!("; {}: {}", error.kind, error.fault.cause)),
+            );
+        }
+        let remedy = "install libfabric or UCX on both hosts, and allow it on both sides in the \
+                      setting transports (for instance shm,ofi)";
+        Fault::new(cause, remedy)
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, to: PeerId, key: Key, mode: Mode, request: H::Send) -> Started<H::Send> {
+        self.engine.send(&mut self.router, to, key, mode, request)
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        self.engine.flush(&mut self.router);
+    }
+
+    /// Polls every transport once, and sends what it can. Returns whether anything was found.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let mut is_active = self.router.shm.as_ref().is_some_and(Shm::is_ready);
+        if is_active {
+            self.poll_shm();
+        }
+        if self.has_network_peers {
+            is_active |= self.poll_networks(is_active);
+        }
+        if self.pace.count_poll() {
+            self.watch_clock();
+        }
+        self.flush();
+        is_active
+    }
+
+    /// The same, skipping nothing, for a caller that polls seldom.
+    pub fn progress_fully(&mut self) -> bool {
+        self.router.has_used_network = true;
+        self.watch_clock();
+        self.progress()
+    }
+
+    #[inline(never)]
+    fn poll_shm(&mut self) {
+        if let Some(shm) = &mut self.router.shm {
+            shm.poll(&mut self.engine);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_networks(&mut self, was_local_busy: bool) -> bool {
+        let was_used = std::mem::take(&mut self.router.has_used_network);
+        if self.has_local_peers && !self.pace.is_network_due(was_local_busy, was_used) {
+            return false;
+        }
+        let is_active = self.router.poll_networks(&mut self.engine);
+        self.pace.note_network_poll(is_active);
+        is_active
+    }
+
+    #[inline(never)]
+    fn watch_clock(&mut self) {
+        if self.pace.is_upkeep_due() {
+            self.has_ticked = true;
+            if let Some(shm) = &mut self.router.shm {
+                shm.upkeep(&mut self.engine);
+            }
+        }
+    }
+
+    /// What local peers ring when they send, if there can be any.
+    pub fn doorbell(&self) -> Option<Doorbell> {
+        self.router.shm.as_ref().map(Shm::doorbell)
+    }
+
+    /// Whether anything could move without the doorbell's being rung.
+    pub fn needs_polling(&self) -> bool {
+        self.has_network_peers || self.engine.has_work()
+    }
+
+    /// Delivers what is owed, waits up to `close_timeout`, then forces. The host still gets every
+    /// request back, except those whose buffers can never be known to be free.
+    pub fn close(&mut self) -> Closing {
+        let start = Instant::now();
+        let deadline = start + self.settings.close_timeout;
+        // What has arrived decides who gets a farewell.
+        self.progress_fully();
+        self.engine.begin_close();
+        let mut closing = loop {
+            let is_active = self.progress_fully();
+            let now = Instant::now();
+            let is_patient = now < start + GRACE && now < deadline;
+            if self.engine.is_quiet() && self.awaited(is_patient).next().is_none() {
+                break Closing::default();
+            }
+            if now >= deadline {
+                let mut silent = self.engine.unfinished_peers();
+                let has_abandoned = !silent.is_empty();
+                silent.extend(self.awaited(false));
+                silent.sort_unstable();
+                silent.dedup();
+                break Closing {
+                    silent,
+                    has_abandoned,
+                    forced: Vec::new(),
+                };
+            }
+            if !is_active && now > start + Duration::from_millis(1) {
+                std::thread::sleep(Duration::from_micros(50));
+            } else if !is_active {
+                std::thread::yield_now();
+            }
+        };
+        let deadline = if closing.silent.is_empty() {
+            deadline
+        } else {
+            start
+        };
+        while let Some(open) = self.router.networks.pop() {
+            if !open.network.close(deadline) && open.has_peers {
+                closing.forced.push(open.kind);
+            }
+        }
+        if let Some(mut shm) = self.router.shm.take() {
+            shm.withdraw();
+        }
+        (self.has_network_peers, self.has_local_peers) = (false, false);
+        std::mem::forget(self.engine.abandon());
+        closing
+    }
+
+    /// The peers whose answer is worth waiting for, although we owe them nothing. Other jobs
+    /// close in their own time, and a local peer that is merely busy loses nothing by our going.
+    fn awaited(&self, is_patient: bool) -> impl Iterator<Item = PeerId> {
+        self.engine.remote_peers().filter(move |&peer| {
+            let is_excused = || match (self.router.routes[peer.index()], &self.router.shm) {
+                (Route::Shm(link), Some(shm)) => !is_patient && !shm.is_stopped(link),
+                _ => false,
+            };
+            self.peers[peer.index()].1 && self.engine.awaits_answer(peer) && !is_excused()
+        })
+    }
+}
+
+impl Closing {
+    pub fn is_graceful(&self) -> bool {
+        self.silent.is_empty() && self.forced.is_empty()
+    }
+}

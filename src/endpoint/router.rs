@@ -1,0 +1,164 @@
+//! The open transports, and which of them leads to each peer.
+
+use std::cmp::Reverse;
+
+use super::address::Card;
+use crate::engine::{Handoff, Header, Listener, Path, PeerId, TransferId, Wire};
+use crate::region::Region;
+use crate::transport::Kind;
+use crate::transport::network::Network;
+use crate::transport::shm::{LinkId, Shm};
+
+pub struct Router {
+    pub shm: Option<Shm>,
+    pub networks: Vec<OpenNetwork>,
+    /// By peer.
+    pub routes: Vec<Route>,
+    /// Whether a network has been given anything since the last poll.
+    pub has_used_network: bool,
+}
+
+pub struct OpenNetwork {
+    pub kind: Kind,
+    pub network: Box<dyn Network>,
+    /// One that leads to nobody is never polled.
+    pub has_peers: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    /// This process.
+    None,
+    Shm(LinkId),
+    Network(u8, Kind),
+}
+
+pub enum Choice {
+    Shm,
+    /// Its place among our networks, and among the peer's.
+    Network(usize, usize),
+}
+
+/// Gives the same answer with the cards swapped, so both ends choose alike without a word.
+pub fn choose(ours: &Card, theirs: &Card) -> Option<Choice> {
+    let can_share =
+        ours.shm.is_some() && theirs.shm.is_some() && ours.place.can_share_memory(&theirs.place);
+    if can_share && ours.place.host == theirs.place.host {
+        return Some(Choice::Shm);
+    }
+    let shared = ours
+        .networks
+        .iter()
+        .enumerate()
+        .filter_map(|(index, network)| {
+            let at = theirs
+                .networks
+                .iter()
+                .position(|other| other.fabric == network.fabric)?;
+            let grade = network.grade.min(theirs.networks[at].grade);
+            Some((grade, Reverse(&network.fabric), index, at))
+        });
+    let best = shared
+        .max()
+        .map(|(.., index, at)| Choice::Network(index, at));
+    // Containers on one machine have names of their own, and may have no network open.
+    best.or(can_share.then_some(Choice::Shm))
+}
+
+impl Router {
+    pub fn kind(&self, peer: PeerId) -> Option<Kind> {
+        match self.routes[peer.index()] {
+            Route::None => None,
+            Route::Shm(_) => Some(Kind::Shm),
+            Route::Network(_, kind) => Some(kind),
+        }
+    }
+
+    /// Returns whether any of them found something or has work left.
+    pub fn poll_networks(&mut self, listener: &mut dyn Listener) -> bool {
+        let used = self.networks.iter_mut().filter(|open| open.has_peers);
+        used.fold(false, |is_active, open| {
+            open.network.poll(listener) | is_active
+        })
+    }
+
+    #[inline(always)]
+    fn shm_link(&mut self, peer: PeerId) -> Option<(&mut Shm, LinkId)> {
+        match (self.routes[peer.index()], &mut self.shm) {
+            (Route::Shm(link), Some(shm)) => Some((shm, link)),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn network(&mut self, peer: PeerId) -> Option<&mut dyn Network> {
+        let Route::Network(index, _) = self.routes[peer.index()] else {
+            return None;
+        };
+        self.has_used_network = true;
+        Some(self.networks.get_mut(usize::from(index))?.network.as_mut())
+    }
+
+    #[inline(never)]
+    fn send_over_network(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<Handoff> {
+        let network = self.network(peer)?;
+        let len = fill(network.reserve(peer, len)?);
+        Some(network.commit(peer, header, len))
+    }
+}
+
+impl Wire for Router {
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<Handoff> {
+        match self.shm_link(peer) {
+            Some((shm, link)) => shm.send(link, header, len, fill).then_some(Handoff::Gone),
+            None => self.send_over_network(peer, header, len, fill),
+        }
+    }
+
+    fn receive_bulk(
+        &mut self,
+        peer: PeerId,
+        transfer: TransferId,
+        into: Region,
+        from: u64,
+    ) -> Path {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            return shm.receive_bulk(link, transfer, into, from);
+        }
+        let ticket = self
+            .network(peer)
+            .and_then(|network| network.receive_bulk(peer, transfer, into));
+        ticket.map_or(Path::Stream, Path::Direct)
+    }
+
+    fn streamed(&mut self, peer: PeerId) {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            shm.streamed(link);
+        }
+    }
+
+    fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
+        if let Some(network) = self.network(peer) {
+            network.send_bulk(peer, transfer, from, ticket);
+        }
+    }
+
+    fn help_bulk(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64) {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            shm.help_bulk(link, from, ticket, into);
+        }
+    }
+}

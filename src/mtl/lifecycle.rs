@@ -1,0 +1,184 @@
+//! The entry points that start, widen and end a job.
+
+use std::ffi::c_int;
+use std::{env, slice};
+
+use tracing::Level;
+
+use super::envelope::{self, ORPHANED};
+use super::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
+use super::lock::{self, lock};
+use super::names::{Names, ProcessName};
+use super::plugin::Plugin;
+use super::requests::Requests;
+use super::{SUCCESS, entries, peers, report, variables};
+use crate::endpoint::{Job, Node, Pause, Sleeper};
+use crate::matching::Key;
+
+pub fn start(is_multiple: bool) -> Result<(), String> {
+    let settings = variables::settings().map_err(|error| error.to_string())?;
+    // SAFETY: the launcher's details are in place before any component's init.
+    let launched = unsafe { ffi::tagmq_job() };
+    start_logging(settings.verbose);
+    let job = Job {
+        key: job_key(launched.id),
+        ranks: launched.ranks,
+        local_rank: launched.local_rank,
+        local_ranks: launched.local_ranks,
+        spans_hosts: launched.local_ranks < launched.ranks || has_distant_parents(),
+    };
+    let host = || {
+        rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned()
+    };
+    let failed =
+        |error: &dyn std::fmt::Display| format!("rank {} on {}: {error}", launched.rank, host());
+    let node = Node::open(Requests::default(), &settings, job).map_err(|error| failed(&error))?;
+    let address = node.card().encode();
+    // SAFETY: Open MPI copies the bytes.
+    if unsafe { ffi::tagmq_publish(address.as_ptr().cast(), address.len()) } != SUCCESS {
+        return Err(failed(
+            &"the launcher would not take our address; see its own messages",
+        ));
+    }
+    let doorbell = node.doorbell();
+    let names = Names::new(ProcessName {
+        job: launched.id,
+        rank: launched.rank,
+    });
+    lock::replace(
+        Some(Plugin::new(node, names)),
+        is_multiple || settings.progress_thread,
+    );
+    if settings.progress_thread {
+        let mut polls_seen = 0;
+        let turn = move || {
+            lock::try_lock().map_or(Pause::StandAside, |mut plugin| {
+                plugin.turn_in_background(&mut polls_seen)
+            })
+        };
+        let sleeper = Sleeper::start(doorbell, turn).map_err(|error| {
+            failed(&format!(
+                "the progress thread could not start: {error}; raise ulimit -u, or turn it off"
+            ))
+        })?;
+        lock().sleeper = Some(sleeper);
+    }
+    // SAFETY: `finalize` removes it.
+    unsafe { ffi::opal_progress_register(Some(entries::progress)) };
+    Ok(())
+}
+
+fn start_logging(verbose: u32) {
+    let level = match verbose {
+        0 => return,
+        1 => Level::INFO,
+        2 => Level::DEBUG,
+        _ => Level::TRACE,
+    };
+    // This fails only when a second session finds the first one's logger in place.
+    let _ = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .try_init();
+}
+
+/// The launcher's key, or else one that every rank can make from the job's number.
+fn job_key(job: u32) -> [u8; 16] {
+    let given = env::var("OMPI_MCA_orte_precondition_transports").ok();
+    let parsed = given.and_then(|text| u128::from_str_radix(&text.replace('-', ""), 16).ok());
+    // The high half of the number is common to a job and those that it spawns.
+    let made = u128::from(job >> 16) << 64
+        | u128::from(rustix::process::getuid().as_raw()) << 32
+        | 0x7461_676D;
+    parsed.unwrap_or(made).to_be_bytes()
+}
+
+/// A spawned job may fit on one host although the job that spawned it does not.
+fn has_distant_parents() -> bool {
+    let hosts = env::var("OMPI_MCA_orte_num_nodes")
+        .ok()
+        .and_then(|text| text.parse::<u32>().ok());
+    env::var_os("OMPI_PARENT_PORT").is_some() && hosts.is_none_or(|hosts| hosts > 1)
+}
+
+pub unsafe extern "C" fn add_procs(
+    _: *mut Module,
+    count: usize,
+    processes: *mut *mut ompi_proc_t,
+) -> c_int {
+    // SAFETY: Open MPI vouches for them.
+    let is_connected =
+        count == 0 || unsafe { peers::connect(slice::from_raw_parts(processes, count)) }.is_some();
+    if let Some(sleeper) = &lock().sleeper {
+        sleeper.wake();
+    }
+    if is_connected {
+        SUCCESS
+    } else {
+        ffi::OPAL_ERR_UNREACH
+    }
+}
+
+/// Comes once, at finalize, when the communicators have already been freed.
+pub unsafe extern "C" fn del_procs(
+    _: *mut Module,
+    count: usize,
+    processes: *mut *mut ompi_proc_t,
+) -> c_int {
+    mute();
+    for index in 0..count {
+        // SAFETY: Open MPI vouches for them.
+        unsafe { peers::forget(*processes.add(index)) };
+    }
+    SUCCESS
+}
+
+fn mute() {
+    let requests = &mut lock().node.engine.host;
+    requests.is_muted = true;
+    requests.finished.clear();
+    requests.mishaps.clear();
+}
+
+pub unsafe extern "C" fn add_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
+    // SAFETY: Open MPI vouches for it until `del_comm`.
+    unsafe { lock().names.add_comm(envelope::context(&*comm), comm) };
+    SUCCESS
+}
+
+pub unsafe extern "C" fn del_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
+    if lock::is_open() {
+        // SAFETY: Open MPI vouches for it.
+        let context = envelope::context(unsafe { &*comm });
+        let mut plugin = lock();
+        plugin.names.remove_comm(context);
+        let orphan = |key: Key| Key::new(context | ORPHANED, key.source(), key.tag);
+        plugin
+            .node
+            .engine
+            .rekey(envelope::whole_context(context), orphan);
+    }
+    SUCCESS
+}
+
+pub extern "C" fn finalize(_: *mut Module) -> c_int {
+    // SAFETY: `start` registered it.
+    unsafe { ffi::opal_progress_unregister(Some(entries::progress)) };
+    mute();
+    // The thread needs the lock to finish its turn, so it is joined outside.
+    let sleeper = lock().sleeper.take();
+    drop(sleeper);
+    if let Some(mut plugin) = lock::replace(None, false) {
+        plugin.names.forget_comms();
+        let closing = plugin.node.close();
+        report::closing(&plugin, &closing);
+        report::unreceived(&plugin);
+        if plugin.node.settings().stats {
+            report::stats(&plugin);
+        }
+    }
+    SUCCESS
+}

@@ -1,0 +1,25 @@
+//! The Open MPI plugin. It translates between pml/cm and a node, and nothing more.
+//!
+//! Every entry point is `extern "C"`, so a panic aborts the process rather than unwind into C.
+//! Open MPI vouches for the pointers that it passes to them.
+
+mod buffer;
+mod component;
+mod entries;
+mod envelope;
+mod lifecycle;
+mod lock;
+mod names;
+mod peers;
+mod plugin;
+mod report;
+mod requests;
+mod stall;
+mod variables;
+
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod ffi {
+    include!(concat!(env!("OUT_DIR"), "/openmpi.rs"));
+}
+
+const SUCCESS: std::ffi::c_int = ffi::OPAL_SUCCESS;

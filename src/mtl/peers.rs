@@ -1,0 +1,157 @@
+//! From Open MPI's processes to the node's peers.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::ffi::{self, ompi_communicator_t, ompi_proc_t};
+use super::lock::lock;
+use super::names::ProcessName;
+use super::{SUCCESS, report};
+use crate::endpoint::Card;
+use crate::engine::PeerId;
+
+/// Our slot in a process: null, or its peer's number plus one.
+///
+/// # Safety
+/// The process must outlive the result.
+#[inline(always)]
+unsafe fn slot<'a>(process: *mut ompi_proc_t) -> &'a AtomicPtr<std::ffi::c_void> {
+    // SAFETY: the caller vouches for it, and nobody else uses this slot.
+    unsafe {
+        AtomicPtr::from_ptr(
+            &raw mut (*process).proc_endpoints[ffi::OMPI_PROC_ENDPOINT_TAG_MTL as usize],
+        )
+    }
+}
+
+/// # Safety
+/// The process must be alive.
+#[inline(always)]
+unsafe fn peer_of(process: *mut ompi_proc_t) -> Option<PeerId> {
+    // SAFETY: the caller vouches for it.
+    let number = unsafe { slot(process) }
+        .load(Ordering::Acquire)
+        .addr()
+        .checked_sub(1)?;
+    Some(PeerId(number as u32))
+}
+
+/// The peer at `rank` of the remote group, connected if need be. Call it holding no guard.
+///
+/// # Safety
+/// The communicator must be alive, and have that rank.
+#[inline(always)]
+pub unsafe fn resolve(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
+    // SAFETY: the caller vouches for both. A dense group has a slot for each rank.
+    unsafe {
+        if ffi::OMPI_GROUP_SPARSE == 0 {
+            let process = *(*(*comm).c_remote_group)
+                .grp_proc_pointers
+                .add(rank as usize);
+            // An odd value is a name that stands in for a process not yet made.
+            if process.addr() & 1 == 0
+                && let Some(peer) = peer_of(process)
+            {
+                return Some(peer);
+            }
+        }
+        resolve_slowly(comm, rank)
+    }
+}
+
+#[cold]
+unsafe fn resolve_slowly(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
+    // SAFETY: as for `resolve`. The communicator keeps the process alive.
+    unsafe {
+        let process = ffi::tagmq_peer_lookup(comm, rank);
+        connect(&[process])?;
+        peer_of(process)
+    }
+}
+
+/// # Safety
+/// As for `resolve`.
+pub unsafe fn known(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
+    // SAFETY: the caller vouches for both.
+    unsafe { peer_of(ffi::tagmq_peer_lookup(comm, rank)) }
+}
+
+/// Connects those that are new. On failure it has told the user why.
+///
+/// # Safety
+/// The processes must be alive.
+pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
+    // SAFETY: the caller vouches for them, here and below.
+    let new: Vec<_> = processes
+        .iter()
+        .copied()
+        .filter(|&process| unsafe { peer_of(process) }.is_none())
+        .collect();
+    let (mut names, mut cards) = (Vec::new(), Vec::new());
+    for &process in &new {
+        // SAFETY: as above.
+        let name = unsafe { (*process).super_.proc_name };
+        let name = ProcessName {
+            job: name.jobid,
+            rank: name.vpid,
+        };
+        let ours = Some(lock())
+            .filter(|plugin| plugin.names.us == name)
+            .map(|plugin| plugin.node.card().clone());
+        // SAFETY: as above. A fetch may block, so it is made holding no guard.
+        let card = ours.map_or_else(|| unsafe { fetch(process) }, Ok);
+        cards.push(
+            card.map_err(|cause| report::unreachable(&lock(), name, None, &cause))
+                .ok()?,
+        );
+        names.push(name);
+    }
+    let mut plugin = lock();
+    let our_job = plugin.names.us.job;
+    let connected = plugin
+        .node
+        .connect(&cards, |index| names[index].job == our_job);
+    let peers = connected.map_err(|error| {
+        let host = cards[error.index].place.host.as_str();
+        report::unreachable(
+            &plugin,
+            names[error.index],
+            Some(host),
+            &error.fault.to_string(),
+        );
+    });
+    for ((peer, name), process) in peers.ok()?.into_iter().zip(names).zip(new) {
+        plugin.names.add_peer(peer, name);
+        // SAFETY: as above.
+        unsafe { slot(process) }.store(
+            ptr::without_provenance_mut(peer.index() + 1),
+            Ordering::Release,
+        );
+    }
+    Some(())
+}
+
+/// # Safety
+/// The process must be alive.
+pub unsafe fn forget(process: *mut ompi_proc_t) {
+    // SAFETY: the caller vouches for it.
+    unsafe { slot(process) }.store(ptr::null_mut(), Ordering::Relaxed);
+}
+
+unsafe fn fetch(process: *mut ompi_proc_t) -> Result<Card, String> {
+    let (mut bytes, mut len) = (ptr::null_mut(), 0);
+    // SAFETY: on success the bytes are `len` long, and ours to free.
+    unsafe {
+        if ffi::tagmq_fetch(process, &mut bytes, &mut len) != SUCCESS || bytes.is_null() {
+            return Err(
+                "it has published no address, so it is not running tagmq; start every part \
+                        of the job with `tagmq run`, and check that its host can read the plugin"
+                    .into(),
+            );
+        }
+        let card = Card::decode(std::slice::from_raw_parts(bytes, len));
+        libc::free(bytes.cast());
+        card.map_err(|error| error.to_string())
+    }
+}

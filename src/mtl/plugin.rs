@@ -1,0 +1,169 @@
+//! All that the plugin holds, and the chores that need the program's own thread.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_int;
+use std::time::Duration;
+
+use super::names::Names;
+use super::requests::{Mishap, Requests};
+use super::stall::StallWatch;
+use super::{envelope, ffi, peers, report};
+use crate::endpoint::{Node, Pause, Sleeper};
+use crate::engine::{Loss, Outcome, PeerId};
+
+/// Lets the launcher see a rank's crash first, so that it reports that and not our error.
+const HEAD_START: Duration = Duration::from_millis(500);
+
+pub struct Plugin {
+    pub node: Node<Requests>,
+    pub names: Names,
+    pub stall: StallWatch,
+    pub sleeper: Option<Sleeper>,
+    /// The program's polls, and those of them that found nothing since one last did.
+    pub polls: u32,
+    pub empty_polls: u32,
+    pub has_failed_peers: bool,
+    /// Why peers failed. The user is told once a request suffers from it.
+    causes: HashMap<PeerId, String>,
+    told_of: HashSet<PeerId>,
+}
+
+impl Plugin {
+    pub fn new(node: Node<Requests>, names: Names) -> Self {
+        Self {
+            stall: StallWatch::new(node.settings().stall_report),
+            node,
+            names,
+            sleeper: None,
+            polls: 0,
+            empty_polls: 0,
+            has_failed_peers: false,
+            causes: HashMap::new(),
+            told_of: HashSet::new(),
+        }
+    }
+
+    /// Call before any callback runs: a fatal error handler leaves no second chance to explain.
+    #[inline(always)]
+    pub fn attend_if_needed(&mut self) {
+        let engine = &self.node.engine;
+        if self.node.has_ticked
+            | engine.has_losses()
+            | !engine.host.mishaps.is_empty()
+            | self.sleeper.is_some()
+        {
+            self.attend();
+        }
+    }
+
+    #[cold]
+    fn attend(&mut self) {
+        if let Some(sleeper) = self
+            .sleeper
+            .as_ref()
+            .filter(|_| self.node.engine.has_work() || self.node.engine.has_unfinished())
+        {
+            sleeper.wake();
+        }
+        if self.node.engine.host.is_muted {
+            return;
+        }
+        if self.node.engine.has_losses() {
+            self.fail_receives_from_the_dead();
+        }
+        for mishap in std::mem::take(&mut self.node.engine.host.mishaps) {
+            match mishap {
+                Mishap::Truncated {
+                    comm,
+                    envelope,
+                    room,
+                } if is_fatal(comm, envelope::tag(envelope.key)) => {
+                    report::truncation(self, envelope, room);
+                }
+                Mishap::Truncated { .. } => {}
+                Mishap::SendFailed(peer) => self.tell_of(peer),
+                Mishap::ReceiveFailed => self.tell_of_failures(),
+            }
+        }
+        if std::mem::take(&mut self.node.has_ticked) {
+            self.stall.check(&self.node, &self.names);
+        }
+    }
+
+    fn fail_receives_from_the_dead(&mut self) {
+        let failures = self
+            .node
+            .engine
+            .take_losses()
+            .into_iter()
+            .filter_map(|(peer, loss)| match loss {
+                Loss::Failed(cause) => Some((peer, cause)),
+                Loss::Closed => None,
+            });
+        let known = self.causes.len();
+        self.causes.extend(failures);
+        if self.causes.len() == known {
+            return;
+        }
+        self.has_failed_peers = true;
+        self.node
+            .engine
+            .end_receives(Outcome::Failed, |pattern, receive| {
+                // SAFETY: a posted receive's communicator is alive, and has the rank that it names.
+                let peer = envelope::wanted_source(pattern)
+                    .and_then(|rank| unsafe { peers::known(receive.comm(), rank) });
+                peer.is_some_and(|peer| self.causes.contains_key(&peer))
+            });
+    }
+
+    /// # Safety
+    /// The communicator must be alive, and `source` one of its ranks or `MPI_ANY_SOURCE`.
+    #[cold]
+    pub unsafe fn has_failed(&self, comm: *mut ffi::ompi_communicator_t, source: c_int) -> bool {
+        // SAFETY: the caller vouches for both.
+        source >= 0
+            && unsafe { peers::known(comm, source) }
+                .is_some_and(|peer| self.node.engine.has_failed(peer))
+    }
+
+    pub fn tell_of_failures(&mut self) {
+        for peer in self.causes.keys().copied().collect::<Vec<_>>() {
+            self.tell_of(peer);
+        }
+    }
+
+    fn tell_of(&mut self, peer: PeerId) {
+        if self.told_of.insert(peer) {
+            report::lost_peer(self, peer, self.causes.get(&peer).map(String::as_str));
+            if self.told_of.len() == 1 && self.causes.contains_key(&peer) {
+                std::thread::sleep(HEAD_START);
+            }
+        }
+    }
+
+    /// One turn of the progress thread, which may call no callback and read no communicator.
+    pub fn turn_in_background(&mut self, polls_seen: &mut u32) -> Pause {
+        if std::mem::replace(polls_seen, self.polls) != self.polls {
+            return Pause::StandAside;
+        }
+        let pieces = self.node.engine.counters().pieces_sent;
+        if self.node.progress_fully() || self.node.engine.counters().pieces_sent != pieces {
+            Pause::None
+        } else if self.node.needs_polling() {
+            Pause::Nap
+        } else {
+            Pause::UntilRung
+        }
+    }
+}
+
+fn is_fatal(comm: *mut ffi::ompi_communicator_t, tag: c_int) -> bool {
+    // SAFETY: the receive's callback has yet to run, so its communicator is alive.
+    unsafe {
+        // Open MPI 4.1 gives a nonblocking collective's error to MPI_COMM_WORLD.
+        match cfg!(not(ompi5)) && tag <= ffi::tagmq_first_nonblocking_tag() {
+            true => ffi::tagmq_is_world_fatal(),
+            false => ffi::tagmq_is_fatal(comm),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! What the plugin tells the user.
+
+use std::io::Write;
+
+use super::envelope;
+use super::names::{self, Names, ProcessName};
+use super::plugin::Plugin;
+use crate::endpoint::{Closing, counters};
+use crate::engine::{Envelope, PeerId, Unmatched};
+
+/// Longer lists are cut short, with a count of the rest.
+pub const LONGEST_LIST: usize = 10;
+
+/// In one write, so that ranks do not interleave. A closed standard error is no reason to stop.
+pub fn print(text: &str) {
+    let lines: String = text
+        .lines()
+        .map(|line| format!("tagmq: {line}\n"))
+        .collect();
+    let _ = std::io::stderr().write_all(lines.as_bytes());
+}
+
+/// Each line names the rank, as the lines of many may be shuffled together.
+pub fn say(names: &Names, text: &str) {
+    let lines: String = text
+        .lines()
+        .map(|line| format!("rank {}: {line}\n", names.us.rank))
+        .collect();
+    print(&lines);
+}
+
+/// The first few of `total` lines, indented.
+pub fn list(lines: impl Iterator<Item = String>, total: usize) -> String {
+    let mut text: String = lines
+        .take(LONGEST_LIST)
+        .map(|line| format!("  {line}\n"))
+        .collect();
+    if total > LONGEST_LIST {
+        text += &format!("  ... and {} more\n", total - LONGEST_LIST);
+    }
+    text
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn arrival(names: &Names, Unmatched { peer, envelope }: Unmatched) -> String {
+    format!(
+        "from {}, {}",
+        names.member(envelope.key.source(), peer),
+        names.message(envelope)
+    )
+}
+
+pub fn truncation(plugin: &Plugin, Envelope { key, len }: Envelope, room: usize) {
+    let text = format!(
+        "a message was truncated: rank {} sent {len} bytes with {} on {}, but the receive had room \
+         for {room} bytes; enlarge the buffer or check the counts and datatypes",
+        key.source(),
+        names::tag(envelope::tag(key)),
+        plugin.names.comm(key.context()),
+    );
+    say(&plugin.names, &text);
+}
+
+pub fn lost_peer(plugin: &Plugin, peer: PeerId, cause: Option<&str>) {
+    let cause = cause.unwrap_or("it has finalized, and takes no more messages");
+    let (ours, theirs) = (plugin.node.host_of(PeerId::SELF), plugin.node.host_of(peer));
+    let name = plugin.names.peer(peer);
+    say(
+        &plugin.names,
+        &format!("requests between {ours} and {name} on {theirs} fail: {cause}"),
+    );
+}
+
+pub fn unreachable(plugin: &Plugin, name: ProcessName, host: Option<&str>, cause: &str) {
+    let (us, them) = (plugin.names.us.rank, plugin.names.process(name));
+    let (ours, theirs) = (
+        plugin.node.host_of(PeerId::SELF),
+        host.map(|host| format!(" on {host}")),
+    );
+    print(&format!(
+        "rank {us} on {ours} cannot reach {them}{}: {cause}",
+        theirs.unwrap_or_default()
+    ));
+}
+
+pub fn closing(plugin: &Plugin, closing: &Closing) {
+    if closing.is_graceful() {
+        return;
+    }
+    let peer = |&peer: &PeerId| {
+        format!(
+            "{} on {}",
+            plugin.names.peer(peer),
+            plugin.node.host_of(peer)
+        )
+    };
+    let mut silent: Vec<_> = closing.silent.iter().take(LONGEST_LIST).map(peer).collect();
+    if closing.silent.len() > LONGEST_LIST {
+        silent.push(format!("{} more", closing.silent.len() - LONGEST_LIST));
+    }
+    if silent.is_empty() {
+        silent.extend(
+            closing
+                .forced
+                .iter()
+                .map(|kind| format!("a peer on {kind}")),
+        );
+    }
+    let seconds = plugin.node.settings().close_timeout.as_secs_f64();
+    let cost = if closing.has_abandoned {
+        ", and unfinished messages were dropped"
+    } else {
+        ""
+    };
+    let text = format!(
+        "the close was forced after {seconds} s: {} did not answer{cost}; raise \
+         mtl_tagmq_close_timeout if it is only slow",
+        silent.join(", "),
+    );
+    say(&plugin.names, &text);
+}
+
+pub fn unreceived(plugin: &Plugin) {
+    let total = plugin.node.engine.unmatched_messages().count();
+    if total > 0 {
+        let lines = plugin
+            .node
+            .engine
+            .unmatched_messages()
+            .map(|message| arrival(&plugin.names, message));
+        let text = format!(
+            "{} arrived but never received:\n{}",
+            count(total, "message"),
+            list(lines, total)
+        );
+        say(&plugin.names, &text);
+    }
+}
+
+/// Transports that carried nothing are left out.
+pub fn stats(plugin: &Plugin) {
+    let values = counters()
+        .into_iter()
+        .map(|counter| (counter.read(&plugin.node), counter));
+    let shown = values.filter(|(value, counter)| *value > 0 || !counter.is_traffic());
+    say(
+        &plugin.names,
+        &shown
+            .map(|(value, counter)| format!("stats: {} {value}\n", counter.name))
+            .collect::<String>(),
+    );
+}
