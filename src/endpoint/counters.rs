@@ -13,14 +13,15 @@ pub struct Counter {
 #[derive(Clone, Copy)]
 enum Source {
     /// Summed over the peers on one transport. `None` is this process itself.
-    Traffic(Option<Kind>, fn(&Traffic) -> u64),
+    Traffic(Option<Kind>, ReadTraffic),
     Level(fn(&Counters) -> usize),
     Total(fn(&Counters) -> usize),
 }
 
+type ReadTraffic = fn(&Traffic) -> u64;
 type Row<T> = (&'static str, &'static str, T);
 
-const TRAFFIC: [Row<fn(&Traffic) -> u64>; 6] = [
+const TRAFFIC: [Row<ReadTraffic>; 6] = [
     ("eager_messages", "Messages sent eagerly", |traffic| {
         traffic.eager_messages
     }),

@@ -36,7 +36,7 @@ impl Pace {
     #[inline(always)]
     pub fn count_poll(&mut self) -> bool {
         self.countdown = self.countdown.wrapping_sub(1);
-        self.countdown % POLLS_PER_CLOCK == 0
+        self.countdown.is_multiple_of(POLLS_PER_CLOCK)
     }
 
     pub fn is_upkeep_due(&mut self) -> bool {

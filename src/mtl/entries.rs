@@ -86,7 +86,9 @@ fn wait(plugin: Guard, result: &AtomicI32) -> c_int {
     loop {
         match result.load(Ordering::Acquire) {
             // SAFETY: we hold no guard.
-            UNFINISHED => unsafe { _ = ffi::opal_progress() },
+            UNFINISHED => unsafe {
+                ffi::opal_progress();
+            },
             SUCCESS => return SUCCESS,
             error => {
                 lock().leave();

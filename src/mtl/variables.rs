@@ -81,10 +81,8 @@ pub fn settings() -> Result<Settings, SettingError> {
         let value = value.load(Ordering::Relaxed);
         if !value.is_null() {
             // SAFETY: Open MPI has put a terminated string here.
-            settings.set(
-                setting.name,
-                &unsafe { CStr::from_ptr(value) }.to_string_lossy(),
-            )?;
+            let text = unsafe { CStr::from_ptr(value) };
+            settings.set(setting.name, &text.to_string_lossy())?;
         }
     }
     Ok(settings)
