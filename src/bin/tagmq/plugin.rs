@@ -161,7 +161,9 @@ fn write(file: &Path) -> io::Result<()> {
         .create_new(true)
         .mode(PRIVATE)
         .open(file)?;
-    file.write_all(CONTENT)
+    file.write_all(CONTENT)?;
+    // A network file system may report a full quota no sooner than this.
+    file.sync_data()
 }
 
 fn is_noexec(folder: &Path) -> io::Result<bool> {
