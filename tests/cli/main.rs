@@ -2,7 +2,9 @@
 //!
 //! Most jobs here only print their environment. Those that exchange messages are in `mpi-tests/`.
 
+mod commands;
 mod hosts;
 mod launch;
+mod packaging;
 mod unpacking;
 mod user;

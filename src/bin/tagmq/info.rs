@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tagmq::internals::settings::TABLE;
 use tagmq::internals::transport::network::{self, Grade};
+use tagmq::internals::transport::shm::Shm;
 use tagmq::internals::transport::{Fault, Kind, NodeId, Opening};
 
 use crate::mca::{Configuration, Variables};
@@ -44,6 +45,9 @@ fn report(subject: &str, outcome: Result<String, Fault>) {
 
 /// Opens a transport as a job would, and closes it again.
 fn probe(kind: Kind, opening: &Opening<'_>) -> Result<String, Fault> {
+    if kind == Kind::Shm {
+        return Shm::open(opening).map(|_| "shared memory, between the ranks of one host".into());
+    }
     let mut found = Vec::new();
     for network in network::open(kind, opening)? {
         let grade = match network.grade() {

@@ -1,14 +1,12 @@
 //! Puts the plugin that this program carries where Open MPI can load it.
 
-use std::ffi::CString;
 use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, process};
 
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use tagmq::internals::transport::{Fault, NodeId};
 
 pub const FILE_NAME: &str = "mca_mtl_tagmq.so";
@@ -96,7 +94,7 @@ fn unpack(store: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("mpirun cannot pass this name on"));
     }
     make_private(store)?;
-    if is_noexec(store)? {
+    if statvfs(store)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
         return Err(io::Error::other("mounted noexec"));
     }
     let folder = store.join(DIGEST);
@@ -166,18 +164,6 @@ fn write(file: &Path) -> io::Result<()> {
     file.sync_data()
 }
 
-fn is_noexec(folder: &Path) -> io::Result<bool> {
-    let name = CString::new(folder.as_os_str().as_bytes())?;
-    let mut status = MaybeUninit::uninit();
-    // SAFETY: `name` is a C string, and `status` has room for the result.
-    if unsafe { libc::statvfs(name.as_ptr(), status.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the call succeeded, so it filled `status`.
-    Ok(unsafe { status.assume_init() }.f_flag & libc::ST_NOEXEC != 0)
-}
-
 fn user() -> u32 {
-    // SAFETY: the call takes nothing and cannot fail.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
 }

@@ -1,0 +1,126 @@
+//! The commands other than `run`.
+
+use rstest::rstest;
+use tagmq::internals::settings::TABLE;
+use tagmq::internals::transport::Kind;
+
+use crate::user::{TAGMQ, User};
+
+const HIDDEN: [&str; 3] = ["bench-rank", "print-plugin", "unpack"];
+
+#[test]
+fn version_is_the_packages() {
+    let expected = concat!("tagmq ", env!("CARGO_PKG_VERSION"), "\n");
+    assert_eq!(User::new().sh("tagmq --version").passed(), expected);
+}
+
+#[rstest]
+#[case("tagmq --help")]
+#[case("tagmq completions bash >script; bash -n script; cat script")]
+#[case("tagmq completions zsh")]
+#[case("tagmq completions fish")]
+fn only_public_commands_are_offered(#[case] script: &str) {
+    let text = User::new().sh(script).passed();
+    for command in ["run", "env", "info", "bench", "completions"] {
+        assert!(text.contains(command), "no {command} in {text}");
+    }
+    assert!(
+        !HIDDEN.iter().any(|command| text.contains(command)),
+        "{text}"
+    );
+}
+
+#[rstest]
+fn misuse_prints_the_usage(#[values("", "run", "rnu -n 2", "env now")] arguments: &str) {
+    let outcome = User::new().sh(&format!("tagmq {arguments}"));
+    assert!(
+        outcome.status == Some(2) && outcome.stderr.contains("Usage:"),
+        "{outcome:#?}"
+    );
+}
+
+#[test]
+fn env_may_be_applied_twice() {
+    let user = User::new();
+    let again = user.sh(r#"eval "$(tagmq env)"; unset OMPI_MCA_osc; tagmq env"#);
+    assert_eq!(again.passed(), user.sh("tagmq env").passed());
+}
+
+#[test]
+fn info_explains_each_transport_and_setting() {
+    let text = User::new()
+        .sh("OMPI_MCA_mtl_tagmq_stats=on tagmq info")
+        .passed();
+    let line = |name: &str| {
+        let mut lines = text.lines().filter_map(|line| line.trim().split_once(' '));
+        lines
+            .find(|(first, _)| *first == name)
+            .expect(&text)
+            .1
+            .trim()
+    };
+    assert!(text.contains(concat!("built for Open MPI ", env!("TAGMQ_OMPI_VERSION"))));
+    for kind in Kind::ALL {
+        let verdict = line(kind.name());
+        let has_remedy = verdict.starts_with("not usable: ") && verdict.contains("; ");
+        assert!(verdict.starts_with("usable: ") || has_remedy, "{text}");
+    }
+    let built = [
+        ("shm", true),
+        ("ofi", cfg!(has_ofi)),
+        ("ucx", cfg!(has_ucx)),
+    ];
+    for (transport, is_built) in built {
+        assert_eq!(line(transport).starts_with("usable"), is_built, "{text}");
+    }
+    for setting in TABLE.iter().filter(|setting| setting.name != "stats") {
+        assert_eq!(line(setting.name), format!("= {}", setting.default));
+    }
+    assert_eq!(line("stats"), "= on (default: 0)");
+}
+
+#[test]
+#[cfg(has_psm2)]
+fn info_really_opens_a_transport() {
+    let rig = format!("{}/rigs/psm-env", crate::user::REPOSITORY);
+    let text = User::new()
+        .sh_inside(&[&rig, "psm2"], "tagmq info")
+        .passed();
+    assert!(text.contains("psm2    usable: "), "{text}");
+}
+
+#[test]
+fn info_works_without_mpirun() {
+    let text = User::new()
+        .sh(&format!("PATH=/gone '{TAGMQ}' info"))
+        .passed();
+    assert!(text.contains("not usable: mpirun was not found"), "{text}");
+}
+
+/// With tagmq as the default, so that the other column must be kept off it.
+#[test]
+fn bench_compares_two_layers_on_one_core() {
+    let script = r#"
+        eval "$(tagmq env)"; unset OMPI_ALLOW_RUN_AS_ROOT
+        core=$(taskset -cp $$ | grep -o '[0-9]*$')
+        taskset -c "$core" tagmq bench --mca pml_base_verbose 10"#;
+    let outcome = User::new().sh(script);
+    let selected = |pml: &str| {
+        outcome
+            .stderr
+            .matches(&format!("component {pml} selected"))
+            .count()
+    };
+    assert_eq!([selected("cm"), selected("ob1")], [2, 2], "{outcome:#?}");
+
+    let table = outcome.passed();
+    for measure in ["latency", "bandwidth", "matching"] {
+        let row = table
+            .lines()
+            .find(|row| row.starts_with(measure))
+            .expect(&table);
+        let figures = row.split_whitespace().rev().take(5);
+        let figures = figures.filter_map(|word| word.trim_end_matches('x').parse::<f64>().ok());
+        assert_eq!(figures.filter(|it| it.is_finite()).count(), 3, "{table}");
+    }
+}
