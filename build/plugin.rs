@@ -25,6 +25,9 @@ pub fn build(out: &Path) -> Outcome {
         .args(["--no-default-features", "--features=mtl"])
         .args(["--target", &target])
         .args((profile == "release").then_some("--release"))
+        // A vector load of fields just stored one by one stalls until they reach the cache, and
+        // so behind any store to shared memory.
+        .args(["--", "-Cno-vectorize-slp"])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
         .env(PLUGIN_BUILD, "1")

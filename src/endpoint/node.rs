@@ -7,7 +7,7 @@ use super::address::{Card, NetworkAddress};
 use super::pace::Pace;
 use super::place::Place;
 use super::router::{self, Choice, OpenNetwork, Route, Router};
-use crate::engine::{Engine, Host, Listener, Loss, Mode, PeerId, Started};
+use crate::engine::{Engine, Handoff, Host, Listener, Loss, Mode, PeerId, Started};
 use crate::matching::Key;
 use crate::settings::Settings;
 use crate::transport::network::{self, Contact};
@@ -269,6 +269,12 @@ impl<H: Host> Node<H> {
     #[inline(always)]
     pub fn send(&mut self, to: PeerId, key: Key, mode: Mode, request: H::Send) -> Started<H::Send> {
         self.engine.send(&mut self.router, to, key, mode, request)
+    }
+
+    /// As [`Engine::express`].
+    #[inline(always)]
+    pub fn express(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Option<Handoff> {
+        self.engine.express(&mut self.router, to, key, bytes)
     }
 
     #[inline(always)]

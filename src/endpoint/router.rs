@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::address::Card;
 use crate::engine::{Handoff, Header, Listener, Path, PeerId, TransferId, Wire};
-use crate::region::Region;
+use crate::region::{self, Region};
 use crate::transport::Kind;
 use crate::transport::network::Network;
 use crate::transport::shm::{LinkId, Shm};
@@ -90,7 +90,7 @@ impl Router {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn network(&mut self, peer: PeerId) -> Option<&mut dyn Network> {
         let Route::Network(index, _) = self.routes[peer.index()] else {
             return None;
@@ -126,6 +126,16 @@ impl Wire for Router {
             Some((shm, link)) => shm.send(link, header, len, fill).then_some(Handoff::Gone),
             None => self.send_over_network(peer, header, len, fill),
         }
+    }
+
+    #[inline(always)]
+    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<Handoff> {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            return shm.express(link, header, bytes).map(|()| Handoff::Gone);
+        }
+        let network = self.network(peer)?;
+        region::copy(network.reserve(peer, bytes.len())?, bytes);
+        Some(network.commit(peer, header, bytes.len()))
     }
 
     fn receive_bulk(

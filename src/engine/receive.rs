@@ -142,7 +142,7 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_unexpected(&mut self, key: Key, arrival: Arrival) -> Handle {
         let name = (arrival.peer, arrival.number);
         let handle = self.unexpected.push(key, arrival);

@@ -2,7 +2,7 @@
 
 use super::credit::cost;
 use super::peer::{Life, Request};
-use super::{Engine, Handoff, Host, Outcome, Path, PeerId, Record, Source, Task, Wire};
+use super::{Engine, Handoff, Header, Host, Outcome, Path, PeerId, Record, Source, Task, Wire};
 use crate::matching::{Handle, Key};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,27 +80,59 @@ impl<H: Host> Engine<H> {
         mode: Mode,
         mut request: H::Send,
     ) -> Started<H::Send> {
-        let (peer, len) = (&mut self.peers[to.index()], request.size());
-        if mode == Mode::Standard
-            && len <= peer.limits.whole
-            && cost(len) <= peer.allowance.bytes
-            && peer.envelopes.is_empty()
-            && let Some(handoff) = wire.send(to, Record::Whole { key }.header(), len, |into| {
-                request.read(0, into)
-            })
+        let len = request.size();
+        let write = |header| wire.send(to, header, len, |into| request.read(0, into));
+        match (mode == Mode::Standard)
+            .then(|| self.send_whole(to, key, len, write))
+            .flatten()
         {
-            peer.allowance.bytes -= cost(len);
-            peer.traffic.count_eager(len);
-            if handoff == Handoff::Gone {
-                return Started::Finished(request);
-            }
-            return Started::Pending(self.hold(to, key, request));
+            Some(Handoff::Gone) => Started::Finished(request),
+            Some(Handoff::Held) => Started::Pending(self.hold(to, key, request)),
+            None => Started::Pending(self.queue(wire, to, key, mode, request)),
         }
-        Started::Pending(self.queue(wire, to, key, mode, request))
     }
 
+    /// A standard send with no request, whose arguments all stay in registers. After `None`, use
+    /// `send`. After `Held`, give `hold` a request.
+    #[inline(always)]
+    pub fn express(
+        &mut self,
+        wire: &mut impl Wire,
+        to: PeerId,
+        key: Key,
+        bytes: &[u8],
+    ) -> Option<Handoff> {
+        self.send_whole(
+            to,
+            key,
+            bytes.len(),
+            #[inline(always)]
+            move |header| wire.express(to, header, bytes),
+        )
+    }
+
+    #[inline(always)]
+    fn send_whole(
+        &mut self,
+        to: PeerId,
+        key: Key,
+        len: usize,
+        write: impl FnOnce(Header) -> Option<Handoff>,
+    ) -> Option<Handoff> {
+        let peer = self.peer(to);
+        if len > peer.limits.whole || cost(len) > peer.allowance.bytes || !peer.envelopes.is_empty()
+        {
+            return None;
+        }
+        let handoff = write(Record::Whole { key }.header())?;
+        peer.allowance.bytes -= cost(len);
+        peer.traffic.count_eager(len);
+        Some(handoff)
+    }
+
+    /// Keeps a request until the record that has just been `Held` settles.
     #[inline(never)]
-    fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
+    pub fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
         self.peer(to).held.note(Handoff::Held);
         let id = self.add_send(to, key, Mode::Standard, request);
         self.finish_once_settled(to, Request::Send(id));

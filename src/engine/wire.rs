@@ -112,6 +112,15 @@ pub trait Wire {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<Handoff>;
 
+    /// A short cut for bytes that are at hand. It may decline whenever it likes.
+    #[inline]
+    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<Handoff> {
+        self.send(peer, header, bytes.len(), |into| {
+            into.copy_from_slice(bytes);
+            bytes.len()
+        })
+    }
+
     /// Chooses the path into `into`, for a payload that starts at `from` in the peer's memory.
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region, from: u64)
     -> Path;

@@ -63,7 +63,7 @@ impl<T> Unexpected<T> {
         self.nodes.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, key: Key, value: T) -> Handle {
         self.clock += 1;
         let id = self.nodes.insert(Node {
@@ -77,13 +77,13 @@ impl<T> Unexpected<T> {
     }
 
     /// The oldest entry that `pattern` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern) -> Option<Handle> {
         let head = self.list.head;
         if pattern.accepts(self.nodes.get(head as usize)?.key) {
             return Some(Handle(head));
         }
-        self.search(pattern)
+        self.search(pattern.key, pattern.mask)
     }
 
     #[inline]
@@ -98,7 +98,7 @@ impl<T> Unexpected<T> {
             .map(|node| &mut node.value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, Handle(id): Handle) -> Option<(Key, T)> {
         let node = self.nodes.try_remove(id as usize)?;
         self.list.unlink(&mut self.nodes, node.link);
@@ -128,8 +128,10 @@ impl<T> Unexpected<T> {
         })
     }
 
+    /// Takes the pattern in halves, which travel in registers.
     #[inline(never)]
-    fn search(&mut self, pattern: &Pattern) -> Option<Handle> {
+    fn search(&mut self, key: Key, mask: Key) -> Option<Handle> {
+        let pattern = &Pattern { key, mask };
         let known = self
             .indexes
             .iter()

@@ -6,7 +6,7 @@ use super::ffi::{
     self, mca_base_module_2_0_0_t, mca_mtl_base_component_2_0_0_t, mca_mtl_base_module_t,
 };
 use super::requests::Request;
-use super::{SUCCESS, entries, lifecycle, report, variables};
+use super::{SUCCESS, entries, lifecycle, report, sending, variables};
 
 /// Above every stock layer, so that a site which installs the plugin gets it by default.
 const PRIORITY: c_int = 100;
@@ -43,8 +43,8 @@ static mut MODULE: mca_mtl_base_module_t = mca_mtl_base_module_t {
     mtl_add_procs: Some(lifecycle::add_procs),
     mtl_del_procs: Some(lifecycle::del_procs),
     mtl_finalize: Some(lifecycle::finalize),
-    mtl_send: Some(entries::send),
-    mtl_isend: Some(entries::isend),
+    mtl_send: Some(sending::send),
+    mtl_isend: Some(sending::isend),
     mtl_irecv: Some(entries::irecv),
     mtl_iprobe: Some(entries::iprobe),
     mtl_imrecv: Some(entries::imrecv),

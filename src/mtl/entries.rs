@@ -1,18 +1,16 @@
-//! The entry points that move messages.
+//! The entry points that poll, receive, probe and cancel.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicI32, Ordering};
 
 use super::buffer::Buffer;
 use super::ffi::{
-    self, mca_mtl_base_module_t as Module, mca_mtl_request_t, mca_pml_base_send_mode_t as SendMode,
-    ompi_communicator_t as Comm, ompi_message_t, ompi_status_public_t as Status,
-    opal_convertor_t as Convertor,
+    self, mca_mtl_base_module_t as Module, mca_mtl_request_t, ompi_communicator_t as Comm,
+    ompi_message_t, ompi_status_public_t as Status, opal_convertor_t as Convertor,
 };
-use super::lock::{self, Guard, lock};
-use super::requests::{Live, PEER_FAILED, Send, UNFINISHED, Waiter};
-use super::{SUCCESS, envelope, peers};
-use crate::engine::{Claim, Engine, Envelope, Mode, Outcome, Started};
+use super::lock::{self, lock};
+use super::requests::{Live, PEER_FAILED, Waiter};
+use super::{SUCCESS, envelope};
+use crate::engine::{Claim, Engine, Envelope, Outcome};
 use crate::matching::Pattern;
 
 /// Open MPI yields only when it knows of oversubscription. We do after this long in any case.
@@ -38,118 +36,6 @@ pub extern "C" fn progress() -> c_int {
         std::thread::yield_now();
     }
     0
-}
-
-#[inline(always)]
-fn mode_of(mode: SendMode) -> Mode {
-    if mode == ffi::MCA_PML_BASE_SEND_SYNCHRONOUS {
-        Mode::Synchronous
-    } else {
-        Mode::Standard
-    }
-}
-
-pub unsafe extern "C" fn send(
-    _: *mut Module,
-    comm: *mut Comm,
-    rank: c_int,
-    tag: c_int,
-    convertor: *mut Convertor,
-    mode: SendMode,
-) -> c_int {
-    // SAFETY: Open MPI vouches for all of them until we return.
-    let (peer, key, buffer) = unsafe {
-        (
-            peers::resolve(comm, rank),
-            envelope::key(&*comm, tag),
-            Buffer::to_send(convertor),
-        )
-    };
-    let Some(peer) = peer else { return PEER_FAILED };
-    let result = AtomicI32::new(UNFINISHED);
-    let request = Send {
-        buffer,
-        waiter: Waiter::Blocking(&result),
-        peer,
-    };
-    let mut plugin = lock();
-    match plugin.node.send(peer, key, mode_of(mode), request) {
-        Started::Finished(_) => SUCCESS,
-        Started::Pending(_) => wait(plugin, &result),
-    }
-}
-
-/// Collectives, one-sided calls and I/O all need Open MPI's whole progress meanwhile.
-#[inline(never)]
-fn wait(plugin: Guard, result: &AtomicI32) -> c_int {
-    plugin.leave();
-    loop {
-        match result.load(Ordering::Acquire) {
-            // SAFETY: we hold no guard.
-            UNFINISHED => unsafe {
-                ffi::opal_progress();
-            },
-            SUCCESS => return SUCCESS,
-            error => {
-                lock().leave();
-                return error;
-            }
-        }
-    }
-}
-
-pub unsafe extern "C" fn isend(
-    _: *mut Module,
-    comm: *mut Comm,
-    rank: c_int,
-    tag: c_int,
-    convertor: *mut Convertor,
-    mode: SendMode,
-    _blocking: bool,
-    request: *mut mca_mtl_request_t,
-) -> c_int {
-    // SAFETY: Open MPI vouches for all of them until the callback.
-    let (peer, key, buffer, request) = unsafe {
-        (
-            peers::resolve(comm, rank),
-            envelope::key(&*comm, tag),
-            Buffer::to_send(convertor),
-            Live::new(request),
-        )
-    };
-    let mut plugin = lock();
-    // An error returned from here would leak the request, so it is completed with one.
-    let mut outcome = Outcome::Failed;
-    if let Some(peer) = peer {
-        let waiter = if mode == ffi::MCA_PML_BASE_SEND_BUFFERED {
-            Waiter::Buffered(request)
-        } else {
-            Waiter::Request(request)
-        };
-        if let Started::Pending(handle) = plugin.node.send(
-            peer,
-            key,
-            mode_of(mode),
-            Send {
-                buffer,
-                waiter,
-                peer,
-            },
-        ) {
-            request.set_handle(handle);
-            leave(plugin);
-            return SUCCESS;
-        }
-        outcome = Outcome::Done;
-    }
-    request.set_outcome(outcome);
-    plugin.leave_with(request);
-    SUCCESS
-}
-
-#[inline(never)]
-fn leave(plugin: Guard) {
-    plugin.leave();
 }
 
 pub unsafe extern "C" fn irecv(
@@ -181,7 +67,7 @@ pub unsafe extern "C" fn irecv(
         }
         plugin.node.engine.end_receive(handle, Outcome::Failed);
     }
-    leave(plugin);
+    plugin.leave();
     SUCCESS
 }
 
@@ -285,7 +171,7 @@ pub unsafe extern "C" fn imrecv(
     };
     let mut plugin = lock();
     plugin.node.engine.receive_claimed(claim, receive);
-    leave(plugin);
+    plugin.leave();
     SUCCESS
 }
 
@@ -302,6 +188,6 @@ pub unsafe extern "C" fn cancel(
     let (engine, handle) = (&mut plugin.node.engine, request.handle());
     engine.cancel_receive(handle, |receive| receive.0 == request);
     engine.cancel_send(handle, |send| send.waiter == Waiter::Request(request));
-    leave(plugin);
+    plugin.leave();
     SUCCESS
 }

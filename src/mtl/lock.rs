@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::plugin::Plugin;
 use super::requests::Live;
+use crate::engine::Outcome;
 
 /// Spins before each yield. The holder may be waiting for this very core.
 const SPINS: u32 = 64;
@@ -149,7 +150,7 @@ impl Guard {
     }
 
     /// The way out of an entry point that a callback may have called.
-    #[inline(always)]
+    #[inline(never)]
     pub fn leave(mut self) {
         self.node.flush();
         self.attend_if_needed();
@@ -160,8 +161,9 @@ impl Guard {
 
     /// The way out for a request that ended within its own call, and had nothing else to do.
     #[inline(always)]
-    pub fn leave_with(self, request: Live) {
+    pub fn leave_with(self, request: Live, outcome: Outcome) {
         drop(self);
+        request.set_outcome(outcome);
         // SAFETY: it was never queued, and the lock is free.
         if nested(|| unsafe { request.call_back() }).is_none() {
             lock().node.engine.host.finished.push_back(request);

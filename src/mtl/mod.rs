@@ -14,6 +14,7 @@ mod peers;
 mod plugin;
 mod report;
 mod requests;
+mod sending;
 mod stall;
 mod variables;
 

@@ -201,16 +201,20 @@ impl Reader {
     fn drain(&mut self, listener: &mut impl Listener) {
         // SAFETY: the lane lies in our own segment, which outlives every reader.
         let lane = unsafe { self.lane.as_ref() };
-        let mut count = 0;
-        while let Some((flow, len)) = self.position.read(lane, |control, body| {
-            // SAFETY: the link that keeps the staging area mapped outlives its reader.
-            match unsafe { cell::decode(control, body, self.staging) } {
-                Some((header, payload)) => {
-                    (listener.record(self.peer, header, payload), payload.len())
+        let (peer, staging, mut count) = (self.peer, self.staging, 0);
+        while let Some((flow, len)) = self.position.read(
+            lane,
+            #[inline(always)]
+            |control, body| {
+                // SAFETY: the link that keeps the staging area mapped outlives its reader.
+                match unsafe { cell::decode(control, body, staging) } {
+                    Some((header, payload)) => {
+                        (listener.record(peer, header, payload), payload.len())
+                    }
+                    None => (corrupt(peer, listener), 0),
                 }
-                None => (corrupt(self.peer, listener), 0),
-            }
-        }) {
+            },
+        ) {
             count += 1;
             // The sender of a long message is waiting for the room.
             if len > 64 * INLINE {

@@ -94,7 +94,10 @@ impl LaneWriter {
         let (cell, stamp) = lane.cell(self.next);
         self.next += 1;
         // SAFETY: the reader has left this cell, and will not return until it is stamped.
-        let control = cell.body.with_mut(|body| fill(unsafe { &mut *body }));
+        let control = cell.body.with_mut(
+            #[inline(always)]
+            |body| fill(unsafe { &mut *body }),
+        );
         // Pairs with the load in `LaneReader::read`.
         cell.control.store(control | stamp, Ordering::Release);
         true
@@ -129,10 +132,10 @@ impl LaneReader {
         }
         self.next += 1;
         // SAFETY: the writer has stamped this cell, and will not return until `publish`.
-        Some(
-            cell.body
-                .with(|body| take(control & !STAMP, unsafe { &*body })),
-        )
+        Some(cell.body.with(
+            #[inline(always)]
+            |body| take(control & !STAMP, unsafe { &*body }),
+        ))
     }
 
     /// Frees all that has been read.

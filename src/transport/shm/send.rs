@@ -9,6 +9,7 @@ use super::segment::{Lane, Layout};
 use super::staging::{Mark, Pins};
 use super::{Link, LinkId, Shm};
 use crate::engine::Header;
+use crate::region;
 use crate::transport::NodeId;
 
 /// A lane unused for this many rounds of upkeep goes back to its owner.
@@ -26,6 +27,47 @@ pub struct Outlet {
 }
 
 impl Shm {
+    /// The common case alone: a lane with room, and staging that is already pinned.
+    #[inline(always)]
+    pub fn express(&mut self, id: LinkId, header: Header, bytes: &[u8]) -> Option<()> {
+        let link = self.links.get_mut(id.index())?.as_mut()?;
+        if link.has_sleeper | link.segment.layout().pulse.has_stopped() {
+            return None;
+        }
+        let (lane, writer) = link.outlet.lane.as_mut()?;
+        // SAFETY: the lane lies in the segment, which this link keeps mapped.
+        let lane = unsafe { lane.as_ref() };
+        let len = bytes.len();
+        if len <= INLINE {
+            return writer
+                .write(
+                    lane,
+                    #[inline(always)]
+                    move |body| {
+                        region::copy(&mut body.payload[..len], bytes);
+                        cell::inline(body, header, len)
+                    },
+                )
+                .then_some(());
+        }
+        let offset = self.staging.peek(&link.outlet.pins, len)?;
+        let mut space = self.segment.staging().span(offset as u32, len as u32)?;
+        writer
+            .write(
+                lane,
+                #[inline(always)]
+                move |body| {
+                    // SAFETY: no unread record lies in this part of our own staging area.
+                    unsafe { space.as_mut() }.copy_from_slice(bytes);
+                    cell::staged(body, header, offset, len)
+                },
+            )
+            .then_some(())?;
+        link.outlet.pins.last_record = Some(Mark::Lane(writer.position()));
+        self.staging.advance(len);
+        Some(())
+    }
+
     /// As `Wire::send`, but returns whether it was sent.
     #[inline(always)]
     pub fn send(

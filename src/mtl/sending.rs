@@ -1,0 +1,177 @@
+//! The entry points that send. Each tries the express path first, before it builds a request.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use super::buffer::Buffer;
+use super::ffi::{
+    self, mca_mtl_base_module_t as Module, mca_mtl_request_t, mca_pml_base_send_mode_t as SendMode,
+    ompi_communicator_t as Comm, opal_convertor_t as Convertor,
+};
+use super::lock::{Guard, lock};
+use super::requests::{Live, PEER_FAILED, Send, UNFINISHED, Waiter};
+use super::{SUCCESS, envelope, peers};
+use crate::engine::{Handoff, Mode, Outcome, PeerId, Started};
+use crate::matching::Key;
+
+/// A send that the express path did not finish.
+struct Unfinished {
+    plugin: Guard,
+    peer: PeerId,
+    key: Key,
+    buffer: Buffer,
+    mode: Mode,
+    /// Its record has left, but the transport holds it.
+    is_held: bool,
+}
+
+enum Attempt {
+    Finished(Guard),
+    Unfinished(Unfinished),
+    Unreachable,
+}
+
+pub unsafe extern "C" fn send(
+    _: *mut Module,
+    comm: *mut Comm,
+    rank: c_int,
+    tag: c_int,
+    convertor: *mut Convertor,
+    mode: SendMode,
+) -> c_int {
+    // SAFETY: Open MPI vouches for all of them until we return.
+    match unsafe { attempt(comm, rank, tag, convertor, mode) } {
+        Attempt::Finished(_) => SUCCESS,
+        Attempt::Unfinished(send) => send.wait(),
+        Attempt::Unreachable => PEER_FAILED,
+    }
+}
+
+pub unsafe extern "C" fn isend(
+    _: *mut Module,
+    comm: *mut Comm,
+    rank: c_int,
+    tag: c_int,
+    convertor: *mut Convertor,
+    mode: SendMode,
+    _blocking: bool,
+    request: *mut mca_mtl_request_t,
+) -> c_int {
+    // SAFETY: Open MPI vouches for all of them until the callback.
+    let (attempt, request) = unsafe {
+        (
+            attempt(comm, rank, tag, convertor, mode),
+            Live::new(request),
+        )
+    };
+    match attempt {
+        Attempt::Finished(plugin) => plugin.leave_with(request, Outcome::Done),
+        Attempt::Unfinished(send) => send.start(request, mode == ffi::MCA_PML_BASE_SEND_BUFFERED),
+        // An error returned from here would leak the request, so it is completed with one.
+        Attempt::Unreachable => fail(request),
+    }
+    SUCCESS
+}
+
+/// # Safety
+/// The communicator must have that rank, and the convertor stay valid until the send is over.
+#[inline(always)]
+unsafe fn attempt(
+    comm: *mut Comm,
+    rank: c_int,
+    tag: c_int,
+    convertor: *mut Convertor,
+    mode: SendMode,
+) -> Attempt {
+    // SAFETY: the caller vouches for all of them.
+    let (peer, key, buffer) = unsafe {
+        (
+            peers::resolve(comm, rank),
+            envelope::key(&*comm, tag),
+            Buffer::to_send(convertor),
+        )
+    };
+    let Some(peer) = peer else {
+        return Attempt::Unreachable;
+    };
+    let mode = if mode == ffi::MCA_PML_BASE_SEND_SYNCHRONOUS {
+        Mode::Synchronous
+    } else {
+        Mode::Standard
+    };
+    let mut plugin = lock();
+    let handoff = match buffer.bytes() {
+        Some(bytes) if mode == Mode::Standard => plugin.node.express(peer, key, bytes),
+        _ => None,
+    };
+    match handoff {
+        Some(Handoff::Gone) => Attempt::Finished(plugin),
+        _ => Attempt::Unfinished(Unfinished {
+            plugin,
+            peer,
+            key,
+            buffer,
+            mode,
+            is_held: handoff.is_some(),
+        }),
+    }
+}
+
+#[cold]
+fn fail(request: Live) {
+    lock().leave_with(request, Outcome::Failed);
+}
+
+impl Unfinished {
+    #[inline(always)]
+    fn submit(&mut self, waiter: Waiter) -> Started<Send> {
+        let request = Send {
+            buffer: self.buffer,
+            waiter,
+            peer: self.peer,
+        };
+        match self.is_held {
+            true => Started::Pending(self.plugin.node.engine.hold(self.peer, self.key, request)),
+            false => self
+                .plugin
+                .node
+                .send(self.peer, self.key, self.mode, request),
+        }
+    }
+
+    #[inline(never)]
+    fn start(mut self, request: Live, is_buffered: bool) {
+        let waiter = if is_buffered {
+            Waiter::Buffered(request)
+        } else {
+            Waiter::Request(request)
+        };
+        match self.submit(waiter) {
+            Started::Finished(_) => self.plugin.leave_with(request, Outcome::Done),
+            Started::Pending(handle) => {
+                request.set_handle(handle);
+                self.plugin.leave();
+            }
+        }
+    }
+
+    /// Collectives, one-sided calls and I/O all need Open MPI's whole progress meanwhile.
+    #[inline(never)]
+    fn wait(mut self) -> c_int {
+        let result = AtomicI32::new(UNFINISHED);
+        if let Started::Finished(_) = self.submit(Waiter::Blocking(&result)) {
+            return SUCCESS;
+        }
+        self.plugin.leave();
+        while result.load(Ordering::Acquire) == UNFINISHED {
+            // SAFETY: we hold no guard.
+            unsafe { ffi::opal_progress() };
+        }
+        let result = result.into_inner();
+        if result != SUCCESS {
+            // Another thread may have found the failure, and not yet have explained it.
+            lock().leave();
+        }
+        result
+    }
+}
