@@ -24,7 +24,10 @@ impl<H: Host> Engine<H> {
         let envelope = Envelope { key, len };
         if mode == Mode::Synchronous || len > LARGEST_STASHED || !self.budget.take(len) {
             let handle = self.keep(PeerId::SELF, envelope, Some(id), Body::Offered(0));
-            self.sends[id as usize].stage = Stage::Local(handle);
+            // A closing engine has declined it already.
+            if let Some(send) = self.sends.get_mut(id as usize) {
+                send.stage = Stage::Local(handle);
+            }
             return;
         }
         let mut bytes = self.pool.take(len);

@@ -137,7 +137,8 @@ impl<H: Host> Engine<H> {
                 *place = Place::Unexpected(handle);
             }
             if let (PeerId::SELF, Some(send)) = (peer, send) {
-                self.sends[send as usize].stage = Stage::Local(handle);
+                let send = &mut self.sends[send as usize];
+                (send.key, send.stage) = (new_key(key), Stage::Local(handle));
             }
         }
     }
