@@ -77,7 +77,7 @@ impl Budget {
         (self.free >= 2 * bytes as isize).then(|| self.grant(account, bytes))
     }
 
-    /// Answers a sender that cannot afford `needed`: with at least that, or with nothing.
+    /// Answers a sender that is short of `needed`: with at least that, or with nothing.
     pub fn answer(&mut self, account: &mut Account, needed: usize) -> usize {
         let free = self.free.max(0) as usize;
         if needed > free {
@@ -143,6 +143,14 @@ impl Allowance {
         if is_answer && bytes == 0 {
             self.plea = Plea::Refused;
         } else if is_answer || self.plea == Plea::Refused {
+            self.plea = Plea::None;
+        }
+    }
+
+    /// Call when no envelope is queued.
+    #[inline]
+    pub fn forget_refusal(&mut self) {
+        if self.plea == Plea::Refused {
             self.plea = Plea::None;
         }
     }

@@ -147,7 +147,11 @@ impl<H: Host> Engine<H> {
             Record::Done { send } => self.on_answer(from, send, Outcome::Done)?,
             Record::Decline { send } => self.on_answer(from, send, Outcome::Failed)?,
             Record::Credit { bytes, is_answer } => {
-                self.peer(from).allowance.add(bytes as usize, is_answer)
+                let peer = self.peer(from);
+                peer.allowance.add(bytes as usize, is_answer);
+                if peer.envelopes.is_empty() {
+                    peer.allowance.forget_refusal();
+                }
             }
             Record::NeedCredit { bytes } => {
                 let account = &mut self.peers[from.index()].account;

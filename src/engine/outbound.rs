@@ -111,9 +111,7 @@ impl<H: Host> Engine<H> {
         self.flush_notices(wire, to)?;
         let peer = self.peer(to);
         if peer.envelopes.is_empty() {
-            if peer.allowance.plea == Plea::Refused {
-                peer.allowance.plea = Plea::None;
-            }
+            peer.allowance.forget_refusal();
             if let Farewell::Queued(record) = peer.farewell {
                 self.send_bare(wire, to, record)?;
                 self.peer(to).farewell = Farewell::Sent;
@@ -213,7 +211,7 @@ impl<H: Host> Engine<H> {
         if is_small && !is_eager && mode == Mode::Standard && peer.allowance.plea != Plea::Refused {
             if peer.allowance.plea == Plea::None {
                 peer.allowance.plea = Plea::Unanswered;
-                let bytes = cost(len) as u64;
+                let bytes = (cost(len) - peer.allowance.bytes) as u64;
                 peer.notices.push_back((Record::NeedCredit { bytes }, None));
                 self.counters.credit_stalls += 1;
             }
