@@ -1,6 +1,6 @@
 //! Withdrawing requests. A handle may be stale, so the caller says which request it means.
 
-use super::peer::{Life, Request};
+use super::peer::Life;
 use super::receive::Body;
 use super::send::Stage;
 use super::{Engine, Envelope, Host, Outcome, PeerId, Record};
@@ -51,7 +51,7 @@ impl<H: Host> Engine<H> {
                     self.host.sent(request, Outcome::Cancelled);
                 }
             }
-            Stage::Leaving { .. } => send.is_cancelling = can_ask,
+            Stage::Leaving { .. } | Stage::Settling => send.is_cancelling = can_ask,
             Stage::AwaitingMatch { .. } => {
                 send.is_cancelling = true;
                 if can_ask {
@@ -70,6 +70,15 @@ impl<H: Host> Engine<H> {
             }
             _ => {}
         }
+    }
+
+    /// For a send that would now be finished, had it not been cancelled on its way out.
+    #[cold]
+    pub(super) fn ask_verdict(&mut self, id: u32) {
+        let send = &mut self.sends[id as usize];
+        send.stage = Stage::AwaitingVerdict;
+        let (to, number) = (send.peer, send.number);
+        self.notify(to, Record::Cancel { send: id, number });
     }
 
     pub(super) fn on_cancel(&mut self, from: PeerId, send: u32, number: u64) -> Option<()> {
@@ -112,7 +121,7 @@ impl<H: Host> Engine<H> {
             (Some(Stage::AwaitingVerdict | Stage::AwaitingMatch { .. }), true) => {
                 self.finish_send(id, Outcome::Cancelled);
             }
-            (Some(Stage::AwaitingVerdict), false) => self.finish(Request::Send(id)),
+            (Some(Stage::AwaitingVerdict), false) => self.finish_send(id, Outcome::Done),
             _ => {}
         }
     }

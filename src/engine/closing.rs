@@ -175,6 +175,10 @@ impl<H: Host> Engine<H> {
                 Stage::Direct => {}
                 // It would not have left in good order while still waiting for this.
                 Stage::Settling if *loss == Loss::Closed => self.finish_send(id, Outcome::Done),
+                // It left without reading the cancel, and may well have received the message.
+                Stage::AwaitingVerdict if *loss == Loss::Closed => {
+                    self.finish_send(id, Outcome::Done)
+                }
                 _ => self.finish_send(id, Outcome::Failed),
             }
         }

@@ -190,7 +190,7 @@ impl<H: Host> Engine<H> {
         let piece = self.peer(to).piece_for(len);
         while let Stage::Leaving { offset } = self.sends[id as usize].stage {
             if offset == len {
-                self.has_left(to, id);
+                self.finish_once_settled(to, Request::Send(id));
                 break;
             }
             let offset = self.send_part(wire, id, Record::More, (offset, piece, len))?;
@@ -261,20 +261,6 @@ impl<H: Host> Engine<H> {
         Some(())
     }
 
-    fn has_left(&mut self, to: PeerId, id: u32) {
-        let send = &mut self.sends[id as usize];
-        if send.is_cancelling {
-            send.stage = Stage::AwaitingVerdict;
-            let record = Record::Cancel {
-                send: id,
-                number: send.number,
-            };
-            self.peer(to).notices.push_back((record, None));
-        } else {
-            self.finish_once_settled(to, Request::Send(id));
-        }
-    }
-
     fn flush_piece(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
         let Stage::Streaming {
             landing,
@@ -316,6 +302,7 @@ impl<H: Host> Engine<H> {
 
     pub(super) fn finish(&mut self, request: Request) {
         match request {
+            Request::Send(id) if self.sends[id as usize].is_cancelling => self.ask_verdict(id),
             Request::Send(id) => self.finish_send(id, Outcome::Done),
             Request::Landing(id) => self.finish_landing(id, Outcome::Done),
         }

@@ -135,6 +135,7 @@ impl<H: Host> Engine<H> {
     pub fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
         self.peer(to).held.note(Handoff::Held);
         let id = self.add_send(to, key, Mode::Standard, request);
+        self.sends[id as usize].number = self.peer(to).traffic.sent_messages();
         self.finish_once_settled(to, Request::Send(id));
         Handle(id)
     }
@@ -196,6 +197,7 @@ impl<H: Host> Engine<H> {
         let send = self
             .send_to(from, id)
             .filter(|send| (1..=send.len).contains(&wanted))?;
+        send.is_cancelling = false;
         let is_offered = send.stage == Stage::AwaitingMatch { is_offer: true };
         if path == Path::Stream && (is_offered || send.stage.is_shared()) {
             send.stage = Stage::Streaming {
