@@ -1,0 +1,333 @@
+//! Transports in memory, which take every liberty that the engine's traits give them.
+
+use std::collections::VecDeque;
+use std::ptr;
+
+use fastrand::Rng;
+use tagmq::internals::Region;
+use tagmq::internals::engine::{
+    Handoff, Header, Limits, Listener, Loss, Moved, Path, PeerId, Record, TransferId, Wire,
+};
+
+use crate::ledger::{Fate, Life, SharedLedger};
+
+/// How the transports of one simulation behave. The odds are out of 100.
+#[derive(Clone, Copy, Debug)]
+pub struct Weather {
+    pub limits: Limits,
+    /// Records on their way from one rank to another.
+    pub capacity: usize,
+    pub full_odds: u32,
+    pub held_odds: u32,
+    pub bulk_odds: u32,
+}
+
+pub struct Fabric {
+    pub weather: Weather,
+    pub rng: Rng,
+    pub ledger: SharedLedger,
+    /// By sender, then by receiver.
+    channels: Vec<Vec<Channel>>,
+    transfers: Vec<Transfer>,
+    tickets: u64,
+}
+
+#[derive(Default)]
+struct Channel {
+    packets: VecDeque<Packet>,
+    /// Held records that are now on their way, unknown to the sender.
+    released: usize,
+    /// The message of each envelope so far.
+    numbered: Vec<usize>,
+    is_loss_told: bool,
+}
+
+struct Packet {
+    header: Header,
+    payload: Vec<u8>,
+    message: Option<usize>,
+    is_held: bool,
+}
+
+/// One side of a transfer that bypasses records.
+struct Transfer {
+    rank: usize,
+    other: usize,
+    id: TransferId,
+    ticket: u64,
+    region: Region,
+    role: Role,
+    is_copied: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Sending,
+    Receiving,
+    Fetching(u64),
+}
+
+/// One rank's view of the fabric.
+pub struct Port<'a>(pub &'a mut Fabric, pub usize);
+
+pub fn peer_id(rank: usize, other: usize) -> PeerId {
+    match other == rank {
+        true => PeerId::SELF,
+        false => PeerId((other + usize::from(other < rank)) as u32),
+    }
+}
+
+fn rank_of(rank: usize, peer: PeerId) -> usize {
+    assert_ne!(peer, PeerId::SELF, "a send to self reached a transport");
+    peer.index() - usize::from(peer.index() <= rank)
+}
+
+impl Fabric {
+    pub fn new(ranks: usize, weather: Weather, rng: Rng, ledger: SharedLedger) -> Self {
+        let row = |_| (0..ranks).map(|_| Channel::default()).collect();
+        Self {
+            weather,
+            rng,
+            ledger,
+            channels: (0..ranks).map(row).collect(),
+            transfers: Vec::new(),
+            tickets: 0,
+        }
+    }
+
+    /// Tells a rank some of what has happened, and leaves the rest for later.
+    pub fn poll(&mut self, rank: usize, listener: &mut impl Listener) {
+        for other in (0..self.channels.len()).filter(|&other| other != rank) {
+            if self.chance(60) {
+                self.release(rank, other);
+            }
+            let settled = self.rng.usize(..=self.channels[rank][other].released);
+            self.channels[rank][other].released -= settled;
+            listener.settled(peer_id(rank, other), settled);
+            for _ in 0..self.rng.usize(..6) {
+                self.deliver(other, rank, listener);
+            }
+        }
+        for at in (0..self.transfers.len()).rev() {
+            if self.transfers[at].rank == rank && self.chance(50) {
+                self.advance(at, listener);
+            }
+        }
+    }
+
+    /// Whether no poll by this rank can find anything.
+    pub fn is_idle(&self, rank: usize) -> bool {
+        let is_drained = |other: usize| {
+            let (from, to) = (&self.channels[other][rank], &self.channels[rank][other]);
+            let is_told = from.is_loss_told || self.loss_of(other).is_none();
+            from.packets.is_empty() && to.released == 0 && is_told
+        };
+        (0..self.channels.len()).all(is_drained)
+            && self.transfers.iter().all(|side| side.rank != rank)
+    }
+
+    /// Closing a network drains it, whereas death loses what it held.
+    pub fn depart(&mut self, rank: usize, life: Life) {
+        self.ledger.borrow_mut().ranks[rank].life = life;
+        for other in 0..self.channels.len() {
+            let packets = &mut self.channels[rank][other].packets;
+            match packets.iter().position(|packet| packet.is_held) {
+                Some(at) if life == Life::Dead => packets.truncate(at),
+                _ => self.release(rank, other),
+            }
+        }
+    }
+
+    fn release(&mut self, from: usize, to: usize) {
+        let channel = &mut self.channels[from][to];
+        for packet in channel.packets.iter_mut().filter(|packet| packet.is_held) {
+            packet.is_held = false;
+            channel.released += 1;
+            if let Some(id) = packet.message {
+                self.ledger.borrow_mut().messages[id].fate = Fate::Travelling;
+            }
+        }
+    }
+
+    fn deliver(&mut self, from: usize, to: usize, listener: &mut impl Listener) {
+        let (loss, peer) = (self.loss_of(from), peer_id(to, from));
+        let channel = &mut self.channels[from][to];
+        let Some(packet) = channel.packets.front() else {
+            if let Some(loss) = loss.filter(|_| !channel.is_loss_told) {
+                channel.is_loss_told = true;
+                listener.lost(peer, loss);
+            }
+            return;
+        };
+        if packet.is_held {
+            return;
+        }
+        if let Some(id) = packet.message {
+            self.ledger.borrow_mut().arrive(id);
+        }
+        if let Some(Record::Cancel { number, .. }) = Record::decode(packet.header, &packet.payload)
+        {
+            let id = channel.numbered[number as usize - 1];
+            self.ledger.borrow_mut().take(id, Fate::Withdrawn);
+        }
+        listener.record(peer, packet.header, &packet.payload);
+        channel.packets.pop_front();
+    }
+
+    fn advance(&mut self, at: usize, listener: &mut impl Listener) {
+        let side = &self.transfers[at];
+        let (role, region, ticket) = (side.role, side.region, side.ticket);
+        let moved = match role {
+            _ if side.is_copied => Moved::Whole,
+            _ if self.loss_of(side.other).is_some() => Moved::Failed,
+            Role::Receiving => return,
+            Role::Fetching(from) => {
+                let is_refused = self.chance(30);
+                let len = region.size() >> u32::from(is_refused);
+                copy(from, region.address(), len);
+                if is_refused {
+                    Moved::Refused
+                } else {
+                    Moved::Whole
+                }
+            }
+            Role::Sending => {
+                let into = self.receiving_side(ticket).expect("the ticket is live");
+                assert_eq!(into.region.size(), region.size());
+                copy(region.address(), into.region.address(), region.size());
+                into.is_copied = true;
+                self.transfers[at].is_copied = true;
+                return;
+            }
+        };
+        let id = self.transfers.remove(at).id;
+        match role {
+            Role::Sending => listener.bulk_sent(id, moved),
+            _ => listener.bulk_received(id, moved),
+        }
+    }
+
+    fn receiving_side(&mut self, ticket: u64) -> Option<&mut Transfer> {
+        let mut sides = self.transfers.iter_mut();
+        sides.find(|side| side.ticket == ticket && side.role != Role::Sending)
+    }
+
+    fn loss_of(&self, rank: usize) -> Option<Loss> {
+        match self.ledger.borrow().ranks[rank].life {
+            Life::Open | Life::Closing => None,
+            Life::Closed => Some(Loss::Closed),
+            Life::Dead => Some(Loss::Failed("it died".into())),
+        }
+    }
+
+    fn chance(&mut self, odds: u32) -> bool {
+        self.rng.u32(..100) < odds
+    }
+}
+
+impl Port<'_> {
+    fn lend(&mut self, peer: PeerId, id: TransferId, region: Region, ticket: u64, role: Role) {
+        self.0.transfers.push(Transfer {
+            rank: self.1,
+            other: rank_of(self.1, peer),
+            id,
+            ticket,
+            region,
+            role,
+            is_copied: false,
+        });
+    }
+}
+
+impl Wire for Port<'_> {
+    fn send(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<Handoff> {
+        let (fabric, from, to) = (&mut *self.0, self.1, rank_of(self.1, peer));
+        let weather = fabric.weather;
+        assert!(len <= weather.limits.piece && header.kind < 32);
+        let (is_full, is_held) = (
+            fabric.chance(weather.full_odds),
+            fabric.chance(weather.held_odds),
+        );
+        let channel = &mut fabric.channels[from][to];
+        if is_full || channel.packets.len() >= weather.capacity {
+            return None;
+        }
+        let mut payload = vec![0; len];
+        let len = fill(&mut payload);
+        payload.truncate(len);
+        let is_held = is_held || channel.packets.back().is_some_and(|last| last.is_held);
+        let message = match Record::decode(header, &payload).expect("a record is well formed") {
+            Record::Whole { key }
+            | Record::Synchronous { key, .. }
+            | Record::First { key, .. }
+            | Record::Offer { key, .. } => {
+                let mut ledger = fabric.ledger.borrow_mut();
+                let id = ledger.next_to_leave(from, to);
+                let message = &mut ledger.messages[id];
+                assert_eq!(key, message.envelope.key, "an envelope overtook another");
+                message.fate = if is_held {
+                    Fate::Held
+                } else {
+                    Fate::Travelling
+                };
+                Some(id)
+            }
+            _ => None,
+        };
+        channel.numbered.extend(message);
+        channel.packets.push_back(Packet {
+            header,
+            payload,
+            message,
+            is_held,
+        });
+        Some(if is_held {
+            Handoff::Held
+        } else {
+            Handoff::Gone
+        })
+    }
+
+    fn receive_bulk(&mut self, peer: PeerId, id: TransferId, into: Region, from: u64) -> Path {
+        if !self.0.chance(self.0.weather.bulk_odds) {
+            return Path::Stream;
+        }
+        self.0.tickets += 1;
+        let ticket = self.0.tickets;
+        let (role, path) = match self.0.chance(50) {
+            true => (Role::Receiving, Path::Direct(ticket)),
+            false => (Role::Fetching(from), Path::Shared(ticket)),
+        };
+        self.lend(peer, id, into, ticket, role);
+        path
+    }
+
+    fn streamed(&mut self, _: PeerId) {}
+
+    fn send_bulk(&mut self, peer: PeerId, id: TransferId, from: Region, ticket: u64) {
+        self.lend(peer, id, from, ticket, Role::Sending);
+    }
+
+    fn help_bulk(&mut self, _: PeerId, from: Region, ticket: u64, into: u64) {
+        if let Some(side) = self.0.receiving_side(ticket) {
+            assert_eq!(
+                (side.region.address(), side.region.size()),
+                (into, from.size())
+            );
+            copy(from.address(), into, from.size());
+            side.is_copied = true;
+        }
+    }
+}
+
+fn copy(from: u64, into: u64, len: usize) {
+    let from = ptr::with_exposed_provenance::<u8>(from as usize);
+    // SAFETY: both are regions of at least this size, which live until the simulation ends.
+    unsafe { ptr::copy(from, ptr::with_exposed_provenance_mut(into as usize), len) };
+}
