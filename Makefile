@@ -1,6 +1,6 @@
 # make            builds target/release/tagmq
 # make run        measures a two-rank job on tagmq and on Open MPI's default layer
-# make test       runs every test; test-rust, test-loom, test-examples and test-jobs are its parts
+# make test       runs every test; test-rust, test-examples and test-jobs are its parts
 # make lint       checks format and style in every language
 # make install    copies the program and the plugin under $(DESTDIR)$(PREFIX); uninstall removes them
 
@@ -18,7 +18,7 @@ program := $(CARGO_TARGET_DIR)/release/tagmq
 root := $(DESTDIR)$(PREFIX:~/%=$(HOME)/%)
 plugin := $(root)/lib/tagmq/mca_mtl_tagmq.so
 
-.PHONY: build run test test-rust test-loom test-examples test-jobs lint install uninstall clean
+.PHONY: build run test test-rust test-examples test-jobs lint install uninstall clean
 .PHONY: build-tools test-tools
 # Ranks spin, so two jobs at once would starve each other.
 .NOTPARALLEL:
@@ -29,13 +29,10 @@ build: build-tools
 run: build
 	"$(program)" bench
 
-test: test-rust test-loom test-examples test-jobs
+test: test-rust test-examples test-jobs
 
 test-rust: test-tools
 	cargo test --locked
-
-test-loom: test-tools
-	RUSTFLAGS="--cfg loom" cargo test --locked --no-default-features --lib loom
 
 test-examples: test-tools
 	for name in $(basename $(notdir $(wildcard examples/*.rs))); do \

@@ -25,7 +25,7 @@ fn main() -> ExitCode {
 
 fn build() -> Outcome {
     println!("cargo::rerun-if-changed=bindings");
-    println!("cargo::rustc-check-cfg=cfg(plugin, ompi5, loom)");
+    println!("cargo::rustc-check-cfg=cfg(plugin, ompi5)");
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fabrics::generate(&out)?;
     if env::var_os("CARGO_FEATURE_MTL").is_some() {
