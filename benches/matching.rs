@@ -12,7 +12,7 @@ const DEEPEST_LIST: usize = 1000;
 
 #[derive(Clone, Copy)]
 enum Order {
-    InOrder,
+    Forward,
     Reversed,
     Random,
     /// Random, with `MPI_ANY_SOURCE` and `MPI_ANY_TAG` on a third of the receives each.
@@ -39,7 +39,7 @@ impl Workload {
         let queued: Vec<_> = (0..depth).map(pattern).collect();
         let mut wanted = queued.clone();
         match order {
-            Order::InOrder => {}
+            Order::Forward => {}
             Order::Reversed => wanted.reverse(),
             Order::Random | Order::Wildcard => fastrand::Rng::with_seed(1).shuffle(&mut wanted),
         }
@@ -133,7 +133,7 @@ fn main() {
         .measurement_time(Duration::from_secs(1))
         .configure_from_args();
     for (name, order) in [
-        ("in_order", Order::InOrder),
+        ("in_order", Order::Forward),
         ("reversed", Order::Reversed),
         ("random", Order::Random),
         ("wildcard", Order::Wildcard),

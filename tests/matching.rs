@@ -145,7 +145,8 @@ fn instructions(depth: u64) -> f64 {
 
 /// Keys that differ in each field, taken in the worst orders, under MPI's masks, among misses.
 fn fill_and_empty(depth: u64) {
-    let shapes: [(fn(u64) -> Key, Key); 6] = [
+    type KeyOf = fn(u64) -> Key;
+    let shapes: [(KeyOf, Key); 6] = [
         (|n| Key::new(0, 0, n), Key::EXACT),
         (|n| Key::new(0, 0, n << 16), Key::EXACT),
         (|n| Key::new(0, 0, n % 3), Key::EXACT),

@@ -43,7 +43,7 @@ pub enum AddressError {
 
 impl Card {
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = Writer([&MARK[..], &PROTOCOL.to_le_bytes()].concat());
+        let mut out = Writer(Vec::new());
         out.number(self.node.0);
         out.0.extend(self.job_key);
         out.bytes(self.place.host.as_bytes());
@@ -63,6 +63,12 @@ impl Card {
             out.0.push(network.grade as u8);
             out.bytes(&network.address);
         }
+        Self::seal(&out.0)
+    }
+
+    /// Puts the mark and the version before the fields, and the checksum after.
+    pub fn seal(fields: &[u8]) -> Vec<u8> {
+        let mut out = Writer([&MARK[..], &PROTOCOL.to_le_bytes(), fields].concat());
         out.number(checksum(&out.0));
         out.0
     }
@@ -173,5 +179,80 @@ impl Reader<'_> {
 
     fn text(&mut self) -> Option<String> {
         String::from_utf8(self.bytes()?.into()).ok()
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// Its fields have few values, so that two cards often agree in some.
+    pub fn any_card(rng: &mut Rng) -> Card {
+        let mut fabrics = ["psm2", "ofi/net", "ofi/verbs", "ucx"];
+        rng.shuffle(&mut fabrics);
+        Card {
+            node: NodeId(rng.u64(1..)),
+            job_key: rng.u128(..).to_le_bytes(),
+            place: Place {
+                host: ["a", "nœud"][rng.usize(..2)].into(),
+                boot: ["", "x", "y"][rng.usize(..3)].into(),
+                pid_namespace: rng.u64(..2),
+                net_namespace: rng.u64(..2),
+            },
+            credit: rng.u64(..),
+            shm: (rng.u8(..4) > 0).then(|| ShmAddress {
+                process: rng.u32(..),
+                descriptor: rng.u32(..),
+                mapped_at: rng.u64(..),
+                has_sleeper: rng.bool(),
+            }),
+            networks: Vec::from_iter(fabrics[..rng.usize(..=4)].iter().map(|&fabric| {
+                NetworkAddress {
+                    fabric: fabric.into(),
+                    grade: GRADES[rng.usize(..4)],
+                    address: vec![rng.u8(..); rng.usize(..20)],
+                }
+            })),
+        }
+    }
+
+    fn cards() -> impl Iterator<Item = Card> {
+        (0..30).map(|seed| any_card(&mut Rng::with_seed(seed)))
+    }
+
+    #[test]
+    fn a_card_decodes_to_what_was_encoded() {
+        cards().for_each(|card| assert_eq!(Card::decode(&card.encode()), Ok(card)));
+    }
+
+    #[test]
+    fn a_cut_or_a_changed_byte_is_refused() {
+        for bytes in cards().map(|card| card.encode()) {
+            for at in 0..bytes.len() {
+                let mut changed = bytes.clone();
+                changed[at] ^= 1 << (at % 8);
+                assert!(Card::decode(&changed).is_err());
+                assert_eq!(Card::decode(&bytes[..at]), Err(AddressError::Malformed));
+            }
+        }
+    }
+
+    #[test]
+    fn a_length_is_checked_even_under_a_good_checksum() {
+        for bytes in cards().map(|card| card.encode()) {
+            let resealed = Card::seal(&bytes[MARK.len() + 2..bytes.len() - 9]);
+            assert_eq!(Card::decode(&resealed), Err(AddressError::Malformed));
+        }
+    }
+
+    #[test]
+    fn another_version_is_named_whatever_follows() {
+        let bytes = [&MARK[..], &(PROTOCOL + 1).to_le_bytes(), b"?"].concat();
+        assert_eq!(
+            Card::decode(&bytes),
+            Err(AddressError::Version(PROTOCOL + 1))
+        );
     }
 }

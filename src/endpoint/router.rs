@@ -172,3 +172,62 @@ impl Wire for Router {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::address::tests::any_card;
+    use super::*;
+
+    /// Each pair of cards, and the name of what each would choose to reach the other.
+    fn choices() -> impl Iterator<Item = ([Card; 2], [Option<String>; 2])> {
+        let name = |ours: &Card, theirs: &Card| match choose(ours, theirs)? {
+            Choice::Shm => Some("shm".into()),
+            Choice::Network(index, at) => {
+                assert_eq!(ours.networks[index].fabric, theirs.networks[at].fabric);
+                Some(ours.networks[index].fabric.clone())
+            }
+        };
+        let mut rng = fastrand::Rng::with_seed(1);
+        (0..5000).map(move |_| {
+            let [one, other] = [(); 2].map(|()| any_card(&mut rng));
+            let names = [name(&one, &other), name(&other, &one)];
+            ([one, other], names)
+        })
+    }
+
+    #[test]
+    fn both_ends_choose_alike() {
+        choices().for_each(|(cards, [one, other])| assert_eq!(one, other, "{cards:?}"));
+    }
+
+    #[test]
+    fn neighbours_share_memory_and_others_take_the_best_common_network() {
+        for ([one, other], [name, _]) in choices() {
+            let grade = |fabric: &str| {
+                let of = |card: &Card| {
+                    Some(
+                        card.networks
+                            .iter()
+                            .find(|network| network.fabric == fabric)?
+                            .grade,
+                    )
+                };
+                of(&one).min(of(&other))
+            };
+            let best = one
+                .networks
+                .iter()
+                .filter_map(|network| grade(&network.fabric))
+                .max();
+            let (here, there) = (&one.place, &other.place);
+            if here == there && one.shm.and(other.shm).is_some() {
+                assert_eq!(name.as_deref(), Some("shm"));
+            } else if name.as_deref() == Some("shm") {
+                assert!(here.boot == there.boot || here.boot.is_empty() || there.boot.is_empty());
+                assert!(here.host == there.host || best.is_none());
+            } else {
+                assert_eq!(name.and_then(|name| grade(&name)), best);
+            }
+        }
+    }
+}

@@ -155,3 +155,68 @@ impl Allowance {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credit_is_neither_made_nor_lost() {
+        for seed in 0..50 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (limit, senders) = (rng.usize(..1 << 20), rng.usize(1..80));
+            let mut budget = Budget::new(limit, senders);
+            let mut accounts: Vec<_> = (0..senders).map(|_| budget.open_account()).collect();
+            let mut held = Vec::new();
+            for _ in 0..1000 {
+                let (account, len) = (&mut accounts[rng.usize(..senders)], rng.usize(..20_000));
+                match rng.u8(..20) {
+                    0 => budget.close_account(account),
+                    1 => held.extend(budget.take(len).then_some(len)),
+                    2..7 => held.pop().into_iter().for_each(|len| budget.release(len)),
+                    _ if account.spend(len).is_some() => held.push(len),
+                    _ if account.is_low() && rng.bool() => _ = budget.top_up(account),
+                    _ => {
+                        let needed = cost(len) - account.unspent;
+                        let has_room = budget.free >= needed as isize;
+                        let granted = budget.answer(account, needed);
+                        assert!(if has_room {
+                            granted >= needed
+                        } else {
+                            granted == 0
+                        });
+                    }
+                }
+                let unspent = accounts.iter().map(|account| account.unspent);
+                let used: usize = unspent.chain(held.iter().copied().map(cost)).sum();
+                assert_eq!(limit.checked_sub(used), Some(budget.free as usize));
+            }
+        }
+    }
+
+    #[test]
+    fn a_sender_that_is_kept_up_with_never_has_to_ask() {
+        let mut budget = Budget::new(1 << 20, 2);
+        let mut account = budget.open_account();
+        for _ in 0..10_000 {
+            account.spend(1000).unwrap();
+            if account.is_low() {
+                budget.top_up(&mut account);
+            }
+            budget.release(1000);
+        }
+    }
+
+    #[test]
+    fn only_an_answer_ends_a_plea() {
+        let mut allowance = Allowance::new(0);
+        allowance.plea = Plea::Unanswered;
+        allowance.add(10, false);
+        allowance.forget_refusal();
+        assert!(allowance.plea == Plea::Unanswered);
+        allowance.add(0, true);
+        assert!(allowance.plea == Plea::Refused);
+        allowance.add(usize::MAX, false);
+        assert!(allowance.plea == Plea::None);
+    }
+}

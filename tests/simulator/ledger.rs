@@ -158,7 +158,7 @@ impl Ledger {
             Outcome::Done if message.is_cancel_asked && is_calm => is_taken,
             Outcome::Done if message.fate == Fate::Held => !is_calm,
             Outcome::Done if message.fate == Fate::Withdrawn => has_death,
-Outcome::Done => message.fate != Fate::Queued,
+            Outcome::Done => message.fate != Fate::Queued,
             Outcome::Cancelled if !message.is_cancel_asked => false,
             Outcome::Cancelled if is_calm => matches!(message.fate, Fate::Queued | Fate::Withdrawn),
             Outcome::Cancelled => message.fate != Fate::Matched || has_death,

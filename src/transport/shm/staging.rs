@@ -137,3 +137,86 @@ impl Pins {
         self.newest.is_none()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A ring, and the spans of its unread records.
+    #[derive(Default)]
+    struct Destination {
+        pins: Pins,
+        unread: VecDeque<(usize, usize)>,
+        consumed: u64,
+    }
+
+    impl Destination {
+        fn read(&mut self, count: usize) {
+            self.consumed += self.unread.drain(..count).count() as u64;
+        }
+
+        fn write(&mut self, staging: &mut Staging, offset: usize, len: usize) {
+            self.unread.push_back((offset, offset + len));
+            self.pins.last_record = Some(Mark::Lane(self.consumed + self.unread.len() as u64));
+            staging.advance(len);
+        }
+    }
+
+    fn find_room(
+        staging: &mut Staging,
+        all: &mut [Destination],
+        to: usize,
+        len: usize,
+    ) -> Option<usize> {
+        if staging.peek(&all[to].pins, len).is_none()
+            && !staging.make_room(&mut all[to].pins, len, false)
+        {
+            for Destination { pins, consumed, .. } in all.iter_mut() {
+                staging.reclaim(pins, |(Mark::Lane(position) | Mark::Inbox(position))| {
+                    position <= *consumed
+                });
+            }
+            staging.make_room(&mut all[to].pins, len, true);
+        }
+        staging.peek(&all[to].pins, len)
+    }
+
+    #[test]
+    fn unread_payload_is_never_overwritten_and_a_reader_is_never_starved() {
+        for seed in 0..20 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let ranks = [2, 5, 130][rng.usize(..3)];
+            let (mut staging, stalled) = (Staging::new(ranks), rng.usize(..ranks));
+            let mut all: Vec<_> = (0..ranks).map(|_| Destination::default()).collect();
+            for _ in 0..2000 {
+                let (to, len) = (rng.usize(..ranks), rng.usize(1..BLOCK / 2));
+                if to >= stalled && rng.u8(..4) == 0 {
+                    let count = rng.usize(..=all[to].unread.len());
+                    all[to].read(count);
+                }
+                let Some(offset) = find_room(&mut staging, &mut all, to, len) else {
+                    assert!(!all[to].unread.is_empty(), "seed {seed}");
+                    continue;
+                };
+                let mut unread = all.iter().flat_map(|destination| &destination.unread);
+                let is_clear = unread.all(|&(start, end)| end <= offset || offset + len <= start);
+                assert!(is_clear && offset + len <= staging.size(), "seed {seed}");
+                // Otherwise the ring was full.
+                if rng.u8(..8) > 0 {
+                    all[to].write(&mut staging, offset, len);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_reader_that_keeps_up_leaves_the_reserve_untouched() {
+        let (mut staging, mut all) = (Staging::new(2), [Destination::default()]);
+        for _ in 0..2 * staging.size() / 10_000 {
+            let offset = find_room(&mut staging, &mut all, 0, 10_000).unwrap();
+            assert!(offset < staging.rotation * BLOCK);
+            all[0].write(&mut staging, offset, 10_000);
+            all[0].read(1);
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Nodes in one process, joined by the real shared-memory transport and polled in turn.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use fastrand::Rng;
+use rstest::rstest;
+use tagmq::Settings;
+use tagmq::internals::Region;
+use tagmq::internals::endpoint::{Job, Node};
+use tagmq::internals::engine::{Envelope, Host, Mode, Outcome, PeerId, Sink, Source, Started};
+use tagmq::internals::matching::{Key, Pattern};
+
+#[rstest]
+fn steady_traffic_allocates_nothing(
+    #[values(8, 1000, 40 << 10, 1 << 20)] len: usize,
+    #[values("off", "on")] single_copy: &str,
+) {
+    let mut ranks = Ranks::open(2, single_copy);
+    let bytes = noise(len);
+    let mut burst = || {
+        for mode in [Mode::Standard, Mode::Synchronous] {
+            for is_posted in [true, false] {
+                if is_posted {
+                    (0..4).for_each(|_| ranks.receive(1, 0, bytes));
+                }
+                (0..4).for_each(|_| ranks.send(0, 1, mode, bytes));
+                if !is_posted {
+                    ranks.poll_until(|nodes| nodes[1].engine.counters().unexpected_depth == 4);
+                    (0..4).for_each(|_| ranks.receive(1, 0, bytes));
+                }
+                ranks.finish(0..2);
+            }
+        }
+    };
+    // Enough for credit to be topped up, and for the staging area to be reused.
+    let bursts = (16 << 20) / (16 * (len + 128)) + 2;
+    (0..bursts).for_each(|_| burst());
+    let before = ALLOCATIONS.get();
+    (0..bursts).for_each(|_| burst());
+    assert!(before > 0, "allocations are not being counted");
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+#[test]
+fn more_senders_than_lanes_keep_their_order() {
+    const RANKS: usize = 20;
+    let (mut ranks, mut rng) = (Ranks::open(RANKS, "auto"), Rng::with_seed(1));
+    let (bytes, mut sent) = (noise(400 << 10), Vec::new());
+    for _ in 0..20_000 {
+        let (from, to) = (rng.usize(..RANKS), rng.usize(..3));
+        let longest = bytes.len() >> [0, 4, 7, 7, 13, 13, 13, 13][rng.usize(..8)];
+        let len = rng.usize(..=longest).min(rng.usize(..=longest));
+        let message = &bytes[rng.usize(..=bytes.len() - len)..][..len];
+        ranks.send(from, to, Mode::Standard, message);
+        sent.push((to, from, message));
+        if rng.u8(..100) == 0 {
+            sent.drain(..)
+                .for_each(|(to, from, message)| ranks.receive(to, from, message));
+        }
+        ranks.nodes[rng.usize(..RANKS)].progress();
+    }
+    for (to, from, message) in sent {
+        ranks.receive(to, from, message);
+    }
+    ranks.finish(0..RANKS);
+}
+
+#[test]
+fn peers_that_never_poll_do_not_hold_up_the_rest() {
+    let (mut ranks, bytes) = (Ranks::open(8, "off"), noise(200 << 10));
+    for to in 2..8 {
+        (0..20).for_each(|_| ranks.send(0, to, Mode::Standard, bytes));
+    }
+    let mut stalled = ranks.nodes.split_off(2);
+    for _ in 0..40 {
+        ranks.send(0, 1, Mode::Standard, bytes);
+        ranks.receive(1, 0, bytes);
+    }
+    ranks.finish(1..2);
+    ranks.nodes.append(&mut stalled);
+    for to in 2..8 {
+        (0..20).for_each(|_| ranks.receive(to, 0, bytes));
+    }
+    ranks.finish(0..8);
+}
+
+#[test]
+fn what_a_peer_sent_outlives_it() {
+    let (mut ranks, bytes) = (Ranks::open(2, "auto"), noise(20_000));
+    let messages = (0..50).map(|n| &bytes[n..][..n * n * 7]);
+    for message in messages.clone() {
+        ranks.send(1, 0, Mode::Standard, message);
+    }
+    assert_eq!(ranks.nodes.pop().unwrap().engine.host.unfinished, 0);
+    ranks.poll_until(|nodes| nodes[0].engine.has_losses());
+    messages.for_each(|message| ranks.receive(0, 1, message));
+    ranks.finish(0..1);
+}
+
+fn noise(len: usize) -> &'static [u8] {
+    let bytes = vec![0; len].leak();
+    Rng::with_seed(2).fill(bytes);
+    bytes
+}
+
+struct Ranks {
+    nodes: Vec<Node<Checker>>,
+    /// Each rank's number for each other.
+    peers: Vec<Vec<PeerId>>,
+}
+
+impl Ranks {
+    fn open(count: usize, single_copy: &str) -> Self {
+        let mut settings = Settings::default();
+        settings.set("single_copy", single_copy).unwrap();
+        let open = |rank| {
+            let job = Job {
+                key: [1; 16],
+                ranks: count as u32,
+                local_rank: rank,
+                local_ranks: count as u32,
+                spans_hosts: false,
+            };
+            Node::open(Checker::default(), &settings, job).unwrap()
+        };
+        let mut nodes: Vec<_> = (0..count as u32).map(open).collect();
+        let cards: Vec<_> = nodes.iter().map(|node| node.card().clone()).collect();
+        let connect = |node: &mut Node<_>| node.connect(&cards, |_| true).unwrap();
+        let peers = nodes.iter_mut().map(connect).collect();
+        Self { nodes, peers }
+    }
+
+    fn send(&mut self, from: usize, to: usize, mode: Mode, bytes: &'static [u8]) {
+        let (node, key) = (&mut self.nodes[from], Key::new(0, from as u32, 0));
+        node.engine.host.unfinished += 1;
+        if let Started::Finished(_) = node.send(self.peers[from][to], key, mode, Message(bytes)) {
+            node.engine.host.unfinished -= 1;
+        }
+    }
+
+    fn receive(&mut self, rank: usize, from: usize, expected: &'static [u8]) {
+        let engine = &mut self.nodes[rank].engine;
+        let (key, mask) = (Key::new(0, from as u32, 0), Key::EXACT);
+        let mut bytes = engine.host.spare.pop().unwrap_or_default();
+        if bytes.len() < expected.len() {
+            bytes = vec![0; expected.len()];
+        }
+        engine.host.unfinished += 1;
+        engine.receive(Pattern { key, mask }, Room { bytes, expected });
+    }
+
+    fn finish(&mut self, ranks: std::ops::Range<usize>) {
+        let is_idle = |node: &Node<Checker>| node.engine.host.unfinished == 0;
+        self.poll_until(|nodes| nodes[ranks.clone()].iter().all(is_idle));
+    }
+
+    fn poll_until(&mut self, is_over: impl Fn(&[Node<Checker>]) -> bool) {
+        let mut empty_rounds = 0;
+        while !is_over(&self.nodes) {
+            if self.nodes.iter_mut().map(Node::progress).max() == Some(false) {
+                empty_rounds += 1;
+                // A departure is noticed by the clock.
+                std::thread::sleep(std::time::Duration::from_micros(empty_rounds / 100 * 100));
+                assert!(empty_rounds < 3000, "nothing moves");
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Checker {
+    unfinished: usize,
+    spare: Vec<Vec<u8>>,
+}
+
+impl Host for Checker {
+    type Send = Message;
+    type Receive = Room;
+
+    fn sent(&mut self, _: Message, outcome: Outcome) {
+        assert_eq!(outcome, Outcome::Done);
+        self.unfinished -= 1;
+    }
+
+    fn received(&mut self, mut room: Room, envelope: Envelope, outcome: Outcome) {
+        assert_eq!(outcome, Outcome::Done);
+        assert!(room.bytes[..envelope.len] == *room.expected, "wrong bytes");
+        // SAFETY: the slice has just been found to be this long. `fill` is slow unoptimised.
+        unsafe { room.bytes.as_mut_ptr().write_bytes(0, envelope.len) };
+        self.spare.push(room.bytes);
+        self.unfinished -= 1;
+    }
+}
+
+struct Message(&'static [u8]);
+
+impl Source for Message {
+    fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    fn read(&mut self, offset: usize, into: &mut [u8]) -> usize {
+        into.copy_from_slice(&self.0[offset..][..into.len()]);
+        into.len()
+    }
+
+    fn bytes(&self) -> Option<&[u8]> {
+        Some(self.0)
+    }
+
+    fn region(&self) -> Option<Region> {
+        // SAFETY: the bytes are never freed or changed.
+        Some(unsafe { Region::new(self.0.as_ptr(), self.0.len()) })
+    }
+}
+
+struct Room {
+    bytes: Vec<u8>,
+    expected: &'static [u8],
+}
+
+impl Sink for Room {
+    fn capacity(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn region(&mut self) -> Option<Region> {
+        // SAFETY: the engine owns the vector until the receive is over.
+        Some(unsafe { Region::new(self.bytes.as_mut_ptr(), self.bytes.len()) })
+    }
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it passes everything on. Growing and zeroing go through `alloc` by default.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
