@@ -133,8 +133,12 @@ impl Ranks {
 
     fn send(&mut self, from: usize, to: usize, mode: Mode, bytes: &'static [u8]) {
         let (node, key) = (&mut self.nodes[from], Key::new(0, from as u32, 0));
+        let peer = self.peers[from][to];
+        if mode == Mode::Standard && node.express(peer, key, bytes).is_some() {
+            return;
+        }
         node.engine.host.unfinished += 1;
-        if let Started::Finished(_) = node.send(self.peers[from][to], key, mode, Message(bytes)) {
+        if let Started::Finished(_) = node.send(peer, key, mode, Message(bytes)) {
             node.engine.host.unfinished -= 1;
         }
     }

@@ -94,8 +94,10 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn on_close(&mut self, from: PeerId) {
-        let peer = self.peer(from);
+        let peer = &mut self.peers[from.index()];
         peer.life = Life::Closing;
+        // Its last envelope is behind us, and not every network will tell when it has gone.
+        self.budget.close_account(&mut peer.account);
         // With no credit, new sends leave the fast path and are refused. Queued ones ask for more.
         peer.allowance.bytes = 0;
         if peer.farewell == Farewell::None {

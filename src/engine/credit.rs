@@ -32,7 +32,7 @@ pub struct Account {
 impl Budget {
     pub fn new(limit: usize, expected_peers: usize) -> Self {
         // Half stays free for whoever turns out to be busy. The floor leaves room for latecomers.
-        let share = limit / 2 / expected_peers.max(32);
+        let share = limit / 2 / expected_peers.max(128);
         Self {
             limit,
             free: limit as isize,
@@ -205,6 +205,14 @@ mod tests {
             }
             budget.release(1000);
         }
+    }
+
+    #[test]
+    fn idle_peers_that_join_later_leave_room_for_a_busy_one() {
+        let mut budget = Budget::new(256 << 20, 1);
+        let mut accounts: Vec<_> = (0..200).map(|_| budget.open_account()).collect();
+        assert!(budget.answer(&mut accounts[0], 1 << 20) > 0);
+        assert!(budget.take(1 << 20));
     }
 
     #[test]

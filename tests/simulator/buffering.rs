@@ -37,9 +37,7 @@ fn blocking_sends_finish_unreceived_up_to_the_limit_whatever_came_before() {
     for_each_seed(400, |mut rng| {
         let limit = rng.usize(2000..20_000);
         let mut world = World::new(rng.fork(), 2, limit);
-        let limits = world.fabric.weather.limits;
-        let longest = limits.eager.max(limits.whole);
-        let key = Key::new(0, 1, 0);
+        let (key, longest) = (Key::new(0, 1, 0), longest_eager(&world));
         for _ in 0..rng.usize(..3) * 30 {
             let id = world.send(0, key, rng.usize(..=longest), Mode::Standard);
             if rng.u8(..4) == 0 {
@@ -51,18 +49,23 @@ fn blocking_sends_finish_unreceived_up_to_the_limit_whatever_came_before() {
             }
         }
         world.drain(longest);
-        let mut room = limit;
-        loop {
-            let len = rng.usize(..=longest);
-            let Some(left) = room.checked_sub(len + ENTRY) else {
-                break;
-            };
-            let id = world.send(0, key, len, Mode::Standard);
-            world.settle();
-            let outcome = world.message(id).outcome;
-            assert_eq!(outcome, Some(Outcome::Done), "{len} bytes, {room} free");
-            room = left;
+        assert_buffers(&mut world, 1, limit);
+    });
+}
+
+#[test]
+fn a_sender_gives_back_its_credit_with_its_farewell() {
+    for_each_seed(100, |rng| {
+        let mut world = World::new(rng, 3, 20_000);
+        for _ in 0..20 {
+            world.send(0, Key::new(0, 1, 0), 64, Mode::Standard);
         }
+        world.drain(64);
+        // This keeps it from leaving, which not every network would report.
+        world.send(2, Key::new(0, 1, 0), 0, Mode::Synchronous);
+        world.begin_close(1);
+        world.settle();
+        assert_buffers(&mut world, 2, 20_000);
     });
 }
 
@@ -76,4 +79,25 @@ fn long_scattered_messages_to_self_are_whole() {
         world.drain(rng.usize(30_000..400_000));
         world.assert_all_ended();
     });
+}
+
+/// Sends to rank 0, which polls but does not receive, until `room` is used up.
+fn assert_buffers(world: &mut World, from: u32, mut room: usize) {
+    let (key, longest) = (Key::new(0, from, 0), longest_eager(world));
+    loop {
+        let len = world.rng.usize(..=longest);
+        let Some(left) = room.checked_sub(len + ENTRY) else {
+            break;
+        };
+        let id = world.send(0, key, len, Mode::Standard);
+        world.settle();
+        let outcome = world.message(id).outcome;
+        assert_eq!(outcome, Some(Outcome::Done), "{len} bytes, {room} free");
+        room = left;
+    }
+}
+
+fn longest_eager(world: &World) -> usize {
+    let limits = world.fabric.weather.limits;
+    limits.eager.max(limits.whole)
 }

@@ -1,7 +1,9 @@
 //! Several engines on one fabric. Each operation is also entered in the ledger.
 
 use fastrand::Rng;
-use tagmq::internals::engine::{Claim, Engine, Envelope, Host, Limits, Mode, Outcome, Started};
+use tagmq::internals::engine::{
+    Claim, Engine, Envelope, Handoff, Host, Limits, Mode, Outcome, Source, Started,
+};
 use tagmq::internals::matching::{Handle, Key, Pattern};
 
 use crate::buffers::{Outgoing, Room};
@@ -88,7 +90,16 @@ impl World {
         let element = self.rng.bool().then(|| self.rng.usize(1..=32));
         let (engine, request) = (&mut self.engines[from], Outgoing::new(id, len, element));
         let port = &mut Port(&mut self.fabric, from);
-        let handle = match engine.send(port, peer_id(from, to), key, mode, request) {
+        let peer = peer_id(from, to);
+        let bytes = request
+            .bytes()
+            .filter(|_| mode == Mode::Standard && self.rng.bool());
+        let started = match bytes.and_then(|bytes| engine.express(port, peer, key, bytes)) {
+            Some(Handoff::Gone) => Started::Finished(request),
+            Some(Handoff::Held) => Started::Pending(engine.hold(peer, key, request)),
+            None => engine.send(port, peer, key, mode, request),
+        };
+        let handle = match started {
             Started::Pending(handle) => Some(handle),
             Started::Finished(request) => {
                 engine.host.sent(request, Outcome::Done);
