@@ -188,14 +188,17 @@ impl Launch {
     /// Sets a variable under each name in use for it, and in the arguments, which would win.
     fn force(&mut self, name: &str, value: &str) {
         let mut names = Vec::from_iter(self.configuration.user.keys().cloned());
-        names.retain(|given| mca::canonical(given) == name);
+        // The long name wins over the others, which PMIx reads too.
+        let is_enough = cfg!(ompi5) && name == COMPONENT_PATH;
+        names.retain(|given| mca::canonical(given) == name && !is_enough);
         names.push(name.into());
         for name in names {
             self.set(&name, value);
         }
         for assignment in mca::assignments(&self.arguments) {
             if mca::canonical(&assignment.name) == name {
-                assignment.rewrite(&mut self.arguments, &assignment.name, value);
+                let name = if is_enough { name } else { &assignment.name };
+                assignment.rewrite(&mut self.arguments, name, value);
             }
         }
     }

@@ -7,7 +7,11 @@ use std::{env, fs};
 
 /// What makes an environment variable of an MCA variable's name.
 pub const PREFIX: &str = "OMPI_MCA_";
-pub const COMPONENT_PATH: &str = "mca_base_component_path";
+/// Under 5.0, PMIx takes the short name for its own and complains about what it finds there.
+pub const COMPONENT_PATH: &str = match cfg!(ompi5) {
+    true => "opal_mca_base_component_path",
+    false => "mca_base_component_path",
+};
 /// Where Open MPI gathers the `-x` lines of its parameter files.
 pub const FILE_EXPORTS: &str = "mca_base_env_list_internal";
 
@@ -104,7 +108,9 @@ pub fn canonical(name: &str) -> &str {
     match name {
         "ompi_pml" => "pml",
         "ompi_mtl" => "mtl",
-        "mca_component_path" | "opal_mca_base_component_path" => COMPONENT_PATH,
+        "mca_component_path" | "mca_base_component_path" | "opal_mca_base_component_path" => {
+            COMPONENT_PATH
+        }
         _ => name,
     }
 }
