@@ -15,9 +15,6 @@
 #define ABORTS(comm) false
 #endif
 
-/* Without a version in it, so that unlike builds meet and can say what is wrong. */
-static char ADDRESS_KEY[] = "mtl.tagmq";
-
 struct tagmq_job tagmq_job(void) {
     return (struct tagmq_job){
         .id = OMPI_PROC_MY_NAME->jobid,
@@ -28,17 +25,28 @@ struct tagmq_job tagmq_job(void) {
     };
 }
 
-int tagmq_publish(const void *bytes, size_t len) {
+int tagmq_publish(char *key, const void *bytes, size_t len) {
     int result;
-    OPAL_MODEX_SEND_STRING(result, EVERYWHERE, ADDRESS_KEY, bytes, len);
+    OPAL_MODEX_SEND_STRING(result, EVERYWHERE, key, bytes, len);
     return result;
 }
 
-int tagmq_fetch(ompi_proc_t *proc, uint8_t **bytes, size_t *len) {
+int tagmq_fetch(ompi_proc_t *proc, char *key, uint8_t **bytes, size_t *len) {
     int result;
-    OPAL_MODEX_RECV_STRING(result, ADDRESS_KEY, &proc->super.proc_name, bytes, len);
+    OPAL_MODEX_RECV_STRING(result, key, &proc->super.proc_name, bytes, len);
     return result;
 }
+
+#if OMPI_MAJOR_VERSION >= 5
+char *tagmq_credential(void) {
+    opal_process_name_t job = {.jobid = OMPI_PROC_MY_NAME->jobid, .vpid = OPAL_VPID_WILDCARD};
+    char *text = NULL;
+    int result;
+    OPAL_MODEX_RECV_VALUE_OPTIONAL(result, PMIX_CREDENTIAL, &job, &text, PMIX_STRING);
+    (void)result;
+    return text;
+}
+#endif
 
 ompi_proc_t *tagmq_peer_lookup(ompi_communicator_t *comm, int rank) {
     return ompi_comm_peer_lookup(comm, rank);

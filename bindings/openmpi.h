@@ -15,9 +15,11 @@ struct tagmq_job {
 };
 
 struct tagmq_job tagmq_job(void);
-int tagmq_publish(const void *bytes, size_t len);
+int tagmq_publish(char *key, const void *bytes, size_t len);
 /* The caller frees *bytes. */
-int tagmq_fetch(ompi_proc_t *proc, uint8_t **bytes, size_t *len);
+int tagmq_fetch(ompi_proc_t *proc, char *key, uint8_t **bytes, size_t *len);
+/* Only in 5.0. The job's key as text, which the caller frees, or null. */
+char *tagmq_credential(void);
 
 ompi_proc_t *tagmq_peer_lookup(ompi_communicator_t *comm, int rank);
 bool tagmq_is_world_fatal(void);

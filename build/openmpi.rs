@@ -37,15 +37,12 @@ pub fn generate(out: &Path) -> Outcome {
     }
     println!("cargo::rustc-cfg=plugin");
     bind(&flags, out)?;
-    compile_shim(&flags)?;
+    compile_shim(&flags, out)?;
     for folder in library_folders {
         println!("cargo::rustc-link-search=native={folder}");
     }
+    // Both series call this one libmpi.so.40. It brings the others, whose names differ.
     println!("cargo::rustc-link-lib=mpi");
-    println!("cargo::rustc-link-lib=open-pal");
-    if series_5 {
-        println!("cargo::rustc-link-lib=pmix");
-    }
     // Thread-local destructors outlive Open MPI's dlclose.
     println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
     Ok(())
@@ -71,9 +68,6 @@ fn compiler_flags(series_5: bool) -> Result<Vec<String>, String> {
     }
     if series_5 {
         flags.extend(words("pkg-config", &["--cflags", "pmix"]).unwrap_or_default());
-        for folder in words("pkg-config", &["--libs-only-L", "pmix"]).unwrap_or_default() {
-            println!("cargo::rustc-link-search=native={}", &folder[2..]);
-        }
         // Debian 13 does not install three headers that the others include.
         flags.push("-idirafterbindings/openmpi5".into());
     }
@@ -93,6 +87,7 @@ fn bind(flags: &[String], out: &Path) -> Outcome {
         .allowlist_item("opal_(progress|progress_(un)?register|convertor_(un)?pack|uses_threads)")
         .allowlist_item("mca_base_component_p?var_register|OPAL_INFO_LVL_.*")
         .allowlist_item("OMPI_(M..OR_VERSION|RELEASE_VERSION|PROC_ENDPOINT_TAG_MTL|GROUP_SPARSE)")
+        .allowlist_item("OMPI_COMM_GLOBAL_INDEX")
         .allowlist_item("ompi_(communicator|group|proc|message)_t|PMPI_Get_library_version")
         .prepend_enum_name(false)
         .generate_comments(false)
@@ -103,7 +98,7 @@ fn bind(flags: &[String], out: &Path) -> Outcome {
     Ok(())
 }
 
-fn compile_shim(flags: &[String]) -> Outcome {
+fn compile_shim(flags: &[String], out: &Path) -> Outcome {
     cc::Build::new()
         .file("bindings/openmpi.c")
         .flags(flags)
@@ -111,6 +106,12 @@ fn compile_shim(flags: &[String]) -> Outcome {
         // Unoptimised, Open MPI's unused inline functions leave undefined symbols.
         .opt_level(2)
         .try_compile("tagmq_openmpi")?;
+    // The shim names symbols that the other series lacks. Unless they are weak, that series fails
+    // to load the plugin, which then cannot say what is wrong.
+    let objcopy = env::var("OBJCOPY").unwrap_or_else(|_| "objcopy".into());
+    let shim = out.join("libtagmq_openmpi.a");
+    words(&objcopy, &["--weaken", &shim.to_string_lossy()])
+        .ok_or_else(|| format!("`{objcopy}` failed. Install binutils, or set OBJCOPY."))?;
     Ok(())
 }
 

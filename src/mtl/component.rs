@@ -6,10 +6,15 @@ use super::ffi::{
     self, mca_base_module_2_0_0_t, mca_mtl_base_component_2_0_0_t, mca_mtl_base_module_t,
 };
 use super::requests::Request;
-use super::{SUCCESS, entries, lifecycle, report, sending, variables};
+use super::{SUCCESS, entries, envelope, lifecycle, report, sending, variables};
 
 /// Above every stock layer, so that a site which installs the plugin gets it by default.
 const PRIORITY: c_int = 100;
+
+#[cfg(ompi5)]
+const SERIES_FLAGS: u32 = ffi::MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID;
+#[cfg(not(ompi5))]
+const SERIES_FLAGS: u32 = 0;
 
 #[unsafe(no_mangle)]
 static mut mca_mtl_tagmq_component: mca_mtl_base_component_2_0_0_t = {
@@ -35,11 +40,11 @@ static mut mca_mtl_tagmq_component: mca_mtl_base_component_2_0_0_t = {
 };
 
 static mut MODULE: mca_mtl_base_module_t = mca_mtl_base_module_t {
-    mtl_max_contextid: c_int::MAX,
+    mtl_max_contextid: envelope::FROM_GROUP as c_int - 1,
     mtl_max_tag: c_int::MAX,
     mtl_request_size: size_of::<Request>() - size_of::<ffi::mca_mtl_request_t>(),
     // Knowing every peer from the start lets us refuse strangers, and report a missing route early.
-    mtl_flags: ffi::MCA_MTL_BASE_FLAG_REQUIRE_WORLD,
+    mtl_flags: ffi::MCA_MTL_BASE_FLAG_REQUIRE_WORLD | SERIES_FLAGS,
     mtl_add_procs: Some(lifecycle::add_procs),
     mtl_del_procs: Some(lifecycle::del_procs),
     mtl_finalize: Some(lifecycle::finalize),

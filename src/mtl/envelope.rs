@@ -12,12 +12,25 @@ pub const ORPHANED: u32 = 1 << 31;
 /// Collectives use negative tags, which `MPI_ANY_TAG` must not match.
 const TAG_SIGN: u64 = 1 << 31;
 
+/// Set in the context of a communicator made from a group. Other contexts are all smaller.
+pub const FROM_GROUP: u32 = 1 << 30;
+
+/// The number that all members have for this communicator.
+#[cfg(not(ompi5))]
 #[inline(always)]
 pub fn context(comm: &ompi_communicator_t) -> u32 {
-    #[cfg(ompi5)]
-    return comm.c_index;
-    #[cfg(not(ompi5))]
-    return comm.c_contextid;
+    comm.c_contextid
+}
+
+/// The number that all members have for this communicator. One made from a group has a different
+/// index in each process, but the launcher gives it a serial number.
+#[cfg(ompi5)]
+#[inline(always)]
+pub fn context(comm: &ompi_communicator_t) -> u32 {
+    match comm.c_flags & ffi::OMPI_COMM_GLOBAL_INDEX {
+        0 => FROM_GROUP | (comm.c_contextid.cid_base as u32 % FROM_GROUP),
+        _ => comm.c_index,
+    }
 }
 
 /// Our own rank is the source that the receiver expects, across an intercommunicator too.

@@ -11,7 +11,7 @@ use super::lock::{self, lock};
 use super::names::{Names, ProcessName};
 use super::plugin::Plugin;
 use super::requests::Requests;
-use super::{SUCCESS, entries, peers, report, variables};
+use super::{SUCCESS, entries, launcher, peers, report, variables};
 use crate::endpoint::{Job, Node, Pause, Sleeper};
 use crate::matching::Key;
 
@@ -21,7 +21,7 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     let launched = unsafe { ffi::tagmq_job() };
     start_logging(settings.verbose);
     let job = Job {
-        key: job_key(launched.id),
+        key: launcher::job_key(launched.id),
         ranks: launched.ranks,
         local_rank: launched.local_rank,
         local_ranks: launched.local_ranks,
@@ -36,9 +36,7 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     let failed =
         |error: &dyn std::fmt::Display| format!("rank {} on {}: {error}", launched.rank, host());
     let node = Node::open(Requests::default(), &settings, job).map_err(|error| failed(&error))?;
-    let address = node.card().encode();
-    // SAFETY: Open MPI copies the bytes.
-    if unsafe { ffi::tagmq_publish(address.as_ptr().cast(), address.len()) } != SUCCESS {
+    if !launcher::publish(&node.card().encode()) {
         return Err(failed(
             &"the launcher would not take our address; see its own messages",
         ));
@@ -83,17 +81,6 @@ fn start_logging(verbose: u32) {
         .with_max_level(level)
         .with_writer(std::io::stderr)
         .try_init();
-}
-
-/// The launcher's key, or else one that every rank can make from the job's number.
-fn job_key(job: u32) -> [u8; 16] {
-    let given = env::var("OMPI_MCA_orte_precondition_transports").ok();
-    let parsed = given.and_then(|text| u128::from_str_radix(&text.replace('-', ""), 16).ok());
-    // The high half of the number is common to a job and those that it spawns.
-    let made = u128::from(job >> 16) << 64
-        | u128::from(rustix::process::getuid().as_raw()) << 32
-        | 0x7461_676D;
-    parsed.unwrap_or(made).to_be_bytes()
 }
 
 /// A spawned job may fit on one host although the job that spawned it does not.

@@ -7,6 +7,7 @@ mod buffer;
 mod component;
 mod entries;
 mod envelope;
+mod launcher;
 mod lifecycle;
 mod lock;
 mod names;

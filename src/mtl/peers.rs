@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use super::ffi::{self, ompi_communicator_t, ompi_proc_t};
 use super::lock::lock;
 use super::names::ProcessName;
-use super::{SUCCESS, report};
+use super::{launcher, report};
 use crate::endpoint::Card;
 use crate::engine::PeerId;
 
@@ -140,18 +140,10 @@ pub unsafe fn forget(process: *mut ompi_proc_t) {
 }
 
 unsafe fn fetch(process: *mut ompi_proc_t) -> Result<Card, String> {
-    let (mut bytes, mut len) = (ptr::null_mut(), 0);
-    // SAFETY: on success the bytes are `len` long, and ours to free.
-    unsafe {
-        if ffi::tagmq_fetch(process, &mut bytes, &mut len) != SUCCESS || bytes.is_null() {
-            return Err(
-                "it has published no address, so it is not running tagmq; start every part \
-                        of the job with `tagmq run`, and check that its host can read the plugin"
-                    .into(),
-            );
-        }
-        let card = Card::decode(std::slice::from_raw_parts(bytes, len));
-        libc::free(bytes.cast());
-        card.map_err(|error| error.to_string())
-    }
+    // SAFETY: our caller vouches for it.
+    let address = unsafe { launcher::fetch(process) }.ok_or(
+        "it has published no address, so it is not running tagmq; start every part \
+         of the job with `tagmq run`, and check that its host can read the plugin",
+    )?;
+    Card::decode(&address).map_err(|error| error.to_string())
 }
