@@ -74,6 +74,13 @@ impl Job {
         self
     }
 
+    /// Runs the launcher, and all the commands given so far, under a command.
+    pub fn around(mut self, words: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.surroundings
+            .splice(..0, words.into_iter().map(Into::into));
+        self
+    }
+
     /// Lets the commands that follow make namespaces. Ask [`crate::may_unshare`] first.
     pub fn privileged(self) -> Self {
         self.inside(become_root())
