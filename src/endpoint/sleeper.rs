@@ -68,7 +68,10 @@ impl Drop for Sleeper {
     fn drop(&mut self) {
         self.shared.should_stop.store(true, Ordering::Relaxed);
         self.wake();
-        if let Some(thread) = self.thread.take() {
+        // A turn may drop its own sleeper, and a thread cannot join itself.
+        if let Some(thread) = self.thread.take()
+            && thread.thread().id() != thread::current().id()
+        {
             let _ = thread.join();
         }
     }
