@@ -1,0 +1,73 @@
+//! Active messages.
+
+use std::sync::{Arc, Mutex};
+
+use super::inner::{Action, Handler};
+use super::{Endpoint, Peer, Request};
+
+/// What a handler is given. It may be kept, to reply later.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ActiveMessage {
+    /// The endpoint that it came to.
+    pub endpoint: Endpoint,
+    /// Its sender.
+    pub peer: Peer,
+    /// What was sent.
+    pub data: Vec<u8>,
+}
+
+impl ActiveMessage {
+    /// Sends `data` to the sender's handler `id`.
+    pub fn reply(&self, id: u32, data: Vec<u8>) -> Request {
+        self.endpoint.send_active(self.peer, id, data)
+    }
+}
+
+impl Endpoint {
+    /// Has `handler` run for each active message under `id`, in place of any earlier handler.
+    /// Messages that came before there was one have waited for it.
+    ///
+    /// A domain's handlers run one at a time, on whichever thread is making progress, with no lock
+    /// held. So a handler may make any call, but must not wait for another handler of its domain.
+    /// Its panic reaches that thread's caller, and leaves the domain usable.
+    ///
+    /// A handler that owns its own endpoint or domain keeps them open until
+    /// [`Domain::close`](super::Domain::close). Use [`ActiveMessage::endpoint`] instead.
+    ///
+    /// ```
+    /// # let mut settings = tagmq::Settings::default();
+    /// # settings.set("transports", "shm")?;
+    /// # let domain = tagmq::Domain::open(&settings)?;
+    /// # let (client, server) = (domain.endpoint()?, domain.endpoint()?);
+    /// const SHOUT: u32 = 1;
+    /// const ANSWER: u32 = 2;
+    /// server.set_handler(SHOUT, |message| {
+    ///     message.reply(ANSWER, message.data.to_ascii_uppercase());
+    /// });
+    ///
+    /// let (answers, answered) = std::sync::mpsc::channel();
+    /// client.set_handler(ANSWER, move |message| answers.send(message.data).unwrap());
+    /// client.send_active(client.connect(&server.address())?, SHOUT, b"hello".to_vec());
+    /// while domain.progress() {}
+    /// assert_eq!(answered.try_recv()?, b"HELLO");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn set_handler(&self, id: u32, handler: impl FnMut(ActiveMessage) + Send + 'static) {
+        let handler = Handler {
+            identity: Arc::downgrade(&self.identity),
+            call: Arc::new(Mutex::new(handler)),
+        };
+        // The one displaced may own anything, so it is dropped after the lock.
+        let shared = self.shared();
+        drop(shared.act(|state| state.set_handler(self.identity.id, id, handler)));
+    }
+
+    /// Sends `data` to the peer's handler `id`. Success means that it has left, not that the
+    /// handler has run.
+    ///
+    /// Handlers run in the order sent, and after the puts that were started earlier have landed.
+    pub fn send_active(&self, to: Peer, id: u32, data: Vec<u8>) -> Request {
+        self.start(Some(to), Action::Active { handler: id }, data)
+    }
+}

@@ -1,0 +1,90 @@
+//! Counters of completions, and operations that wait for them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Endpoint;
+use super::inner::{Shared, Tally};
+
+/// Counts completions for [`Endpoint::counting`], and starts the operations that
+/// [`Endpoint::after`] has deferred. Clones name the same counter.
+///
+/// ```
+/// # let mut settings = tagmq::Settings::default();
+/// # settings.set("transports", "shm")?;
+/// # let domain = tagmq::Domain::open(&settings)?;
+/// # let endpoint = domain.endpoint()?;
+/// # let peer = endpoint.connect(&endpoint.address())?;
+/// let sent = domain.counter();
+/// let last = endpoint.after(&sent, 2).send(peer, 9, b"that was all".to_vec());
+///
+/// endpoint.counting(&sent).send(peer, 1, vec![1]).wait()?;
+/// assert!(!last.test());
+/// endpoint.counting(&sent).send(peer, 2, vec![2]).wait()?;
+/// assert!(last.test());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Counter {
+    shared: Arc<Shared>,
+    tally: Arc<Tally>,
+}
+
+impl Counter {
+    pub(super) fn new(shared: &Arc<Shared>) -> Self {
+        Self {
+            tally: Arc::new(Tally::new(shared.lock().id())),
+            shared: Arc::clone(shared),
+        }
+    }
+
+    /// The number of operations that have succeeded, plus whatever was [added](Self::add).
+    pub fn value(&self) -> u64 {
+        self.tally.value()
+    }
+
+    /// The number of operations that have failed or been cancelled. They start nothing.
+    pub fn failures(&self) -> u64 {
+        self.tally.failures()
+    }
+
+    /// Raises the value, which stops at `u64::MAX`, and starts what was waiting for that.
+    pub fn add(&self, amount: u64) {
+        self.shared.act(|state| state.count(&self.tally, amount));
+    }
+
+    /// Makes progress for up to `timeout`, and says whether the value has reached `threshold`.
+    /// It gives up early if the domain is closed.
+    #[must_use]
+    pub fn wait_timeout(&self, threshold: u64, timeout: Duration) -> bool {
+        let is_reached = || self.value() >= threshold;
+        (self.shared).wait_timeout(timeout, |state| is_reached() || state.is_closed) && is_reached()
+    }
+
+    pub(super) fn tally(&self) -> Arc<Tally> {
+        Arc::clone(&self.tally)
+    }
+}
+
+impl Endpoint {
+    /// A clone whose operations are counted by `counter` as they end, in place of any other.
+    /// Memory [registered](Self::register) through it counts the puts that land there.
+    #[must_use = "only the clone's operations are counted"]
+    pub fn counting(&self, counter: &Counter) -> Self {
+        Self {
+            counter: Some(counter.clone()),
+            ..self.clone()
+        }
+    }
+
+    /// A clone whose sends, receives, puts and gets start only once `counter` has reached
+    /// `threshold`, in place of any other condition. They start in the order of their thresholds,
+    /// and then in the order made.
+    #[must_use = "only the clone's operations are deferred"]
+    pub fn after(&self, counter: &Counter, threshold: u64) -> Self {
+        Self {
+            trigger: Some((counter.clone(), threshold)),
+            ..self.clone()
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! What follows when an endpoint or a domain goes, here or at a peer.
+
+use std::collections::{HashMap, HashSet};
+use std::io::Write;
+
+use super::Effort;
+use super::operation::{Action, Operation};
+use super::service::Handler;
+use super::state::State;
+use super::wire::{self, Channel, Name};
+use crate::api::{Closing, Error, Peer};
+use crate::endpoint::counters;
+use crate::engine::{Loss, PeerId};
+use crate::matching::Key;
+use crate::transport::Kind;
+
+#[derive(Default)]
+pub struct Departures {
+    domains: HashMap<PeerId, Error>,
+    endpoints: HashSet<Name>,
+    /// The domains that the last look for strays told of a dropped endpoint of ours.
+    told: HashSet<(PeerId, u32)>,
+}
+
+impl State {
+    /// Why nothing more can come from this peer, if that is so.
+    #[inline]
+    pub fn departure_of(&self, name: Name) -> Option<Error> {
+        if !self.node.engine.is_open(name.node) {
+            let known = self.departures.domains.get(&name.node);
+            return Some(known.cloned().unwrap_or(Error::PeerClosed));
+        }
+        let is_dropped = self.departures.endpoints.contains(&name);
+        is_dropped.then_some(Error::PeerClosed)
+    }
+
+    /// Why the engine failed an operation with this peer.
+    pub fn cause_of_failure(&self, peer: Option<Peer>) -> Error {
+        match peer.map(|peer| self.departure_of(peer.name)) {
+            _ if self.is_closed => Error::Closed,
+            Some(Some(error)) => error,
+            _ => Error::PeerFailed {
+                cause: "a transfer broke off; check that the peer is running".into(),
+            },
+        }
+    }
+
+    pub fn notice_losses(&mut self) {
+        for (node, loss) in self.node.engine.take_losses() {
+            let error = match loss {
+                Loss::Closed => Error::PeerClosed,
+                Loss::Failed(cause) => Error::PeerFailed { cause },
+            };
+            self.notice_domain_gone(node, error);
+        }
+    }
+
+    /// Some networks never report a peer's leaving, but its farewell is its last message.
+    pub fn notice_closing_peers(&mut self) {
+        self.notice_losses();
+        for node in self.node.engine.remote_peers() {
+            if !self.node.engine.is_open(node) && !self.departures.domains.contains_key(&node) {
+                self.notice_domain_gone(node, Error::PeerClosed);
+            }
+        }
+    }
+
+    fn notice_domain_gone(&mut self, node: PeerId, error: Error) {
+        self.withdraw_all(&error, |operation| {
+            let is_answer = matches!(operation.action, Action::Answer { .. });
+            is_launched_with(operation, |name| name.node == node) && !is_answer
+        });
+        self.departures.domains.insert(node, error);
+    }
+
+    /// Its domain still answers puts and gets, so they are left to that.
+    pub fn notice_dropped(&mut self, dropped: Name) {
+        self.departures.endpoints.insert(dropped);
+        self.withdraw_all(&Error::PeerClosed, |operation| {
+            use Action::{Active, Receive, Send};
+            matches!(
+                operation.action,
+                Send { .. } | Receive { .. } | Active { .. }
+            ) && is_launched_with(operation, |name| name == dropped)
+        });
+    }
+
+    fn withdraw_all(&mut self, error: &Error, is_meant: impl Fn(&Operation) -> bool) {
+        for id in self.unfinished(is_meant) {
+            self.withdraw(id, error.clone());
+        }
+    }
+
+    fn unfinished(&self, is_meant: impl Fn(&Operation) -> bool) -> Vec<usize> {
+        let all = self.operations.iter();
+        let meant = all.filter(|(_, operation)| !operation.is_over && is_meant(operation));
+        meant.map(|(id, _)| id).collect()
+    }
+
+    /// Returns its handlers.
+    pub fn remove_endpoint(&mut self, endpoint: u32) -> Option<HashMap<u32, Handler>> {
+        self.endpoints.remove(&endpoint);
+        (self.service.areas).retain(|_, area| area.endpoint != endpoint);
+        self.withdraw_all(&Error::Closed, |operation| {
+            let is_receive = matches!(operation.action, Action::Receive { .. });
+            operation.endpoint == endpoint && (is_receive || operation.place.is_some())
+        });
+        let node = PeerId::SELF;
+        self.notice_dropped(Name { node, endpoint });
+        // A domain with no traffic may never connect to us. It is told if it does send.
+        for node in self.node.engine.remote_peers() {
+            let traffic = self.node.engine.traffic(node);
+            if traffic.sent_messages() + traffic.received_messages > 0 {
+                self.say_farewell(endpoint, node);
+            }
+        }
+        self.handlers.remove(&endpoint)
+    }
+
+    fn say_farewell(&mut self, from: u32, node: PeerId) {
+        let to = Name { node, endpoint: 0 };
+        self.submit_own(from, to, Action::Farewell, Vec::new());
+    }
+
+    /// Whether messages may be waiting for an endpoint that has been dropped.
+    pub fn may_have_strays(&self) -> bool {
+        self.endpoints.len() < self.endpoints_made as usize
+            && self.node.engine.counters().unexpected_depth > 0
+    }
+
+    /// Their senders are told first, which lets them withdraw what they can as failed. The next
+    /// look discards the rest.
+    pub fn turn_away_strays(&mut self) {
+        let told_before = std::mem::take(&mut self.departures.told);
+        if !self.may_have_strays() {
+            return;
+        }
+        let is_stray = |key: &Key| {
+            Channel::of(*key) != Channel::Service && !self.endpoints.contains(&wire::receiver(*key))
+        };
+        let waiting = self.node.engine.unmatched_messages();
+        let keys = waiting.map(|message| message.envelope.key);
+        for key in keys.filter(is_stray).collect::<Vec<_>>() {
+            let (from, to) = (wire::sender(key), wire::receiver(key));
+            if from.node == PeerId::SELF || told_before.contains(&(from.node, to)) {
+                self.submit_own(to, from, Action::Discard(key), Vec::new());
+            } else if self.departures.told.insert((from.node, to)) {
+                self.say_farewell(to, from.node);
+            }
+        }
+    }
+
+    pub fn close(&mut self) -> Closing {
+        self.turn(Effort::Full);
+        // A full ring must not hold up the close for these, as a local peer sees us go anyway.
+        let is_local = |name: Name| self.node.transport_to(name.node) == Some(Kind::Shm);
+        for id in self.unfinished(|operation| {
+            matches!(operation.action, Action::Farewell) && is_launched_with(operation, is_local)
+        }) {
+            self.withdraw(id, Error::Closed);
+        }
+        self.is_closed = true;
+        let closing = self.node.close();
+        self.node.engine.take_losses();
+        self.settle();
+        // These are deferred, or have buffers that a transport never let go of.
+        for id in self.unfinished(|_| true) {
+            self.fail(id, Error::Closed);
+        }
+        (self.service, self.seat) = Default::default();
+        if self.node.settings().stats {
+            self.print_stats();
+        }
+        if closing.is_graceful() {
+            return Closing::Graceful;
+        }
+        tracing::warn!("the close was forced; raise close_timeout if a peer is only slow");
+        Closing::Forced
+    }
+
+    fn print_stats(&self) {
+        let mut lines = String::new();
+        for counter in counters() {
+            let value = counter.read(&self.node);
+            if value > 0 || !counter.is_traffic() {
+                let process = std::process::id();
+                lines += &format!(
+                    "tagmq: process {process}: stats: {} {value}\n",
+                    counter.name
+                );
+            }
+        }
+        let _ = std::io::stderr().write_all(lines.as_bytes());
+    }
+}
+
+/// A deferred operation learns of its peer's going when it starts.
+fn is_launched_with(operation: &Operation, is_meant: impl Fn(Name) -> bool) -> bool {
+    operation.place.is_none() && operation.peer.is_some_and(|peer| is_meant(peer.name))
+}

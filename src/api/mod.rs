@@ -1,0 +1,19 @@
+//! The public library. The files here are its handles and their documentation, and `inner` is
+//! what they share.
+
+mod active;
+mod counter;
+mod domain;
+mod endpoint;
+mod error;
+mod inner;
+mod memory;
+mod request;
+
+pub use active::ActiveMessage;
+pub use counter::Counter;
+pub use domain::{Closing, Domain};
+pub use endpoint::{Endpoint, Peer};
+pub use error::{Error, Failure};
+pub use memory::{Memory, MemoryKey};
+pub use request::{Request, Status};

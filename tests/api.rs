@@ -1,0 +1,18 @@
+//! The library, as a program uses it.
+
+#[path = "api/active.rs"]
+mod active;
+#[path = "api/counters.rs"]
+mod counters;
+#[path = "api/life.rs"]
+mod life;
+#[path = "api/memory.rs"]
+mod memory;
+#[path = "api/nonsense.rs"]
+mod nonsense;
+#[path = "api/pair.rs"]
+mod pair;
+#[path = "api/processes.rs"]
+mod processes;
+#[path = "api/tagged.rs"]
+mod tagged;

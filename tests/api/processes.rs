@@ -1,0 +1,191 @@
+//! Two processes, over each transport on this host alone.
+//!
+//! A test starts its own program again under the transport's rig, and that starts the server.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::{env, thread};
+
+use rstest::rstest;
+use tagmq::{Closing, Endpoint, Error, MemoryKey, Peer};
+
+use crate::active::collect;
+use crate::pair::{EXACT, LONG, PATIENCE, end, endpoint, pattern, until};
+
+const ROLE: &str = "TAGMQ_TEST_ROLE";
+
+const LOOPBACK: [&str; 4] = [
+    "FI_NET_IFACE",
+    "FI_TCP_IFACE",
+    "FI_UDP_IFACE",
+    "UCX_NET_DEVICES",
+];
+
+/// The server echoes this tag, and closes on any other.
+const ECHO: u64 = 1;
+const KEY: u64 = 2;
+
+#[rstest]
+fn everything_works(#[values("auto", "ofi", "ucx", "psm2", "psm")] transports: &str) {
+    run(transports, |ours, server, key, mut child| {
+        let replies = collect(ours, 0);
+        for len in [0, 8, 70_000, LONG] {
+            let data = pattern(len);
+            ours.send(server, ECHO, data.clone());
+            ours.send_vectored(server, ECHO, data.chunks(999).map(Vec::from).collect());
+            for _ in 0..2 {
+                assert!(end(ours.receive(None, ECHO, EXACT, vec![0; len])).unwrap() == data);
+            }
+            ours.send_active(server, 0, data.clone());
+            until(&[ours.domain()], || {
+                (replies.try_recv()).is_ok_and(|reply| reply == data)
+            });
+            end(ours.put(server, key, 0, data.clone())).unwrap();
+            assert!(end(ours.get(server, key, 0, vec![0; len])).unwrap() == data);
+        }
+        let too_far = ours.put(server, key, LONG, vec![0]);
+        assert_eq!(end(too_far), Err(Error::OutOfRange));
+
+        let never = ours.receive(Some(server), 0, 0, Vec::new());
+        ours.send(server, 0, Vec::new());
+        assert_eq!(end(never), Err(Error::PeerClosed));
+        assert_eq!(ours.domain().close(), Closing::Graceful);
+        assert!(child.wait().unwrap().success());
+    });
+}
+
+#[rstest]
+fn a_killed_peer_fails_what_names_it(#[values("shm", "ofi", "ucx")] transports: &str) {
+    run(transports, |ours, server, key, mut child| {
+        let from_anyone = ours.receive(None, 0, 0, vec![0]);
+        let received = ours.receive(Some(server), 0, 0, Vec::new());
+        child.kill().and_then(|()| child.wait()).unwrap();
+        for request in [
+            ours.send(server, 9, pattern(LONG)),
+            ours.put(server, key, 0, vec![0]),
+            ours.get(server, key, 0, vec![0]),
+            received,
+        ] {
+            let error = end(request).unwrap_err();
+            assert!(matches!(error, Error::PeerFailed { .. }), "{error}");
+        }
+        let error = ours.probe(Some(server), 0, 0).unwrap_err();
+        assert!(matches!(error, Error::PeerFailed { .. }), "{error}");
+        assert_eq!(end(ours.send(server, 0, Vec::new())), Err(error));
+
+        ours.send(ours.connect(&ours.address()).unwrap(), 0, vec![1]);
+        assert_eq!(end(from_anyone), Ok(vec![1]));
+        assert_eq!(ours.domain().close(), Closing::Graceful);
+    });
+}
+
+#[test]
+fn domains_with_no_transport_in_common_are_out_of_reach() {
+    run("ofi", |ours, _, _, mut child| {
+        child.kill().and_then(|()| child.wait()).unwrap();
+        let error = ours.connect(&endpoint(&[]).address()).unwrap_err();
+        assert!(matches!(&error, Error::Unreachable { cause, .. } if cause.contains("ofi")));
+    });
+}
+
+#[test]
+fn stats_are_printed_at_close() {
+    if env::var_os(ROLE).is_some() {
+        let ours = endpoint(&[("stats", "1")]);
+        ours.send(ours.connect(&ours.address()).unwrap(), 0, vec![0; 5]);
+        return;
+    }
+    let printed = this_test_as("client", &[]).output().unwrap().stderr;
+    let printed = String::from_utf8(printed).unwrap();
+    assert!(printed.contains("stats: self_eager_bytes 5\n"), "{printed}");
+}
+
+fn run(transports: &str, client: fn(&Endpoint, Peer, MemoryKey, Child)) {
+    match env::var(ROLE).as_deref() {
+        Err(_) => supervise(transports),
+        Ok("server") => {
+            let line = io::stdin().as_fd().try_clone_to_owned().unwrap();
+            let line = UnixStream::from(line);
+            let (ours, client) = meet(transports, &line);
+            // Not every transport would tell of the client's death.
+            thread::spawn(move || {
+                let _ = (&line).read(&mut [0]);
+                std::process::exit(1);
+            });
+            serve(&ours, client);
+        }
+        Ok(_) => {
+            let (line, theirs) = UnixStream::pair().unwrap();
+            let child = (this_test_as("server", &[]).stdin(OwnedFd::from(theirs))).spawn();
+            let (ours, server) = meet(transports, &line);
+            let key = end(ours.receive(Some(server), KEY, EXACT, vec![0; 8])).unwrap();
+            let key = MemoryKey::from_bytes(key.try_into().unwrap());
+            client(&ours, server, key, child.unwrap());
+        }
+    }
+}
+
+/// Passes if both processes succeed in silence.
+fn supervise(transports: &str) {
+    let (is_built, rig) = match transports {
+        "ofi" => (cfg!(has_ofi), &[][..]),
+        "ucx" => (cfg!(has_ucx), &[][..]),
+        "psm2" => (cfg!(has_psm2), &["rigs/psm-env", "psm2"][..]),
+        "psm" => (cfg!(has_psm), &["rigs/psm-env", "psm"][..]),
+        _ => (true, &[][..]),
+    };
+    if !is_built {
+        assert!(env::var_os("CI").is_none(), "{transports} is not built");
+        // Unlike `eprintln!`, this is not captured.
+        let _ = writeln!(io::stderr(), "skipped: {transports} is not in this build");
+        return;
+    }
+    let limit = (2 * PATIENCE).as_secs().to_string();
+    let mut command = this_test_as("client", &[&["timeout", &limit], rig].concat());
+    let output = command.stdout(Stdio::piped()).output().unwrap();
+    let [said, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(output.status.success() && errors.is_empty(), "{errors}");
+    assert!(said.contains("1 passed"), "{said}");
+}
+
+fn this_test_as(role: &str, wrapper: &[&str]) -> Command {
+    let mut command = Command::new("env");
+    command
+        .args(wrapper)
+        .arg(env::current_exe().unwrap())
+        .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .envs(LOOPBACK.map(|name| (name, "lo")))
+        .env(ROLE, role)
+        .stdout(Stdio::null());
+    command
+}
+
+fn meet(transports: &str, mut line: &UnixStream) -> (Endpoint, Peer) {
+    let ours = endpoint(&[("transports", transports)]);
+    let address = ours.address();
+    line.write_all(&[&address.len().to_ne_bytes(), &address[..]].concat())
+        .unwrap();
+    let mut len = [0; size_of::<usize>()];
+    line.read_exact(&mut len).unwrap();
+    let mut theirs = vec![0; usize::from_ne_bytes(len)];
+    line.read_exact(&mut theirs).unwrap();
+    let peer = ours.connect(&theirs).unwrap();
+    (ours, peer)
+}
+
+fn serve(ours: &Endpoint, client: Peer) {
+    let memory = ours.register(vec![0; LONG]).unwrap();
+    ours.set_handler(0, |message| _ = message.reply(0, message.data.clone()));
+    ours.send(client, KEY, memory.key().to_bytes().into());
+    loop {
+        let (status, mut buffer) = ours.receive(None, 0, 0, vec![0; LONG]).wait().unwrap();
+        if status.tag != ECHO {
+            return assert_eq!(ours.domain().close(), Closing::Graceful);
+        }
+        buffer.truncate(status.len);
+        ours.send(client, ECHO, buffer);
+    }
+}
