@@ -2,8 +2,10 @@
 #include "ompi_config.h"
 
 #include "ompi/communicator/communicator.h"
+#include "ompi/datatype/ompi_datatype.h"
 #include "ompi/message/message.h"
 #include "ompi/mca/mtl/mtl.h"
+#include "ompi/mca/pml/base/base.h"
 #include "ompi/proc/proc.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/mca/base/mca_base_pvar.h"

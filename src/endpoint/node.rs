@@ -277,6 +277,13 @@ impl<H: Host> Node<H> {
         self.engine.express(&mut self.router, to, key, bytes)
     }
 
+    /// The same over shared memory alone, which never holds a record. Returns whether it was sent.
+    #[inline(always)]
+    pub fn express_locally(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> bool {
+        matches!(self.router.routes.get(to.index()), Some(Route::Shm(_)))
+            && self.express(to, key, bytes).is_some()
+    }
+
     #[inline(always)]
     pub fn flush(&mut self) {
         self.engine.flush(&mut self.router);

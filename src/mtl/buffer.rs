@@ -1,8 +1,9 @@
 //! A user's buffer, as Open MPI's convertor describes it.
 
+use std::ffi::c_void;
 use std::{ptr, slice};
 
-use super::ffi::{self, opal_convertor_t};
+use super::ffi::{self, opal_convertor_t, opal_datatype_t};
 use crate::region::{self, Region};
 
 #[derive(Clone, Copy)]
@@ -42,8 +43,7 @@ impl Buffer {
         let (len, flags) = (described.local_size, described.flags);
         let is_contiguous = flags & (ffi::CONVERTOR_HOMOGENEOUS | ON_DEVICE)
             == ffi::CONVERTOR_HOMOGENEOUS
-            && (flags & ffi::OPAL_DATATYPE_FLAG_NO_GAPS != 0
-                || described.count == 1 && flags & ffi::OPAL_DATATYPE_FLAG_CONTIGUOUS != 0);
+            && has_no_gaps(flags, described.count);
         if len == 0 || !is_contiguous {
             let scattered = if len == 0 { ptr::null_mut() } else { convertor };
             return Self {
@@ -64,6 +64,32 @@ impl Buffer {
             len,
             scattered: ptr::null_mut(),
         }
+    }
+
+    /// `None` if the elements are scattered.
+    ///
+    /// # Safety
+    /// The memory must stay valid for as long as the result is used.
+    #[inline(always)]
+    pub unsafe fn contiguous(
+        base: *const c_void,
+        count: usize,
+        datatype: &opal_datatype_t,
+    ) -> Option<Self> {
+        let len = datatype.size * count;
+        let address = base
+            .expose_provenance()
+            .wrapping_add_signed(datatype.true_lb);
+        let start = if len == 0 {
+            ptr::dangling_mut()
+        } else {
+            ptr::with_exposed_provenance_mut(address)
+        };
+        has_no_gaps(datatype.flags.into(), count).then_some(Self {
+            start,
+            len,
+            scattered: ptr::null_mut(),
+        })
     }
 
     #[inline(always)]
@@ -114,6 +140,13 @@ impl Buffer {
             );
         }
     }
+}
+
+/// A datatype and its convertors share these flags.
+#[inline(always)]
+fn has_no_gaps(flags: u32, count: usize) -> bool {
+    flags & ffi::OPAL_DATATYPE_FLAG_NO_GAPS != 0
+        || count == 1 && flags & ffi::OPAL_DATATYPE_FLAG_CONTIGUOUS != 0
 }
 
 /// Only the convertor can reach a device's memory.

@@ -11,7 +11,7 @@ use super::lock::{self, lock};
 use super::names::{Names, ProcessName};
 use super::plugin::Plugin;
 use super::requests::Requests;
-use super::{SUCCESS, entries, launcher, peers, report, variables};
+use super::{SUCCESS, entries, launcher, peers, report, shortcut, variables};
 use crate::endpoint::{Job, Node, Pause, Sleeper};
 use crate::matching::Key;
 
@@ -99,6 +99,8 @@ pub unsafe extern "C" fn add_procs(
     // SAFETY: Open MPI vouches for them.
     let is_connected =
         count == 0 || unsafe { peers::connect(slice::from_raw_parts(processes, count)) }.is_some();
+    // SAFETY: the first of these calls comes from MPI's start, after the choice of PML.
+    unsafe { shortcut::install() };
     if let Some(sleeper) = &lock().sleeper {
         sleeper.wake();
     }
@@ -154,6 +156,8 @@ pub unsafe extern "C" fn del_comm(_: *mut Module, comm: *mut ompi_communicator_t
 pub extern "C" fn finalize(_: *mut Module) -> c_int {
     // SAFETY: `start` registered it.
     unsafe { ffi::opal_progress_unregister(Some(entries::progress)) };
+    // SAFETY: MPI is ending.
+    unsafe { shortcut::remove() };
     mute();
     // The thread needs the lock to finish its turn, so it is joined outside.
     let sleeper = lock().sleeper.take();

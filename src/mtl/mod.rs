@@ -16,6 +16,7 @@ mod plugin;
 mod report;
 mod requests;
 mod sending;
+mod shortcut;
 mod stall;
 mod variables;
 

@@ -43,20 +43,30 @@ unsafe fn peer_of(process: *mut ompi_proc_t) -> Option<PeerId> {
 /// The communicator must be alive, and have that rank.
 #[inline(always)]
 pub unsafe fn resolve(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
+    // SAFETY: the caller vouches for both.
+    unsafe { connected(comm, rank).or_else(|| resolve_slowly(comm, rank)) }
+}
+
+/// The same, if that takes no call into Open MPI.
+///
+/// # Safety
+/// As for `resolve`.
+#[inline(always)]
+pub unsafe fn connected(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
+    if ffi::OMPI_GROUP_SPARSE != 0 {
+        return None;
+    }
     // SAFETY: the caller vouches for both. A dense group has a slot for each rank.
     unsafe {
-        if ffi::OMPI_GROUP_SPARSE == 0 {
-            let process = *(*(*comm).c_remote_group)
-                .grp_proc_pointers
-                .add(rank as usize);
-            // An odd value is a name that stands in for a process not yet made.
-            if process.addr() & 1 == 0
-                && let Some(peer) = peer_of(process)
-            {
-                return Some(peer);
-            }
+        let process = *(*(*comm).c_remote_group)
+            .grp_proc_pointers
+            .add(rank as usize);
+        // An odd value is a name that stands in for a process not yet made.
+        if process.addr() & 1 == 0 {
+            peer_of(process)
+        } else {
+            None
         }
-        resolve_slowly(comm, rank)
     }
 }
 

@@ -40,7 +40,21 @@ pub unsafe extern "C" fn send(
     mode: SendMode,
 ) -> c_int {
     // SAFETY: Open MPI vouches for all of them until we return.
-    match unsafe { attempt(comm, rank, tag, convertor, mode) } {
+    unsafe { send_buffer(comm, rank, tag, Buffer::to_send(convertor), mode) }
+}
+
+/// # Safety
+/// The communicator must have that rank.
+#[inline(always)]
+pub unsafe fn send_buffer(
+    comm: *mut Comm,
+    rank: c_int,
+    tag: c_int,
+    buffer: Buffer,
+    mode: SendMode,
+) -> c_int {
+    // SAFETY: the caller vouches for both.
+    match unsafe { attempt(comm, rank, tag, buffer, mode) } {
         Attempt::Finished(_) => SUCCESS,
         Attempt::Unfinished(send) => send.wait(),
         Attempt::Unreachable => PEER_FAILED,
@@ -60,7 +74,7 @@ pub unsafe extern "C" fn isend(
     // SAFETY: Open MPI vouches for all of them until the callback.
     let (attempt, request) = unsafe {
         (
-            attempt(comm, rank, tag, convertor, mode),
+            attempt(comm, rank, tag, Buffer::to_send(convertor), mode),
             Live::new(request),
         )
     };
@@ -74,23 +88,17 @@ pub unsafe extern "C" fn isend(
 }
 
 /// # Safety
-/// The communicator must have that rank, and the convertor stay valid until the send is over.
+/// The communicator must have that rank.
 #[inline(always)]
 unsafe fn attempt(
     comm: *mut Comm,
     rank: c_int,
     tag: c_int,
-    convertor: *mut Convertor,
+    buffer: Buffer,
     mode: SendMode,
 ) -> Attempt {
-    // SAFETY: the caller vouches for all of them.
-    let (peer, key, buffer) = unsafe {
-        (
-            peers::resolve(comm, rank),
-            envelope::key(&*comm, tag),
-            Buffer::to_send(convertor),
-        )
-    };
+    // SAFETY: the caller vouches for both.
+    let (peer, key) = unsafe { (peers::resolve(comm, rank), envelope::key(&*comm, tag)) };
     let Some(peer) = peer else {
         return Attempt::Unreachable;
     };
