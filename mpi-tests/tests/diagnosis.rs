@@ -4,13 +4,13 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome};
+use tagmq_mpi_tests::{Job, Outcome, Route};
 
 /// All that a deadlocked job says in several periods of `stall_report`.
 fn report_of(case: &str) -> Outcome {
     let mut job = Job::local().set("stall_report", "0.2").start(&[case]);
-    let _ = job.wait_for("rank 0");
-    let _ = job.wait_for("rank 1");
+    let _ = job.wait_for("rank 0: stalled");
+    let _ = job.wait_for("rank 1: stalled");
     sleep(Duration::from_millis(800));
     job.wait_for("")
 }
@@ -25,7 +25,7 @@ fn a_stuck_job_explains_itself_once() {
         .assert_says(&send)
         .assert_says(&receive)
         .assert_says(&arrival);
-    report.assert_says(&["differs", "tag"]);
+    report.assert_says(&["near miss", "only by its tag"]);
     assert_eq!(report.lines_with(&send), 1, "{report}");
 }
 
@@ -33,13 +33,15 @@ fn a_stuck_job_explains_itself_once() {
 fn a_near_miss_by_communicator_is_pointed_out() {
     let report = report_of("deadlock_over_a_communicator");
     report.assert_says(&["solver", "tag 17", "1234 bytes"]);
-    report.assert_says(&["differs", "communicator"]);
+    report.assert_says(&["near miss", "only by its communicator"]);
 }
 
 #[test]
 fn long_queues_are_summarised() {
     let report = report_of("deadlock_with_long_queues");
-    report.assert_says(&["5000"]);
+    report
+        .assert_says(&["5000 posted receives"])
+        .assert_says(&["5000 unmatched arrivals"]);
     assert!(report.output().lines().count() < 100, "{report}");
 }
 
@@ -74,4 +76,44 @@ fn messages_never_received_are_reported() {
             &format!("{bytes} bytes"),
         ]);
     }
+}
+
+#[test]
+fn tools_can_read_the_counters() {
+    let outcome = Job::local().run(&["counted_traffic"]);
+    outcome.assert_passed();
+    let figures = [
+        ("sender shm_eager_bytes", 10_000),
+        ("sender shm_rendezvous_messages", 3),
+        ("sender shm_rendezvous_bytes", 3_000_000),
+        ("sender ofi_eager_messages", 0),
+        ("sender credit_stalls", 0),
+        ("waiting unexpected_depth", 103),
+        ("waiting unexpected_bytes", 10_000),
+        ("received shm_received_bytes", 3_010_000),
+        ("received unexpected_bytes", 0),
+        ("received posted_depth", 0),
+    ];
+    for (name, due) in figures {
+        assert_eq!(outcome.figure(name), f64::from(due), "{name}\n{outcome}");
+    }
+    assert!(outcome.figure("received unexpected_peak") >= 103.0);
+}
+
+#[rstest]
+#[case::shm(Route::Shm, "shm")]
+#[case::two_hosts(Route::TwoHostsUcx, "ucx")]
+fn stats_are_printed_by_transport(#[case] route: Route, #[case] transport: &str) {
+    let Some(job) = Job::on(route) else { return };
+    let job = job.set("stats", "1").set("unexpected_limit", "0");
+    let outcome = job.run(&["counted_traffic"]);
+    outcome.assert_passed().assert_never_says("stats: psm");
+    outcome.assert_says(&[&format!(
+        "rank 0: stats: {transport}_rendezvous_bytes 3010000"
+    )]);
+    outcome.assert_says(&[&format!(
+        "rank 1: stats: {transport}_received_bytes 3010000"
+    )]);
+    outcome.assert_says(&["rank 1: stats: unexpected_bytes_peak 0"]);
+    assert!(outcome.figure("sender credit_stalls") > 0.0, "{outcome}");
 }

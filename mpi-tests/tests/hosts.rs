@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::PathBuf;
 
 use rstest::rstest;
 use tagmq_mpi_tests::{Job, is_root, may_unshare, ranks_program, require, scratch_folder, tagmq};
@@ -114,24 +114,39 @@ fn another_user_cannot_open_a_jobs_memory() {
         format!("HOME={place}"),
         format!("TMPDIR={place}"),
     ]);
-    let mut job = job.start_program(ranks, &["wait_to_be_killed"]);
+    let mut job = job.start_program(&ranks, &["wait_to_be_killed"]);
     let process = job.wait_for("waiting").figure("process");
 
-    let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
-    let is_memory = |target: &Path| target.to_string_lossy().starts_with("/memfd:");
-    let mut ways_in: Vec<_> = descriptors.map(|entry| entry.unwrap().path()).collect();
-    ways_in.retain(|path| fs::read_link(path).is_ok_and(|target| is_memory(&target)));
-    assert!(!ways_in.is_empty());
-    for path in ways_in {
-        let can_open = |user| {
-            let reader = local_job().inside(as_user(user));
-            reader
-                .start_command(["head", "-c1", path.to_str().unwrap()])
-                .finish()
-                .succeeded()
+    let (path, name) = memory_of(process);
+    for (user, is_let_in) in [(OWNER, true), (STRANGER, false)] {
+        let run = |words: [&str; 3]| {
+            let visitor = local_job().inside(as_user(user));
+            visitor.start_command(words).finish()
         };
-        assert!(can_open(OWNER) && !can_open(STRANGER), "{path:?}");
+        let through_proc = run(["wc", "-c", path.to_str().unwrap()]);
+        assert_eq!(through_proc.succeeded(), is_let_in, "{through_proc}");
+        let socket = format!("socket={name}");
+        let by_socket = run([ranks.to_str().unwrap(), &socket, "ask_for_memory"]);
+        assert_eq!(
+            by_socket.figure("descriptors") > 0.0,
+            is_let_in,
+            "{by_socket}"
+        );
     }
+}
+
+/// The descriptor of a rank's shared memory, and the name that it and its socket go by.
+fn memory_of(process: f64) -> (PathBuf, String) {
+    let named = |path: PathBuf| {
+        let target = fs::read_link(&path).ok()?;
+        let name = target.to_str()?.strip_prefix("/memfd:")?;
+        Some((path, name.strip_suffix(" (deleted)")?.to_owned()))
+    };
+    let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+    descriptors
+        .flatten()
+        .find_map(|entry| named(entry.path()))
+        .unwrap()
 }
 
 fn as_user(id: u32) -> [String; 4] {

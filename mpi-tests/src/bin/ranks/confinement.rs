@@ -1,5 +1,8 @@
 //! Hosts that refuse what tagmq would like to do, and jobs that share a host.
 
+use std::io::Read;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
 
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
@@ -13,6 +16,7 @@ cases![
     copies_refused_midway,
     flood_stays_within_the_limit,
     talk_beside_another_job,
+    ask_for_memory,
 ];
 
 const LARGE: usize = 2 << 20;
@@ -130,4 +134,13 @@ fn talk_beside_another_job() {
     });
     world().barrier();
     assert!(!channel(ANY_SOURCE, ANY_TAG).has_message());
+}
+
+/// Not an MPI job: asks a rank's `socket=NAME` for its memory, as a peer in a container would.
+fn ask_for_memory() {
+    let address = SocketAddr::from_abstract_name(argument("socket", String::new())).unwrap();
+    let mut stream = UnixStream::connect_addr(&address).unwrap();
+    // The descriptor travels with one byte.
+    println!("descriptors = {}", stream.read(&mut [0]).unwrap());
+    std::process::exit(0);
 }

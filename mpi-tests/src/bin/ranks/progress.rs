@@ -115,8 +115,8 @@ fn data_moves_outside_mpi() {
 /// It takes no signal, sleeps while nothing happens, and is gone after MPI_Finalize.
 fn progress_thread_keeps_to_itself() {
     world().barrier();
-    let [thread] = &threads_of_tagmq()[..] else {
-        panic!("expected one thread, found {:?}", threads_of_tagmq());
+    let [thread] = &threads_named("tagmq-progress")[..] else {
+        panic!("expected one progress thread");
     };
     let field = |name| proc_field(thread.join("status"), name);
     let blocked = u64::from_str_radix(&field("SigBlk"), 16).unwrap();
@@ -145,14 +145,14 @@ fn progress_thread_keeps_to_itself() {
         wakings() - before
     );
     session::finalize();
-    wait_until(|| threads_of_tagmq().is_empty());
+    wait_until(|| threads_named("tagmq").is_empty());
 }
 
-fn threads_of_tagmq() -> Vec<PathBuf> {
+fn threads_named(prefix: &str) -> Vec<PathBuf> {
     let threads = fs::read_dir("/proc/self/task")
         .unwrap()
         .map(|entry| entry.unwrap().path());
-    let is_ours = |name: String| name.starts_with("tagmq");
+    let is_ours = |name: String| name.starts_with(prefix);
     threads
         .filter(|thread| fs::read_to_string(thread.join("comm")).is_ok_and(is_ours))
         .collect()
