@@ -135,10 +135,12 @@ impl Job {
         self.start_command(words)
     }
 
-    /// Asserts that `rigs/conform` passes all its cases but those `left_out`.
+    /// Asserts that `rigs/conform` passes. Only a case with a job of its own can be `left_out`.
     #[track_caller]
     pub fn assert_conforms(&self, left_out: &[&str]) {
-        let job = self.clone().env("SKIP", left_out.join(" ")).limit(300);
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/conform_grouped.c");
+        let job = self.clone().env("SOURCE", source).env("LIMIT", "120");
+        let job = job.env("SKIP", left_out.join(" ")).limit(300);
         let words = [vec![rig("conform").into()], self.launch_words()].concat();
         let outcome = job.start_command(words).finish();
         outcome.assert_succeeded().assert_says(&[", 0 failed"]);

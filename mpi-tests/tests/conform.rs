@@ -11,6 +11,7 @@ const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 #[case::shm_oversubscribed(Route::Shm, 5, HEAVY)]
 #[case::psm2(Route::Psm2, 2, &["flood_stays_bounded"])]
 #[case::psm(Route::Psm, 2, HEAVY)]
+#[case::ofi_net(Route::Ofi("net"), 2, HEAVY)]
 #[case::ofi_tcp(Route::Ofi("tcp"), 2, HEAVY)]
 #[case::ofi_udp(Route::Ofi("udp"), 2, HEAVY)]
 #[case::ucx(Route::Ucx, 2, HEAVY)]

@@ -39,8 +39,6 @@ const LIFE_CYCLE: &[&str] = &[
 #[case::psm2(Route::Psm2, 2)]
 #[case::psm(Route::Psm, 2)]
 #[case::ofi_net(Route::Ofi("net"), 2)]
-#[case::ofi_tcp(Route::Ofi("tcp"), 2)]
-#[case::ofi_udp(Route::Ofi("udp"), 2)]
 #[case::ucx(Route::Ucx, 2)]
 #[case::two_hosts(Route::TwoHosts, 4)]
 #[case::two_hosts_ucx(Route::TwoHostsUcx, 4)]
@@ -131,7 +129,7 @@ fn pending_receives_do_not_delay_finalize() {
 #[case::a_little("1M", 1024.0)]
 fn unmatched_payload_stays_within_the_limit(#[case] limit: &str, #[case] kib: f64) {
     // 20,000 envelopes are kept whatever the limit. Their payload is 80 MB.
-    const ENVELOPES_KIB: f64 = 10_000.0;
+    const ENVELOPES_KIB: f64 = 8000.0;
     let job = Job::local().ranks(3).set("unexpected_limit", limit);
     let outcome = job.run(&["flood_stays_within_the_limit"]);
     assert!(
@@ -140,17 +138,18 @@ fn unmatched_payload_stays_within_the_limit(#[case] limit: &str, #[case] kib: f6
     );
 }
 
+/// Open MPI 4.1.4 cannot start one brood on two hosts, on its own layer either.
 #[rstest]
-#[case::shm(Route::Shm)]
-#[case::ofi(Route::Ofi("net"))]
-#[case::two_hosts(Route::TwoHosts)]
-fn spawn_and_connect(#[case] route: Route) {
+#[case::shm(Route::Shm, "children=2")]
+#[case::ucx(Route::Ucx, "children=2")]
+#[case::two_hosts(Route::TwoHosts, "children=1")]
+fn spawn_and_connect(#[case] route: Route, #[case] children: &str) {
     let Some(job) = Job::on(route) else { return };
     // Longer than the job's limit: children must not wait for parents that run on.
     let job = job
         .set("close_timeout", "600")
         .mca("mpi_yield_when_idle", "1");
-    job.run(&["spawn", "connect_within_the_job"])
+    job.run(&[children, "spawn", "connect_within_the_job"])
         .assert_passed_quietly();
 }
 

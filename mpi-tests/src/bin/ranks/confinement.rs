@@ -95,6 +95,7 @@ fn refuse_copies() {
 fn flood_stays_within_the_limit() {
     const FLOOD: u64 = 10_000;
     const BYTES: usize = 4000;
+    world();
     let before = peak_kib();
     if rank() != last() {
         let start = |seed| channel(last(), 1).start(BYTES, seed);

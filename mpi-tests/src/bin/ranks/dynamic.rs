@@ -33,7 +33,8 @@ fn spawn() {
             .join(format!("finalized-{brood}"));
         let mut child = Command::new(env::current_exe().unwrap());
         child.args(["spawned", &format!("finalized={}", finalized.display())]);
-        let children = world().process_at_rank(0).spawn(&child, 2).unwrap();
+        let count = argument("children", 2);
+        let children = world().process_at_rank(0).spawn(&child, count).unwrap();
         meet_and_part(children, MergeOrder::Low);
         wait_until(|| finalized.exists());
         ring();

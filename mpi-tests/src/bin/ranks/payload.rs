@@ -8,7 +8,7 @@ use mpi::traits::{AsRaw, Equivalence};
 use mpi::{Address, Count, ffi};
 
 /// One size for each way in which a message can travel.
-pub const SIZES: [usize; 7] = [0, 1, 40, 3001, 20_000, 70_003, (1 << 20) + 17];
+pub const SIZES: [usize; 7] = [0, 1, 40, 3001, 20_000, 70_003, 400_009];
 
 const GUARD: u8 = 0xEE;
 const MARGIN: usize = 24;

@@ -35,7 +35,7 @@ fn unmatched_sends_are_withdrawn() {
                 send.cancel();
                 let is_withdrawn = send.wait().cancelled;
                 // A short standard send has finished as soon as it has started.
-                assert!(is_withdrawn || (mode == Mode::Standard && bytes < 1 << 20));
+                assert!(is_withdrawn || (mode == Mode::Standard && bytes < SIZES[6]));
                 let mut verdict = channel(to, 2).start(usize::from(is_withdrawn), 2);
                 let mut peers_verdict = channel(from, 2).post(1);
                 if peers_verdict.wait().bytes == 0 {
