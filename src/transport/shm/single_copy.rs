@@ -148,7 +148,9 @@ impl Shm {
             }
             // Pairs with the additions to `over`: every chunk counted has landed.
             let over = slot.over.load(Ordering::Acquire);
-            if over & !REFUSED < chunks(copy.into.size()).1 {
+            // A sender that closed by force has its buffer back, and may have changed it under us.
+            let has_left = link.segment.layout().pulse.has_stopped();
+            if has_left || over & !REFUSED < chunks(copy.into.size()).1 {
                 return true;
             }
             link.chooser.end();
