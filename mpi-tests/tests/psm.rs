@@ -1,0 +1,122 @@
+//! What a user of Omni-Path or True Scale sees when a job starts and ends.
+
+use std::fs;
+use std::io::{Write, stderr};
+use std::path::Path;
+
+use rstest::rstest;
+use tagmq_mpi_tests::{Job, Route, may_unshare, scratch_folder};
+
+#[derive(Clone, Copy)]
+struct Library {
+    route: Route,
+    transport: &'static str,
+    file: &'static str,
+    package: &'static str,
+    device_node: &'static str,
+    devices_variable: &'static str,
+}
+
+const PSM2: Library = Library {
+    route: Route::Psm2,
+    transport: "psm2",
+    file: "libpsm2.so.2",
+    package: "libpsm2-2",
+    device_node: "/dev/hfi1_0",
+    devices_variable: "PSM2_DEVICES",
+};
+
+const PSM: Library = Library {
+    route: Route::Psm,
+    transport: "psm",
+    file: "libpsm_infinipath.so.1",
+    package: "libpsm-infinipath1",
+    device_node: "/dev/ipath",
+    devices_variable: "PSM_DEVICES",
+};
+
+/// Each of these jobs is killed, and its test fails, if it waits out a library's timeout.
+fn assert_stops_at_once(job: Job, library: Library, parts: &[&str]) {
+    let outcome = job.limit(5).run(&["ring"]);
+    outcome
+        .assert_stopped()
+        .assert_says(&[&[library.transport], parts].concat());
+}
+
+#[rstest]
+fn a_missing_adapter_stops_the_job(#[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route) else {
+        return;
+    };
+    // The rig sends the look-up to its own folder, so this also holds on a host with an adapter.
+    let job = job.before_each_rank(&format!("rm -f $FAKE_FABRIC_ROOT{}", library.device_node));
+    let parts = ["no adapter was found", "driver", "another transport"];
+    assert_stops_at_once(job, library, &parts);
+}
+
+#[rstest]
+fn a_missing_library_stops_the_job(#[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route) else {
+        return;
+    };
+    let folder = scratch_folder();
+    fs::write(folder.path().join(library.file), "").unwrap();
+    let job = job.env("LD_LIBRARY_PATH", folder.path());
+    let parts = [library.file, "could not be loaded", library.package];
+    assert_stops_at_once(job, library, &parts);
+}
+
+#[rstest]
+fn an_adapter_that_does_not_open_stops_the_job(#[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route) else {
+        return;
+    };
+    if Path::new(library.device_node).exists() {
+        return writeln!(stderr(), "skipped: this host's adapter would open").unwrap();
+    }
+    let job = job.before_each_rank(&format!("unset {}", library.devices_variable));
+    assert_stops_at_once(job, library, &["adapter", "port is active"]);
+}
+
+#[rstest]
+fn a_unit_that_the_host_lacks_stops_the_job(#[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route) else {
+        return;
+    };
+    assert_stops_at_once(job.set("psm_unit", "7"), library, &["psm_unit is 7"]);
+}
+
+#[rstest]
+fn the_process_is_left_as_found(#[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route) else {
+        return;
+    };
+    // A rank that mpirun has bound is one that the libraries would leave alone anyway.
+    let job = job.options(["--bind-to", "none"]);
+    job.env("CASES", "process_left_as_found")
+        .assert_conforms(&[]);
+}
+
+#[rstest]
+#[case::graceful("ring")]
+#[case::forced("finalize_with_a_stopped_peer")]
+fn a_job_leaves_no_file(#[case] case: &str, #[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route).filter(|_| may_unshare()) else {
+        return;
+    };
+    let job = job.private_dev_shm("64M").mca("btl", "self");
+    let job = job.inside(["sh", "-c", "\"$@\" && echo left: $(ls /dev/shm).", "sh"]);
+    let job = job.set("close_timeout", "0.5").limit(20);
+    let outcome = job.mca("async_mpi_finalize", "1").run(&[case]);
+    outcome.assert_passed().assert_says(&["left: ."]);
+}
+
+/// More local senders than the library's queues would hold at two ranks' windows.
+#[rstest]
+fn many_ranks_share_the_queues(#[values(PSM2, PSM)] library: Library) {
+    let Some(job) = Job::on(library.route) else {
+        return;
+    };
+    let job = job.ranks(5).mca("mpi_yield_when_idle", "1");
+    job.run(&["ring", "wildcard_order"]).assert_passed_quietly();
+}
