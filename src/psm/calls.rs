@@ -76,6 +76,7 @@ pub trait Calls: Sized + Send + Sync + 'static {
 
     unsafe fn mq_init(&self, endpoint: Handle) -> Result<Handle, Code>;
     unsafe fn mq_finalize(&self, queue: Handle) -> Code;
+    unsafe fn send(&self, queue: Handle, to: Handle, tag: u64, memory: (*const u8, u32)) -> Code;
     unsafe fn isend(
         &self,
         queue: Handle,
@@ -114,8 +115,8 @@ macro_rules! implement {
     (
         $init:ident, $register:ident, $string:ident, $finalize:ident, $units:ident,
         $defaults:ident, $open:ident, $close:ident, $share:ident, $connect:ident, $poll:ident,
-        $mq_init:ident, $mq_finalize:ident, $isend:ident, $irecv:ident, $ipeek:ident,
-        $test:ident, $cancel:ident
+        $mq_init:ident, $mq_finalize:ident, $send:ident, $isend:ident, $irecv:ident,
+        $ipeek:ident, $test:ident, $cancel:ident
     ) => {
         use std::ffi::{c_char, c_int};
         use std::mem::MaybeUninit;
@@ -167,6 +168,7 @@ macro_rules! implement {
                 require!($poll);
                 require!($mq_init);
                 require!($mq_finalize);
+                require!($send);
                 require!($isend);
                 require!($irecv);
                 require!($ipeek);
@@ -265,6 +267,17 @@ macro_rules! implement {
             }
 
             #[inline]
+            unsafe fn send(
+                &self,
+                queue: Handle,
+                to: Handle,
+                tag: u64,
+                (start, len): (*const u8, u32),
+            ) -> Code {
+                self.$send(queue.cast(), to.cast(), 0, tag, start.cast(), len)
+            }
+
+            #[inline]
             unsafe fn isend(
                 &self,
                 queue: Handle,
@@ -348,7 +361,7 @@ pub mod psm2 {
         psm2_init, psm2_error_register_handler, psm2_error_get_string, psm2_finalize,
         psm2_ep_num_devunits, psm2_ep_open_opts_get_defaults, psm2_ep_open, psm2_ep_close,
         psm2_ep_epid_share_memory, psm2_ep_connect, psm2_poll, psm2_mq_init, psm2_mq_finalize,
-        psm2_mq_isend, psm2_mq_irecv, psm2_mq_ipeek, psm2_mq_test, psm2_mq_cancel
+        psm2_mq_send, psm2_mq_isend, psm2_mq_irecv, psm2_mq_ipeek, psm2_mq_test, psm2_mq_cancel
     }
 }
 
@@ -376,6 +389,6 @@ pub mod psm {
         psm_init, psm_error_register_handler, psm_error_get_string, psm_finalize,
         psm_ep_num_devunits, psm_ep_open_opts_get_defaults, psm_ep_open, psm_ep_close,
         psm_ep_epid_share_memory, psm_ep_connect, psm_poll, psm_mq_init, psm_mq_finalize,
-        psm_mq_isend, psm_mq_irecv, psm_mq_ipeek, psm_mq_test, psm_mq_cancel
+        psm_mq_send, psm_mq_isend, psm_mq_irecv, psm_mq_ipeek, psm_mq_test, psm_mq_cancel
     }
 }

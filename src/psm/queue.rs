@@ -95,6 +95,20 @@ impl<C: Calls, N> Queue<C, N> {
         }
     }
 
+    /// Sends without a request, and so waits for as long as the library needs the bytes.
+    #[inline]
+    pub fn send_blocking(&mut self, to: Remote, tag: u64, bytes: &[u8]) -> Result<(), Error> {
+        let (to, memory) = (
+            self.endpoint.remote(to),
+            (bytes.as_ptr(), short(bytes.len())),
+        );
+        // SAFETY: the queue is open and the peer connected, and the call is done with the bytes.
+        match unsafe { self.calls().send(self.handle, to, tag, memory) } {
+            OK => Ok(()),
+            code => Err(Error::new(self.calls(), code)),
+        }
+    }
+
     /// Sends a region of less than 4 GiB.
     pub fn send_region(
         &mut self,

@@ -96,16 +96,18 @@ impl<C: Calls> PsmNetwork<C> {
         {
             let mut tally = self.strangers.remove(&node).unwrap_or_default();
             let owed = tally.due(self.address.window);
+            let is_local = self.queue.endpoint().shares_memory(address.endpoint);
             let link = Link {
                 node,
                 address,
                 remote,
+                is_local,
                 alias: None,
                 sequence: 0,
                 allowance: Allowance::new(address.window),
                 tally,
                 held: Default::default(),
-                pieces: self.pieces_from(&address, node),
+                pieces: self.pieces_from(&address, node, is_local),
                 outbox: Default::default(),
                 is_lost: false,
             };
@@ -119,8 +121,8 @@ impl<C: Calls> PsmNetwork<C> {
         Ok(())
     }
 
-    fn pieces_from(&mut self, address: &Address, node: NodeId) -> Option<Pieces> {
-        if !self.queue.endpoint().shares_memory(address.endpoint) {
+    fn pieces_from(&self, address: &Address, node: NodeId, is_local: bool) -> Option<Pieces> {
+        if !is_local {
             Some(Pieces::Large)
         } else if C::GENERATION.shm_reads_sender {
             (self.single_copy && address.is_readable(node)).then_some(Pieces::Large)

@@ -13,6 +13,8 @@ pub struct Link {
     pub node: NodeId,
     pub address: Address,
     pub remote: Remote,
+    /// Whether the library reaches it through its shm device.
+    pub is_local: bool,
     /// The peer's number for us, once it has told us.
     pub alias: Option<u32>,
     pub sequence: u32,

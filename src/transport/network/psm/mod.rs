@@ -129,7 +129,15 @@ impl<C: Calls> Network for PsmNetwork<C> {
         link.sequence = sequence.wrapping_add(1);
         link.allowance.spend(Self::cost(span.len()));
         let (buffer, note) = (&mut self.outgoing, Note::Record(peer, sequence));
-        match self.queue.send(link.remote, tag, buffer, span, note) {
+        // With credit, one slot of the shm device is free and is filled at once. On an adapter a
+        // blocking send may wait for an acknowledgement.
+        let sent = if link.is_local && span.len() <= C::GENERATION.shm_slot {
+            let sent = self.queue.send_blocking(link.remote, tag, &buffer[span]);
+            sent.map(|()| true)
+        } else {
+            self.queue.send(link.remote, tag, buffer, span, note)
+        };
+        match sent {
             Ok(true) => return Handoff::Gone,
             Ok(false) => {
                 link.held.push(sequence);
