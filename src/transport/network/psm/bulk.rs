@@ -14,6 +14,10 @@ use crate::region::Region;
 /// The library sends less than this eagerly, into slots that credit would not account for.
 const SMALLEST: usize = 16 << 10;
 
+/// What the pieces on their way to one peer may weigh. PSM has this many small staging slots.
+const ROOM: usize = 16;
+const STAGING_SLOT: usize = 8128;
+
 /// How a transfer is cut up. The receiver chooses, and says so in the ticket's lowest bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pieces {
@@ -34,18 +38,19 @@ impl Pieces {
         let len = match (self, rest.size()) {
             (Self::Large, _) => 1 << 30,
             (Self::Staged, 0x10_0000..) => 1 << 20,
-            (Self::Staged, _) => 63 << 10,
+            (Self::Staged, size) if size <= ROOM * STAGING_SLOT => size,
+            (Self::Staged, _) => ROOM / 2 * STAGING_SLOT,
         };
         let piece = rest.part(0, len);
         *rest = rest.part(len, usize::MAX);
         piece
     }
 
-    /// How many may be on their way to one peer.
-    fn at_once(self) -> usize {
-        match self {
-            Self::Large => 8,
-            Self::Staged => 2,
+    fn weight(self, len: usize) -> usize {
+        match (self, len) {
+            (Self::Large, _) => ROOM / 8,
+            (Self::Staged, 0x10_0000..) => ROOM / 2,
+            (Self::Staged, _) => len.div_ceil(STAGING_SLOT),
         }
     }
 }
@@ -55,6 +60,7 @@ pub struct Transfer {
     id: TransferId,
     peer: PeerId,
     is_send: bool,
+    pieces: Pieces,
     /// The pieces that the library holds, and one more while others are yet to be given to it.
     parts: usize,
     moved: Moved,
@@ -64,7 +70,8 @@ pub struct Transfer {
 #[derive(Default)]
 pub struct Outbox {
     waiting: VecDeque<Waiting>,
-    on_their_way: usize,
+    /// The weight of the pieces that the library holds.
+    load: usize,
 }
 
 struct Waiting {
@@ -81,7 +88,7 @@ impl<C: Calls> PsmNetwork<C> {
         }
         self.tickets += 2;
         let ticket = self.tickets | pieces as u64;
-        let key = self.begin(id, peer, false);
+        let key = self.begin(id, peer, false, pieces);
         let mut rest = into;
         while rest.size() > 0 {
             let piece = pieces.cut(&mut rest);
@@ -100,7 +107,7 @@ impl<C: Calls> PsmNetwork<C> {
     }
 
     pub(super) fn queue_bulk(&mut self, peer: PeerId, id: TransferId, rest: Region, ticket: u64) {
-        let key = self.begin(id, peer, true);
+        let key = self.begin(id, peer, true, Pieces::of(ticket));
         let Some(link) = self.links.live(peer) else {
             return self.end_part(key, Moved::Failed);
         };
@@ -109,7 +116,12 @@ impl<C: Calls> PsmNetwork<C> {
     }
 
     pub(super) fn piece_finished(&mut self, key: usize, len: u32, stored: Option<usize>) {
-        let Transfer { peer, is_send, .. } = self.transfers[key];
+        let Transfer {
+            peer,
+            is_send,
+            pieces,
+            ..
+        } = self.transfers[key];
         let is_whole = stored.is_some_and(|stored| is_send || stored == len as usize);
         self.end_part(
             key,
@@ -125,7 +137,7 @@ impl<C: Calls> PsmNetwork<C> {
             // PSM2 leaves its word to the sender for the next poll, which may be long in coming.
             self.queue.poll();
         } else if let Some(link) = self.links.live(peer) {
-            link.outbox.on_their_way -= 1;
+            link.outbox.load -= pieces.weight(len as usize);
             self.send_pieces(peer);
         }
     }
@@ -154,11 +166,12 @@ impl<C: Calls> PsmNetwork<C> {
         }
     }
 
-    fn begin(&mut self, id: TransferId, peer: PeerId, is_send: bool) -> usize {
+    fn begin(&mut self, id: TransferId, peer: PeerId, is_send: bool, pieces: Pieces) -> usize {
         self.transfers.insert(Transfer {
             id,
             peer,
             is_send,
+            pieces,
             parts: 1,
             moved: Moved::Whole,
         })
@@ -167,14 +180,19 @@ impl<C: Calls> PsmNetwork<C> {
     fn send_pieces(&mut self, peer: PeerId) {
         while let Some(link) = self.links.live(peer)
             && let Some(Waiting { key, ticket, rest }) = link.outbox.waiting.front_mut()
-            && link.outbox.on_their_way < Pieces::of(*ticket).at_once()
         {
-            let (key, piece) = (*key, Pieces::of(*ticket).cut(rest));
+            let (key, pieces, mut after) = (*key, Pieces::of(*ticket), *rest);
+            let piece = pieces.cut(&mut after);
+            let weight = pieces.weight(piece.size());
+            if link.outbox.load + weight > ROOM {
+                return;
+            }
+            *rest = after;
             let (tag, note) = (BULK | *ticket, Note::Piece(key, piece.size() as u32));
             if let Err(error) = self.queue.send_region(link.remote, tag, piece, note) {
                 return self.lose(peer, &error);
             }
-            link.outbox.on_their_way += 1;
+            link.outbox.load += weight;
             match rest.size() {
                 0 => drop(link.outbox.waiting.pop_front()),
                 _ => self.transfers[key].parts += 1,

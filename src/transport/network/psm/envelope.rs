@@ -1,11 +1,13 @@
 //! How records, credit and bulk data share one matched queue.
 //!
-//! A record's usual form is brief, so that a small message still fits the library's first packet
-//! slot. It names its sender by a number that the receiver chose. Until the sender has heard that
-//! number, and whenever the header's `word` is in use, a record carries a whole [`Frame`].
+//! A record's usual form is brief, and names its sender by an alias that the receiver chose. Until
+//! the sender has heard that, and whenever the header's `word` is in use, it carries a whole
+//! [`Frame`]. A tiny record with small numbers goes bare, as the libraries are quickest with 8
+//! bytes or fewer: on an adapter those travel in the packet's header.
 //!
 //! | Message | Tag, from the top bit | Bytes |
 //! |---|---|---|
+//! | Bare record | `011`, alias (13), sequence (11), first (6 + 13), second (18) | payload |
 //! | Brief record | `000`, kind (5), alias (24), sequence (32) | first, second, payload |
 //! | Full record | `001` | frame, payload |
 //! | Credit | `010`, unused (5), alias (24), consumed (32) | the giver's node |
@@ -24,16 +26,28 @@ const FORM_SHIFT: u32 = 61;
 const BRIEF: u64 = 0;
 const FULL: u64 = 1;
 const CREDIT: u64 = 2;
+const BARE: u64 = 3;
 const KIND_SHIFT: u32 = 56;
 const ALIAS_SHIFT: u32 = 32;
 /// Also stands for an alias too large to carry.
 const NO_ALIAS: u32 = (1 << 24) - 1;
 const BRIEF_LEN: usize = 16;
+/// The widths of a bare tag's alias, sequence, halves of `first`, and signed `second`.
+const BARE_BITS: [u32; 5] = [13, 11, 6, 13, 18];
+/// A record this small finishes as soon as it is matched, so no later one overtakes it, and at most
+/// a window of earlier ones is missing. That is what lets 11 bits stand for its sequence number.
+const BARE_LEN: usize = 24;
 
 /// Where a payload starts in a send buffer. Either prefix goes just before it.
 pub const PAYLOAD_AT: usize = 48;
 
 pub enum Envelope<'a> {
+    Bare {
+        alias: u32,
+        /// See [`widen`].
+        low_sequence: u32,
+        header: Header,
+    },
     Brief {
         alias: u32,
         sequence: u32,
@@ -61,6 +75,9 @@ pub fn seal(
     buffer: &mut [u8],
     len: usize,
 ) -> (u64, Range<usize>) {
+    if let Some(tag) = alias.and_then(|alias| bare_tag(frame, alias, len)) {
+        return (tag, PAYLOAD_AT..PAYLOAD_AT + len);
+    }
     let (header, room) = (frame.header, &mut buffer[..PAYLOAD_AT]);
     let (tag, start) = match alias {
         Some(alias) if header.word == 0 => {
@@ -77,6 +94,41 @@ pub fn seal(
         }
     };
     (tag, start..PAYLOAD_AT + len)
+}
+
+#[inline]
+fn bare_tag(frame: Frame, alias: u32, len: usize) -> Option<u64> {
+    let Header { first, second, .. } = frame.header;
+    let sequence = frame.sequence.into();
+    let fields = [alias.into(), sequence, first >> 32, first, second];
+    let append = |tag: u64, (field, bits): (u64, u32)| tag << bits | field & ((1 << bits) - 1);
+    let tag = fields.into_iter().zip(BARE_BITS).fold(BARE, append);
+    let (found, _, header) = bare_fields(tag);
+    (len <= BARE_LEN && (found, header) == (alias, frame.header)).then_some(tag)
+}
+
+#[inline]
+fn bare_fields(tag: u64) -> (u32, u32, Header) {
+    let mut shift = FORM_SHIFT;
+    let [alias, sequence, high, low, second] = BARE_BITS.map(|bits| {
+        shift -= bits;
+        (tag >> shift) as u32 & ((1 << bits) - 1)
+    });
+    let unused = u32::BITS - BARE_BITS[4];
+    let header = Header {
+        first: u64::from(high) << 32 | u64::from(low),
+        second: (((second << unused) as i32 >> unused) as u32).into(),
+        ..Header::default()
+    };
+    (alias, sequence, header)
+}
+
+/// A bare record's sequence number, given how many of its sender's records arrived before it.
+#[inline]
+pub fn widen(low_sequence: u32, arrived: u32) -> u32 {
+    let unused = u32::BITS - BARE_BITS[1];
+    let distance = (low_sequence.wrapping_sub(arrived) << unused) as i32 >> unused;
+    arrived.wrapping_add_signed(distance)
 }
 
 impl Credit {
@@ -108,6 +160,14 @@ impl<'a> Envelope<'a> {
                     sequence: count,
                     header,
                     payload,
+                })
+            }
+            BARE => {
+                let (alias, low_sequence, header) = bare_fields(tag);
+                Some(Self::Bare {
+                    alias,
+                    low_sequence,
+                    header,
                 })
             }
             FULL => Frame::decode(bytes).map(|(frame, payload)| Self::Full(frame, payload)),
@@ -164,9 +224,55 @@ mod tests {
                     assert!(frame == sent && (known.is_none() || sent.header.word != 0));
                     payload
                 }
-                Envelope::Credit(_) => panic!("a record became credit"),
+                _ => panic!("a record with large numbers changed its kind"),
             };
             assert_eq!(payload, vec![7; len]);
+        }
+    }
+
+    #[test]
+    fn a_record_goes_bare_only_if_nothing_is_lost() {
+        let header = |first, second| Header {
+            first,
+            second,
+            ..Header::default()
+        };
+        let of_kind = |kind, word| Header {
+            kind,
+            word,
+            ..header(0, 0)
+        };
+        for (alias, sent, len, is_bare) in [
+            (8191, header(63 << 32 | 8191, (1 << 17) - 1), 24, true),
+            (1, header(0, u64::from(-7_i32 as u32)), 0, true),
+            (1, header(0, 0), 25, false),
+            (8192, header(0, 0), 8, false),
+            (1, header(64 << 32, 0), 8, false),
+            (1, header(8192, 0), 8, false),
+            (1, header(0, 1 << 17), 8, false),
+            (1, header(0, u64::MAX), 8, false),
+            (1, of_kind(1, 0), 8, false),
+            (1, of_kind(0, 1), 8, false),
+        ] {
+            let frame = Frame {
+                sender: NodeId(1),
+                sequence: 5,
+                header: sent,
+            };
+            let mut buffer = [0; PAYLOAD_AT + 25];
+            let (tag, span) = seal(frame, Some(alias), &mut buffer, len);
+            assert_eq!(span.len() == len, is_bare, "{sent:?}");
+            if let Some(Envelope::Bare {
+                alias: found,
+                low_sequence,
+                header,
+            }) = Envelope::open(tag, &buffer[span])
+            {
+                assert_eq!((found, header), (alias, sent));
+                assert_eq!(widen(low_sequence, 5_u32.wrapping_sub(1000)), 5);
+            } else {
+                assert!(!is_bare);
+            }
         }
     }
 
@@ -187,7 +293,7 @@ mod tests {
 
     #[test]
     fn short_messages_are_refused() {
-        for form in [BRIEF, FULL, CREDIT, 3] {
+        for form in [BRIEF, FULL, CREDIT] {
             assert!(Envelope::open(tag(form, 1, 1), &[0; 7]).is_none());
         }
     }

@@ -8,7 +8,7 @@ use super::address::Address;
 use super::bulk::Pieces;
 use super::link::Link;
 use super::window::{self, Allowance};
-use super::{POSTED, PsmNetwork, receive_buffer, send_buffer};
+use super::{EAGER, POSTED, PsmNetwork, STAGED_EAGER, receive_buffer, send_buffer};
 use crate::engine::{Flow, Header, Listener, Loss, Moved, PeerId, TransferId};
 use crate::psm::{Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue};
 use crate::transport::network::{Contact, Network};
@@ -32,6 +32,10 @@ pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fa
             window: window::size(endpoint.devices(), opening.local_ranks),
             process: std::process::id(),
             landmark: ptr::from_ref(&node.0).expose_provenance() as u64,
+        },
+        eager: match endpoint.devices().adapter || C::GENERATION.shm_reads_sender {
+            true => EAGER,
+            false => STAGED_EAGER,
         },
         queue: Queue::open(endpoint)?,
         node,

@@ -30,6 +30,8 @@ use crate::transport::{Fault, NodeId};
 const PIECE: usize = 8064;
 /// About where the libraries themselves turn to rendezvous on the wire.
 const EAGER: usize = 64 << 10;
+/// Through PSM's small shm slots, 64 KiB took half as long again as records as it did in bulk.
+const STAGED_EAGER: usize = 16 << 10;
 /// PSM2 starts hashing its posted receives at 65, which slows every message.
 const POSTED: usize = 48;
 /// The most requests that one poll takes, so that other transports get their turn.
@@ -44,6 +46,7 @@ struct PsmNetwork<C: Calls> {
     address: Address,
     connect_timeout: Duration,
     single_copy: bool,
+    eager: usize,
 
     links: Links,
     peers: HashMap<NodeId, PeerId>,
@@ -102,7 +105,7 @@ impl<C: Calls> Network for PsmNetwork<C> {
         Limits {
             whole: PIECE,
             piece: PIECE,
-            eager: EAGER,
+            eager: self.eager,
         }
     }
 
@@ -247,6 +250,15 @@ impl<C: Calls> PsmNetwork<C> {
     fn arrive(&mut self, tag: u64, bytes: &[u8], listener: &mut dyn Listener) -> Option<Flow> {
         let cost = Self::cost(bytes.len());
         let (peer, sequence, header, payload) = match Envelope::open(tag, bytes)? {
+            Envelope::Bare {
+                alias,
+                low_sequence,
+                header,
+            } => {
+                let arrived = self.links.live(PeerId(alias))?.tally.records;
+                let sequence = envelope::widen(low_sequence, arrived);
+                (PeerId(alias), sequence, header, bytes)
+            }
             Envelope::Brief {
                 alias,
                 sequence,

@@ -85,6 +85,7 @@ impl Allowance {
 /// The receiver's side. Counts wrap.
 #[derive(Default)]
 pub struct Tally {
+    pub records: u32,
     consumed: u32,
     /// `None` until the first credit, which is sent early because it carries the alias.
     announced: Option<u32>,
@@ -93,6 +94,7 @@ pub struct Tally {
 impl Tally {
     #[inline]
     pub fn consume(&mut self, cost: u32) {
+        self.records = self.records.wrapping_add(1);
         self.consumed = self.consumed.wrapping_add(cost);
     }
 
@@ -134,6 +136,7 @@ mod tests {
                 returned: start,
             };
             let mut tally = Tally {
+                records: 0,
                 consumed: start,
                 announced: Some(start),
             };
