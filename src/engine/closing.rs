@@ -59,6 +59,14 @@ impl<H: Host> Engine<H> {
     /// Fails whatever is left once the transports have closed. Returns the requests whose
     /// buffers a library or a peer may still be using, which must never be freed.
     pub fn abandon(&mut self) -> (Vec<H::Send>, Vec<H::Receive>) {
+        // Losing a peer in good order would count these as delivered.
+        let sends = self.sends.iter();
+        let unsure = sends
+            .filter(|(_, send)| matches!(send.stage, Stage::Settling | Stage::AwaitingVerdict));
+        for id in unsure.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.sends[id].is_cancelling = false;
+            self.finish_send(id as u32, Outcome::Failed);
+        }
         for id in self.remote_peers() {
             self.lose(id, Loss::Closed);
         }
