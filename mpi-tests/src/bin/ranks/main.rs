@@ -29,6 +29,7 @@ mod datatypes;
 mod dynamic;
 mod faults;
 mod figures;
+mod instructions;
 mod introspection;
 mod life_cycle;
 mod messages;
@@ -47,6 +48,7 @@ const CASES: &[&[Case]] = &[
     dynamic::CASES,
     faults::CASES,
     figures::CASES,
+    instructions::CASES,
     introspection::CASES,
     life_cycle::CASES,
     messages::CASES,
