@@ -62,6 +62,12 @@ const char *tagmq_comm_name(const ompi_communicator_t *comm) { return comm->c_na
 
 int tagmq_first_nonblocking_tag(void) { return MCA_COLL_BASE_TAG_NONBLOCKING_BASE; }
 
+void tagmq_request_complete(mca_mtl_request_t *request) {
+    ompi_request_complete(request->ompi_req, true);
+}
+
+void tagmq_request_wait(ompi_request_t *request) { ompi_request_wait_completion(request); }
+
 ompi_message_t *tagmq_message_alloc(void) { return ompi_message_alloc(); }
 
 void tagmq_message_return(ompi_message_t *message) { ompi_message_return(message); }

@@ -30,6 +30,9 @@ const char *tagmq_comm_name(const ompi_communicator_t *comm);
 /* Tags from this one down belong to nonblocking collectives. */
 int tagmq_first_nonblocking_tag(void);
 
+void tagmq_request_complete(mca_mtl_request_t *request);
+void tagmq_request_wait(ompi_request_t *request);
+
 ompi_message_t *tagmq_message_alloc(void);
 void tagmq_message_return(ompi_message_t *message);
 ompi_message_t *tagmq_message_null(void);

@@ -47,13 +47,24 @@ pub unsafe extern "C" fn irecv(
     request: *mut mca_mtl_request_t,
 ) -> c_int {
     // SAFETY: Open MPI vouches for all of them until the callback.
-    let (pattern, buffer, request) = unsafe {
-        (
-            envelope::pattern(&*comm, source, tag),
+    unsafe {
+        post(
+            comm,
+            source,
+            tag,
             Buffer::whole(convertor),
             Live::new(request),
         )
     };
+    SUCCESS
+}
+
+/// # Safety
+/// The communicator must have that source, and stay alive until the callback.
+#[inline(always)]
+pub unsafe fn post(comm: *mut Comm, source: c_int, tag: c_int, buffer: Buffer, request: Live) {
+    // SAFETY: the caller vouches for it.
+    let pattern = envelope::pattern(unsafe { &*comm }, source, tag);
     let mut plugin = lock();
     if let Some(handle) = plugin
         .node
@@ -63,12 +74,11 @@ pub unsafe extern "C" fn irecv(
         request.set_handle(handle);
         // SAFETY: as above.
         if !plugin.has_failed_peers || !unsafe { plugin.has_failed(comm, source) } {
-            return SUCCESS;
+            return;
         }
         plugin.node.engine.end_receive(handle, Outcome::Failed);
     }
     plugin.leave();
-    SUCCESS
 }
 
 /// Looks, and on a miss polls and looks again, as pml/cm runs no progress for a probe.

@@ -73,7 +73,7 @@ pub enum Mishap {
 
 impl Live {
     /// # Safety
-    /// It must come from pml/cm, and be used only until `call_back`.
+    /// It must have an owner and a callback, and be used only until `call_back`.
     #[inline(always)]
     pub unsafe fn new(request: *mut mca_mtl_request_t) -> Self {
         // SAFETY: pml/cm never passes a null request.

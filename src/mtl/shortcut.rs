@@ -1,37 +1,51 @@
-//! Takes contiguous sends before pml/cm does.
+//! Takes contiguous messages before pml/cm does.
 //!
-//! pml/cm builds a convertor for every send, and a pooled request for every nonblocking one,
-//! which for a small message costs more than delivering it. So two entries of Open MPI's table of
-//! PML functions are pointed here, and whatever does not qualify goes on to pml/cm unchanged.
+//! pml/cm builds a convertor for every message, and a pooled request for every nonblocking one,
+//! which for a small message costs more than delivering it. So three entries of Open MPI's table
+//! of PML functions are pointed here, and whatever does not qualify goes on to pml/cm unchanged.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::buffer::Buffer;
 use super::ffi::{
-    self, mca_pml_base_module_isend_fn_t, mca_pml_base_module_send_fn_t,
-    mca_pml_base_send_mode_t as SendMode, ompi_communicator_t as Comm, ompi_datatype_t,
-    ompi_request_t,
+    self, mca_mtl_request_t, mca_pml_base_send_mode_t as SendMode, ompi_communicator_t as Comm,
+    ompi_datatype_t, ompi_request_t, ompi_status_public_t as Status,
 };
 use super::lock::lock;
-use super::{SUCCESS, envelope, peers, sending};
+use super::requests::{Live, Request};
+use super::{SUCCESS, entries, envelope, peers, sending};
 
-/// pml/cm's own two functions. Written only while MPI starts or ends, when nobody sends.
-static mut DISPLACED: (
-    mca_pml_base_module_send_fn_t,
-    mca_pml_base_module_isend_fn_t,
-) = (None, None);
+/// A blocking receive polls by itself at first, as that loop is shorter than Open MPI's. It runs
+/// Open MPI's progress after each round, and in the end waits as usual, which lets threads sleep.
+const ROUNDS: u32 = 64;
+const POLLS_PER_ROUND: u32 = 32;
 
-/// Does nothing if something else, such as monitoring, expects to see every send.
+struct Entries {
+    send: ffi::mca_pml_base_module_send_fn_t,
+    isend: ffi::mca_pml_base_module_isend_fn_t,
+    recv: ffi::mca_pml_base_module_recv_fn_t,
+}
+
+/// Whichever three are not in the table: ours, or pml/cm's while ours are installed.
+static mut SPARE: Entries = Entries {
+    send: Some(send),
+    isend: Some(isend),
+    recv: Some(recv),
+};
+static mut IS_INSTALLED: bool = false;
+
+/// Does nothing if something else, such as monitoring, expects to see every message.
 ///
 /// # Safety
 /// The PML must have been chosen. The first call must come while MPI starts.
 pub unsafe fn install() {
     // SAFETY: by the caller's promise, nobody else is using the table when we change it.
     unsafe {
-        if matches!(DISPLACED, (None, _)) && is_plain_cm() && is_all_host_memory() {
-            DISPLACED = (ffi::mca_pml.pml_send, ffi::mca_pml.pml_isend);
-            ffi::mca_pml.pml_send = Some(send);
-            ffi::mca_pml.pml_isend = Some(isend);
+        if !IS_INSTALLED && is_plain_cm() && is_all_host_memory() {
+            exchange();
         }
     }
 }
@@ -39,12 +53,21 @@ pub unsafe fn install() {
 /// # Safety
 /// MPI must be ending.
 pub unsafe fn remove() {
-    // SAFETY: nobody sends any more.
+    // SAFETY: nobody uses the table any more.
     unsafe {
-        if matches!(DISPLACED, (Some(_), _)) {
-            (ffi::mca_pml.pml_send, ffi::mca_pml.pml_isend) = DISPLACED;
-            DISPLACED = (None, None);
+        if IS_INSTALLED {
+            exchange();
         }
+    }
+}
+
+unsafe fn exchange() {
+    // SAFETY: our callers have the table to themselves.
+    unsafe {
+        ptr::swap(&raw mut SPARE.send, &raw mut ffi::mca_pml.pml_send);
+        ptr::swap(&raw mut SPARE.isend, &raw mut ffi::mca_pml.pml_isend);
+        ptr::swap(&raw mut SPARE.recv, &raw mut ffi::mca_pml.pml_recv);
+        IS_INSTALLED = !IS_INSTALLED;
     }
 }
 
@@ -101,7 +124,7 @@ unsafe extern "C" fn send(
             Some(buffer) if mode != ffi::MCA_PML_BASE_SEND_BUFFERED => {
                 sending::send_buffer(comm, rank, tag, buffer, mode)
             }
-            _ => DISPLACED.0.unwrap_unchecked()(start, count, datatype, rank, tag, mode, comm),
+            _ => SPARE.send.unwrap_unchecked()(start, count, datatype, rank, tag, mode, comm),
         }
     }
 }
@@ -130,6 +153,69 @@ unsafe extern "C" fn isend(
             *request = &raw mut ffi::ompi_request_empty;
             return SUCCESS;
         }
-        DISPLACED.1.unwrap_unchecked()(start, count, datatype, rank, tag, mode, comm, request)
+        SPARE.isend.unwrap_unchecked()(start, count, datatype, rank, tag, mode, comm, request)
+    }
+}
+
+unsafe extern "C" fn recv(
+    start: *mut c_void,
+    count: usize,
+    datatype: *mut ompi_datatype_t,
+    source: c_int,
+    tag: c_int,
+    comm: *mut Comm,
+    status: *mut Status,
+) -> c_int {
+    let (mut owner, mut request) = (
+        MaybeUninit::<ompi_request_t>::uninit(),
+        MaybeUninit::<Request>::uninit(),
+    );
+    let (owner, request) = (
+        owner.as_mut_ptr(),
+        request.as_mut_ptr().cast::<mca_mtl_request_t>(),
+    );
+    // SAFETY: Open MPI vouches for the arguments, and `install` saved pml/cm's function. As in
+    // pml/cm, the request has only the fields that completing and waiting use, and outlives both.
+    unsafe {
+        let Some(buffer) = Buffer::contiguous(start, count, &(*datatype).super_) else {
+            return SPARE.recv.unwrap_unchecked()(
+                start, count, datatype, source, tag, comm, status,
+            );
+        };
+        ((*owner).req_complete, (*owner).req_complete_cb) = (ptr::null_mut(), None);
+        (*request).ompi_req = owner;
+        (*request).completion_callback = Some(ffi::tagmq_request_complete);
+        entries::post(comm, source, tag, buffer, Live::new(request));
+        wait(owner);
+        let result = &(*owner).req_status;
+        if !status.is_null() {
+            ((*status).MPI_SOURCE, (*status).MPI_TAG) = (result.MPI_SOURCE, result.MPI_TAG);
+            ((*status)._ucount, (*status)._cancelled) = (result._ucount, 0);
+            // 4.1 writes this field too, although the standard leaves it to the program.
+            if cfg!(not(ompi5)) {
+                (*status).MPI_ERROR = result.MPI_ERROR;
+            }
+        }
+        result.MPI_ERROR
+    }
+}
+
+/// # Safety
+/// The request must be alive, and nobody else waiting for it. No guard may be held.
+#[inline(always)]
+unsafe fn wait(request: *mut ompi_request_t) {
+    // SAFETY: the caller vouches for all that. Open MPI too treats this field as an atomic.
+    unsafe {
+        let state = AtomicPtr::from_ptr(&raw mut (*request).req_complete);
+        for _ in 0..ROUNDS {
+            for _ in 0..POLLS_PER_ROUND {
+                if !state.load(Ordering::Acquire).is_null() {
+                    return;
+                }
+                entries::progress();
+            }
+            ffi::opal_progress();
+        }
+        ffi::tagmq_request_wait(request);
     }
 }
