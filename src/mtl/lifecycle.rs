@@ -25,7 +25,7 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
         ranks: launched.ranks,
         local_rank: launched.local_rank,
         local_ranks: launched.local_ranks,
-        spans_hosts: launched.local_ranks < launched.ranks || has_distant_parents(),
+        spans_hosts: launched.local_ranks < launched.ranks || is_spawned(),
     };
     let host = || {
         rustix::system::uname()
@@ -83,12 +83,10 @@ fn start_logging(verbose: u32) {
         .try_init();
 }
 
-/// A spawned job may fit on one host although the job that spawned it does not.
-fn has_distant_parents() -> bool {
-    let hosts = env::var("OMPI_MCA_orte_num_nodes")
-        .ok()
-        .and_then(|text| text.parse::<u32>().ok());
-    env::var_os("OMPI_PARENT_PORT").is_some() && hosts.is_none_or(|hosts| hosts > 1)
+/// A spawned job may fit on one host while its parents are on another. The launcher's count of
+/// hosts does not tell, as it covers this job alone.
+fn is_spawned() -> bool {
+    env::var_os("OMPI_PARENT_PORT").is_some()
 }
 
 pub unsafe extern "C" fn add_procs(
