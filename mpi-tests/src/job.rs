@@ -138,7 +138,7 @@ impl Job {
     /// Asserts that `rigs/conform` passes. Only a case with a job of its own can be `left_out`.
     #[track_caller]
     pub fn assert_conforms(&self, left_out: &[&str]) {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/conform_grouped.c");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/conform_grouped.c");
         let job = self.clone().env("SOURCE", source).env("LIMIT", "120");
         let job = job.env("SKIP", left_out.join(" ")).limit(300);
         let words = [vec![rig("conform").into()], self.launch_words()].concat();

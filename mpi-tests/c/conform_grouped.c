@@ -1,6 +1,6 @@
 /* The cases of rigs/conform.c in four jobs instead of fourteen, as launching takes most of the time. */
 #define main main_of_single_cases
-#include "conform.c"
+#include "../../rigs/conform.c"
 #undef main
 
 static int needs_its_own_job(const struct test_case *c) {
