@@ -37,6 +37,7 @@
 #![warn(missing_docs)]
 
 mod api;
+mod copy;
 #[allow(missing_docs)]
 mod endpoint;
 #[allow(missing_docs)]

@@ -39,22 +39,3 @@ impl Region {
         }
     }
 }
-
-/// `copy_from_slice`, without a call for the few bytes that most messages have.
-#[inline(always)]
-pub fn copy(into: &mut [u8], from: &[u8]) {
-    #[inline(always)]
-    fn both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
-        let tail = from.len() - N;
-        into[..N].copy_from_slice(&from[..N]);
-        into[tail..].copy_from_slice(&from[tail..]);
-    }
-    assert!(into.len() == from.len());
-    match from.len() {
-        8..=16 => both_ends::<8>(into, from),
-        4..=7 => both_ends::<4>(into, from),
-        0 => {}
-        17..=32 => both_ends::<16>(into, from),
-        _ => into.copy_from_slice(from),
-    }
-}

@@ -7,7 +7,7 @@ use super::address::{Card, NetworkAddress};
 use super::pace::Pace;
 use super::place::Place;
 use super::router::{self, Choice, OpenNetwork, Route, Router};
-use crate::engine::{Engine, Handoff, Host, Listener, Loss, Mode, PeerId, Started};
+use crate::engine::{Engine, Host, Listener, Loss, Mode, PeerId, Started};
 use crate::matching::Key;
 use crate::settings::Settings;
 use crate::transport::network::{self, Contact};
@@ -273,15 +273,8 @@ impl<H: Host> Node<H> {
 
     /// As [`Engine::express`].
     #[inline(always)]
-    pub fn express(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Option<Handoff> {
+    pub fn express(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Option<()> {
         self.engine.express(&mut self.router, to, key, bytes)
-    }
-
-    /// The same over shared memory alone, which never holds a record. Returns whether it was sent.
-    #[inline(always)]
-    pub fn express_locally(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> bool {
-        matches!(self.router.routes.get(to.index()), Some(Route::Shm(_)))
-            && self.express(to, key, bytes).is_some()
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::address::Card;
 use crate::engine::{Handoff, Header, Listener, Path, PeerId, TransferId, Wire};
-use crate::region::{self, Region};
+use crate::region::Region;
 use crate::transport::Kind;
 use crate::transport::network::Network;
 use crate::transport::shm::{LinkId, Shm};
@@ -129,13 +129,11 @@ impl Wire for Router {
     }
 
     #[inline(always)]
-    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<Handoff> {
-        if let Some((shm, link)) = self.shm_link(peer) {
-            return shm.express(link, header, bytes).map(|()| Handoff::Gone);
+    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+        match self.shm_link(peer) {
+            Some((shm, link)) => shm.express(link, header, bytes),
+            None => self.network(peer)?.express(peer, header, bytes),
         }
-        let network = self.network(peer)?;
-        region::copy(network.reserve(peer, bytes.len())?, bytes);
-        Some(network.commit(peer, header, bytes.len()))
     }
 
     fn receive_bulk(

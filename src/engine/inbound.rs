@@ -222,7 +222,7 @@ impl<H: Host> Engine<H> {
     pub(super) fn stash(&mut self, from: PeerId, key: Key, send: Option<u32>, payload: &[u8]) {
         let body = if payload.len() <= SMALL_BODY {
             let mut bytes = [0; SMALL_BODY];
-            crate::region::copy(&mut bytes[..payload.len()], payload);
+            crate::copy::copy(&mut bytes[..payload.len()], payload);
             Body::Small(bytes)
         } else {
             let mut bytes = self.pool.take(payload.len());

@@ -92,8 +92,8 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    /// A standard send with no request, whose arguments all stay in registers. After `None`, use
-    /// `send`. After `Held`, give `hold` a request.
+    /// A standard send that finishes at once, with no request, and with all its arguments in
+    /// registers. After `None`, use `send`.
     #[inline(always)]
     pub fn express(
         &mut self,
@@ -101,7 +101,7 @@ impl<H: Host> Engine<H> {
         to: PeerId,
         key: Key,
         bytes: &[u8],
-    ) -> Option<Handoff> {
+    ) -> Option<()> {
         self.send_whole(
             to,
             key,
@@ -112,13 +112,13 @@ impl<H: Host> Engine<H> {
     }
 
     #[inline(always)]
-    fn send_whole(
+    fn send_whole<T>(
         &mut self,
         to: PeerId,
         key: Key,
         len: usize,
-        write: impl FnOnce(Header) -> Option<Handoff>,
-    ) -> Option<Handoff> {
+        write: impl FnOnce(Header) -> Option<T>,
+    ) -> Option<T> {
         let peer = self.peer(to);
         if len > peer.limits.whole || cost(len) > peer.allowance.bytes || !peer.envelopes.is_empty()
         {
@@ -132,7 +132,7 @@ impl<H: Host> Engine<H> {
 
     /// Keeps a request until the record that has just been `Held` settles.
     #[inline(never)]
-    pub fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
+    fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
         self.peer(to).held.note(Handoff::Held);
         let id = self.add_send(to, key, Mode::Standard, request);
         self.sends[id as usize].number = self.peer(to).traffic.sent_messages();

@@ -112,13 +112,10 @@ pub trait Wire {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<Handoff>;
 
-    /// A short cut for bytes that are at hand. It may decline whenever it likes.
-    #[inline]
-    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<Handoff> {
-        self.send(peer, header, bytes.len(), |into| {
-            into.copy_from_slice(bytes);
-            bytes.len()
-        })
+    /// A short cut for bytes that are at hand. The record is [`Handoff::Gone`], or else nothing
+    /// has been done. It may decline whenever it likes.
+    fn express(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
+        None
     }
 
     /// Chooses the path into `into`, for a payload that starts at `from` in the peer's memory.

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::{ptr, slice};
 
 use super::ffi::{self, opal_convertor_t, opal_datatype_t};
-use crate::region::{self, Region};
+use crate::copy::copy;
+use crate::region::Region;
 
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -112,7 +113,7 @@ impl Buffer {
     pub fn read(&mut self, offset: usize, into: &mut [u8]) -> usize {
         match self.bytes() {
             Some(bytes) => {
-                region::copy(into, &bytes[offset..][..into.len()]);
+                copy(into, &bytes[offset..][..into.len()]);
                 into.len()
             }
             None => convert(
@@ -129,7 +130,7 @@ impl Buffer {
         if self.scattered.is_null() {
             // SAFETY: the program leaves the buffer alone until the request is over.
             let room = unsafe { slice::from_raw_parts_mut(self.start, self.len) };
-            region::copy(&mut room[offset..][..bytes.len()], bytes);
+            copy(&mut room[offset..][..bytes.len()], bytes);
         } else if !bytes.is_empty() {
             // Unpacking patches an element that is split between calls in the user's memory only.
             convert(

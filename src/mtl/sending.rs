@@ -11,7 +11,7 @@ use super::ffi::{
 use super::lock::{Guard, lock};
 use super::requests::{Live, PEER_FAILED, Send, UNFINISHED, Waiter};
 use super::{SUCCESS, envelope, peers};
-use crate::engine::{Handoff, Mode, Outcome, PeerId, Started};
+use crate::engine::{Mode, Outcome, PeerId, Started};
 use crate::matching::Key;
 
 /// A send that the express path did not finish.
@@ -21,8 +21,6 @@ struct Unfinished {
     key: Key,
     buffer: Buffer,
     mode: Mode,
-    /// Its record has left, but the transport holds it.
-    is_held: bool,
 }
 
 enum Attempt {
@@ -108,21 +106,19 @@ unsafe fn attempt(
         Mode::Standard
     };
     let mut plugin = lock();
-    let handoff = match buffer.bytes() {
-        Some(bytes) if mode == Mode::Standard => plugin.node.express(peer, key, bytes),
-        _ => None,
-    };
-    match handoff {
-        Some(Handoff::Gone) => Attempt::Finished(plugin),
-        _ => Attempt::Unfinished(Unfinished {
-            plugin,
-            peer,
-            key,
-            buffer,
-            mode,
-            is_held: handoff.is_some(),
-        }),
+    if mode == Mode::Standard
+        && let Some(bytes) = buffer.bytes()
+        && plugin.node.express(peer, key, bytes).is_some()
+    {
+        return Attempt::Finished(plugin);
     }
+    Attempt::Unfinished(Unfinished {
+        plugin,
+        peer,
+        key,
+        buffer,
+        mode,
+    })
 }
 
 #[cold]
@@ -138,13 +134,9 @@ impl Unfinished {
             waiter,
             peer: self.peer,
         };
-        match self.is_held {
-            true => Started::Pending(self.plugin.node.engine.hold(self.peer, self.key, request)),
-            false => self
-                .plugin
-                .node
-                .send(self.peer, self.key, self.mode, request),
-        }
+        self.plugin
+            .node
+            .send(self.peer, self.key, self.mode, request)
     }
 
     #[inline(never)]

@@ -148,7 +148,8 @@ unsafe extern "C" fn isend(
             && let Some(peer) = peers::connected(comm, rank)
             && lock()
                 .node
-                .express_locally(peer, envelope::key(&*comm, tag), bytes)
+                .express(peer, envelope::key(&*comm, tag), bytes)
+                .is_some()
         {
             *request = &raw mut ffi::ompi_request_empty;
             return SUCCESS;

@@ -240,6 +240,17 @@ impl Port<'_> {
 }
 
 impl Wire for Port<'_> {
+    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+        if self.0.weather.held_odds != 0 {
+            return None;
+        }
+        let handoff = self.send(peer, header, bytes.len(), |into| {
+            into.copy_from_slice(bytes);
+            bytes.len()
+        })?;
+        assert_eq!(handoff, Handoff::Gone);
+        Some(())
+    }
     fn send(
         &mut self,
         peer: PeerId,

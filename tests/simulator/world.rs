@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use tagmq::internals::engine::{
-    Claim, Engine, Envelope, Handoff, Host, Limits, Mode, Outcome, Source, Started,
+    Claim, Engine, Envelope, Host, Limits, Mode, Outcome, Source, Started,
 };
 use tagmq::internals::matching::{Handle, Key, Pattern};
 
@@ -95,8 +95,7 @@ impl World {
             .bytes()
             .filter(|_| mode == Mode::Standard && self.rng.bool());
         let started = match bytes.and_then(|bytes| engine.express(port, peer, key, bytes)) {
-            Some(Handoff::Gone) => Started::Finished(request),
-            Some(Handoff::Held) => Started::Pending(engine.hold(peer, key, request)),
+            Some(()) => Started::Finished(request),
             None => engine.send(port, peer, key, mode, request),
         };
         let handle = match started {

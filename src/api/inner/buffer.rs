@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 
 use super::wire;
+use crate::copy::copy;
 use crate::engine::{Envelope, Host, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
-use crate::region::{self, Region};
+use crate::region::Region;
 
 pub enum Buffer {
     Whole(Vec<u8>),
@@ -81,7 +82,7 @@ impl Source for Outgoing {
     fn read(&mut self, offset: usize, into: &mut [u8]) -> usize {
         let wanted = into.len().min(self.len - offset);
         match &self.buffer {
-            Buffer::Whole(bytes) => region::copy(&mut into[..wanted], &bytes[offset..][..wanted]),
+            Buffer::Whole(bytes) => copy(&mut into[..wanted], &bytes[offset..][..wanted]),
             Buffer::Parts(parts) => gather(parts, &mut self.cursor, offset, &mut into[..wanted]),
         }
         wanted
@@ -123,7 +124,7 @@ impl Sink for Incoming {
 
     #[inline]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
-        region::copy(&mut self.room[offset..][..bytes.len()], bytes);
+        copy(&mut self.room[offset..][..bytes.len()], bytes);
     }
 
     fn region(&mut self) -> Option<Region> {

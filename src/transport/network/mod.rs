@@ -97,6 +97,11 @@ pub trait Network: Send {
     /// Sends the first `len` of the bytes just reserved. A poll reports any failure.
     fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff;
 
+    /// As [`Wire::express`](crate::engine::Wire::express).
+    fn express(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
+        None
+    }
+
     /// Posts `into` for a direct transfer of exactly its size, and returns a one-time ticket for
     /// the sender. `None` has the payload sent as records.
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64>;

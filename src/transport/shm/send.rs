@@ -8,8 +8,8 @@ use super::ring::{Body, LaneWriter};
 use super::segment::{Lane, Layout};
 use super::staging::{Mark, Pins};
 use super::{Link, LinkId, Shm};
+use crate::copy::copy;
 use crate::engine::Header;
-use crate::region;
 use crate::transport::NodeId;
 
 /// A lane unused for this many rounds of upkeep goes back to its owner.
@@ -44,7 +44,7 @@ impl Shm {
                     lane,
                     #[inline(always)]
                     move |body| {
-                        region::copy(&mut body.payload[..len], bytes);
+                        copy(&mut body.payload[..len], bytes);
                         cell::inline(body, header, len)
                     },
                 )
@@ -58,7 +58,7 @@ impl Shm {
                 #[inline(always)]
                 move |body| {
                     // SAFETY: no unread record lies in this part of our own staging area.
-                    unsafe { space.as_mut() }.copy_from_slice(bytes);
+                    copy(unsafe { space.as_mut() }, bytes);
                     cell::staged(body, header, offset, len)
                 },
             )

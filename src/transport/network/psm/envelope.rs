@@ -75,7 +75,10 @@ pub fn seal(
     buffer: &mut [u8],
     len: usize,
 ) -> (u64, Range<usize>) {
-    if let Some(tag) = alias.and_then(|alias| bare_tag(frame, alias, len)) {
+    if let Some(tag) = alias
+        .filter(|_| len <= BARE_LEN)
+        .and_then(|alias| bare_tag(frame, alias))
+    {
         return (tag, PAYLOAD_AT..PAYLOAD_AT + len);
     }
     let (header, room) = (frame.header, &mut buffer[..PAYLOAD_AT]);
@@ -96,15 +99,16 @@ pub fn seal(
     (tag, start..PAYLOAD_AT + len)
 }
 
-#[inline]
-fn bare_tag(frame: Frame, alias: u32, len: usize) -> Option<u64> {
+/// `None` if the numbers do not fit. The shm device keeps order, so there any length may go bare.
+#[inline(always)]
+pub fn bare_tag(frame: Frame, alias: u32) -> Option<u64> {
     let Header { first, second, .. } = frame.header;
     let sequence = frame.sequence.into();
     let fields = [alias.into(), sequence, first >> 32, first, second];
     let append = |tag: u64, (field, bits): (u64, u32)| tag << bits | field & ((1 << bits) - 1);
     let tag = fields.into_iter().zip(BARE_BITS).fold(BARE, append);
     let (found, _, header) = bare_fields(tag);
-    (len <= BARE_LEN && (found, header) == (alias, frame.header)).then_some(tag)
+    ((found, header) == (alias, frame.header)).then_some(tag)
 }
 
 #[inline]

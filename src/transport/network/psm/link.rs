@@ -57,6 +57,10 @@ impl Links {
 pub struct Held(VecDeque<(u32, bool)>);
 
 impl Held {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn push(&mut self, sequence: u32) {
         self.0.push_back((sequence, false));
     }

@@ -152,6 +152,24 @@ impl<C: Calls> Network for PsmNetwork<C> {
         Handoff::Held
     }
 
+    /// Sends straight from the user's buffer. With credit, the shm device has room for it all.
+    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+        let link = self.links.live(peer)?;
+        if !link.is_local || !link.allowance.has_room() || !link.held.is_empty() {
+            return None;
+        }
+        let frame = Frame {
+            sender: *self.node,
+            sequence: link.sequence,
+            header,
+        };
+        let tag = envelope::bare_tag(frame, link.alias?)?;
+        link.sequence = link.sequence.wrapping_add(1);
+        link.allowance.spend(Self::cost(bytes.len()));
+        let sent = self.queue.send_blocking(link.remote, tag, bytes);
+        sent.map_err(|error| self.lose(peer, &error)).ok()
+    }
+
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64> {
         self.post_bulk(peer, transfer, into)
     }

@@ -1,0 +1,124 @@
+//! Copies payload in the way that suits its length and the processor.
+
+use once_cell::sync::Lazy;
+
+type Copier = unsafe fn(&mut [u8], &[u8]);
+
+/// Up to here, the C library's copy is a few loads and stores with no loop.
+const LONGEST_PLAIN: usize = 256;
+
+static LONG: Lazy<Copier> = Lazy::new(choose);
+
+/// `copy_from_slice`, without a call for the few bytes that most messages have.
+#[inline(always)]
+pub fn copy(into: &mut [u8], from: &[u8]) {
+    assert!(into.len() == from.len());
+    match from.len() {
+        8..=16 => both_ends::<8>(into, from),
+        4..=7 => both_ends::<4>(into, from),
+        0 => {}
+        17..=32 => both_ends::<16>(into, from),
+        1..=3 | 33..=LONGEST_PLAIN => into.copy_from_slice(from),
+        // SAFETY: it was chosen for this processor, and the lengths are equal and above a line.
+        _ => unsafe { (*LONG)(into, from) },
+    }
+}
+
+#[inline(always)]
+fn both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
+    let tail = from.len() - N;
+    into[..N].copy_from_slice(&from[..N]);
+    into[tail..].copy_from_slice(&from[tail..]);
+}
+
+fn portable(into: &mut [u8], from: &[u8]) {
+    into.copy_from_slice(from);
+}
+
+fn choose() -> Copier {
+    #[cfg(target_arch = "x86_64")]
+    if x86::prefers_vectors() {
+        return x86::vectors;
+    }
+    portable
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{__cpuid, __m256i, _mm256_loadu_si256};
+
+    const LINE: usize = 64;
+
+    /// The C library ends up in `rep movsb`. Between two cores of a Zen 3, a plain loop measured
+    /// a tenth to a fifth faster. On a Zen 5 it is the slower one.
+    pub fn prefers_vectors() -> bool {
+        let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        let signature = __cpuid(1).eax;
+        let family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+        is_amd && family <= 0x19 && is_x86_feature_detected!("avx2")
+    }
+
+    /// Writes whole lines in order, which is what the prefetcher follows best.
+    ///
+    /// # Safety
+    /// The processor must have AVX2, and both slices the same length of at least a line.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn vectors(into: &mut [u8], from: &[u8]) {
+        let (last, head) = (
+            from.len() - LINE,
+            into.as_ptr().addr().wrapping_neg() % LINE,
+        );
+        if head != 0 {
+            into[..LINE].copy_from_slice(&from[..LINE]);
+        }
+        let mut at = head;
+        while at <= last {
+            // SAFETY: a whole line lies at `at` in both, and is aligned in `into`. The stores are
+            // volatile so that the compiler does not turn the loop back into a call.
+            unsafe {
+                let source = from.as_ptr().add(at).cast::<__m256i>();
+                let target = into.as_mut_ptr().add(at).cast::<__m256i>();
+                let halves = (
+                    _mm256_loadu_si256(source),
+                    _mm256_loadu_si256(source.add(1)),
+                );
+                target.write_volatile(halves.0);
+                target.add(1).write_volatile(halves.1);
+            }
+            at += LINE;
+        }
+        if at != from.len() {
+            into[last..].copy_from_slice(&from[last..]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(lengths: impl Iterator<Item = usize>, copier: Copier) {
+        let from: Vec<u8> = (0..2000).map(|at| (at % 251) as u8).collect();
+        for len in lengths {
+            for offset in 1..66 {
+                let mut into = vec![0xFF; len + 130];
+                let from = &from[offset * 7 % 64..][..len];
+                // SAFETY: each caller gives a copier lengths that it takes, on a processor it suits.
+                unsafe { copier(&mut into[offset..][..len], from) };
+                assert_eq!(&into[offset..][..len], from);
+                assert_eq!((into[offset - 1], into[offset + len]), (0xFF, 0xFF));
+            }
+        }
+    }
+
+    #[test]
+    fn every_way_copies_exactly_its_bytes_at_any_alignment() {
+        check(0..400, copy);
+        check(LONGEST_PLAIN..400, portable);
+        #[cfg(target_arch = "x86_64")]
+        match is_x86_feature_detected!("avx2") {
+            true => check(LONGEST_PLAIN..400, x86::vectors),
+            false => eprintln!("skipped the vector copy: this processor has no AVX2"),
+        }
+    }
+}
