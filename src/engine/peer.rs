@@ -121,7 +121,7 @@ impl Peer {
     /// Small messages get small pieces, so that the receiver copies out while we copy in.
     #[inline]
     pub fn piece_for(&self, len: usize) -> usize {
-        ((len / 8) & !63)
+        ((len / 4) & !63)
             .min(self.limits.piece)
             .max(self.limits.whole)
     }

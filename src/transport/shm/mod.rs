@@ -87,7 +87,7 @@ pub struct Doorbell(Arc<Segment>);
 
 impl Shm {
     pub const LIMITS: Limits = Limits {
-        whole: 2 << 10,
+        whole: 8 << 10,
         piece: 32 << 10,
         eager: 256 << 10,
     };
