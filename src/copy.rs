@@ -24,6 +24,25 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
     }
 }
 
+/// Whether `copy_past_cache` is known to pay between distant cores of this processor.
+pub fn can_pass_cache() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return x86::AMD_FAMILY.is_some();
+    #[cfg(not(target_arch = "x86_64"))]
+    return false;
+}
+
+/// Copies to memory, leaving the bytes in no cache. Later stores do not overtake it.
+#[inline(never)]
+pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if can_pass_cache() && into.len() == from.len() && from.len() >= LONGEST_PLAIN {
+        // SAFETY: those are its conditions.
+        return unsafe { x86::vectors::<true>(into, from) };
+    }
+    into.copy_from_slice(from);
+}
+
 #[inline(always)]
 fn both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
     let tail = from.len() - N;
@@ -37,33 +56,38 @@ fn portable(into: &mut [u8], from: &[u8]) {
 
 fn choose() -> Copier {
     #[cfg(target_arch = "x86_64")]
-    if x86::prefers_vectors() {
-        return x86::vectors;
+    // The C library ends up in `rep movsb`. Between two cores of a Zen 3, a plain loop measured
+    // a tenth to a fifth faster. On a Zen 5 it is the slower one.
+    if x86::AMD_FAMILY.is_some_and(|family| family <= 0x19) {
+        return x86::vectors::<false>;
     }
     portable
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{__cpuid, __m256i, _mm256_loadu_si256};
+    use std::arch::x86_64::{
+        __cpuid, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+    };
+
+    use once_cell::sync::Lazy;
 
     const LINE: usize = 64;
 
-    /// The C library ends up in `rep movsb`. Between two cores of a Zen 3, a plain loop measured
-    /// a tenth to a fifth faster. On a Zen 5 it is the slower one.
-    pub fn prefers_vectors() -> bool {
+    /// `None` unless this is an AMD processor with AVX2.
+    pub static AMD_FAMILY: Lazy<Option<u32>> = Lazy::new(|| {
         let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
         let signature = __cpuid(1).eax;
         let family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
-        is_amd && family <= 0x19 && is_x86_feature_detected!("avx2")
-    }
+        (is_amd && is_x86_feature_detected!("avx2")).then_some(family)
+    });
 
     /// Writes whole lines in order, which is what the prefetcher follows best.
     ///
     /// # Safety
     /// The processor must have AVX2, and both slices the same length of at least a line.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn vectors(into: &mut [u8], from: &[u8]) {
+    pub unsafe fn vectors<const PAST_CACHE: bool>(into: &mut [u8], from: &[u8]) {
         let (last, head) = (
             from.len() - LINE,
             into.as_ptr().addr().wrapping_neg() % LINE,
@@ -82,10 +106,18 @@ mod x86 {
                     _mm256_loadu_si256(source),
                     _mm256_loadu_si256(source.add(1)),
                 );
-                target.write_volatile(halves.0);
-                target.add(1).write_volatile(halves.1);
+                if PAST_CACHE {
+                    _mm256_stream_si256(target, halves.0);
+                    _mm256_stream_si256(target.add(1), halves.1);
+                } else {
+                    target.write_volatile(halves.0);
+                    target.add(1).write_volatile(halves.1);
+                }
             }
             at += LINE;
+        }
+        if PAST_CACHE {
+            _mm_sfence();
         }
         if at != from.len() {
             into[last..].copy_from_slice(&from[last..]);
@@ -114,10 +146,13 @@ mod tests {
     #[test]
     fn every_way_copies_exactly_its_bytes_at_any_alignment() {
         check(0..400, copy);
+        check(0..400, copy_past_cache);
         check(LONGEST_PLAIN..400, portable);
         #[cfg(target_arch = "x86_64")]
         match is_x86_feature_detected!("avx2") {
-            true => check(LONGEST_PLAIN..400, x86::vectors),
+            true => [x86::vectors::<false> as Copier, x86::vectors::<true>]
+                .into_iter()
+                .for_each(|copier| check(LONGEST_PLAIN..400, copier)),
             false => eprintln!("skipped the vector copy: this processor has no AVX2"),
         }
     }

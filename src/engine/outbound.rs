@@ -160,18 +160,22 @@ impl<H: Host> Engine<H> {
     ) -> Option<usize> {
         let send = &mut self.sends[id as usize];
         let request = send.request.as_mut()?;
-        let mut sent = 0;
-        // Scattered data is packed in whole elements, so it is read past `end` and then cut.
-        let handoff = wire.send(
-            send.peer,
-            record.header(),
-            len.min(send.len - offset),
-            |into| {
-                sent = request.read(offset, into).min(end - offset);
-                sent
-            },
-        )?;
-        self.peers[send.peer.index()].held.note(handoff);
+        let mut sent = len.min(end - offset);
+        let express =
+            |bytes: &[u8]| wire.express(send.peer, record.header(), &bytes[offset..][..sent]);
+        if request.bytes().and_then(express).is_none() {
+            // Scattered data is packed in whole elements, so it is read past `end` and then cut.
+            let handoff = wire.send(
+                send.peer,
+                record.header(),
+                len.min(send.len - offset),
+                |into| {
+                    sent = request.read(offset, into).min(end - offset);
+                    sent
+                },
+            )?;
+            self.peers[send.peer.index()].held.note(handoff);
+        }
         self.counters.pieces_sent = self.counters.pieces_sent.wrapping_add(1);
         Some(offset + sent)
     }

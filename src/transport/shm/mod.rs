@@ -7,7 +7,9 @@
 mod bell;
 mod cell;
 mod chooser;
+mod distance;
 mod keeper;
+mod prefetch;
 mod receive;
 mod ring;
 mod segment;

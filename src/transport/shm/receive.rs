@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
 use super::ring::LaneReader;
 use super::segment::{Lane, StagingView};
-use super::{LinkId, Shm};
+use super::{LinkId, Shm, prefetch};
 use crate::engine::{Flow, Listener, Loss, PeerId};
 
 /// Records read from one ring before the others, and the caller, get a turn.
@@ -223,6 +223,7 @@ impl Reader {
             if flow == Flow::Enough || count == BATCH {
                 break;
             }
+            prefetch::to_read(lane.address(self.position.position() + 1));
         }
         if count > 0 {
             self.position.publish(lane);

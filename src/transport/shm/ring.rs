@@ -28,10 +28,12 @@ struct Cell {
 
 /// One writer and one reader. The reader never writes a cell: a stamp that changes with each lap
 /// tells new from old.
-#[repr(C)]
+#[repr(C, align(512))]
 pub struct Lane<const N: usize> {
-    cells: [Cell; N],
     consumed: Counter,
+    /// Never written, and on the same page as `consumed`.
+    neighbour: Counter,
+    cells: [Cell; N],
 }
 
 pub struct LaneWriter {
@@ -51,6 +53,17 @@ impl<const N: usize> Lane<N> {
             &self.cells[position as usize % N],
             (position / N as u64 + 1) & STAMP,
         )
+    }
+
+    /// Where a record lies, for prefetching.
+    #[inline(always)]
+    pub fn address(&self, position: u64) -> *const u8 {
+        std::ptr::from_ref(self.cell(position).0).cast()
+    }
+
+    /// Takes the page walk out of the next `consumed`, for a caller that times it.
+    pub fn touch_page(&self) {
+        std::hint::black_box(self.neighbour.0.load(Ordering::Relaxed));
     }
 
     /// The reader has finished with every record before this position.
@@ -111,6 +124,11 @@ impl LaneReader {
         Self {
             next: lane.consumed(),
         }
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.next
     }
 
     #[inline(always)]
@@ -293,6 +311,7 @@ impl<const N: usize> Default for Lane<N> {
     fn default() -> Self {
         Self {
             cells: std::array::from_fn(|_| Cell::default()),
+            neighbour: Counter::default(),
             consumed: Counter::default(),
         }
     }

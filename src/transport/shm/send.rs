@@ -4,16 +4,22 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
 use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
+use super::distance::Distance;
 use super::ring::{Body, LaneWriter};
 use super::segment::{Lane, Layout};
 use super::staging::{Mark, Pins};
-use super::{Link, LinkId, Shm};
-use crate::copy::copy;
+use super::{Link, LinkId, Shm, prefetch};
+use crate::copy::{self, copy, copy_past_cache};
 use crate::engine::Header;
 use crate::transport::NodeId;
 
 /// A lane unused for this many rounds of upkeep goes back to its owner.
 const IDLE_ROUNDS: u32 = 10;
+
+/// From this length, payload for a distant core goes through memory.
+const THROUGH_MEMORY: usize = 4 << 10;
+/// Up to this length, a send starts fetching the staging that the next one will need.
+const WARMED: usize = 4 << 10;
 
 /// Our way into one peer's segment.
 #[derive(Default)]
@@ -22,14 +28,21 @@ pub struct Outlet {
     /// The peer's number for us, once it has mapped us.
     name: Option<u16>,
     pins: Pins,
+    distance: Distance,
     /// The lane's position at the last upkeep, and for how many rounds it has stood there.
     idle: (u64, u32),
 }
 
 impl Shm {
-    /// The common case alone: a lane with room, and staging that is already pinned.
+    /// The common case alone: a lane with room.
     #[inline(always)]
     pub fn express(&mut self, id: LinkId, header: Header, bytes: &[u8]) -> Option<()> {
+        let (len, mut offset) = (bytes.len(), 0);
+        if len > INLINE {
+            offset = self
+                .peek_staging(id, len)
+                .or_else(|| self.make_room(id, len))?;
+        }
         let link = self.links.get_mut(id.index())?.as_mut()?;
         if link.has_sleeper | link.segment.layout().pulse.has_stopped() {
             return None;
@@ -37,9 +50,8 @@ impl Shm {
         let (lane, writer) = link.outlet.lane.as_mut()?;
         // SAFETY: the lane lies in the segment, which this link keeps mapped.
         let lane = unsafe { lane.as_ref() };
-        let len = bytes.len();
         if len <= INLINE {
-            return writer
+            writer
                 .write(
                     lane,
                     #[inline(always)]
@@ -48,23 +60,41 @@ impl Shm {
                         cell::inline(body, header, len)
                     },
                 )
-                .then_some(());
+                .then_some(())?;
+        } else {
+            let mut space = self.segment.staging().span(offset as u32, len as u32)?;
+            let through_memory = len >= THROUGH_MEMORY && link.outlet.distance.is_far();
+            writer
+                .write(
+                    lane,
+                    #[inline(always)]
+                    move |body| {
+                        // SAFETY: no unread record lies in this part of our own staging area.
+                        let space = unsafe { space.as_mut() };
+                        if through_memory {
+                            copy_past_cache(space, bytes)
+                        } else {
+                            copy(space, bytes)
+                        }
+                        cell::staged(body, header, offset, len)
+                    },
+                )
+                .then_some(())?;
+            link.outlet.pins.last_record = Some(Mark::Lane(writer.position()));
+            self.staging.advance(len);
+            if len <= WARMED && !through_memory {
+                // The next message is likely to be as long, and will go just behind this one.
+                let next = space
+                    .cast::<u8>()
+                    .as_ptr()
+                    .wrapping_add(len.next_multiple_of(64));
+                (0..len)
+                    .step_by(64)
+                    .for_each(|at| prefetch::to_write(next.wrapping_add(at)));
+            }
         }
-        let offset = self.staging.peek(&link.outlet.pins, len)?;
-        let mut space = self.segment.staging().span(offset as u32, len as u32)?;
-        writer
-            .write(
-                lane,
-                #[inline(always)]
-                move |body| {
-                    // SAFETY: no unread record lies in this part of our own staging area.
-                    copy(unsafe { space.as_mut() }, bytes);
-                    cell::staged(body, header, offset, len)
-                },
-            )
-            .then_some(())?;
-        link.outlet.pins.last_record = Some(Mark::Lane(writer.position()));
-        self.staging.advance(len);
+        // Not the very next cell, which the reader is watching.
+        prefetch::to_write(lane.address(writer.position() + 1));
         Some(())
     }
 
@@ -132,6 +162,7 @@ impl Shm {
     fn make_room(&mut self, id: LinkId, len: usize) -> Option<usize> {
         let pins = &mut self.links[id.index()].as_mut()?.outlet.pins;
         if !self.staging.make_room(pins, len, false) {
+            self.links[id.index()].as_mut()?.measure_distance();
             for link in self
                 .links
                 .iter_mut()
@@ -179,6 +210,15 @@ impl Link {
             theirs.bell.ring();
         }
         Some(mark)
+    }
+
+    fn measure_distance(&mut self) {
+        if let Some((lane, _)) = self.outlet.lane.as_ref().filter(|_| copy::can_pass_cache()) {
+            // SAFETY: the lane lies in the segment, which this link keeps mapped.
+            let lane = unsafe { lane.as_ref() };
+            lane.touch_page();
+            self.outlet.distance.sample(|| lane.consumed());
+        }
     }
 
     fn reclaim(&mut self, staging: &mut super::Staging) {
