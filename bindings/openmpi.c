@@ -62,6 +62,21 @@ const char *tagmq_comm_name(const ompi_communicator_t *comm) { return comm->c_na
 
 int tagmq_first_nonblocking_tag(void) { return MCA_COLL_BASE_TAG_NONBLOCKING_BASE; }
 
+void tagmq_request_construct(ompi_request_t *request) { OBJ_CONSTRUCT(request, ompi_request_t); }
+
+void tagmq_request_start(ompi_request_t *request, ompi_communicator_t *comm) {
+    OMPI_REQUEST_INIT(request, false);
+    request->req_state = OMPI_REQUEST_ACTIVE;
+    request->req_status.MPI_ERROR = MPI_SUCCESS;
+    request->req_mpi_object.comm = comm;
+    OBJ_RETAIN(comm);
+}
+
+void tagmq_request_end(ompi_request_t *request) {
+    OMPI_REQUEST_FINI(request);
+    OBJ_RELEASE(request->req_mpi_object.comm);
+}
+
 void tagmq_request_complete(mca_mtl_request_t *request) {
     ompi_request_complete(request->ompi_req, true);
 }

@@ -89,7 +89,7 @@ fn bind(flags: &[String], out: &Path) -> Outcome {
         .allowlist_item("OMPI_(M..OR_VERSION|RELEASE_VERSION|PROC_ENDPOINT_TAG_MTL|GROUP_SPARSE)")
         .allowlist_item("OMPI_COMM_GLOBAL_INDEX")
         .allowlist_item("ompi_(communicator|group|proc|message)_t|PMPI_Get_library_version")
-        .allowlist_item("mca_pml(_base_selected_component)?|ompi_request_empty")
+        .allowlist_item("mca_pml(_base_selected_component)?|ompi_request_(empty|null)")
         .allowlist_item("OPAL_(CUDA_SUPPORT|ENABLE_HETEROGENEOUS_SUPPORT)")
         .prepend_enum_name(false)
         .generate_comments(false)

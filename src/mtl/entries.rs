@@ -7,7 +7,7 @@ use super::ffi::{
     self, mca_mtl_base_module_t as Module, mca_mtl_request_t, ompi_communicator_t as Comm,
     ompi_message_t, ompi_status_public_t as Status, opal_convertor_t as Convertor,
 };
-use super::lock::{self, lock};
+use super::lock::{self, Guard, lock};
 use super::requests::{Live, PEER_FAILED, Waiter};
 use super::{SUCCESS, envelope};
 use crate::engine::{Claim, Engine, Envelope, Outcome};
@@ -49,6 +49,7 @@ pub unsafe extern "C" fn irecv(
     // SAFETY: Open MPI vouches for all of them until the callback.
     unsafe {
         post(
+            lock(),
             comm,
             source,
             tag,
@@ -62,10 +63,16 @@ pub unsafe extern "C" fn irecv(
 /// # Safety
 /// The communicator must have that source, and stay alive until the callback.
 #[inline(always)]
-pub unsafe fn post(comm: *mut Comm, source: c_int, tag: c_int, buffer: Buffer, request: Live) {
+pub unsafe fn post(
+    mut plugin: Guard,
+    comm: *mut Comm,
+    source: c_int,
+    tag: c_int,
+    buffer: Buffer,
+    request: Live,
+) {
     // SAFETY: the caller vouches for it.
     let pattern = envelope::pattern(unsafe { &*comm }, source, tag);
-    let mut plugin = lock();
     if let Some(handle) = plugin
         .node
         .engine

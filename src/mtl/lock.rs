@@ -56,7 +56,7 @@ pub fn is_open() -> bool {
 }
 
 #[inline(always)]
-fn is_shared() -> bool {
+pub fn is_shared() -> bool {
     // Under MPI Sessions, threads can be switched on after our init.
     #[cfg(ompi5)]
     // SAFETY: it changes only before the threads that it announces make any call.

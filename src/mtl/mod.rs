@@ -9,6 +9,7 @@ mod entries;
 mod envelope;
 mod launcher;
 mod lifecycle;
+mod light;
 mod lock;
 mod names;
 mod peers;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::names::Names;
 use super::requests::{Mishap, Requests};
 use super::stall::StallWatch;
-use super::{envelope, ffi, peers, report};
+use super::{envelope, ffi, light, peers, report};
 use crate::endpoint::{Node, Pause, Sleeper};
 use crate::engine::{Loss, Outcome, PeerId};
 
@@ -17,6 +17,7 @@ const HEAD_START: Duration = Duration::from_millis(500);
 pub struct Plugin {
     pub node: Node<Requests>,
     pub names: Names,
+    pub lights: light::Pool,
     pub stall: StallWatch,
     pub sleeper: Option<Sleeper>,
     /// The program's polls, and those of them that found nothing since one last did.
@@ -34,6 +35,7 @@ impl Plugin {
             stall: StallWatch::new(node.settings().stall_report),
             node,
             names,
+            lights: light::Pool::default(),
             sleeper: None,
             polls: 0,
             empty_polls: 0,

@@ -1,7 +1,7 @@
 //! Takes contiguous messages before pml/cm does.
 //!
 //! pml/cm builds a convertor for every message, and a pooled request for every nonblocking one,
-//! which for a small message costs more than delivering it. So three entries of Open MPI's table
+//! which for a small message costs more than delivering it. So four entries of Open MPI's table
 //! of PML functions are pointed here, and whatever does not qualify goes on to pml/cm unchanged.
 
 use std::ffi::{CStr, c_int, c_void};
@@ -27,13 +27,15 @@ struct Entries {
     send: ffi::mca_pml_base_module_send_fn_t,
     isend: ffi::mca_pml_base_module_isend_fn_t,
     recv: ffi::mca_pml_base_module_recv_fn_t,
+    irecv: ffi::mca_pml_base_module_irecv_fn_t,
 }
 
-/// Whichever three are not in the table: ours, or pml/cm's while ours are installed.
+/// Whichever four are not in the table: ours, or pml/cm's while ours are installed.
 static mut SPARE: Entries = Entries {
     send: Some(send),
     isend: Some(isend),
     recv: Some(recv),
+    irecv: Some(irecv),
 };
 static mut IS_INSTALLED: bool = false;
 
@@ -67,6 +69,7 @@ unsafe fn exchange() {
         ptr::swap(&raw mut SPARE.send, &raw mut ffi::mca_pml.pml_send);
         ptr::swap(&raw mut SPARE.isend, &raw mut ffi::mca_pml.pml_isend);
         ptr::swap(&raw mut SPARE.recv, &raw mut ffi::mca_pml.pml_recv);
+        ptr::swap(&raw mut SPARE.irecv, &raw mut ffi::mca_pml.pml_irecv);
         IS_INSTALLED = !IS_INSTALLED;
     }
 }
@@ -158,6 +161,30 @@ unsafe extern "C" fn isend(
     }
 }
 
+unsafe extern "C" fn irecv(
+    start: *mut c_void,
+    count: usize,
+    datatype: *mut ompi_datatype_t,
+    source: c_int,
+    tag: c_int,
+    comm: *mut Comm,
+    handle: *mut *mut ompi_request_t,
+) -> c_int {
+    // SAFETY: Open MPI vouches for all of them, and `install` saved pml/cm's function.
+    unsafe {
+        let Some(buffer) = Buffer::contiguous(start, count, &(*datatype).super_) else {
+            return SPARE.irecv.unwrap_unchecked()(
+                start, count, datatype, source, tag, comm, handle,
+            );
+        };
+        let mut plugin = lock();
+        let (owner, request) = plugin.lights.start(comm);
+        *handle = owner;
+        entries::post(plugin, comm, source, tag, buffer, request);
+    }
+    SUCCESS
+}
+
 unsafe extern "C" fn recv(
     start: *mut c_void,
     count: usize,
@@ -186,7 +213,7 @@ unsafe extern "C" fn recv(
         ((*owner).req_complete, (*owner).req_complete_cb) = (ptr::null_mut(), None);
         (*request).ompi_req = owner;
         (*request).completion_callback = Some(ffi::tagmq_request_complete);
-        entries::post(comm, source, tag, buffer, Live::new(request));
+        entries::post(lock(), comm, source, tag, buffer, Live::new(request));
         wait(owner);
         let result = &(*owner).req_status;
         if !status.is_null() {
