@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Few enough that a program which polls rarely still notices a dead peer in good time.
-const POLLS_PER_CLOCK: u32 = 8;
+const POLLS_PER_CLOCK: u32 = 4;
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A network that has done nothing for this many of its polls is idle.

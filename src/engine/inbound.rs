@@ -1,7 +1,7 @@
 //! Acts on what the transports find. `None` from any step means that the peer broke the protocol.
 
 use super::peer::{Incoming, Place};
-use super::receive::{Arrival, Body, Phase, SMALL_BODY};
+use super::receive::{Arrival, Body, Phase, SMALL_BODY, Small};
 use super::send::Stage;
 use super::{
     Engine, Envelope, Flow, Header, Host, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
@@ -223,7 +223,7 @@ impl<H: Host> Engine<H> {
         let body = if payload.len() <= SMALL_BODY {
             let mut bytes = [0; SMALL_BODY];
             crate::copy::copy(&mut bytes[..payload.len()], payload);
-            Body::Small(bytes)
+            Body::Small(Small(bytes))
         } else {
             let mut bytes = self.pool.take(payload.len());
             bytes.extend_from_slice(payload);

@@ -5,7 +5,11 @@ use super::send::Stage;
 use super::{Claim, Engine, Envelope, Host, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 
-pub const SMALL_BODY: usize = 24;
+pub const SMALL_BODY: usize = 16;
+
+/// Aligned, so that it moves as whole words.
+#[repr(align(8))]
+pub struct Small(pub [u8; SMALL_BODY]);
 
 /// A message that has not met its receive.
 pub struct Arrival {
@@ -19,7 +23,7 @@ pub struct Arrival {
 }
 
 pub enum Body {
-    Small([u8; SMALL_BODY]),
+    Small(Small),
     Stashed(Vec<u8>),
     /// Still arriving, into its peer's `Incoming`.
     Arriving,
@@ -175,7 +179,7 @@ impl<H: Host> Engine<H> {
         } = arrival;
         let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
         match body {
-            Body::Small(bytes) => request.write(0, &bytes[..wanted]),
+            Body::Small(Small(bytes)) => request.write(0, &bytes[..wanted]),
             Body::Stashed(bytes) => {
                 request.write(0, &bytes[..wanted]);
                 self.pool.give_back(bytes);

@@ -115,13 +115,20 @@ impl Table {
         self.chains[(hash >> self.shift) as usize].head
     }
 
-    #[inline]
-    pub fn insert<L: Links>(&mut self, links: &mut L, id: u32, hash: impl Fn(&L, u32) -> u64) {
+    /// `rehash` gives any entry's hash, in case the table must grow.
+    #[inline(always)]
+    pub fn insert<L: Links>(
+        &mut self,
+        links: &mut L,
+        id: u32,
+        hash: u64,
+        rehash: impl Fn(&L, u32) -> u64,
+    ) {
         if self.len * 2 >= self.chains.len() {
-            self.grow(links, &hash);
+            self.grow(links, &rehash);
         }
         self.len += 1;
-        self.chains[(hash(links, id) >> self.shift) as usize].push(links, id);
+        self.chains[(hash >> self.shift) as usize].push(links, id);
     }
 
     #[inline]

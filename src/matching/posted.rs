@@ -76,6 +76,10 @@ impl<T> Posted<T> {
         if self.filed.is_empty() && self.nodes.get(head as usize)?.pattern.accepts(key) {
             return Some(self.take_listed(head));
         }
+        // A lone entry that is not on file has just been tried.
+        if self.nodes.len() == 1 && self.filed.is_empty() {
+            return None;
+        }
         self.search(key)
     }
 
@@ -105,18 +109,20 @@ impl<T> Posted<T> {
         if let Some(id) = self.oldest_filed(key) {
             return Some(self.take_filed(id));
         }
-        let (mut id, mut skipped) = (self.listed.head, 0);
-        while let Some(node) = self.nodes.get(id as usize) {
+        let mut id = self.listed.head;
+        for _ in 0..=SHORT_WALK {
+            let node = self.nodes.get(id as usize)?;
             if node.pattern.accepts(key) {
-                break;
+                return Some(self.take_listed(id));
             }
             id = node.link.next;
-            skipped += 1;
         }
-        if skipped > SHORT_WALK {
-            self.file_before(id);
+        id = self.file_until_match(key);
+        // Only if filing has paused is there further to go.
+        while !self.nodes.get(id as usize)?.pattern.accepts(key) {
+            id = self.nodes[id as usize].link.next;
         }
-        (id != NONE).then(|| self.take_listed(id))
+        Some(self.take_listed(id))
     }
 
     #[inline]
@@ -137,10 +143,12 @@ impl<T> Posted<T> {
         oldest
     }
 
-    fn file_before(&mut self, end: u32) {
-        while self.listed.head != end {
-            let id = self.listed.head;
-            let node = &mut self.nodes[id as usize];
+    /// Returns the new head of the list.
+    fn file_until_match(&mut self, key: Key) -> u32 {
+        let mut id = self.listed.head;
+        while let Some(node) = self.nodes.get_mut(id as usize)
+            && !node.pattern.accepts(key)
+        {
             match self
                 .masks
                 .iter()
@@ -148,14 +156,22 @@ impl<T> Posted<T> {
             {
                 Some(at) => self.masks[at].1 += 1,
                 None if self.masks.len() < MOST_MASKS => self.masks.push((node.pattern.mask, 1)),
-                None => return,
+                None => break,
             }
             node.is_filed = true;
-            let link = node.link;
-            self.listed.unlink(&mut self.nodes, link);
-            let hash = |nodes: &Slab<Node<T>>, id: u32| nodes[id as usize].pattern.hash();
-            self.filed.insert(&mut self.nodes, id, hash);
+            let (next, hash) = (node.link.next, node.pattern.hash());
+            let rehash = |nodes: &Slab<Node<T>>, id: u32| nodes[id as usize].pattern.hash();
+            self.filed.insert(&mut self.nodes, id, hash, rehash);
+            id = next;
         }
+        self.listed.unlink(
+            &mut self.nodes,
+            Link {
+                previous: NONE,
+                next: id,
+            },
+        );
+        id
     }
 
     #[inline(always)]
@@ -165,7 +181,7 @@ impl<T> Posted<T> {
         node.value
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_filed(&mut self, id: u32) -> T {
         let node = self.nodes.remove(id as usize);
         self.filed

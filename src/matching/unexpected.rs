@@ -172,8 +172,10 @@ impl<T> Unexpected<T> {
             if pattern.accepts(node.key) {
                 return Some(Handle(id));
             }
-            let hash = |_: &Vec<Link>, id: u32| hash(nodes[id as usize].key, pattern.mask);
-            index.table.insert(&mut index.links, id, hash);
+            let rehash = |_: &Vec<Link>, id: u32| hash(nodes[id as usize].key, pattern.mask);
+            index
+                .table
+                .insert(&mut index.links, id, hash(node.key, pattern.mask), rehash);
             (index.last, index.filed_through) = (id, node.number);
             id = node.link.next;
         }
