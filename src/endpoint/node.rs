@@ -216,7 +216,7 @@ impl<H: Host> Node<H> {
         ) {
             (Some(Choice::Shm), Some(shm), Some(address)) => {
                 self.has_local_peers = true;
-                (Route::Shm(shm.connect(peer, node, address)?), Shm::LIMITS)
+                (Route::Shm(shm.connect(peer, node, address)?), shm.limits())
             }
             (Some(Choice::Network(ours, theirs)), ..) => {
                 contacts[ours].push(Contact {

@@ -64,6 +64,8 @@ pub struct Shm {
     /// Something suggests that a peer has gone.
     is_suspicious: bool,
     single_copy: Option<bool>,
+    /// Whether ranks outnumber cores. Two copies then cannot overlap, and one is better.
+    is_crowded: bool,
     has_sleeper: bool,
     patience: Duration,
     keeper: Keeper,
@@ -88,14 +90,11 @@ struct Link {
 pub struct Doorbell(Arc<Segment>);
 
 impl Shm {
-    pub const LIMITS: Limits = Limits {
-        whole: 8 << 10,
-        piece: 32 << 10,
-        eager: 256 << 10,
-    };
-
     pub fn open(opening: &Opening<'_>) -> Result<Self, Fault> {
-        let staging = Staging::new(opening.local_ranks as usize);
+        // SAFETY: it only reads a figure. Our own affinity would not do, as ranks are often bound.
+        let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+        let is_crowded = i64::from(opening.local_ranks) > cores.max(1) as i64;
+        let staging = Staging::new(opening.local_ranks as usize, is_crowded);
         let (segment, file) = Segment::create(opening.node, staging.size())
             .map_err(|error| fault("shared memory could not be made", &error))?;
         let segment = Arc::new(segment);
@@ -114,11 +113,26 @@ impl Shm {
             staging,
             copies: Copies::default(),
             is_suspicious: false,
-            single_copy: opening.settings.single_copy,
+            // Timing would measure only the scheduler.
+            single_copy: opening.settings.single_copy.or(is_crowded.then_some(true)),
+            is_crowded,
             has_sleeper: opening.settings.progress_thread,
             patience: opening.settings.connect_timeout,
             keeper,
         })
+    }
+
+    pub fn limits(&self) -> Limits {
+        let has_single_copy = self.is_crowded && self.single_copy == Some(true);
+        Limits {
+            whole: 8 << 10,
+            piece: 32 << 10,
+            eager: if has_single_copy {
+                single_copy::SMALLEST - 1
+            } else {
+                256 << 10
+            },
+        }
     }
 
     pub fn address(&self) -> ShmAddress {

@@ -13,7 +13,7 @@ use crate::region::Region;
 use crate::transport::NodeId;
 
 /// Below this, a system call costs more than a second copy.
-const SMALLEST: usize = 32 << 10;
+pub const SMALLEST: usize = 32 << 10;
 /// Chunks that the receiver copies in one poll.
 const CHUNKS_PER_POLL: usize = 64;
 

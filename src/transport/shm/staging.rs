@@ -37,10 +37,16 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(local_ranks: usize) -> Self {
+    pub fn new(local_ranks: usize, is_crowded: bool) -> Self {
         // Lines that have left the reader's own caches are the quickest to write again, which
-        // favours a long rotation. A crowded host would rather have the memory.
-        let rotation = (32 << 20) / local_ranks.clamp(16, 128) / BLOCK;
+        // favours a long rotation. Many ranks would rather have the memory, and those that share
+        // a core would rather keep its cache.
+        let sharers = if is_crowded {
+            128
+        } else {
+            local_ranks.clamp(16, 128)
+        };
+        let rotation = (32 << 20) / sharers / BLOCK;
         Self {
             current: 0,
             cursor: 0,
@@ -186,7 +192,7 @@ mod tests {
         for seed in 0..20 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let ranks = [2, 5, 130][rng.usize(..3)];
-            let (mut staging, stalled) = (Staging::new(ranks), rng.usize(..ranks));
+            let (mut staging, stalled) = (Staging::new(ranks, rng.bool()), rng.usize(..ranks));
             let mut all: Vec<_> = (0..ranks).map(|_| Destination::default()).collect();
             for _ in 0..2000 {
                 let (to, len) = (rng.usize(..ranks), rng.usize(1..BLOCK / 2));
@@ -211,7 +217,7 @@ mod tests {
 
     #[test]
     fn a_reader_that_keeps_up_leaves_the_reserve_untouched() {
-        let (mut staging, mut all) = (Staging::new(2), [Destination::default()]);
+        let (mut staging, mut all) = (Staging::new(2, false), [Destination::default()]);
         for _ in 0..2 * staging.size() / 10_000 {
             let offset = find_room(&mut staging, &mut all, 0, 10_000).unwrap();
             assert!(offset < staging.rotation * BLOCK);

@@ -158,6 +158,12 @@ impl Offer {
         unsafe { &*self.info().domain_attr }
     }
 
+    /// The most bytes that need no more than one of the provider's own packets.
+    pub fn inject_size(&self) -> usize {
+        // SAFETY: an offer has all its parts.
+        unsafe { (*self.info().tx_attr).inject_size }
+    }
+
     /// How many receives may be posted at once.
     pub fn receive_depth(&self) -> usize {
         // SAFETY: an offer has all its parts.

@@ -72,9 +72,14 @@ impl Ofi {
         let (provider, attributes) = (offer.provider(), offer.endpoint());
         let grade = choice::grade(&provider);
         let is_plain_tcp = matches!(&*provider, "net" | "tcp");
-        let packet_size = match is_plain_tcp {
-            true => TCP_PACKET_SIZE,
-            false => PACKET_SIZE.min(attributes.max_msg_size),
+        let is_emulated = attributes.protocol == sys::FI_PROTO_RXD;
+        let packet_size = if is_plain_tcp {
+            TCP_PACKET_SIZE
+        } else if is_emulated {
+            // Longer messages overflow the socket, and `ofi_rxd` can then stall in resending their parts.
+            offer.inject_size().clamp(256, PACKET_SIZE)
+        } else {
+            PACKET_SIZE.min(attributes.max_msg_size)
         };
         let own = socket_address(offer.address_format(), endpoint.name());
         // A firewall would hide a door, so peers are sent to the provider's own port instead.
@@ -96,7 +101,7 @@ impl Ofi {
         let mut network = Self {
             fabric: format!("ofi/{provider}"),
             grade,
-            is_emulated: attributes.protocol == sys::FI_PROTO_RXD,
+            is_emulated,
             is_plain_tcp,
             node: opening.node,
             packet_size,

@@ -80,7 +80,7 @@ impl Outbox {
 
     #[inline]
     pub fn reserve(&mut self, len: usize, spares: &mut Spares) -> Option<&mut [u8]> {
-        if self.bytes >= WINDOW_BYTES {
+        if self.bytes >= WINDOW_BYTES.min(WINDOW_PACKETS / 2 * spares.packet_size) {
             return None;
         }
         let fits = |packet: &Packet| packet.len + FRAME_LEN + len <= spares.packet_size;
