@@ -92,6 +92,8 @@ impl Rank {
     pub fn connect_all(&mut self) -> Vec<usize> {
         let others = Vec::from_iter((0..self.size).filter(|&other| other != self.index));
         self.connect(&others);
+        // PSM's connect is answered only by a peer that polls.
+        self.meet("connected");
         others
     }
 
