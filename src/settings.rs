@@ -15,6 +15,7 @@ pub struct Settings {
     pub(crate) unexpected_limit: usize,
     /// `None` chooses by timing.
     pub(crate) single_copy: Option<bool>,
+    pub(crate) shortcut: bool,
     pub(crate) connect_timeout: Duration,
     pub(crate) close_timeout: Duration,
     pub(crate) stall_report: Duration,
@@ -59,7 +60,7 @@ pub struct Setting {
 const SECONDS: &str = "a number of seconds, such as 5 or 0.5";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes)";
 
-pub const TABLE: [Setting; 12] = [
+pub const TABLE: [Setting; 13] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -104,6 +105,13 @@ pub const TABLE: [Setting; 12] = [
         accepts: "auto, on or off",
         meaning: "Cross-process copies of large messages. auto uses them where they prove faster.",
         apply: |to, text| or_auto(text, switch).map(|value| to.single_copy = value),
+    },
+    Setting {
+        name: "shortcut",
+        default: "1",
+        accepts: SWITCH,
+        meaning: "Take contiguous messages before Open MPI's pml/cm builds its own request for them.",
+        apply: |to, text| switch(text).map(|value| to.shortcut = value),
     },
     Setting {
         name: "connect_timeout",
@@ -188,6 +196,7 @@ impl Default for Settings {
             psm_port: None,
             unexpected_limit: 0,
             single_copy: None,
+            shortcut: false,
             connect_timeout: Duration::ZERO,
             close_timeout: Duration::ZERO,
             stall_report: Duration::ZERO,

@@ -22,7 +22,10 @@ fn conforms(#[case] route: Route, #[case] ranks: usize, #[case] left_out: &[&str
 }
 
 #[rstest]
-fn conforms_with_single_copy(#[values("on", "off")] choice: &str) {
-    let job = Job::local().set("single_copy", choice);
+#[case::single_copy("single_copy", "on")]
+#[case::two_copies("single_copy", "off")]
+#[case::through_pml_cm("shortcut", "0")]
+fn conforms_with(#[case] setting: &str, #[case] value: &str) {
+    let job = Job::local().set(setting, value);
     job.assert_conforms(HEAVY);
 }

@@ -7,6 +7,7 @@ const POINT_TO_POINT: &[&str] = &[
     "send_modes",
     "persistent_requests",
     "receive_cancel",
+    "freed_receives_still_land",
     "probes",
     "self_send_completes_its_receive",
     "wildcard_order",
@@ -56,6 +57,7 @@ fn every_kind_of_call(#[case] route: Route, #[case] ranks: usize) {
 #[case::single_copy("single_copy", "on")]
 #[case::two_copies("single_copy", "off")]
 #[case::progress_thread("progress_thread", "1")]
+#[case::through_pml_cm("shortcut", "0")]
 fn every_kind_of_call_with(#[case] setting: &str, #[case] value: &str) {
     let job = Job::local().set(setting, value);
     let cases = [POINT_TO_POINT, COLLECTIVE, LIFE_CYCLE].concat();

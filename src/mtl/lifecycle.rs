@@ -97,8 +97,10 @@ pub unsafe extern "C" fn add_procs(
     // SAFETY: Open MPI vouches for them.
     let is_connected =
         count == 0 || unsafe { peers::connect(slice::from_raw_parts(processes, count)) }.is_some();
-    // SAFETY: the first of these calls comes from MPI's start, after the choice of PML.
-    unsafe { shortcut::install() };
+    if lock().node.settings().shortcut {
+        // SAFETY: the first of these calls comes from MPI's start, after the choice of PML.
+        unsafe { shortcut::install() };
+    }
     if let Some(sleeper) = &lock().sleeper {
         sleeper.wake();
     }

@@ -12,6 +12,7 @@ cases![
     send_modes,
     persistent_requests,
     receive_cancel,
+    freed_receives_still_land,
     probes,
     self_send_completes_its_receive,
     wildcard_order,
@@ -101,6 +102,19 @@ fn receive_cancel() {
         receives[index].expect(8, seed);
     }
     receives[1].payload.assert_holds(0, 0);
+}
+
+/// A freed request's memory must not pass to a later one while it is still posted.
+fn freed_receives_still_land() {
+    let (to, from) = neighbours();
+    for round in 0..4 {
+        drop(channel(from, 8).post(8));
+        let mut kept = channel(from, 8).post(8);
+        world().barrier();
+        channel(to, 8).send(8, 100);
+        channel(to, 8).send(8, round);
+        kept.expect(8, round);
+    }
 }
 
 fn probes() {
