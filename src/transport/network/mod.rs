@@ -17,7 +17,7 @@ pub use intake::Intake;
 pub use signals::{SavedProcess, with_signals_blocked};
 
 use super::{Fault, Kind, NodeId, Opening};
-use crate::engine::{Handoff, Header, Limits, Listener, PeerId, TransferId};
+use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
 use crate::region::Region;
 
 /// Opens the networks of one kind that this host has: at least one, or the reason for none.
@@ -117,4 +117,17 @@ pub trait Network: Send {
     /// forces at once. Returns whether nothing had to be forced; peers that have already left
     /// do not count against that.
     fn close(self: Box<Self>, deadline: Instant) -> bool;
+}
+
+/// Listens while a network closes, when nobody is left to tell.
+pub struct Deaf;
+
+impl Listener for Deaf {
+    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
+        Flow::Continue
+    }
+    fn settled(&mut self, _: PeerId, _: usize) {}
+    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
+    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+    fn lost(&mut self, _: PeerId, _: Loss) {}
 }

@@ -10,9 +10,9 @@ use super::inbox::Inbox;
 use super::outbox::{Burst, Outbox, Spares};
 use super::watch::{Health, Patients, Watch};
 use super::{Task, choice, sys};
-use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
+use crate::engine::{Handoff, Header, Limits, Listener, Loss, PeerId, TransferId};
 use crate::region::Region;
-use crate::transport::network::{Contact, FRAME_LEN, Frame, Grade, Intake, Network};
+use crate::transport::network::{Contact, Deaf, FRAME_LEN, Frame, Grade, Intake, Network};
 use crate::transport::{Fault, NodeId, Opening};
 
 /// `ofi_rxm` sends no more than this without a rendezvous of its own.
@@ -402,17 +402,4 @@ impl Patients for Links {
     fn health(&mut self, peer: PeerId) -> &mut Health {
         &mut self.get(peer).health
     }
-}
-
-/// Listens while the network closes, when nobody is left to tell.
-struct Deaf;
-
-impl Listener for Deaf {
-    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
-        Flow::Continue
-    }
-    fn settled(&mut self, _: PeerId, _: usize) {}
-    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
-    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
-    fn lost(&mut self, _: PeerId, _: Loss) {}
 }

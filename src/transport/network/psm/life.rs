@@ -9,9 +9,9 @@ use super::bulk::Pieces;
 use super::link::Link;
 use super::window::{self, Allowance};
 use super::{EAGER, POSTED, PsmNetwork, STAGED_EAGER, receive_buffer, send_buffer};
-use crate::engine::{Flow, Header, Listener, Loss, Moved, PeerId, TransferId};
+use crate::engine::PeerId;
 use crate::psm::{Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue};
-use crate::transport::network::{Contact, Network};
+use crate::transport::network::{Contact, Deaf, Network};
 use crate::transport::{Fault, NodeId, Opening};
 
 pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
@@ -161,17 +161,4 @@ fn is_running(process: u32) -> bool {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
     let state = status.lines().find_map(|line| line.strip_prefix("State:"));
     state.is_some_and(|state| !state.trim().starts_with(['T', 'Z']))
-}
-
-/// Nobody is left to hear what a closing transport finds.
-struct Deaf;
-
-impl Listener for Deaf {
-    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
-        Flow::Continue
-    }
-    fn settled(&mut self, _: PeerId, _: usize) {}
-    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
-    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
-    fn lost(&mut self, _: PeerId, _: Loss) {}
 }

@@ -21,9 +21,9 @@ use self::library::Ucx;
 use self::link::Link;
 use self::request::outcome;
 use self::worker::Worker;
-use super::{Contact, Frame, Grade, Intake, Network};
+use super::{Contact, Deaf, Frame, Grade, Intake, Network};
 use super::{SavedProcess, with_signals_blocked};
-use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
+use crate::engine::{Handoff, Header, Limits, Listener, PeerId, TransferId};
 use crate::region::Region;
 use crate::transport::{Fault, NodeId, Opening};
 
@@ -271,17 +271,4 @@ impl Drop for UcxNetwork {
     fn drop(&mut self) {
         self.peers.all().for_each(Link::disconnect);
     }
-}
-
-/// The listener once the engine has gone.
-struct Deaf;
-
-impl Listener for Deaf {
-    fn record(&mut self, _: PeerId, _: Header, _: &[u8]) -> Flow {
-        Flow::Continue
-    }
-    fn settled(&mut self, _: PeerId, _: usize) {}
-    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
-    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
-    fn lost(&mut self, _: PeerId, _: Loss) {}
 }
