@@ -139,9 +139,20 @@ impl Job {
     #[track_caller]
     pub fn assert_conforms(&self, left_out: &[&str]) {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/conform_grouped.c");
-        let job = self.clone().env("SOURCE", source).env("LIMIT", "120");
-        let job = job.env("SKIP", left_out.join(" ")).limit(300);
-        let words = [vec![rig("conform").into()], self.launch_words()].concat();
+        let job = self.clone().env("SOURCE", source);
+        job.env("SKIP", left_out.join(" ")).run_conform();
+    }
+
+    /// The same for one case.
+    #[track_caller]
+    pub fn assert_conforms_in(&self, case: &str) {
+        self.clone().env("CASES", case).run_conform();
+    }
+
+    #[track_caller]
+    fn run_conform(self) {
+        let job = self.env("LIMIT", "120").limit(300);
+        let words = [vec![rig("conform").into()], job.launch_words()].concat();
         let outcome = job.start_command(words).finish();
         outcome.assert_succeeded().assert_says(&[", 0 failed"]);
     }

@@ -93,8 +93,7 @@ fn the_process_is_left_as_found(#[values(PSM2, PSM)] library: Library) {
     };
     // A rank that mpirun has bound is one that the libraries would leave alone anyway.
     let job = job.options(["--bind-to", "none"]);
-    job.env("CASES", "process_left_as_found")
-        .assert_conforms(&[]);
+    job.assert_conforms_in("process_left_as_found");
 }
 
 #[rstest]
