@@ -124,7 +124,7 @@ impl<C: Calls, N> Queue<C, N> {
     }
 
     /// Receives the next message whose tag equals `tag` in the bits of `mask`.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         tag: u64,
@@ -147,7 +147,7 @@ impl<C: Calls, N> Queue<C, N> {
     }
 
     /// Takes the oldest finished request. If there is none, the library makes progress first.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Option<Finished<N>> {
         self.free_peeked();
         // SAFETY: the queue is open.
@@ -245,7 +245,7 @@ impl<C: Calls, N> Queue<C, N> {
             .map_err(|code| Error::new(calls, code))
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, handle: Handle, buffer: Vec<u8>, is_receive: bool, note: N) {
         self.requests.insert(Request {
             handle,
@@ -255,7 +255,7 @@ impl<C: Calls, N> Queue<C, N> {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_peeked(&mut self) {
         let peeked = mem::replace(&mut self.peeked, ptr::null_mut());
         if !peeked.is_null() {

@@ -46,14 +46,19 @@ impl Intake {
     }
 
     /// Delivers the records that came before their sender was added. Call it in every poll.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, listener: &mut dyn Listener) {
         if self.newly_known {
-            self.newly_known = false;
-            self.parked_bytes = 0;
-            for (frame, payload) in std::mem::take(&mut self.parked) {
-                self.accept(frame, &payload, listener);
-            }
+            self.release_parked(listener);
+        }
+    }
+
+    #[cold]
+    fn release_parked(&mut self, listener: &mut dyn Listener) {
+        self.newly_known = false;
+        self.parked_bytes = 0;
+        for (frame, payload) in std::mem::take(&mut self.parked) {
+            self.accept(frame, &payload, listener);
         }
     }
 
@@ -67,7 +72,7 @@ impl Intake {
         self.accept(frame, payload, listener)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn accept(&mut self, frame: Frame, payload: &[u8], listener: &mut dyn Listener) -> Flow {
         let Some(sender) = self.sender(frame.sender) else {
             return self.park(frame, payload);

@@ -111,7 +111,7 @@ pub fn bare_tag(frame: Frame, alias: u32) -> Option<u64> {
     ((found, header) == (alias, frame.header)).then_some(tag)
 }
 
-#[inline]
+#[inline(always)]
 fn bare_fields(tag: u64) -> (u32, u32, Header) {
     let mut shift = FORM_SHIFT;
     let [alias, sequence, high, low, second] = BARE_BITS.map(|bits| {
@@ -146,7 +146,7 @@ impl Credit {
 
 impl<'a> Envelope<'a> {
     /// `None` if the message is not one of ours.
-    #[inline]
+    #[inline(always)]
     pub fn open(tag: u64, bytes: &'a [u8]) -> Option<Self> {
         let (alias, count) = ((tag >> ALIAS_SHIFT) as u32 & NO_ALIAS, tag as u32);
         match tag >> FORM_SHIFT {

@@ -216,7 +216,7 @@ impl<C: Calls> PsmNetwork<C> {
         self.held_records > 0 || !self.transfers.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_receives(&mut self) -> Result<(), Error> {
         while let Some(buffer) = self.emptied.pop() {
             self.queue.receive(0, BULK, buffer, Note::Arrival)?;
@@ -224,7 +224,7 @@ impl<C: Calls> PsmNetwork<C> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, finished: Finished<Note>, listener: &mut dyn Listener) -> Flow {
         let succeeded = finished.succeeded();
         let peer = match finished.note {
@@ -264,7 +264,7 @@ impl<C: Calls> PsmNetwork<C> {
     }
 
     /// `None` if the message is malformed, or its sender lost.
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, tag: u64, bytes: &[u8], listener: &mut dyn Listener) -> Option<Flow> {
         let cost = Self::cost(bytes.len());
         let (peer, sequence, header, payload) = match Envelope::open(tag, bytes)? {
