@@ -24,7 +24,7 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
     }
 }
 
-/// Whether `copy_past_cache` is known to pay between distant cores of this processor.
+/// Whether `copy_past_cache` is known to pay on this processor.
 pub fn can_pass_cache() -> bool {
     #[cfg(target_arch = "x86_64")]
     return x86::AMD_FAMILY.is_some();

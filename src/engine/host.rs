@@ -26,6 +26,12 @@ pub trait Sink {
     /// The bytes always fit. Offsets follow on from each other.
     fn write(&mut self, offset: usize, bytes: &[u8]);
 
+    /// The same, while more is arriving than any cache would hold.
+    #[inline]
+    fn write_in_flood(&mut self, offset: usize, bytes: &[u8]) {
+        self.write(offset, bytes);
+    }
+
     /// All the room, if it lies side by side.
     fn region(&mut self) -> Option<Region>;
 }

@@ -342,7 +342,11 @@ impl<H: Host> Engine<H> {
                 && landing.offset as u64 == offset
         })?;
         let left = (landing.wanted - landing.offset).checked_sub(piece.len())?;
-        landing.append(piece);
+        match self.is_flooded {
+            true => landing.request.write_in_flood(landing.offset, piece),
+            false => landing.request.write(landing.offset, piece),
+        }
+        landing.offset += piece.len();
         if left > 0 {
             return Some(Flow::Continue);
         }

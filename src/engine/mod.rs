@@ -50,6 +50,9 @@ pub struct Engine<H: Host> {
     sends: Slab<Sending<H::Send>>,
     /// Receives that have matched but not finished.
     landings: Slab<Landing<H::Receive>>,
+    /// What the landings will store in all, and whether that has passed `FLOOD` since there were none.
+    inflow: usize,
+    is_flooded: bool,
     /// Peers with something queued.
     busy: Vec<PeerId>,
     tasks: VecDeque<Task>,
@@ -84,6 +87,8 @@ impl<H: Host> Engine<H> {
             claimed: Slab::new(),
             sends: Slab::new(),
             landings: Slab::new(),
+            inflow: 0,
+            is_flooded: false,
             busy: Vec::new(),
             tasks: VecDeque::new(),
             budget: Budget::new(unexpected_limit, expected_peers),

@@ -5,6 +5,10 @@ use super::send::Stage;
 use super::{Claim, Engine, Envelope, Host, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 
+/// Three quarters of an EPYC die's cache. With 32 MiB arriving, writing past the cache saved a
+/// quarter of the time. With 4 MiB it added two thirds.
+const FLOOD: usize = 24 << 20;
+
 pub const SMALL_BODY: usize = 16;
 
 /// Aligned, so that it moves as whole words.
@@ -274,6 +278,8 @@ impl<H: Host> Engine<H> {
         request: H::Receive,
     ) -> u32 {
         let wanted = envelope.len.min(request.capacity());
+        self.inflow = self.inflow.wrapping_add(wanted);
+        self.is_flooded |= self.inflow >= FLOOD;
         self.landings.insert(Landing {
             request,
             peer,
@@ -287,6 +293,8 @@ impl<H: Host> Engine<H> {
     #[inline]
     pub(super) fn finish_landing(&mut self, id: u32, outcome: Outcome) {
         let landing = self.landings.remove(id as usize);
+        self.inflow = self.inflow.wrapping_sub(landing.wanted);
+        self.is_flooded &= !self.landings.is_empty();
         self.host
             .received(landing.request, landing.envelope, outcome);
     }

@@ -126,7 +126,7 @@ impl Buffer {
     }
 
     #[inline(always)]
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+    pub fn write(&mut self, offset: usize, bytes: &[u8], copy: impl FnOnce(&mut [u8], &[u8])) {
         if self.scattered.is_null() {
             // SAFETY: the program leaves the buffer alone until the request is over.
             let room = unsafe { slice::from_raw_parts_mut(self.start, self.len) };

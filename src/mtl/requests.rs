@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use super::buffer::Buffer;
 use super::envelope;
 use super::ffi::{self, mca_mtl_request_t, ompi_communicator_t, ompi_status_public_t};
+use crate::copy::{copy, copy_past_cache};
 use crate::engine::{Envelope, Host, Outcome, PeerId, Sink, Source};
 use crate::matching::Handle;
 use crate::region::Region;
@@ -245,7 +246,11 @@ impl Sink for Receive {
 
     #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
-        self.buffer().write(offset, bytes);
+        self.buffer().write(offset, bytes, copy);
+    }
+
+    fn write_in_flood(&mut self, offset: usize, bytes: &[u8]) {
+        self.buffer().write(offset, bytes, copy_past_cache);
     }
 
     fn region(&mut self) -> Option<Region> {

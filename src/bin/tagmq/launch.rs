@@ -63,7 +63,9 @@ impl Launch {
     }
 
     pub fn into_mpirun(mut self) -> Result<Command, Fault> {
-        mpirun::check()?;
+        if !mpirun::is_plainly_right() {
+            mpirun::check()?;
+        }
         self.carry_settings();
         self.carry_fabric_variables();
         self.prepare_other_hosts();

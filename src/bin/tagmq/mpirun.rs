@@ -13,6 +13,15 @@ pub fn command() -> Command {
     Command::new("mpirun")
 }
 
+/// Asking for the version adds a tenth to a small job's time. Only Open MPI before 5.0 has a link
+/// to `orterun`, and the plugin itself declines a series older than its own.
+pub fn is_plainly_right() -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found =
+        std::env::split_paths(&path).find_map(|folder| folder.join("mpirun").canonicalize().ok());
+    series(BUILT_FOR) == "4.1" && found.is_some_and(|program| program.ends_with("orterun"))
+}
+
 /// Returns mpirun's version if it is of the series that the plugin was built for.
 pub fn check() -> Result<String, Fault> {
     let mut mpirun = command();
