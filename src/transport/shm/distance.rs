@@ -34,6 +34,11 @@ impl Distance {
         }
     }
 
+    /// Call after any other load of the counter, or the next sample would time a hit.
+    pub fn note(&mut self, value: u64) {
+        self.last_seen = value;
+    }
+
     fn record(&mut self, miss: Duration) {
         self.slow_samples = match miss >= FAR {
             true => (self.slow_samples + 1).min(2 * PROOF),
@@ -59,5 +64,16 @@ mod tests {
         assert!(after(&[130; 8]));
         assert!(after(&[10]));
         assert!(!after(&[30]));
+    }
+
+    #[test]
+    fn a_value_that_was_already_loaded_is_no_sample() {
+        let mut distance = Distance {
+            last_seen: 0,
+            slow_samples: PROOF,
+        };
+        distance.note(7);
+        distance.sample(|| 7);
+        assert_eq!(distance.slow_samples, PROOF);
     }
 }

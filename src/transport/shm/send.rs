@@ -228,6 +228,7 @@ impl Link {
             .lane
             .as_ref()
             .map_or(0, |(lane, _)| unsafe { lane.as_ref() }.consumed());
+        self.outlet.distance.note(lane);
         staging.reclaim(&mut self.outlet.pins, |mark| match mark {
             Mark::Lane(position) => position <= lane,
             Mark::Inbox(position) => position <= self.segment.layout().inbox.consumed(),
