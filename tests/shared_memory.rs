@@ -120,6 +120,7 @@ impl Ranks {
                 ranks: count as u32,
                 local_rank: rank,
                 local_ranks: count as u32,
+                is_crowded: false,
                 spans_hosts: false,
             };
             Node::open(Checker::default(), &settings, job).unwrap()

@@ -202,6 +202,7 @@ fn open(node: NodeId) -> Result<Box<dyn Network>, Fault> {
         job_key: [1; 16],
         local_rank: 0,
         local_ranks: 1,
+        is_crowded: false,
     };
     network::open(Kind::Ucx, &opening).map(|mut networks| networks.remove(0))
 }

@@ -20,11 +20,14 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     // SAFETY: the launcher's details are in place before any component's init.
     let launched = unsafe { ffi::tagmq_job() };
     start_logging(settings.verbose);
+    // SAFETY: it only reads a figure. Our own affinity would not do, as ranks are often bound.
+    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
     let job = Job {
         key: launcher::job_key(launched.id),
         ranks: launched.ranks,
         local_rank: launched.local_rank,
         local_ranks: launched.local_ranks,
+        is_crowded: u32::try_from(cores).is_ok_and(|cores| launched.local_ranks > cores),
         spans_hosts: launched.local_ranks < launched.ranks || is_spawned(),
     };
     let host = || {

@@ -61,6 +61,8 @@ pub struct Opening<'a> {
     /// This process's place among the job's processes on this host, and their number.
     pub local_rank: u32,
     pub local_ranks: u32,
+    /// Whether they are known to outnumber its cores.
+    pub is_crowded: bool,
 }
 
 /// Why a transport cannot do its work, for a user to read. Both parts are lower-case clauses.

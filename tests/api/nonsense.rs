@@ -63,6 +63,7 @@ impl Babbler {
             ranks: 2,
             local_rank: 0,
             local_ranks: 2,
+            is_crowded: false,
             spans_hosts: false,
         };
         let mut node = Node::open(Deaf, &settings(&[]), job).unwrap();

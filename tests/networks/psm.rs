@@ -91,6 +91,7 @@ fn a_second_endpoint_is_refused(rank: Rank) {
         job_key: [7; 16],
         local_rank: 0,
         local_ranks: 1,
+        is_crowded: false,
     };
     let fault = network::open(rank.fabric.kind, &opening).err().unwrap();
     assert!(fault.cause.contains("no further endpoint"), "{fault}");

@@ -52,6 +52,7 @@ impl Rank {
             job_key: job_key(),
             local_rank: index as u32,
             local_ranks: size as u32,
+            is_crowded: false,
         };
         let before = handlers_and_affinity();
         let network = network::open(fabric.kind, &opening).unwrap().remove(0);

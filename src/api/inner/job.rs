@@ -31,6 +31,7 @@ pub fn invent(settings: &Settings) -> (Job, Seat) {
         ranks: local_ranks,
         local_rank,
         local_ranks,
+        is_crowded: false,
         spans_hosts: true,
     };
     (job, seat)

@@ -28,6 +28,7 @@ pub fn print() -> Result<(), Fault> {
         job_key: u128::from(node.0).to_le_bytes(),
         local_rank: 0,
         local_ranks: 1,
+        is_crowded: false,
     };
     for kind in Kind::ALL {
         report(kind.name(), probe(kind, &opening));

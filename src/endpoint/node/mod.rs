@@ -41,6 +41,8 @@ pub struct Job {
     pub ranks: u32,
     pub local_rank: u32,
     pub local_ranks: u32,
+    /// Whether those are known to outnumber the host's cores.
+    pub is_crowded: bool,
     /// Whether `transports=auto` should open the networks.
     pub spans_hosts: bool,
 }
@@ -68,6 +70,7 @@ impl<H: Host> Node<H> {
             job_key: job.key,
             local_rank: job.local_rank,
             local_ranks: job.local_ranks,
+            is_crowded: job.is_crowded,
         };
         let mut router = Router {
             shm: None,

@@ -91,9 +91,7 @@ pub struct Doorbell(Arc<Segment>);
 
 impl Shm {
     pub fn open(opening: &Opening<'_>) -> Result<Self, Fault> {
-        // SAFETY: it only reads a figure. Our own affinity would not do, as ranks are often bound.
-        let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-        let is_crowded = i64::from(opening.local_ranks) > cores.max(1) as i64;
+        let is_crowded = opening.is_crowded;
         let staging = Staging::new(opening.local_ranks as usize, is_crowded);
         let (segment, file) = Segment::create(opening.node, staging.size())
             .map_err(|error| fault("shared memory could not be made", &error))?;

@@ -105,6 +105,7 @@ impl Pair {
                 job_key: [0; 16],
                 local_rank: 0,
                 local_ranks: 1,
+                is_crowded: false,
             };
             Ofi::new(endpoint, &opening)
         });
