@@ -173,10 +173,6 @@ impl Shm {
         Ok(LinkId(id as u16))
     }
 
-    pub fn has_links(&self) -> bool {
-        !self.links.is_empty()
-    }
-
     pub fn doorbell(&self) -> Doorbell {
         Doorbell(Arc::clone(&self.segment))
     }
