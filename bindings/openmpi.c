@@ -2,6 +2,7 @@
 
 #include "ompi/errhandler/errhandler.h"
 #include "ompi/mca/coll/base/coll_tags.h"
+#include "ompi/mca/pml/base/pml_base_request.h"
 
 #if OMPI_MAJOR_VERSION >= 5
 #include "ompi/runtime/ompi_rte.h"
@@ -82,6 +83,14 @@ void tagmq_request_complete(mca_mtl_request_t *request) {
 }
 
 void tagmq_request_wait(ompi_request_t *request) { ompi_request_wait_completion(request); }
+
+ompi_request_free_fn_t tagmq_free_function(bool of_sends) {
+    opal_free_list_t *pool = of_sends ? &mca_pml_base_send_requests : &mca_pml_base_recv_requests;
+    ompi_request_t *sample = (ompi_request_t *)opal_obj_new(pool->fl_frag_class);
+    ompi_request_free_fn_t function = sample->req_free;
+    OBJ_RELEASE(sample);
+    return function;
+}
 
 ompi_message_t *tagmq_message_alloc(void) { return ompi_message_alloc(); }
 

@@ -36,6 +36,8 @@ void tagmq_request_start(ompi_request_t *request, ompi_communicator_t *comm);
 void tagmq_request_end(ompi_request_t *request);
 void tagmq_request_complete(mca_mtl_request_t *request);
 void tagmq_request_wait(ompi_request_t *request);
+/* How the PML frees its own sends, or its own receives. */
+ompi_request_free_fn_t tagmq_free_function(bool of_sends);
 
 ompi_message_t *tagmq_message_alloc(void);
 void tagmq_message_return(ompi_message_t *message);

@@ -80,6 +80,15 @@ fn threads(#[case] route: Route) {
     .assert_passed_quietly();
 }
 
+/// With no credit, every send waits for the other thread's receive.
+#[test]
+fn one_thread_finishes_the_requests_of_another() {
+    let job = Job::local().ranks(1).options(["--bind-to", "none"]);
+    job.set("unexpected_limit", "0")
+        .run(&["threads=1", "another_thread_finishes_requests"])
+        .assert_passed_quietly();
+}
+
 #[rstest]
 #[case::shm(Route::Shm)]
 #[case::two_hosts(Route::TwoHosts)]

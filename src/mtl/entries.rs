@@ -9,7 +9,7 @@ use super::ffi::{
 };
 use super::lock::{self, Guard, lock};
 use super::requests::{Live, PEER_FAILED, Waiter};
-use super::{SUCCESS, envelope};
+use super::{SUCCESS, envelope, turns};
 use crate::engine::{Claim, Engine, Envelope, Outcome};
 use crate::matching::Pattern;
 
@@ -48,15 +48,10 @@ pub unsafe extern "C" fn irecv(
 ) -> c_int {
     // SAFETY: Open MPI vouches for all of them until the callback.
     unsafe {
-        post(
-            lock(),
-            comm,
-            source,
-            tag,
-            Buffer::whole(convertor),
-            Live::new(request),
-        )
-    };
+        let request = Live::new(request);
+        turns::adopt_receive(request);
+        post(lock(), comm, source, tag, Buffer::whole(convertor), request);
+    }
     SUCCESS
 }
 
@@ -181,10 +176,9 @@ pub unsafe extern "C" fn imrecv(
         let message = handle.replace(ffi::tagmq_message_null());
         let (claim, comm) = (Claim((*message).req_ptr.addr() as u32), (*message).comm);
         ffi::tagmq_message_return(message);
-        (
-            claim,
-            Live::new(request).into_receive(comm, Buffer::whole(convertor)),
-        )
+        let request = Live::new(request);
+        turns::adopt_receive(request);
+        (claim, request.into_receive(comm, Buffer::whole(convertor)))
     };
     let mut plugin = lock();
     plugin.node.engine.receive_claimed(claim, receive);

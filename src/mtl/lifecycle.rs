@@ -11,7 +11,7 @@ use super::lock::{self, lock};
 use super::names::{Names, ProcessName};
 use super::plugin::Plugin;
 use super::requests::Requests;
-use super::{SUCCESS, entries, launcher, peers, report, shortcut, variables};
+use super::{SUCCESS, entries, launcher, peers, report, shortcut, turns, variables};
 use crate::endpoint::{Job, Node, Pause, Sleeper};
 use crate::matching::Key;
 
@@ -100,9 +100,18 @@ pub unsafe extern "C" fn add_procs(
     // SAFETY: Open MPI vouches for them.
     let is_connected =
         count == 0 || unsafe { peers::connect(slice::from_raw_parts(processes, count)) }.is_some();
-    if lock().node.settings().shortcut {
-        // SAFETY: the first of these calls comes from MPI's start, after the choice of PML.
-        unsafe { shortcut::install() };
+    let mut plugin = lock();
+    let is_first = !std::mem::replace(&mut plugin.has_added_procs, true);
+    let wants_shortcut = plugin.node.settings().shortcut;
+    drop(plugin);
+    if is_first {
+        // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
+        unsafe {
+            turns::learn_functions();
+            if wants_shortcut {
+                shortcut::install();
+            }
+        }
     }
     if let Some(sleeper) = &lock().sleeper {
         sleeper.wake();

@@ -19,6 +19,7 @@ mod requests;
 mod sending;
 mod shortcut;
 mod stall;
+mod turns;
 mod variables;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]

@@ -23,6 +23,7 @@ pub struct Plugin {
     /// The program's polls, and those of them that found nothing since one last did.
     pub polls: u32,
     pub empty_polls: u32,
+    pub has_added_procs: bool,
     pub has_failed_peers: bool,
     /// Why peers failed. The user is told once a request suffers from it.
     causes: HashMap<PeerId, String>,
@@ -39,6 +40,7 @@ impl Plugin {
             sleeper: None,
             polls: 0,
             empty_polls: 0,
+            has_added_procs: false,
             has_failed_peers: false,
             causes: HashMap::new(),
             told_of: HashSet::new(),

@@ -26,10 +26,14 @@ pub const UNFINISHED: c_int = -1;
 pub struct Request {
     base: mca_mtl_request_t,
     pub handle: Handle,
+    /// Open MPI's callback, if one of ours has taken its place.
+    wrapped: Option<Callback>,
     /// These two are for receives. MPI_Recv's request names no communicator of its own.
     buffer: Buffer,
     comm: *mut ompi_communicator_t,
 }
+
+type Callback = unsafe extern "C" fn(*mut mca_mtl_request_t);
 
 /// A request that Open MPI keeps alive until we call its callback.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,11 +104,17 @@ impl Live {
         unsafe { (&raw const (*self.0.as_ptr()).handle).read_volatile() }
     }
 
-    /// The only part of MPI_Recv's request that exists.
+    #[inline(always)]
+    pub fn owner(self) -> *mut ffi::ompi_request_t {
+        // SAFETY: the request is live.
+        unsafe { (*self.0.as_ptr()).base.ompi_req }
+    }
+
+    /// The only part of MPI_Recv's owner that is initialised.
     #[inline(always)]
     fn status(self) -> *mut ompi_status_public_t {
-        // SAFETY: the request is live, and pml/cm has pointed it at its owner.
-        unsafe { &raw mut (*(*self.0.as_ptr()).base.ompi_req).req_status }
+        // SAFETY: the owner lives as long as the request.
+        unsafe { &raw mut (*self.owner()).req_status }
     }
 
     /// Requests are recycled, so even success must be written.
@@ -124,6 +134,38 @@ impl Live {
         let base = self.0.as_ptr().cast::<mca_mtl_request_t>();
         // SAFETY: the request is live, and pml/cm always sets the callback.
         unsafe { (*base).completion_callback.unwrap_unchecked()(base) };
+    }
+
+    /// Lets the program go on, ahead of the callback.
+    ///
+    /// # Safety
+    /// The owner must be pending, and unknown to other threads.
+    pub unsafe fn complete_early(self) {
+        self.set_outcome(Outcome::Done);
+        // SAFETY: the caller vouches for it.
+        unsafe { ffi::tagmq_request_complete(self.0.as_ptr().cast()) };
+    }
+
+    /// A restarted persistent request is wrapped already.
+    ///
+    /// # Safety
+    /// `wrapper` must call `call_wrapped`, and no other thread know of the request.
+    pub unsafe fn wrap_callback(self, wrapper: Callback) {
+        // SAFETY: the request is live and ours alone, and always has a callback.
+        unsafe {
+            let request = self.0.as_ptr();
+            let theirs = (*request).base.completion_callback.replace(wrapper);
+            if !std::ptr::fn_addr_eq(theirs.unwrap_unchecked(), wrapper) {
+                (*request).wrapped = theirs;
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `call_back`, and `wrap_callback` must have come first.
+    pub unsafe fn call_wrapped(self) {
+        // SAFETY: the caller vouches for it.
+        unsafe { (*self.0.as_ptr()).wrapped.unwrap_unchecked()(self.0.as_ptr().cast()) };
     }
 }
 

@@ -10,7 +10,7 @@ use super::ffi::{
 };
 use super::lock::{Guard, lock};
 use super::requests::{Live, PEER_FAILED, Send, UNFINISHED, Waiter};
-use super::{SUCCESS, envelope, peers};
+use super::{SUCCESS, envelope, peers, turns};
 use crate::engine::{Mode, Outcome, PeerId, Started};
 use crate::matching::Key;
 
@@ -69,16 +69,17 @@ pub unsafe extern "C" fn isend(
     _blocking: bool,
     request: *mut mca_mtl_request_t,
 ) -> c_int {
+    let is_buffered = mode == ffi::MCA_PML_BASE_SEND_BUFFERED;
     // SAFETY: Open MPI vouches for all of them until the callback.
     let (attempt, request) = unsafe {
-        (
-            attempt(comm, rank, tag, Buffer::to_send(convertor), mode),
-            Live::new(request),
-        )
+        let request = Live::new(request);
+        turns::adopt_send(request, is_buffered);
+        let buffer = Buffer::to_send(convertor);
+        (attempt(comm, rank, tag, buffer, mode), request)
     };
     match attempt {
         Attempt::Finished(plugin) => plugin.leave_with(request, Outcome::Done),
-        Attempt::Unfinished(send) => send.start(request, mode == ffi::MCA_PML_BASE_SEND_BUFFERED),
+        Attempt::Unfinished(send) => send.start(request, is_buffered),
         // An error returned from here would leak the request, so it is completed with one.
         Attempt::Unreachable => fail(request),
     }

@@ -42,11 +42,11 @@ static mut IS_INSTALLED: bool = false;
 /// Does nothing if something else, such as monitoring, expects to see every message.
 ///
 /// # Safety
-/// The PML must have been chosen. The first call must come while MPI starts.
+/// MPI must be starting, and have chosen its PML.
 pub unsafe fn install() {
     // SAFETY: by the caller's promise, nobody else is using the table when we change it.
     unsafe {
-        if !IS_INSTALLED && is_plain_cm() && is_all_host_memory() {
+        if is_plain_cm() && is_all_host_memory() {
             exchange();
         }
     }

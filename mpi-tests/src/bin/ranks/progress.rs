@@ -18,6 +18,7 @@ cases![
     unmatched_sends_are_withdrawn,
     matched_sends_are_delivered,
     threads_share_a_stream,
+    another_thread_finishes_requests,
     data_moves_outside_mpi,
     progress_thread_keeps_to_itself,
 ];
@@ -88,6 +89,37 @@ fn threads_share_a_stream() {
         }
     });
     assert!(seen.into_inner().unwrap().into_iter().eq(0..THREADS * EACH));
+}
+
+/// One thread's receives run the callbacks of the other's sends, just as that one returns from
+/// starting them, frees them or restarts them. It needs a core for each.
+fn another_thread_finishes_requests() {
+    const BYTES: usize = 100;
+    let rounds = session::argument("rounds", 100_000);
+    let payload = || Payload::filled(Layout::Strided, BYTES, 1);
+    let sends = || {
+        let ours = channel(rank(), 1);
+        let mut persistent = ours.persistent_send(Mode::Synchronous, payload());
+        for _ in 0..rounds {
+            ours.start_as(Mode::Buffered, payload()).finish();
+            for mut send in [(); 2].map(|()| ours.start_as(Mode::Synchronous, payload())) {
+                while !send.is_complete() {}
+                send.finish();
+            }
+            for _ in 0..2 {
+                persistent.start();
+                while !persistent.is_complete() {}
+                persistent.finish();
+            }
+        }
+    };
+    let receives = || {
+        for _ in 0..5 * rounds {
+            channel(rank(), 1).probe();
+            channel(rank(), 1).expect(BYTES, 1);
+        }
+    };
+    on_threads(2, |thread| if thread == 0 { sends() } else { receives() });
 }
 
 /// Between posting and waiting, the two ranks talk only through files.
