@@ -132,6 +132,10 @@ impl Wire for Router {
     fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
         match self.shm_link(peer) {
             Some((shm, link)) => shm.express(link, header, bytes),
+            None if header.is_plain() => {
+                let network = self.network(peer)?;
+                network.express_plain(peer, header.first, header.second, bytes)
+            }
             None => self.network(peer)?.express(peer, header, bytes),
         }
     }

@@ -30,6 +30,24 @@ pub struct Header {
     pub second: u64,
 }
 
+impl Header {
+    /// The header of the commonest record.
+    #[inline(always)]
+    pub fn plain(first: u64, second: u64) -> Self {
+        Self {
+            kind: 0,
+            word: 0,
+            first,
+            second,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.kind == 0 && self.word == 0
+    }
+}
+
 /// The sizes that suit one route.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -92,6 +110,10 @@ pub enum Flow {
 pub trait Listener {
     /// Records from one peer arrive once each, in the order sent.
     fn record(&mut self, peer: PeerId, header: Header, payload: &[u8]) -> Flow;
+    /// The same for a [plain](Header::plain) header, which then needs no trip through memory.
+    fn plain_record(&mut self, peer: PeerId, first: u64, second: u64, payload: &[u8]) -> Flow {
+        self.record(peer, Header::plain(first, second), payload)
+    }
     /// The `count` oldest [`Handoff::Held`] records for `peer` need no more polling.
     fn settled(&mut self, peer: PeerId, count: usize);
     fn bulk_sent(&mut self, transfer: TransferId, moved: Moved);

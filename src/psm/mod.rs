@@ -8,6 +8,7 @@ mod endpoint;
 mod environment;
 mod files;
 mod generation;
+mod inbox;
 mod library;
 mod queue;
 #[cfg(all(test, has_psm2))]
@@ -22,4 +23,4 @@ pub use calls::psm2::Table as Psm2;
 pub use endpoint::{Closing, Endpoint, Options, Remote};
 pub use generation::{Devices, Generation};
 pub use library::{Error, Library};
-pub use queue::{Finished, Queue};
+pub use queue::{Event, Finished, Queue};

@@ -6,19 +6,26 @@ use std::{mem, ptr};
 
 use slab::Slab;
 
-use super::calls::{Calls, Code, Handle, OK};
+use super::calls::{Calls, Handle, OK};
 use super::endpoint::{Closing, Endpoint, Remote};
+use super::inbox::Inbox;
 use super::library::Error;
 use crate::region::Region;
 use crate::transport::Fault;
+
+/// Set in the context of a receive of the inbox, above its buffer's number.
+const OF_INBOX: usize = 1 << (usize::BITS - 1);
 
 /// Each request carries a note of type `N`, which comes back when it finishes.
 pub struct Queue<C: Calls, N> {
     endpoint: Endpoint<C>,
     handle: Handle,
     requests: Slab<Request<N>>,
+    inbox: Inbox,
     /// The request last peeked. Freeing it can wait until its news has been passed on.
     peeked: Handle,
+    /// The context and result of an [`Event::Other`].
+    finished: Option<(usize, Option<usize>)>,
 }
 
 // SAFETY: the library ties no handle to a thread, and every call through one needs `&mut self`.
@@ -32,19 +39,18 @@ struct Request<N> {
     note: N,
 }
 
+pub enum Event<'a> {
+    /// A message in the inbox, with its tag.
+    Arrival(u64, &'a [u8]),
+    /// A message that did not arrive whole, or any other request. [`Queue::take_finished`] has it.
+    Other,
+}
+
 pub struct Finished<N> {
     pub note: N,
     pub buffer: Vec<u8>,
-    /// A receive's tag, and the bytes that it stored.
-    pub tag: u64,
-    pub len: usize,
-    code: Code,
-}
-
-impl<N> Finished<N> {
-    pub fn succeeded(&self) -> bool {
-        self.code == OK
-    }
+    /// The bytes that a receive stored. `None` if the request failed.
+    pub len: Option<usize>,
 }
 
 impl<C: Calls, N> Queue<C, N> {
@@ -62,7 +68,9 @@ impl<C: Calls, N> Queue<C, N> {
             endpoint,
             handle,
             requests: Slab::new(),
+            inbox: Inbox::default(),
             peeked: ptr::null_mut(),
+            finished: None,
         })
     }
 
@@ -123,44 +131,63 @@ impl<C: Calls, N> Queue<C, N> {
         Ok(())
     }
 
-    /// Receives the next message whose tag equals `tag` in the bits of `mask`.
+    /// Makes `count` buffers for the messages whose tag equals `tag` in the bits of `mask`.
+    pub fn with_inbox(mut self, tag: u64, mask: u64, count: usize, size: usize) -> Self {
+        assert_eq!(self.inbox.posted(), 0, "the library holds the old buffers");
+        self.inbox = Inbox::new(tag, mask, count, size);
+        self
+    }
+
+    /// Posts the inbox's buffers, until the library has `count` of them or all.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        tag: u64,
-        mask: u64,
-        mut buffer: Vec<u8>,
-        note: N,
-    ) -> Result<(), Error> {
-        // SAFETY: the buffer is kept below.
-        let handle = unsafe { self.start_receive(tag, mask, buffer.as_mut_ptr(), buffer.len()) }?;
-        self.keep(handle, buffer, true, note);
+    pub fn refill(&mut self, count: usize) -> Result<(), Error> {
+        self.free_peeked();
+        while self.inbox.posted() < count
+            && let Some(index) = self.inbox.next_idle()
+        {
+            let (tag, mask) = (self.inbox.tag, self.inbox.mask);
+            let (start, len) = self.inbox.memory(index);
+            // SAFETY: the inbox leaves a lent buffer alone, and outlives the endpoint.
+            let handle = unsafe { self.start_receive(tag, mask, (start, len), OF_INBOX | index) }?;
+            self.inbox.lend(handle);
+        }
         Ok(())
     }
 
     /// Receives the message with exactly this tag into a region of less than 4 GiB.
     pub fn receive_region(&mut self, tag: u64, into: Region, note: N) -> Result<(), Error> {
+        let (memory, key) = ((into.start(), into.size()), self.requests.vacant_key());
         // SAFETY: a region is valid until its transfer is reported over.
-        let handle = unsafe { self.start_receive(tag, u64::MAX, into.start(), into.size()) }?;
+        let handle = unsafe { self.start_receive(tag, u64::MAX, memory, key) }?;
         self.keep(handle, Vec::new(), true, note);
         Ok(())
     }
 
-    /// Takes the oldest finished request. If there is none, the library makes progress first.
+    /// Finds the oldest finished request. If there is none, the library makes progress first.
     #[inline(always)]
-    pub fn peek(&mut self) -> Option<Finished<N>> {
+    pub fn peek(&mut self) -> Option<Event<'_>> {
         self.free_peeked();
         // SAFETY: the queue is open.
         let (handle, status) = unsafe { self.calls().ipeek(self.handle) }?;
         self.peeked = handle;
-        let Request { buffer, note, .. } = self.requests.try_remove(status.context)?;
-        Some(Finished {
-            note,
-            buffer,
-            tag: status.tag,
-            len: status.len,
-            code: status.code,
+        let is_whole = status.code == OK;
+        if status.context & OF_INBOX == 0 {
+            // Its handle is about to be freed, so it must not be cancelled.
+            self.requests[status.context].is_receive = false;
+            self.finished = Some((status.context, is_whole.then_some(status.len)));
+            return Some(Event::Other);
+        }
+        let bytes = self.inbox.take_back(status.context & !OF_INBOX, status.len);
+        Some(match is_whole {
+            true => Event::Arrival(status.tag, bytes),
+            false => Event::Other,
         })
+    }
+
+    pub fn take_finished(&mut self) -> Option<Finished<N>> {
+        let (key, len) = self.finished.take()?;
+        let Request { buffer, note, .. } = self.requests.remove(key);
+        Some(Finished { note, buffer, len })
     }
 
     /// Makes progress, whether or not any request has finished.
@@ -171,11 +198,8 @@ impl<C: Calls, N> Queue<C, N> {
 
     /// Withdraws the chosen receives, except those already matched, and returns their notes.
     pub fn cancel(&mut self, is_chosen: impl Fn(&N) -> bool) -> Vec<N> {
-        let calls = &self.endpoint.library.calls;
-        let withdraw = |request: &Request<N>| {
-            // SAFETY: the request is a live receive, and is removed below if this frees it.
-            unsafe { calls.cancel(request.handle) && calls.test(request.handle).is_some() }
-        };
+        // SAFETY: the request is a live receive, and is removed below if this frees it.
+        let withdraw = |request: &Request<N>| unsafe { self.withdraw(request.handle) };
         let requests = self.requests.iter();
         let withdrawn: Vec<_> = requests
             .filter(|(_, request)| request.is_receive && is_chosen(&request.note))
@@ -183,6 +207,13 @@ impl<C: Calls, N> Queue<C, N> {
             .collect();
         let remove = |key| self.requests.remove(key).note;
         withdrawn.into_iter().map(remove).collect()
+    }
+
+    /// # Safety
+    /// It must be a live receive, and not be used again if this returns true.
+    unsafe fn withdraw(&self, request: Handle) -> bool {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.calls().cancel(request) && self.calls().test(request).is_some() }
     }
 
     /// Closes the queue and its endpoint: gracefully until `deadline`, then by force.
@@ -193,18 +224,23 @@ impl<C: Calls, N> Queue<C, N> {
     fn release(&mut self, deadline: Instant) -> Closing {
         self.free_peeked();
         self.cancel(|_| true);
+        let inbox = mem::take(&mut self.inbox);
+        for request in inbox.handles() {
+            // SAFETY: it is posted, and the inbox is not used again.
+            unsafe { self.withdraw(request) };
+        }
         let requests = self.requests.drain();
         let buffers: Vec<_> = requests.map(|request| request.buffer).collect();
         if buffers.iter().any(Vec::is_empty) && C::GENERATION.longest_close.is_none() {
             // A close left running would go on using a region after its owner had it back.
-            mem::forget(buffers);
+            mem::forget((buffers, inbox));
             return self.endpoint.abandon();
         }
         if C::GENERATION.finalizes_queue {
             // SAFETY: the queue is open, and is not used again.
             unsafe { self.calls().mq_finalize(self.handle) };
         }
-        self.endpoint.close(deadline, buffers)
+        self.endpoint.close(deadline, (buffers, inbox))
     }
 
     #[inline]
@@ -230,18 +266,18 @@ impl<C: Calls, N> Queue<C, N> {
     }
 
     /// # Safety
-    /// As for `start_send`, and the memory must be writable.
-    #[inline]
+    /// The memory must stay valid and writable until the request finishes.
+    #[inline(always)]
     unsafe fn start_receive(
         &mut self,
         tag: u64,
         mask: u64,
-        start: *mut u8,
-        len: usize,
+        (start, len): (*mut u8, usize),
+        context: usize,
     ) -> Result<Handle, Error> {
-        let (calls, key) = (self.calls(), self.requests.vacant_key());
+        let calls = self.calls();
         // SAFETY: the queue is open. The caller vouches for the memory.
-        unsafe { calls.irecv(self.handle, tag, mask, (start, short(len)), key) }
+        unsafe { calls.irecv(self.handle, tag, mask, (start, short(len)), context) }
             .map_err(|code| Error::new(calls, code))
     }
 

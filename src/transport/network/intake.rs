@@ -20,6 +20,9 @@ pub struct Intake {
     newly_known: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct SenderId(usize);
+
 struct Sender {
     node: NodeId,
     peer: PeerId,
@@ -28,7 +31,7 @@ struct Sender {
 }
 
 impl Intake {
-    pub fn add(&mut self, node: NodeId, peer: PeerId) {
+    pub fn add(&mut self, node: NodeId, peer: PeerId) -> SenderId {
         self.by_node.insert(node, self.senders.len());
         self.senders.push(Sender {
             node,
@@ -37,6 +40,18 @@ impl Intake {
             early: HashMap::new(),
         });
         self.newly_known = true;
+        SenderId(self.senders.len() - 1)
+    }
+
+    /// A short cut past `accept`. After true, the caller must deliver that record itself.
+    #[inline(always)]
+    pub fn admit_next(&mut self, SenderId(index): SenderId, sequence: u32) -> bool {
+        let sender = &mut self.senders[index];
+        let is_next = sequence == sender.next && sender.early.is_empty();
+        if is_next {
+            sender.next = sequence.wrapping_add(1);
+        }
+        is_next
     }
 
     /// The peer that `node` was added as.

@@ -13,7 +13,7 @@ mod ucx;
 use std::time::Instant;
 
 pub use frame::{FRAME_LEN, Frame};
-pub use intake::Intake;
+pub use intake::{Intake, SenderId};
 pub use signals::{SavedProcess, with_signals_blocked};
 
 use super::{Fault, Kind, NodeId, Opening};
@@ -100,6 +100,11 @@ pub trait Network: Send {
     /// As [`Wire::express`](crate::engine::Wire::express).
     fn express(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
         None
+    }
+
+    /// The same for a [plain](Header::plain) header, which then needs no trip through memory.
+    fn express_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
+        self.express(peer, Header::plain(first, second), bytes)
     }
 
     /// Posts `into` for a direct transfer of exactly its size, and returns a one-time ticket for

@@ -49,7 +49,7 @@ impl Pieces {
     fn weight(self, len: usize) -> usize {
         match (self, len) {
             (Self::Large, _) => ROOM / 8,
-            (Self::Staged, 0x10_0000..) => ROOM / 2,
+            (Self::Staged, 0x10_0000..) => ROOM / 4,
             (Self::Staged, _) => len.div_ceil(STAGING_SLOT),
         }
     }

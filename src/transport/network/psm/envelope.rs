@@ -9,7 +9,8 @@
 //! |---|---|---|
 //! | Bare record | `011`, alias (13), sequence (11), first (6 + 13), second (18) | payload |
 //! | Brief record | `000`, kind (5), alias (24), sequence (32) | first, second, payload |
-//! | Full record | `001` | frame, payload |
+//! | Brief record whose `first` and `second` are 0 | `001`, kind, alias, sequence | payload |
+//! | Full record | `001`, unused (5), an alias of all ones | frame, payload |
 //! | Credit | `010`, unused (5), alias (24), consumed (32) | the giver's node |
 //! | Bulk | `1`, ticket (63) | the user's |
 
@@ -24,7 +25,7 @@ pub const BULK: u64 = 1 << 63;
 
 const FORM_SHIFT: u32 = 61;
 const BRIEF: u64 = 0;
-const FULL: u64 = 1;
+const KIND_ONLY_OR_FULL: u64 = 1;
 const CREDIT: u64 = 2;
 const BARE: u64 = 3;
 const KIND_SHIFT: u32 = 56;
@@ -42,12 +43,7 @@ const BARE_LEN: usize = 24;
 pub const PAYLOAD_AT: usize = 48;
 
 pub enum Envelope<'a> {
-    Bare {
-        alias: u32,
-        /// See [`widen`].
-        low_sequence: u32,
-        header: Header,
-    },
+    Bare(Bare),
     Brief {
         alias: u32,
         sequence: u32,
@@ -56,6 +52,14 @@ pub enum Envelope<'a> {
     },
     Full(Frame, &'a [u8]),
     Credit(Credit),
+}
+
+pub struct Bare {
+    pub alias: u32,
+    /// See [`widen`].
+    pub low_sequence: u32,
+    pub first: u64,
+    pub second: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,25 +79,28 @@ pub fn seal(
     buffer: &mut [u8],
     len: usize,
 ) -> (u64, Range<usize>) {
-    if let Some(tag) = alias
-        .filter(|_| len <= BARE_LEN)
-        .and_then(|alias| bare_tag(frame, alias))
-    {
+    let Frame {
+        header, sequence, ..
+    } = frame;
+    let without_prefix = |alias| match header.is_plain() && len <= BARE_LEN {
+        true => bare_tag(alias, sequence, header.first, header.second),
+        false => kind_tag(alias, sequence, header),
+    };
+    if let Some(tag) = alias.and_then(without_prefix) {
         return (tag, PAYLOAD_AT..PAYLOAD_AT + len);
     }
-    let (header, room) = (frame.header, &mut buffer[..PAYLOAD_AT]);
+    let room = &mut buffer[..PAYLOAD_AT];
     let (tag, start) = match alias {
         Some(alias) if header.word == 0 => {
             let start = PAYLOAD_AT - BRIEF_LEN;
             room[start..start + 8].copy_from_slice(&header.first.to_le_bytes());
             room[start + 8..].copy_from_slice(&header.second.to_le_bytes());
-            let kind = u64::from(header.kind & 31) << KIND_SHIFT;
-            (tag(BRIEF, alias, frame.sequence) | kind, start)
+            (tag(BRIEF, alias, sequence) | kind_bits(header), start)
         }
         _ => {
             let start = PAYLOAD_AT - FRAME_LEN;
             room[start..].copy_from_slice(&frame.encode(len));
-            (tag(FULL, 0, 0), start)
+            (tag(KIND_ONLY_OR_FULL, NO_ALIAS, 0), start)
         }
     };
     (tag, start..PAYLOAD_AT + len)
@@ -101,30 +108,44 @@ pub fn seal(
 
 /// `None` if the numbers do not fit. The shm device keeps order, so there any length may go bare.
 #[inline(always)]
-pub fn bare_tag(frame: Frame, alias: u32) -> Option<u64> {
-    let Header { first, second, .. } = frame.header;
-    let sequence = frame.sequence.into();
-    let fields = [alias.into(), sequence, first >> 32, first, second];
-    let append = |tag: u64, (field, bits): (u64, u32)| tag << bits | field & ((1 << bits) - 1);
-    let tag = fields.into_iter().zip(BARE_BITS).fold(BARE, append);
-    let (found, _, header) = bare_fields(tag);
-    ((found, header) == (alias, frame.header)).then_some(tag)
+pub fn bare_tag(alias: u32, sequence: u32, first: u64, second: u64) -> Option<u64> {
+    let [alias_bits, _, high_bits, low_bits, second_bits] = BARE_BITS;
+    let room_of_first = ones(high_bits) << 32 | ones(low_bits);
+    let raised = (second as u32).wrapping_add(1 << (second_bits - 1));
+    let excess = u64::from(alias >> alias_bits | raised >> second_bits) | second >> 32;
+    let fields = [alias.into(), sequence.into(), first >> 32, first, second];
+    let append = |tag: u64, (field, bits): (u64, u32)| tag << bits | field & ones(bits);
+    (excess | first & !room_of_first == 0)
+        .then(|| fields.into_iter().zip(BARE_BITS).fold(BARE, append))
 }
 
+/// `None` unless the header is all in its kind.
 #[inline(always)]
-fn bare_fields(tag: u64) -> (u32, u32, Header) {
-    let mut shift = FORM_SHIFT;
-    let [alias, sequence, high, low, second] = BARE_BITS.map(|bits| {
-        shift -= bits;
-        (tag >> shift) as u32 & ((1 << bits) - 1)
-    });
-    let unused = u32::BITS - BARE_BITS[4];
-    let header = Header {
-        first: u64::from(high) << 32 | u64::from(low),
-        second: (((second << unused) as i32 >> unused) as u32).into(),
-        ..Header::default()
-    };
-    (alias, sequence, header)
+pub fn kind_tag(alias: u32, sequence: u32, header: Header) -> Option<u64> {
+    (u64::from(header.word) | header.first | header.second == 0)
+        .then(|| tag(KIND_ONLY_OR_FULL, alias, sequence) | kind_bits(header))
+}
+
+impl Bare {
+    #[inline(always)]
+    pub fn of(tag: u64) -> Option<Self> {
+        let mut shift = FORM_SHIFT;
+        let [alias, sequence, high, low, second] = BARE_BITS.map(|bits| {
+            shift -= bits;
+            tag >> shift & ones(bits)
+        });
+        let unused = u32::BITS - BARE_BITS[4];
+        (tag >> FORM_SHIFT == BARE).then_some(Self {
+            alias: alias as u32,
+            low_sequence: sequence as u32,
+            first: high << 32 | low,
+            second: (((second << unused) as i32 >> unused) as u32).into(),
+        })
+    }
+
+    pub fn header(&self) -> Header {
+        Header::plain(self.first, self.second)
+    }
 }
 
 /// A bare record's sequence number, given how many of its sender's records arrived before it.
@@ -149,12 +170,13 @@ impl<'a> Envelope<'a> {
     #[inline(always)]
     pub fn open(tag: u64, bytes: &'a [u8]) -> Option<Self> {
         let (alias, count) = ((tag >> ALIAS_SHIFT) as u32 & NO_ALIAS, tag as u32);
+        let kind = (tag >> KIND_SHIFT) as u8 & 31;
         match tag >> FORM_SHIFT {
             BRIEF => {
                 let (first, rest) = bytes.split_first_chunk()?;
                 let (second, payload) = rest.split_first_chunk()?;
                 let header = Header {
-                    kind: (tag >> KIND_SHIFT) as u8,
+                    kind,
                     word: 0,
                     first: u64::from_le_bytes(*first),
                     second: u64::from_le_bytes(*second),
@@ -166,15 +188,19 @@ impl<'a> Envelope<'a> {
                     payload,
                 })
             }
-            BARE => {
-                let (alias, low_sequence, header) = bare_fields(tag);
-                Some(Self::Bare {
-                    alias,
-                    low_sequence,
-                    header,
-                })
+            BARE => Bare::of(tag).map(Self::Bare),
+            KIND_ONLY_OR_FULL if alias == NO_ALIAS => {
+                Frame::decode(bytes).map(|(frame, payload)| Self::Full(frame, payload))
             }
-            FULL => Frame::decode(bytes).map(|(frame, payload)| Self::Full(frame, payload)),
+            KIND_ONLY_OR_FULL => Some(Self::Brief {
+                alias,
+                sequence: count,
+                header: Header {
+                    kind,
+                    ..Header::default()
+                },
+                payload: bytes,
+            }),
             CREDIT => Some(Self::Credit(Credit {
                 giver: NodeId(u64::from_le_bytes(bytes.try_into().ok()?)),
                 alias: (alias != NO_ALIAS).then_some(alias),
@@ -190,22 +216,32 @@ fn tag(form: u64, alias: u32, count: u32) -> u64 {
     form << FORM_SHIFT | u64::from(alias) << ALIAS_SHIFT | u64::from(count)
 }
 
+#[inline]
+fn kind_bits(header: Header) -> u64 {
+    u64::from(header.kind & 31) << KIND_SHIFT
+}
+
+#[inline(always)]
+fn ones(bits: u32) -> u64 {
+    (1 << bits) - 1
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_record_keeps_every_field_in_either_form() {
+    fn a_record_keeps_every_field_in_any_form() {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..500 {
             let sent = Frame {
                 sender: NodeId(random.u64(1..)),
                 sequence: random.u32(..),
                 header: Header {
-                    kind: random.u8(..32),
+                    kind: random.u8(1..32),
                     word: random.u32(..) * u32::from(random.bool()),
-                    first: random.u64(..),
-                    second: random.u64(..),
+                    first: random.u64(..) * u64::from(random.bool()),
+                    second: random.u64(..) * u64::from(random.bool()),
                 },
             };
             let known = random.bool().then(|| random.u32(..NO_ALIAS));
@@ -244,12 +280,15 @@ mod tests {
         let of_kind = |kind, word| Header {
             kind,
             word,
-            ..header(0, 0)
+            ..header(0, 1)
         };
         for (alias, sent, len, is_bare) in [
             (8191, header(63 << 32 | 8191, (1 << 17) - 1), 24, true),
             (1, header(0, u64::from(-7_i32 as u32)), 0, true),
-            (1, header(0, 0), 25, false),
+            (1, header(0, u64::from((-1_i32 << 17) as u32)), 0, true),
+            (1, header(0, u64::from((-1_i32 << 17) as u32) - 1), 0, false),
+            (1, header(0, 1 << 32), 8, false),
+            (1, header(0, 1), 25, false),
             (8192, header(0, 0), 8, false),
             (1, header(64 << 32, 0), 8, false),
             (1, header(8192, 0), 8, false),
@@ -266,14 +305,9 @@ mod tests {
             let mut buffer = [0; PAYLOAD_AT + 25];
             let (tag, span) = seal(frame, Some(alias), &mut buffer, len);
             assert_eq!(span.len() == len, is_bare, "{sent:?}");
-            if let Some(Envelope::Bare {
-                alias: found,
-                low_sequence,
-                header,
-            }) = Envelope::open(tag, &buffer[span])
-            {
-                assert_eq!((found, header), (alias, sent));
-                assert_eq!(widen(low_sequence, 5_u32.wrapping_sub(1000)), 5);
+            if let Some(Envelope::Bare(bare)) = Envelope::open(tag, &buffer[span]) {
+                assert_eq!((bare.alias, bare.header()), (alias, sent));
+                assert_eq!(widen(bare.low_sequence, 5_u32.wrapping_sub(1000)), 5);
             } else {
                 assert!(!is_bare);
             }
@@ -297,8 +331,8 @@ mod tests {
 
     #[test]
     fn short_messages_are_refused() {
-        for form in [BRIEF, FULL, CREDIT] {
-            assert!(Envelope::open(tag(form, 1, 1), &[0; 7]).is_none());
+        for form in [BRIEF, KIND_ONLY_OR_FULL, CREDIT] {
+            assert!(Envelope::open(tag(form, NO_ALIAS, 1), &[0; 7]).is_none());
         }
     }
 }

@@ -2,16 +2,19 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
-use std::{fs, iter, ptr};
+use std::{fs, ptr};
 
 use super::address::Address;
+use super::arrivals::Arrivals;
 use super::bulk::Pieces;
+use super::depth::{DEEPEST, Depth};
+use super::envelope::BULK;
 use super::link::Link;
 use super::window::{self, Allowance};
-use super::{EAGER, POSTED, PsmNetwork, STAGED_EAGER, receive_buffer, send_buffer};
+use super::{EAGER, PIECE, PsmNetwork, STAGED_EAGER, send_buffer};
 use crate::engine::PeerId;
 use crate::psm::{Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue};
-use crate::transport::network::{Contact, Deaf, Network};
+use crate::transport::network::{Contact, Deaf, FRAME_LEN, Network};
 use crate::transport::{Fault, NodeId, Opening};
 
 pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
@@ -25,11 +28,12 @@ pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fa
     };
     let endpoint = Endpoint::open(Library::<C>::shared()?, options)?;
     let node = Box::new(opening.node);
+    let window = window::size(endpoint.devices(), opening.local_ranks);
     let mut network = PsmNetwork {
         fabric: fabric(C::GENERATION, endpoint.devices()),
         address: Address {
             endpoint: endpoint.id(),
-            window: window::size(endpoint.devices(), opening.local_ranks),
+            window,
             process: std::process::id(),
             landmark: ptr::from_ref(&node.0).expose_provenance() as u64,
         },
@@ -37,24 +41,22 @@ pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fa
             true => EAGER,
             false => STAGED_EAGER,
         },
-        queue: Queue::open(endpoint)?,
+        queue: Queue::open(endpoint)?.with_inbox(0, BULK, DEEPEST, FRAME_LEN + PIECE),
         node,
         connect_timeout: settings.connect_timeout,
         single_copy: settings.single_copy != Some(false),
         links: Default::default(),
-        peers: Default::default(),
-        strangers: Default::default(),
-        intake: Default::default(),
+        arrivals: Arrivals::new(window),
+        depth: Depth::new(),
         outgoing: send_buffer(),
         spare: Vec::new(),
-        emptied: iter::repeat_with(receive_buffer).take(POSTED).collect(),
         held_records: 0,
         transfers: Default::default(),
         tickets: 0,
         ended: Vec::new(),
         losses: Vec::new(),
     };
-    network.post_receives().map_err(|error| {
+    network.queue.refill(DEEPEST).map_err(|error| {
         let cause = format!("no receive could be posted ({error})");
         Fault::new(cause, "check the host's free memory")
     })?;
@@ -98,11 +100,12 @@ impl<C: Calls> PsmNetwork<C> {
         for ((&Contact { peer, node, .. }, address), remote) in
             contacts.iter().zip(addresses).zip(remotes)
         {
-            let mut tally = self.strangers.remove(&node).unwrap_or_default();
+            let mut tally = self.arrivals.strangers.remove(&node).unwrap_or_default();
             let owed = tally.due(self.address.window);
             let is_local = self.queue.endpoint().shares_memory(address.endpoint);
             let link = Link {
                 node,
+                sender: self.arrivals.intake.add(node, peer),
                 address,
                 remote,
                 is_local,
@@ -116,8 +119,7 @@ impl<C: Calls> PsmNetwork<C> {
                 is_lost: false,
             };
             self.links.insert(peer, link);
-            self.peers.insert(node, peer);
-            self.intake.add(node, peer);
+            self.arrivals.peers.insert(node, peer);
             if let Some(consumed) = owed {
                 self.give_credit(peer, consumed);
             }

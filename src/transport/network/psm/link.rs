@@ -8,9 +8,11 @@ use super::window::{Allowance, Tally};
 use crate::engine::PeerId;
 use crate::psm::Remote;
 use crate::transport::NodeId;
+use crate::transport::network::SenderId;
 
 pub struct Link {
     pub node: NodeId,
+    pub sender: SenderId,
     pub address: Address,
     pub remote: Remote,
     /// Whether the library reaches it through its shm device.

@@ -1,13 +1,14 @@
 //! The transports `psm2` and `psm`: records as eager messages into receives kept posted.
 
 mod address;
+mod arrivals;
 mod bulk;
+mod depth;
 mod envelope;
 mod life;
 mod link;
 mod window;
 
-use std::collections::HashMap;
 use std::fmt::Display;
 use std::mem;
 use std::time::{Duration, Instant};
@@ -15,14 +16,15 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use self::address::Address;
+use self::arrivals::Arrivals;
 use self::bulk::Transfer;
-use self::envelope::{BULK, Credit, Envelope, PAYLOAD_AT};
+use self::depth::Depth;
+use self::envelope::{Credit, PAYLOAD_AT};
 pub use self::life::open;
 use self::link::Links;
-use self::window::Tally;
-use super::{Contact, FRAME_LEN, Frame, Grade, Intake, Network};
+use super::{Contact, Frame, Grade, Network};
 use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, PeerId, TransferId};
-use crate::psm::{Calls, Error, Finished, Queue};
+use crate::psm::{Calls, Error, Event, Finished, Queue};
 use crate::region::Region;
 use crate::transport::{Fault, NodeId};
 
@@ -32,8 +34,6 @@ const PIECE: usize = 8064;
 const EAGER: usize = 64 << 10;
 /// Through PSM's small shm slots, 64 KiB took half as long again as records as it did in bulk.
 const STAGED_EAGER: usize = 16 << 10;
-/// PSM2 starts hashing its posted receives at 65, which slows every message.
-const POSTED: usize = 48;
 /// The most requests that one poll takes, so that other transports get their turn.
 const BATCH: usize = 128;
 const SPARE_BUFFERS: usize = 64;
@@ -49,16 +49,12 @@ struct PsmNetwork<C: Calls> {
     eager: usize,
 
     links: Links,
-    peers: HashMap<NodeId, PeerId>,
-    /// What was received from peers before they were connected.
-    strangers: HashMap<NodeId, Tally>,
-    intake: Intake,
+    arrivals: Arrivals,
+    depth: Depth,
 
     /// The buffer that `reserve` lends.
     outgoing: Vec<u8>,
     spare: Vec<Vec<u8>>,
-    /// Receive buffers to post again.
-    emptied: Vec<Vec<u8>>,
     held_records: usize,
 
     transfers: Slab<Transfer>,
@@ -71,7 +67,6 @@ struct PsmNetwork<C: Calls> {
 /// What a request is for.
 #[derive(Clone, Copy)]
 enum Note {
-    Arrival,
     /// A record's peer and sequence number.
     Record(PeerId, u32),
     Credit(PeerId),
@@ -152,22 +147,17 @@ impl<C: Calls> Network for PsmNetwork<C> {
         Handoff::Held
     }
 
-    /// Sends straight from the user's buffer. With credit, the shm device has room for it all.
     fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
-        let link = self.links.live(peer)?;
-        if !link.is_local || !link.allowance.has_room() || !link.held.is_empty() {
-            return None;
-        }
-        let frame = Frame {
-            sender: *self.node,
-            sequence: link.sequence,
-            header,
-        };
-        let tag = envelope::bare_tag(frame, link.alias?)?;
-        link.sequence = link.sequence.wrapping_add(1);
-        link.allowance.spend(Self::cost(bytes.len()));
-        let sent = self.queue.send_blocking(link.remote, tag, bytes);
-        sent.map_err(|error| self.lose(peer, &error)).ok()
+        self.send_unprefixed(peer, bytes, |alias, sequence| match header.is_plain() {
+            true => envelope::bare_tag(alias, sequence, header.first, header.second),
+            false => envelope::kind_tag(alias, sequence, header),
+        })
+    }
+
+    fn express_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
+        self.send_unprefixed(peer, bytes, |alias, sequence| {
+            envelope::bare_tag(alias, sequence, first, second)
+        })
     }
 
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64> {
@@ -179,18 +169,29 @@ impl<C: Calls> Network for PsmNetwork<C> {
     }
 
     fn poll(&mut self, listener: &mut dyn Listener) -> bool {
-        self.intake.release(listener);
+        self.arrivals.intake.release(listener);
         let mut found = false;
         for _ in 0..BATCH {
             // Posting comes first so that the last record's news does not wait for it.
-            if let Err(error) = self.post_receives() {
+            if let Err(error) = self.queue.refill(self.depth.wanted()) {
                 self.lose_all(&error);
             }
-            let Some(finished) = self.queue.peek() else {
+            let Some(event) = self.queue.peek() else {
+                self.depth.note_pause();
                 break;
             };
             found = true;
-            if self.finish(finished, listener) == Flow::Enough {
+            let Event::Arrival(tag, bytes) = event else {
+                self.finish(listener);
+                continue;
+            };
+            let slot = C::GENERATION.shm_slot;
+            let flow = (self.arrivals).accept(&mut self.links, (tag, bytes), slot, listener);
+            self.depth.note_arrival();
+            if self.arrivals.owed.is_some() {
+                self.give_owed_credit();
+            }
+            if flow == Flow::Enough {
                 break;
             }
         }
@@ -216,31 +217,35 @@ impl<C: Calls> PsmNetwork<C> {
         self.held_records > 0 || !self.transfers.is_empty()
     }
 
+    /// Sends straight from the user's buffer. With credit, the shm device has room for it all.
     #[inline(always)]
-    fn post_receives(&mut self) -> Result<(), Error> {
-        while let Some(buffer) = self.emptied.pop() {
-            self.queue.receive(0, BULK, buffer, Note::Arrival)?;
+    fn send_unprefixed(
+        &mut self,
+        peer: PeerId,
+        bytes: &[u8],
+        tag_of: impl FnOnce(u32, u32) -> Option<u64>,
+    ) -> Option<()> {
+        let link = self.links.live(peer)?;
+        if !link.is_local || !link.allowance.has_room() || !link.held.is_empty() {
+            return None;
         }
-        Ok(())
+        let tag = tag_of(link.alias?, link.sequence)?;
+        link.sequence = link.sequence.wrapping_add(1);
+        link.allowance.spend(Self::cost(bytes.len()));
+        let sent = self.queue.send_blocking(link.remote, tag, bytes);
+        sent.map_err(|error| self.lose(peer, &error)).ok()
     }
 
-    #[inline(always)]
-    fn finish(&mut self, finished: Finished<Note>, listener: &mut dyn Listener) -> Flow {
-        let succeeded = finished.succeeded();
-        let peer = match finished.note {
-            Note::Arrival => {
-                let bytes = finished.buffer.get(..finished.len).filter(|_| succeeded);
-                let flow = bytes.and_then(|bytes| self.arrive(finished.tag, bytes, listener));
-                self.emptied.push(finished.buffer);
-                return flow.unwrap_or_else(|| {
-                    tracing::debug!(tag = finished.tag, "dropped a message from no live peer");
-                    Flow::Continue
-                });
-            }
-            Note::Piece(key, len) => {
-                self.piece_finished(key, len, succeeded.then_some(finished.len));
-                self.report_bulk(listener);
-                return Flow::Continue;
+    #[inline(never)]
+    fn finish(&mut self, listener: &mut dyn Listener) {
+        let Some(Finished { note, buffer, len }) = self.queue.take_finished() else {
+            return tracing::debug!("dropped a message that did not arrive whole");
+        };
+        let succeeded = len.is_some();
+        let peer = match note {
+            Note::Piece(key, wanted) => {
+                self.piece_finished(key, wanted, len);
+                return self.report_bulk(listener);
             }
             Note::Record(peer, sequence) => {
                 self.held_records -= 1;
@@ -258,62 +263,17 @@ impl<C: Calls> PsmNetwork<C> {
             self.lose(peer, &"a send did not complete");
         }
         if self.spare.len() < SPARE_BUFFERS {
-            self.spare.push(finished.buffer);
+            self.spare.push(buffer);
         }
-        Flow::Continue
-    }
-
-    /// `None` if the message is malformed, or its sender lost.
-    #[inline(always)]
-    fn arrive(&mut self, tag: u64, bytes: &[u8], listener: &mut dyn Listener) -> Option<Flow> {
-        let cost = Self::cost(bytes.len());
-        let (peer, sequence, header, payload) = match Envelope::open(tag, bytes)? {
-            Envelope::Bare {
-                alias,
-                low_sequence,
-                header,
-            } => {
-                let arrived = self.links.live(PeerId(alias))?.tally.records;
-                let sequence = envelope::widen(low_sequence, arrived);
-                (PeerId(alias), sequence, header, bytes)
-            }
-            Envelope::Brief {
-                alias,
-                sequence,
-                header,
-                payload,
-            } => (PeerId(alias), sequence, header, payload),
-            Envelope::Full(frame, payload) => match self.peers.get(&frame.sender) {
-                Some(&peer) => (peer, frame.sequence, frame.header, payload),
-                None => {
-                    self.strangers
-                        .entry(frame.sender)
-                        .or_default()
-                        .consume(cost);
-                    return Some(self.intake.accept(frame, payload, listener));
-                }
-            },
-            Envelope::Credit(credit) => {
-                let link = self.links.live(*self.peers.get(&credit.giver)?)?;
-                link.alias = credit.alias;
-                link.allowance.renew(credit.consumed);
-                return Some(Flow::Continue);
-            }
-        };
-        let link = self.links.live(peer)?;
-        let frame = Frame {
-            sender: link.node,
-            sequence,
-            header,
-        };
-        link.tally.consume(cost);
-        if let Some(consumed) = link.tally.due(self.address.window) {
-            self.give_credit(peer, consumed);
-        }
-        Some(self.intake.accept(frame, payload, listener))
     }
 
     #[inline(never)]
+    fn give_owed_credit(&mut self) {
+        if let Some((peer, consumed)) = self.arrivals.owed.take() {
+            self.give_credit(peer, consumed);
+        }
+    }
+
     fn give_credit(&mut self, peer: PeerId, consumed: u32) {
         let Some(link) = self.links.live(peer) else {
             return;
@@ -351,7 +311,7 @@ impl<C: Calls> PsmNetwork<C> {
 
     #[cold]
     fn lose_all(&mut self, error: &Error) {
-        for peer in self.peers.values().copied().collect::<Vec<_>>() {
+        for peer in self.arrivals.peers.values().copied().collect::<Vec<_>>() {
             self.lose(peer, error);
         }
     }
@@ -367,8 +327,4 @@ impl<C: Calls> PsmNetwork<C> {
 
 fn send_buffer() -> Vec<u8> {
     vec![0; PAYLOAD_AT + PIECE]
-}
-
-fn receive_buffer() -> Vec<u8> {
-    vec![0; FRAME_LEN + PIECE]
 }

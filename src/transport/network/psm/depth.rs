@@ -1,0 +1,71 @@
+//! How many receives to keep posted.
+//!
+//! The library fills them in the order posted, so with few of them the buffers stay in the cache.
+//! But a message that finds none is copied once more. So their number follows the recent bursts.
+
+/// PSM2 starts hashing its posted receives at 65, which slows every message.
+pub const DEEPEST: usize = 48;
+
+/// Shorter bursts than the depth allows for, before it falls by one.
+const PATIENCE: u32 = 8;
+
+pub struct Depth {
+    wanted: usize,
+    burst: usize,
+    short_bursts: u32,
+}
+
+impl Depth {
+    pub fn new() -> Self {
+        Self {
+            wanted: 1,
+            burst: 0,
+            short_bursts: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn wanted(&self) -> usize {
+        self.wanted
+    }
+
+    #[inline(always)]
+    pub fn note_arrival(&mut self) {
+        self.burst += 1;
+    }
+
+    /// Call when the library has nothing more.
+    #[inline(always)]
+    pub fn note_pause(&mut self) {
+        match std::mem::take(&mut self.burst) {
+            0 => {}
+            burst if burst >= self.wanted => {
+                (self.wanted, self.short_bursts) = (burst.min(DEEPEST), 0);
+            }
+            _ if self.short_bursts < PATIENCE => self.short_bursts += 1,
+            _ => (self.wanted, self.short_bursts) = (self.wanted - 1, 0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_rises_at_once_and_falls_slowly_but_never_to_nothing() {
+        let mut depth = Depth::new();
+        let mut after = |bursts: usize, length: usize| {
+            for _ in 0..bursts {
+                (0..length).for_each(|_| depth.note_arrival());
+                depth.note_pause();
+            }
+            depth.wanted()
+        };
+        assert_eq!(after(1, 1000), DEEPEST);
+        assert_eq!(after(1000, 0), DEEPEST);
+        assert_eq!(after(4, 1), DEEPEST);
+        assert_eq!(after(1000, 5), 5);
+        assert_eq!(after(1000, 1), 1);
+    }
+}
