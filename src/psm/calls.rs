@@ -96,7 +96,7 @@ pub trait Calls: Sized + Send + Sync + 'static {
     /// The oldest finished request, which stays first in line until it is tested.
     unsafe fn ipeek(&self, queue: Handle) -> Option<(Handle, Status)>;
     /// Frees the request if it has finished. It never polls.
-    unsafe fn test(&self, request: Handle) -> Option<Code>;
+    unsafe fn test(&self, request: Handle) -> Option<Status>;
     unsafe fn cancel(&self, request: Handle) -> bool;
 }
 
@@ -108,6 +108,19 @@ fn text(start: *const std::ffi::c_char) -> String {
 
 fn checked<T>(code: Code, value: T) -> Result<T, Code> {
     if code == OK { Ok(value) } else { Err(code) }
+}
+
+/// Reads a status of either generation, which a call has filled in.
+macro_rules! status {
+    ($filled:ident) => {{
+        let status = $filled.assume_init();
+        Status {
+            tag: status.msg_tag,
+            len: status.nbytes as usize,
+            code: status.error_code,
+            context: status.context.addr(),
+        }
+    }};
 }
 
 /// Implements [`Calls`] for the `Table` in scope, given its functions' names.
@@ -313,21 +326,14 @@ macro_rules! implement {
                 if self.$ipeek(queue.cast(), &mut request, status.as_mut_ptr()) != OK {
                     return None;
                 }
-                let status = status.assume_init();
-                let status = Status {
-                    tag: status.msg_tag,
-                    len: status.nbytes as usize,
-                    code: status.error_code,
-                    context: status.context.addr(),
-                };
-                Some((request.cast(), status))
+                Some((request.cast(), status!(status)))
             }
 
             #[inline]
-            unsafe fn test(&self, request: Handle) -> Option<Code> {
+            unsafe fn test(&self, request: Handle) -> Option<Status> {
                 let mut status = MaybeUninit::uninit();
                 let is_over = self.$test(&mut request.cast(), status.as_mut_ptr()) == OK;
-                is_over.then(|| status.assume_init().error_code)
+                is_over.then(|| status!(status))
             }
 
             unsafe fn cancel(&self, request: Handle) -> bool {

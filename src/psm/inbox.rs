@@ -1,6 +1,6 @@
 //! The buffers of the receives that a queue keeps posted.
 
-use std::ptr;
+use std::collections::VecDeque;
 
 use super::calls::Handle;
 
@@ -8,11 +8,11 @@ use super::calls::Handle;
 pub struct Inbox {
     pub tag: u64,
     pub mask: u64,
-    /// Never resized, as the library holds pointers into it.
+    /// Only its spare capacity is used, so that a buffer takes no memory until it is written.
     lines: Vec<Line>,
     lines_each: usize,
-    /// By buffer. Null unless it is posted.
-    handles: Vec<Handle>,
+    /// The buffers that the library has, oldest first.
+    posted: VecDeque<(usize, Handle)>,
     /// The last one to be emptied is the first to be posted again, while it is still in the cache.
     idle: Vec<usize>,
 }
@@ -20,7 +20,6 @@ pub struct Inbox {
 // SAFETY: the library ties no handle to a thread.
 unsafe impl Send for Inbox {}
 
-#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
@@ -30,16 +29,21 @@ impl Inbox {
         Self {
             tag,
             mask,
-            lines: vec![Line([0; 64]); count * lines_each],
+            lines: Vec::with_capacity(count * lines_each),
             lines_each,
-            handles: vec![ptr::null_mut(); count],
+            posted: VecDeque::with_capacity(count),
             idle: (0..count).rev().collect(),
         }
     }
 
     #[inline(always)]
     pub fn posted(&self) -> usize {
-        self.handles.len() - self.idle.len()
+        self.posted.len()
+    }
+
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<Handle> {
+        self.posted.front().map(|&(_, handle)| handle)
     }
 
     #[inline(always)]
@@ -59,26 +63,35 @@ impl Inbox {
 
     /// Notes that the library has the buffer of `next_idle`.
     #[inline(always)]
-    pub fn lend(&mut self, handle: Handle) {
-        if let Some(index) = self.idle.pop() {
-            self.handles[index] = handle;
-        }
+    pub fn lend(&mut self, index: usize, handle: Handle) {
+        self.idle.pop();
+        self.posted.push_back((index, handle));
     }
 
-    /// Takes back a buffer whose receive has finished, and shows up to `len` of its bytes.
+    /// Takes back a buffer, and shows what is in it.
+    ///
+    /// # Safety
+    /// Its receive must have finished, having stored `len` bytes.
     #[inline(always)]
-    pub fn take_back(&mut self, index: usize, len: usize) -> &[u8] {
-        self.handles[index] = ptr::null_mut();
+    pub unsafe fn take_back(&mut self, index: usize, len: usize) -> &[u8] {
+        match self.posted.front() {
+            Some(&(oldest, _)) if oldest == index => _ = self.posted.pop_front(),
+            _ => self.remove_overtaker(index),
+        }
         self.idle.push(index);
         let (start, size) = self.memory(index);
-        // SAFETY: the index was checked above, and posting the buffer again needs `&mut self`.
+        // SAFETY: the caller vouches for the bytes, and posting the buffer again needs `&mut self`.
         unsafe { std::slice::from_raw_parts(start, len.min(size)) }
     }
 
+    #[cold]
+    fn remove_overtaker(&mut self, index: usize) {
+        let place = self.posted.iter().position(|posted| posted.0 == index);
+        self.posted
+            .remove(place.expect("the library returns only what it was given"));
+    }
+
     pub fn handles(&self) -> impl Iterator<Item = Handle> {
-        self.handles
-            .iter()
-            .copied()
-            .filter(|handle| !handle.is_null())
+        self.posted.iter().map(|&(_, handle)| handle)
     }
 }

@@ -6,7 +6,7 @@ use std::{mem, ptr};
 
 use slab::Slab;
 
-use super::calls::{Calls, Handle, OK};
+use super::calls::{Calls, Handle, OK, Status};
 use super::endpoint::{Closing, Endpoint, Remote};
 use super::inbox::Inbox;
 use super::library::Error;
@@ -93,7 +93,7 @@ impl<C: Calls, N> Queue<C, N> {
         // SAFETY: the buffer is kept below, unless the request has finished.
         let handle = unsafe { self.start_send(to, tag, bytes.as_ptr(), bytes.len()) }?;
         // SAFETY: the request is live, and is not kept if this frees it.
-        match unsafe { self.calls().test(handle) } {
+        match unsafe { self.calls().test(handle) }.map(|status| status.code) {
             Some(OK) => Ok(true),
             Some(code) => Err(Error::new(self.calls(), code)),
             None => {
@@ -149,7 +149,7 @@ impl<C: Calls, N> Queue<C, N> {
             let (start, len) = self.inbox.memory(index);
             // SAFETY: the inbox leaves a lent buffer alone, and outlives the endpoint.
             let handle = unsafe { self.start_receive(tag, mask, (start, len), OF_INBOX | index) }?;
-            self.inbox.lend(handle);
+            self.inbox.lend(index, handle);
         }
         Ok(())
     }
@@ -170,18 +170,37 @@ impl<C: Calls, N> Queue<C, N> {
         // SAFETY: the queue is open.
         let (handle, status) = unsafe { self.calls().ipeek(self.handle) }?;
         self.peeked = handle;
+        Some(self.event(status))
+    }
+
+    /// The inbox's oldest receive, if that has finished. This is quicker than `peek`, and never
+    /// lets the library make progress, so the inbox need not be refilled first.
+    #[inline(always)]
+    pub fn next_arrival(&mut self) -> Option<Event<'_>> {
+        // SAFETY: it is posted, and `event` forgets it.
+        let status = unsafe { self.calls().test(self.inbox.oldest()?) }?;
+        Some(self.event(status))
+    }
+
+    #[inline(always)]
+    fn event(&mut self, status: Status) -> Event<'_> {
         let is_whole = status.code == OK;
         if status.context & OF_INBOX == 0 {
             // Its handle is about to be freed, so it must not be cancelled.
             self.requests[status.context].is_receive = false;
             self.finished = Some((status.context, is_whole.then_some(status.len)));
-            return Some(Event::Other);
+            return Event::Other;
         }
-        let bytes = self.inbox.take_back(status.context & !OF_INBOX, status.len);
-        Some(match is_whole {
+        let (index, len) = (
+            status.context & !OF_INBOX,
+            usize::from(is_whole) * status.len,
+        );
+        // SAFETY: the library has just said so.
+        let bytes = unsafe { self.inbox.take_back(index, len) };
+        match is_whole {
             true => Event::Arrival(status.tag, bytes),
             false => Event::Other,
-        })
+        }
     }
 
     pub fn take_finished(&mut self) -> Option<Finished<N>> {

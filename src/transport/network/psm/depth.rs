@@ -3,8 +3,8 @@
 //! The library fills them in the order posted, so with few of them the buffers stay in the cache.
 //! But a message that finds none is copied once more. So their number follows the recent bursts.
 
-/// PSM2 starts hashing its posted receives at 65, which slows every message.
-pub const DEEPEST: usize = 48;
+/// PSM2 hashes its receives beyond 64, but in a long burst that costs less than copying twice.
+pub const DEEPEST: usize = 256;
 
 /// Shorter bursts than the depth allows for, before it falls by one.
 const PATIENCE: u32 = 8;

@@ -56,7 +56,7 @@ pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fa
         ended: Vec::new(),
         losses: Vec::new(),
     };
-    network.queue.refill(DEEPEST).map_err(|error| {
+    network.queue.refill(1).map_err(|error| {
         let cause = format!("no receive could be posted ({error})");
         Fault::new(cause, "check the host's free memory")
     })?;

@@ -170,29 +170,37 @@ impl<C: Calls> Network for PsmNetwork<C> {
 
     fn poll(&mut self, listener: &mut dyn Listener) -> bool {
         self.arrivals.intake.release(listener);
-        let mut found = false;
+        let (mut found, mut is_in_run) = (false, false);
         for _ in 0..BATCH {
-            // Posting comes first so that the last record's news does not wait for it.
-            if let Err(error) = self.queue.refill(self.depth.wanted()) {
+            // Posting waits for the end of a run, and so often until the program has its news.
+            if !is_in_run && let Err(error) = self.queue.refill(self.depth.wanted()) {
                 self.lose_all(&error);
             }
-            let Some(event) = self.queue.peek() else {
-                self.depth.note_pause();
-                break;
+            let event = match is_in_run {
+                true => self.queue.next_arrival(),
+                false => self.queue.peek(),
             };
-            found = true;
-            let Event::Arrival(tag, bytes) = event else {
-                self.finish(listener);
-                continue;
-            };
-            let slot = C::GENERATION.shm_slot;
-            let flow = (self.arrivals).accept(&mut self.links, (tag, bytes), slot, listener);
-            self.depth.note_arrival();
-            if self.arrivals.owed.is_some() {
-                self.give_owed_credit();
-            }
-            if flow == Flow::Enough {
-                break;
+            let was_in_run =
+                mem::replace(&mut is_in_run, matches!(event, Some(Event::Arrival(..))));
+            found |= event.is_some();
+            match event {
+                Some(Event::Arrival(tag, bytes)) => {
+                    let (links, slot) = (&mut self.links, C::GENERATION.shm_slot);
+                    let flow = self.arrivals.accept(links, (tag, bytes), slot, listener);
+                    self.depth.note_arrival();
+                    if self.arrivals.owed.is_some() {
+                        self.give_owed_credit();
+                    }
+                    if flow == Flow::Enough {
+                        break;
+                    }
+                }
+                Some(Event::Other) => self.finish(listener),
+                None if was_in_run => {}
+                None => {
+                    self.depth.note_pause();
+                    break;
+                }
             }
         }
         if !self.ended.is_empty() || !self.losses.is_empty() {
