@@ -220,25 +220,22 @@ impl<H: Host> Engine<H> {
 
     #[inline(never)]
     pub(super) fn stash(&mut self, from: PeerId, key: Key, send: Option<u32>, payload: &[u8]) {
-        let body = if payload.len() <= SMALL_BODY {
-            let mut bytes = [0; SMALL_BODY];
-            crate::copy::copy(&mut bytes[..payload.len()], payload);
-            Body::Small(Small(bytes))
-        } else {
-            let mut bytes = self.pool.take(payload.len());
+        let len = payload.len();
+        self.count_held(len);
+        if len > SMALL_BODY {
+            let mut bytes = self.pool.take(len);
             bytes.extend_from_slice(payload);
-            Body::Stashed(bytes)
-        };
-        self.count_held(payload.len());
-        self.keep(
-            from,
-            Envelope {
-                key,
-                len: payload.len(),
-            },
-            send,
-            body,
-        );
+            self.keep(from, Envelope { key, len }, send, Body::Stashed(bytes));
+            return;
+        }
+        // Filled in place: a word that is loaded just after its bytes were stored stalls.
+        let blank = Body::Small(Small([0; SMALL_BODY]));
+        let handle = self.keep(from, Envelope { key, len }, send, blank);
+        if let Some(arrival) = self.unexpected.get_mut(handle)
+            && let Body::Small(Small(bytes)) = &mut arrival.body
+        {
+            crate::copy::copy(&mut bytes[..len], payload);
+        }
     }
 
     /// Queues the latest message from a peer.

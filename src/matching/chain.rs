@@ -1,7 +1,5 @@
 //! Doubly linked lists with 32-bit links, and a hash table made of them.
 
-use std::ops::IndexMut;
-
 pub const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
@@ -23,16 +21,9 @@ impl AsMut<Link> for Link {
     }
 }
 
-/// Wherever the links of numbered entries are kept.
-pub trait Links {
-    fn link(&mut self, id: u32) -> &mut Link;
-}
-
-impl<S: IndexMut<usize, Output: AsMut<Link>>> Links for S {
-    #[inline]
-    fn link(&mut self, id: u32) -> &mut Link {
-        self[id as usize].as_mut()
-    }
+#[inline(always)]
+fn link_of(entries: &mut [impl AsMut<Link>], id: u32) -> &mut Link {
+    entries[id as usize].as_mut()
 }
 
 #[derive(Clone, Copy)]
@@ -48,7 +39,7 @@ impl Chain {
     };
 
     /// The link that the next entry to be appended must have.
-    #[inline]
+    #[inline(always)]
     pub fn last_link(&self) -> Link {
         Link {
             previous: self.tail,
@@ -57,31 +48,31 @@ impl Chain {
     }
 
     /// Appends an entry whose link is already `last_link`.
-    #[inline]
-    pub fn append(&mut self, links: &mut impl Links, id: u32) {
+    #[inline(always)]
+    pub fn append(&mut self, links: &mut [impl AsMut<Link>], id: u32) {
         match self.tail {
             NONE => self.head = id,
-            tail => links.link(tail).next = id,
+            tail => link_of(links, tail).next = id,
         }
         self.tail = id;
     }
 
-    #[inline]
-    pub fn push(&mut self, links: &mut impl Links, id: u32) {
-        *links.link(id) = self.last_link();
+    #[inline(always)]
+    pub fn push(&mut self, links: &mut [impl AsMut<Link>], id: u32) {
+        *link_of(links, id) = self.last_link();
         self.append(links, id);
     }
 
     /// Takes out the entry that has, or had, this link.
-    #[inline]
-    pub fn unlink(&mut self, links: &mut impl Links, Link { previous, next }: Link) {
+    #[inline(always)]
+    pub fn unlink(&mut self, links: &mut [impl AsMut<Link>], Link { previous, next }: Link) {
         match previous {
             NONE => self.head = next,
-            _ => links.link(previous).next = next,
+            _ => link_of(links, previous).next = next,
         }
         match next {
             NONE => self.tail = previous,
-            _ => links.link(next).previous = previous,
+            _ => link_of(links, next).previous = previous,
         }
     }
 }
@@ -100,29 +91,29 @@ impl Table {
     pub fn new() -> Self {
         Self {
             chains: vec![Chain::EMPTY; 1 << Self::FIRST_BITS],
-            shift: u64::BITS - Self::FIRST_BITS,
+            shift: u32::BITS - Self::FIRST_BITS,
             len: 0,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    #[inline]
-    pub fn head(&self, hash: u64) -> u32 {
+    #[inline(always)]
+    pub fn head(&self, hash: u32) -> u32 {
         self.chains[(hash >> self.shift) as usize].head
     }
 
     /// `rehash` gives any entry's hash, in case the table must grow.
     #[inline(always)]
-    pub fn insert<L: Links>(
+    pub fn insert<L: AsMut<Link>>(
         &mut self,
-        links: &mut L,
+        links: &mut [L],
         id: u32,
-        hash: u64,
-        rehash: impl Fn(&L, u32) -> u64,
+        hash: u32,
+        rehash: impl Fn(&[L], u32) -> u32,
     ) {
         if self.len * 2 >= self.chains.len() {
             self.grow(links, &rehash);
@@ -131,21 +122,21 @@ impl Table {
         self.chains[(hash >> self.shift) as usize].push(links, id);
     }
 
-    #[inline]
-    pub fn remove(&mut self, links: &mut impl Links, link: Link, hash: u64) {
+    #[inline(always)]
+    pub fn remove(&mut self, links: &mut [impl AsMut<Link>], link: Link, hash: u32) {
         self.len -= 1;
         self.chains[(hash >> self.shift) as usize].unlink(links, link);
     }
 
     /// Each chain splits in two, which keeps the order within it.
     #[cold]
-    fn grow<L: Links>(&mut self, links: &mut L, hash: &impl Fn(&L, u32) -> u64) {
+    fn grow<L: AsMut<Link>>(&mut self, links: &mut [L], hash: &impl Fn(&[L], u32) -> u32) {
         let doubled = vec![Chain::EMPTY; self.chains.len() * 2];
         self.shift -= 1;
         for chain in std::mem::replace(&mut self.chains, doubled) {
             let mut id = chain.head;
             while id != NONE {
-                let next = links.link(id).next;
+                let next = link_of(links, id).next;
                 self.chains[(hash(links, id) >> self.shift) as usize].push(links, id);
                 id = next;
             }

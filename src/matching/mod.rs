@@ -5,6 +5,7 @@
 //! traffic pays for each entry once per mask.
 #![forbid(unsafe_code)]
 
+mod arena;
 mod chain;
 mod posted;
 mod unexpected;
@@ -64,13 +65,13 @@ impl Pattern {
         scope | tag == 0
     }
 
-    /// Good in its high bits. Consecutive tags spread evenly, with no collisions to mispredict.
+    /// Best in its high bits. Consecutive tags spread evenly, with no collisions to mispredict.
     #[inline]
-    fn hash(&self) -> u64 {
+    fn hash(&self) -> u32 {
         let salt = self.mask.scope.rotate_left(17) ^ self.mask.tag;
         let scope = (self.key.scope & self.mask.scope ^ salt).wrapping_mul(0xD6E8_FEB8_6659_FD93);
         let mixed = (scope ^ scope >> 32).wrapping_add(self.key.tag & self.mask.tag);
-        mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15)
+        (mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32
     }
 }
 

@@ -1,8 +1,7 @@
 //! Receives that wait for a message. An entry is either filed or in the list, and every filed
 //! entry is older than every listed one.
 
-use slab::Slab;
-
+use super::arena::Arena;
 use super::chain::{Chain, Link, NONE, Table};
 use super::{Handle, Key, Pattern, SHORT_WALK};
 
@@ -10,20 +9,23 @@ use super::{Handle, Key, Pattern, SHORT_WALK};
 const MOST_MASKS: usize = 64;
 
 pub struct Posted<T> {
-    nodes: Slab<Node<T>>,
+    nodes: Arena<Node<T>>,
     listed: Chain,
     filed: Table,
-    /// Each mask on file, and how many entries have it.
+    /// Each mask on file, and how many entries have it. One that none has keeps its place for now.
     masks: Vec<(Key, usize)>,
     posts: u64,
 }
 
+#[repr(align(64))]
 struct Node<T> {
     pattern: Pattern,
     link: Link,
     number: u64,
-    is_filed: bool,
-    value: T,
+    /// If it is on file, its mask's place in `masks`, and its hash.
+    mask: Option<u8>,
+    hash: u32,
+    value: Option<T>,
 }
 
 impl<T> AsMut<Link> for Node<T> {
@@ -35,7 +37,7 @@ impl<T> AsMut<Link> for Node<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         Self {
-            nodes: Slab::new(),
+            nodes: Arena::new(),
             listed: Chain::EMPTY,
             filed: Table::new(),
             masks: Vec::new(),
@@ -47,12 +49,12 @@ impl<T> Default for Posted<T> {
 impl<T> Posted<T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.nodes.len()
+        self.nodes.taken()
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
+        self.len() == 0
     }
 
     #[inline(always)]
@@ -62,9 +64,10 @@ impl<T> Posted<T> {
             pattern,
             link: self.listed.last_link(),
             number: self.posts,
-            is_filed: false,
-            value,
-        }) as u32;
+            mask: None,
+            hash: 0,
+            value: Some(value),
+        });
         self.listed.append(&mut self.nodes, id);
         Handle(id)
     }
@@ -72,48 +75,60 @@ impl<T> Posted<T> {
     /// Removes the oldest entry that accepts `key`.
     #[inline(always)]
     pub fn take(&mut self, key: Key) -> Option<T> {
+        if !self.filed.is_empty() {
+            return self.search_all(key);
+        }
         let head = self.listed.head;
-        if self.filed.is_empty() && self.nodes.get(head as usize)?.pattern.accepts(key) {
-            return Some(self.take_listed(head));
+        if self.nodes.get(head as usize)?.pattern.accepts(key) {
+            return self.take_listed(head);
         }
-        // A lone entry that is not on file has just been tried.
-        if self.nodes.len() == 1 && self.filed.is_empty() {
-            return None;
+        match self.len() {
+            1 => None,
+            _ => self.search_list(key),
         }
-        self.search(key)
     }
 
     pub fn get(&self, handle: Handle) -> Option<&T> {
-        self.nodes.get(handle.0 as usize).map(|node| &node.value)
+        self.nodes.get(handle.0 as usize)?.value.as_ref()
     }
 
-    pub fn remove(&mut self, Handle(id): Handle) -> Option<T> {
-        Some(match self.nodes.get(id as usize)?.is_filed {
-            true => self.take_filed(id),
-            false => self.take_listed(id),
-        })
+    pub fn remove(&mut self, handle: Handle) -> Option<T> {
+        self.get(handle)?;
+        match self.nodes[handle.0 as usize].mask {
+            Some(mask) => self.take_filed(handle.0, mask.into()),
+            None => self.take_listed(handle.0),
+        }
     }
 
     /// Every entry, oldest first.
     pub fn entries(&self) -> Vec<(Handle, Pattern, &T)> {
-        let mut nodes: Vec<_> = self.nodes.iter().collect();
-        nodes.sort_unstable_by_key(|(_, node)| node.number);
+        let mut nodes: Vec<_> = self.nodes.iter().zip(0..).collect();
+        nodes.sort_unstable_by_key(|(node, _)| node.number);
         let nodes = nodes.into_iter();
         nodes
-            .map(|(id, node)| (Handle(id as u32), node.pattern, &node.value))
+            .filter_map(|(node, id)| Some((Handle(id), node.pattern, node.value.as_ref()?)))
             .collect()
     }
 
     #[inline(never)]
-    fn search(&mut self, key: Key) -> Option<T> {
-        if let Some(id) = self.oldest_filed(key) {
-            return Some(self.take_filed(id));
+    fn search_all(&mut self, key: Key) -> Option<T> {
+        let found = match self.masks[..] {
+            [(mask, _)] => self.first_filed(key, mask).map(|id| (id, 0)),
+            _ => self.oldest_filed(key),
+        };
+        match found {
+            Some((id, mask)) => self.take_filed(id, mask),
+            None => self.search_list(key),
         }
+    }
+
+    #[inline(never)]
+    fn search_list(&mut self, key: Key) -> Option<T> {
         let mut id = self.listed.head;
         for _ in 0..=SHORT_WALK {
             let node = self.nodes.get(id as usize)?;
             if node.pattern.accepts(key) {
-                return Some(self.take_listed(id));
+                return self.take_listed(id);
             }
             id = node.link.next;
         }
@@ -122,84 +137,100 @@ impl<T> Posted<T> {
         while !self.nodes.get(id as usize)?.pattern.accepts(key) {
             id = self.nodes[id as usize].link.next;
         }
-        Some(self.take_listed(id))
+        self.take_listed(id)
     }
 
-    #[inline]
-    fn oldest_filed(&self, key: Key) -> Option<u32> {
-        let (mut oldest, mut oldest_number) = (None, u64::MAX);
-        for &(mask, _) in &self.masks {
-            let mut id = self.filed.head(Pattern { key, mask }.hash());
-            while let Some(node) = self.nodes.get(id as usize) {
-                if node.pattern.accepts(key) {
-                    if node.number < oldest_number {
-                        (oldest, oldest_number) = (Some(id), node.number);
-                    }
-                    break;
-                }
-                id = node.link.next;
+    /// The oldest that accepts `key` in the chain for this mask. It may have another mask.
+    #[inline(always)]
+    fn first_filed(&self, key: Key, mask: Key) -> Option<u32> {
+        let mut id = self.filed.head(Pattern { key, mask }.hash());
+        loop {
+            let node = self.nodes.get(id as usize)?;
+            if node.pattern.accepts(key) {
+                return Some(id);
             }
+            id = node.link.next;
         }
-        oldest
+    }
+
+    /// With its mask's place.
+    #[inline(never)]
+    fn oldest_filed(&self, key: Key) -> Option<(u32, usize)> {
+        let in_use = self.masks.iter().filter(|&&(_, count)| count > 0);
+        let id = in_use
+            .filter_map(|&(mask, _)| self.first_filed(key, mask))
+            .min_by_key(|&id| self.nodes[id as usize].number)?;
+        Some((id, self.nodes[id as usize].mask?.into()))
     }
 
     /// Returns the new head of the list.
     fn file_until_match(&mut self, key: Key) -> u32 {
-        let mut id = self.listed.head;
-        while let Some(node) = self.nodes.get_mut(id as usize)
+        let (mut id, mut at) = (self.listed.head, 0);
+        let nodes = &mut *self.nodes;
+        while let Some(node) = nodes.get_mut(id as usize)
             && !node.pattern.accepts(key)
         {
-            match self
-                .masks
-                .iter()
-                .position(|(mask, _)| *mask == node.pattern.mask)
-            {
-                Some(at) => self.masks[at].1 += 1,
-                None if self.masks.len() < MOST_MASKS => self.masks.push((node.pattern.mask, 1)),
-                None => break,
+            let mask = node.pattern.mask;
+            if self.masks.get(at).is_none_or(|known| known.0 != mask) {
+                let Some(place) = place_for(&mut self.masks, mask) else {
+                    break;
+                };
+                at = place;
             }
-            node.is_filed = true;
+            self.masks[at].1 += 1;
             let (next, hash) = (node.link.next, node.pattern.hash());
-            let rehash = |nodes: &Slab<Node<T>>, id: u32| nodes[id as usize].pattern.hash();
-            self.filed.insert(&mut self.nodes, id, hash, rehash);
+            (node.mask, node.hash) = (Some(at as u8), hash);
+            self.filed
+                .insert(nodes, id, hash, |nodes, id| nodes[id as usize].hash);
             id = next;
         }
-        self.listed.unlink(
-            &mut self.nodes,
-            Link {
-                previous: NONE,
-                next: id,
-            },
-        );
+        let filed = Link {
+            previous: NONE,
+            next: id,
+        };
+        self.listed.unlink(nodes, filed);
         id
     }
 
     #[inline(always)]
-    fn take_listed(&mut self, id: u32) -> T {
-        let node = self.nodes.remove(id as usize);
-        self.listed.unlink(&mut self.nodes, node.link);
-        node.value
+    fn take_listed(&mut self, id: u32) -> Option<T> {
+        let node = &mut self.nodes[id as usize];
+        let (link, value) = (node.link, node.value.take());
+        self.listed.unlink(&mut self.nodes, link);
+        self.nodes.vacate(id);
+        value
     }
 
     #[inline(always)]
-    fn take_filed(&mut self, id: u32) -> T {
-        let node = self.nodes.remove(id as usize);
-        self.filed
-            .remove(&mut self.nodes, node.link, node.pattern.hash());
-        if let Some(at) = self
-            .masks
-            .iter()
-            .position(|(mask, _)| *mask == node.pattern.mask)
-        {
-            self.masks[at].1 -= 1;
-            if self.masks[at].1 == 0 {
-                self.masks.swap_remove(at);
-            }
+    fn take_filed(&mut self, id: u32, mask: usize) -> Option<T> {
+        let node = &mut self.nodes[id as usize];
+        let (link, hash, value) = (node.link, node.hash, node.value.take());
+        self.filed.remove(&mut self.nodes, link, hash);
+        self.nodes.vacate(id);
+        self.masks[mask].1 -= 1;
+        if self.masks[mask].1 == 0 {
+            self.drop_unused_masks();
         }
-        if self.nodes.is_empty() {
-            // Forgets the shuffled order of freeing, so that new entries lie side by side.
-            self.nodes.clear();
-        }
-        node.value
+        value
     }
+
+    #[cold]
+    fn drop_unused_masks(&mut self) {
+        while self.masks.pop_if(|&mut (_, count)| count == 0).is_some() {}
+        self.nodes.tidy_if_empty();
+    }
+}
+
+/// `None` if too many masks are in use.
+#[cold]
+fn place_for(masks: &mut Vec<(Key, usize)>, mask: Key) -> Option<usize> {
+    let known = masks.iter().position(|known| known.0 == mask);
+    let unused = || masks.iter().position(|known| known.1 == 0);
+    let at = known.or_else(unused).unwrap_or(masks.len());
+    match masks.get_mut(at) {
+        Some(known) => known.0 = mask,
+        None if at < MOST_MASKS => masks.push((mask, 0)),
+        None => return None,
+    }
+    Some(at)
 }

@@ -1,8 +1,7 @@
 //! Messages that wait for a receive: one list in order of arrival, and an index for each mask
 //! that has needed one. An index holds the oldest entries, up to a point of its own.
 
-use slab::Slab;
-
+use super::arena::Arena;
 use super::chain::{Chain, Link, NONE, Table};
 use super::{Handle, Key, Pattern, SHORT_WALK};
 
@@ -10,7 +9,7 @@ use super::{Handle, Key, Pattern, SHORT_WALK};
 const MOST_INDEXES: usize = 8;
 
 pub struct Unexpected<T> {
-    nodes: Slab<Node<T>>,
+    nodes: Arena<Node<T>>,
     list: Chain,
     indexes: Vec<Index>,
     /// Counts arrivals and searches.
@@ -21,7 +20,7 @@ struct Node<T> {
     key: Key,
     link: Link,
     number: u64,
-    value: T,
+    value: Option<T>,
 }
 
 impl<T> AsMut<Link> for Node<T> {
@@ -44,7 +43,7 @@ struct Index {
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
-            nodes: Slab::new(),
+            nodes: Arena::new(),
             list: Chain::EMPTY,
             indexes: Vec::new(),
             clock: 0,
@@ -55,12 +54,12 @@ impl<T> Default for Unexpected<T> {
 impl<T> Unexpected<T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.nodes.len()
+        self.nodes.taken()
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
+        self.len() == 0
     }
 
     #[inline(always)]
@@ -70,8 +69,8 @@ impl<T> Unexpected<T> {
             key,
             link: self.list.last_link(),
             number: self.clock,
-            value,
-        }) as u32;
+            value: Some(value),
+        });
         self.list.append(&mut self.nodes, id);
         Handle(id)
     }
@@ -89,33 +88,31 @@ impl<T> Unexpected<T> {
     #[inline]
     pub fn get(&self, handle: Handle) -> Option<(Key, &T)> {
         let node = self.nodes.get(handle.0 as usize)?;
-        Some((node.key, &node.value))
+        Some((node.key, node.value.as_ref()?))
     }
 
+    #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        self.nodes
-            .get_mut(handle.0 as usize)
-            .map(|node| &mut node.value)
+        self.nodes.get_mut(handle.0 as usize)?.value.as_mut()
     }
 
     #[inline(always)]
     pub fn remove(&mut self, Handle(id): Handle) -> Option<(Key, T)> {
-        let node = self.nodes.try_remove(id as usize)?;
-        self.list.unlink(&mut self.nodes, node.link);
+        let node = self.nodes.get_mut(id as usize)?;
+        let (key, link, number, value) = (node.key, node.link, node.number, node.value.take()?);
+        self.list.unlink(&mut self.nodes, link);
+        self.nodes.vacate(id);
         for index in &mut self.indexes {
-            if node.number <= index.filed_through {
-                let (link, hash) = (index.links[id as usize], hash(node.key, index.mask));
-                index.table.remove(&mut index.links, link, hash);
+            if number <= index.filed_through {
+                let filed = index.links[id as usize];
+                (index.table).remove(&mut index.links, filed, hash(key, index.mask));
                 if index.last == id {
-                    index.last = node.link.previous;
+                    index.last = link.previous;
                 }
             }
         }
-        if self.nodes.is_empty() {
-            // Forgets the shuffled order of freeing, so that new entries lie side by side.
-            self.nodes.clear();
-        }
-        Some((node.key, node.value))
+        self.nodes.tidy_if_empty();
+        Some((key, value))
     }
 
     /// Every entry, oldest first.
@@ -124,7 +121,7 @@ impl<T> Unexpected<T> {
         std::iter::from_fn(move || {
             let node = self.nodes.get(id as usize)?;
             let handle = Handle(std::mem::replace(&mut id, node.link.next));
-            Some((handle, node.key, &node.value))
+            Some((handle, node.key, node.value.as_ref()?))
         })
     }
 
@@ -164,15 +161,17 @@ impl<T> Unexpected<T> {
     }
 
     fn file_until_match(&mut self, at: usize, mut id: u32, pattern: &Pattern) -> Option<Handle> {
-        let (index, nodes) = (&mut self.indexes[at], &self.nodes);
-        index.links.resize(nodes.capacity(), Link::LOOSE);
+        let (index, nodes) = (&mut self.indexes[at], &*self.nodes);
+        if index.links.len() < nodes.len() {
+            index.links.resize(nodes.len(), Link::LOOSE);
+        }
         index.used_at = self.clock;
         loop {
             let node = nodes.get(id as usize)?;
             if pattern.accepts(node.key) {
                 return Some(Handle(id));
             }
-            let rehash = |_: &Vec<Link>, id: u32| hash(nodes[id as usize].key, pattern.mask);
+            let rehash = |_: &[Link], id: u32| hash(nodes[id as usize].key, pattern.mask);
             index
                 .table
                 .insert(&mut index.links, id, hash(node.key, pattern.mask), rehash);
@@ -201,6 +200,6 @@ impl<T> Unexpected<T> {
 }
 
 #[inline]
-fn hash(key: Key, mask: Key) -> u64 {
+fn hash(key: Key, mask: Key) -> u32 {
     Pattern { key, mask }.hash()
 }

@@ -1,0 +1,77 @@
+//! Numbered entries that stay where they are. Unlike a slab it moves nothing out on removal, and
+//! does not check for vacancy as a chain is followed. Those were a fifth of the cost of matching.
+
+use std::ops::{Deref, DerefMut};
+
+use super::chain::{Link, NONE};
+
+/// Derefs to all its entries. A vacant one keeps what it had, but for its link.
+pub struct Arena<N> {
+    entries: Vec<N>,
+    vacant: u32,
+    taken: usize,
+}
+
+impl<N: AsMut<Link>> Arena<N> {
+    pub fn new() -> Self {
+        Self {
+            entries: Vec::new(),
+            vacant: NONE,
+            taken: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn taken(&self) -> usize {
+        self.taken
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, entry: N) -> u32 {
+        self.taken += 1;
+        let id = self.vacant;
+        match self.entries.get_mut(id as usize) {
+            Some(place) => {
+                self.vacant = place.as_mut().next;
+                *place = entry;
+                id
+            }
+            None => {
+                self.entries.push(entry);
+                self.entries.len() as u32 - 1
+            }
+        }
+    }
+
+    /// The entry must be in no chain.
+    #[inline(always)]
+    pub fn vacate(&mut self, id: u32) {
+        self.taken -= 1;
+        self.entries[id as usize].as_mut().next = std::mem::replace(&mut self.vacant, id);
+    }
+
+    /// Forgets the shuffled order of vacating, so that new entries lie side by side.
+    #[inline(always)]
+    pub fn tidy_if_empty(&mut self) {
+        if self.taken == 0 {
+            self.entries.clear();
+            self.vacant = NONE;
+        }
+    }
+}
+
+impl<N> Deref for Arena<N> {
+    type Target = [N];
+
+    #[inline(always)]
+    fn deref(&self) -> &[N] {
+        &self.entries
+    }
+}
+
+impl<N> DerefMut for Arena<N> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [N] {
+        &mut self.entries
+    }
+}
