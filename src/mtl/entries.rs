@@ -48,7 +48,7 @@ pub unsafe extern "C" fn irecv(
 ) -> c_int {
     // SAFETY: Open MPI vouches for all of them until the callback.
     unsafe {
-        let request = Live::new(request);
+        let request = Live::of_pml(request);
         turns::adopt_receive(request);
         post(lock(), comm, source, tag, Buffer::whole(convertor), request);
     }
@@ -176,7 +176,7 @@ pub unsafe extern "C" fn imrecv(
         let message = handle.replace(ffi::tagmq_message_null());
         let (claim, comm) = (Claim((*message).req_ptr.addr() as u32), (*message).comm);
         ffi::tagmq_message_return(message);
-        let request = Live::new(request);
+        let request = Live::of_pml(request);
         turns::adopt_receive(request);
         (claim, request.into_receive(comm, Buffer::whole(convertor)))
     };

@@ -1,27 +1,33 @@
-//! Requests for contiguous nonblocking receives. They are a fraction of the size of pml/cm's, and
+//! Requests for contiguous nonblocking messages. They are a fraction of the size of pml/cm's, and
 //! have no convertor to prepare or datatype to hold.
 
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::ffi::{self, mca_mtl_request_t, ompi_communicator_t, ompi_request_t};
 use super::lock;
 use super::requests::{Live, Request};
 use super::{SUCCESS, entries};
 
-#[repr(C)]
+#[repr(C, align(64))]
 struct Light {
+    /// The owner begins with a list item that we never use. This puts all that follows it on as
+    /// few cache lines as can be.
+    _gap: [u8; offset_of!(ompi_request_t, req_type).wrapping_neg() % 64],
     owner: ompi_request_t,
     request: Request,
-    /// Completing and freeing come in either order. The first sets this, and the second recycles.
-    is_half_over: AtomicBool,
 }
+
+/// Requests are made this many at a time, so that they lie side by side.
+const BATCH: usize = 32;
+
+type Batch = [MaybeUninit<Light>; BATCH];
 
 #[derive(Default)]
 pub struct Pool {
     idle: Vec<NonNull<Light>>,
+    batches: Vec<NonNull<Batch>>,
 }
 
 impl Pool {
@@ -31,32 +37,45 @@ impl Pool {
     /// The communicator must be alive. The request keeps it so.
     #[inline(always)]
     pub unsafe fn start(&mut self, comm: *mut ompi_communicator_t) -> (*mut ompi_request_t, Live) {
-        let light = self.idle.pop().unwrap_or_else(make).as_ptr();
-        // SAFETY: an idle request is ours alone, and `make` gave it an owner and a callback.
+        let light = self.idle.pop().unwrap_or_else(|| self.grow()).as_ptr();
+        // SAFETY: an idle request is ours alone, and `construct` gave it an owner and a callback.
         unsafe {
-            (&raw mut (*light).is_half_over).write(AtomicBool::new(false));
             ffi::tagmq_request_start(&raw mut (*light).owner, comm);
             (
                 &raw mut (*light).owner,
-                Live::new((&raw mut (*light).request).cast()),
+                Live::of_ours((&raw mut (*light).request).cast()),
             )
         }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> NonNull<Light> {
+        let batch: Box<Batch> = Box::new([const { MaybeUninit::zeroed() }; BATCH]);
+        let batch = NonNull::from(Box::leak(batch));
+        self.batches.push(batch);
+        // SAFETY: each index is inside the new batch, and is used once.
+        let make = |index| unsafe { construct(batch.cast().add(index)) };
+        self.idle.extend((1..BATCH).rev().map(make));
+        make(0)
     }
 }
 
 impl Drop for Pool {
+    /// The program may still hold a request that it never finished.
     fn drop(&mut self) {
-        for light in self.idle.drain(..) {
-            // SAFETY: `make` boxed it, and it owns nothing while idle.
-            drop(unsafe { Box::from_raw(light.cast::<MaybeUninit<Light>>().as_ptr()) });
+        if self.idle.len() == self.batches.len() * BATCH {
+            for batch in &self.batches {
+                // SAFETY: `grow` boxed it, and its requests own nothing while idle.
+                drop(unsafe { Box::from_raw(batch.as_ptr()) });
+            }
         }
     }
 }
 
-#[cold]
-fn make() -> NonNull<Light> {
-    let light = NonNull::from(Box::leak(Box::new(MaybeUninit::<Light>::zeroed()))).cast::<Light>();
-    // SAFETY: it is new, and all zeroes are valid for each of its fields.
+/// # Safety
+/// It must be zeroed, and ours alone.
+unsafe fn construct(light: NonNull<Light>) -> NonNull<Light> {
+    // SAFETY: all zeroes are valid for each of its fields.
     unsafe {
         let owner = &raw mut (*light.as_ptr()).owner;
         let request = (&raw mut (*light.as_ptr()).request).cast::<mca_mtl_request_t>();
@@ -74,7 +93,7 @@ unsafe extern "C" fn complete(request: *mut mca_mtl_request_t) {
     // SAFETY: it lies in a `Light`, which is not recycled before our `end_half`.
     unsafe {
         let light = request.byte_sub(offset_of!(Light, request)).cast::<Light>();
-        if !(*light).is_half_over.load(Ordering::Acquire) {
+        if !Live::new(request).is_half_over() {
             ffi::tagmq_request_complete(request);
         }
         end_half(light);
@@ -84,12 +103,9 @@ unsafe extern "C" fn complete(request: *mut mca_mtl_request_t) {
 unsafe extern "C" fn free(handle: *mut *mut ompi_request_t) -> c_int {
     // SAFETY: Open MPI frees a request once, and calls this only for one of ours.
     unsafe {
-        end_half(
-            handle
-                .replace((&raw mut ffi::ompi_request_null).cast())
-                .cast(),
-        )
-    };
+        let owner = handle.replace((&raw mut ffi::ompi_request_null).cast());
+        end_half(light_of(owner));
+    }
     SUCCESS
 }
 
@@ -98,24 +114,23 @@ unsafe extern "C" fn cancel(owner: *mut ompi_request_t, flag: c_int) -> c_int {
     unsafe {
         entries::cancel(
             ptr::null_mut(),
-            (&raw mut (*owner.cast::<Light>()).request).cast(),
+            (&raw mut (*light_of(owner)).request).cast(),
             flag,
         )
     }
 }
 
 #[inline(always)]
+fn light_of(owner: *mut ompi_request_t) -> *mut Light {
+    owner.wrapping_byte_sub(offset_of!(Light, owner)).cast()
+}
+
+#[inline(always)]
 unsafe fn end_half(light: *mut Light) {
     // SAFETY: our callers each hold one of the two halves, so the second has it to itself.
     unsafe {
-        let flag = &(*light).is_half_over;
-        if !flag.load(Ordering::Acquire) {
-            if !lock::is_shared() {
-                return flag.store(true, Ordering::Relaxed);
-            }
-            if !flag.swap(true, Ordering::AcqRel) {
-                return;
-            }
+        if !Live::new((&raw mut (*light).request).cast()).end_half() {
+            return;
         }
         // This may free the communicator, which calls back in, so no guard is held.
         ffi::tagmq_request_end(&raw mut (*light).owner);

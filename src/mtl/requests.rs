@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU8, Ordering};
 
 use super::buffer::Buffer;
-use super::envelope;
 use super::ffi::{self, mca_mtl_request_t, ompi_communicator_t, ompi_status_public_t};
+use super::{envelope, lock};
 use crate::copy::{copy, copy_past_cache};
 use crate::engine::{Envelope, Host, Outcome, PeerId, Sink, Source};
 use crate::matching::Handle;
@@ -26,12 +26,21 @@ pub const UNFINISHED: c_int = -1;
 pub struct Request {
     base: mca_mtl_request_t,
     pub handle: Handle,
-    /// Open MPI's callback, if one of ours has taken its place.
-    wrapped: Option<Callback>,
+    /// One of the three below.
+    stage: AtomicU8,
     /// These two are for receives. MPI_Recv's request names no communicator of its own.
     buffer: Buffer,
     comm: *mut ompi_communicator_t,
+    /// Open MPI's callback, if one of ours has taken its place.
+    wrapped: Option<Callback>,
 }
+
+/// Only pml/cm's callback can complete it.
+const OF_PML: u8 = 0;
+/// One of our own, neither complete nor freed.
+const PENDING: u8 = 1;
+/// One of our own, and either complete or freed.
+const HALF_OVER: u8 = 2;
 
 type Callback = unsafe extern "C" fn(*mut mca_mtl_request_t);
 
@@ -85,6 +94,77 @@ impl Live {
         Self(unsafe { NonNull::new_unchecked(request.cast()) })
     }
 
+    /// # Safety
+    /// As for `new`, and it must be about to start.
+    #[inline(always)]
+    pub unsafe fn of_pml(request: *mut mca_mtl_request_t) -> Self {
+        // SAFETY: the caller vouches for it.
+        unsafe { Self::starting(request, OF_PML) }
+    }
+
+    /// # Safety
+    /// As for `of_pml`. Its callback must do no more than complete its owner, unless it is freed.
+    #[inline(always)]
+    pub unsafe fn of_ours(request: *mut mca_mtl_request_t) -> Self {
+        // SAFETY: the caller vouches for it.
+        unsafe { Self::starting(request, PENDING) }
+    }
+
+    #[inline(always)]
+    unsafe fn starting(request: *mut mca_mtl_request_t, stage: u8) -> Self {
+        // SAFETY: our callers have these bytes to themselves.
+        unsafe {
+            (&raw mut (*request.cast::<Request>()).stage).write(AtomicU8::new(stage));
+            Self::new(request)
+        }
+    }
+
+    #[inline(always)]
+    fn stage(&self) -> &AtomicU8 {
+        // SAFETY: the request is live, and `starting` wrote this.
+        unsafe { &(*self.0.as_ptr()).stage }
+    }
+
+    #[inline(always)]
+    pub fn is_half_over(self) -> bool {
+        self.stage().load(Ordering::Acquire) == HALF_OVER
+    }
+
+    /// Completing and freeing come in either order. Returns whether this was the second.
+    #[inline(always)]
+    pub fn end_half(self) -> bool {
+        if self.is_half_over() {
+            return true;
+        }
+        if lock::is_shared() {
+            return self.stage().swap(HALF_OVER, Ordering::AcqRel) == HALF_OVER;
+        }
+        self.stage().store(HALF_OVER, Ordering::Relaxed);
+        false
+    }
+
+    /// Stands in for the callback, if that would neither call back in nor meet another thread.
+    #[inline(always)]
+    fn try_complete(self) -> bool {
+        let owner = self.owner();
+        // SAFETY: one of our own has these fields, and only this thread is inside MPI.
+        unsafe {
+            if self.stage().load(Ordering::Relaxed) != PENDING
+                || lock::is_shared()
+                || (*owner).req_complete_cb.is_some()
+            {
+                return false;
+            }
+            self.stage().store(HALF_OVER, Ordering::Relaxed);
+            match (*owner).req_complete.is_null() {
+                // Nobody is waiting, so it need only look like the request that is always complete.
+                true => (*owner).req_complete = ffi::ompi_request_empty.req_complete,
+                false => ffi::tagmq_request_complete(self.0.as_ptr().cast()),
+            }
+        }
+        true
+    }
+
     #[inline(always)]
     pub fn into_receive(self, comm: *mut ompi_communicator_t, buffer: Buffer) -> Receive {
         // SAFETY: these bytes are ours, as `mtl_request_size` asked.
@@ -120,10 +200,11 @@ impl Live {
     /// Requests are recycled, so even success must be written.
     #[inline(always)]
     pub fn set_outcome(self, outcome: Outcome) {
+        let status = self.status();
         // SAFETY: the status is ours to write until the callback.
         unsafe {
-            (*self.status()).MPI_ERROR = error_class(outcome);
-            (*self.status())._cancelled = (outcome == Outcome::Cancelled).into();
+            (*status).MPI_ERROR = error_class(outcome);
+            (*status)._cancelled = (outcome == Outcome::Cancelled).into();
         }
     }
 
@@ -206,7 +287,10 @@ impl Host for Requests {
         match send.waiter {
             Waiter::Request(request) | Waiter::Buffered(request) => {
                 request.set_outcome(outcome);
-                self.finished.push_back(request);
+                // A failure has to be explained first.
+                if outcome == Outcome::Failed || !request.try_complete() {
+                    self.finished.push_back(request);
+                }
             }
             // SAFETY: its thread stays in the call until this store.
             Waiter::Blocking(result) => unsafe {
@@ -220,10 +304,15 @@ impl Host for Requests {
         if outcome != Outcome::Done || envelope.len > receive.capacity() || self.is_muted {
             return self.received_badly(receive, envelope, outcome);
         }
+        let status = receive.0.status();
         // SAFETY: the status is ours to write until the callback.
-        unsafe { envelope::describe(receive.0.status(), envelope.key, envelope.len) };
-        receive.0.set_outcome(Outcome::Done);
-        self.finished.push_back(receive.0);
+        unsafe {
+            envelope::describe(status, envelope.key, envelope.len);
+            (*status).MPI_ERROR = error_class(Outcome::Done);
+        }
+        if !receive.0.try_complete() {
+            self.finished.push_back(receive.0);
+        }
     }
 }
 

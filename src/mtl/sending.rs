@@ -26,7 +26,6 @@ struct Unfinished {
 enum Attempt {
     Finished(Guard),
     Unfinished(Unfinished),
-    Unreachable,
 }
 
 pub unsafe extern "C" fn send(
@@ -52,10 +51,13 @@ pub unsafe fn send_buffer(
     mode: SendMode,
 ) -> c_int {
     // SAFETY: the caller vouches for both.
-    match unsafe { attempt(comm, rank, tag, buffer, mode) } {
+    let Some(peer) = (unsafe { peers::resolve(comm, rank) }) else {
+        return PEER_FAILED;
+    };
+    // SAFETY: as above.
+    match attempt(unsafe { &*comm }, peer, tag, buffer, mode) {
         Attempt::Finished(_) => SUCCESS,
         Attempt::Unfinished(send) => send.wait(),
-        Attempt::Unreachable => PEER_FAILED,
     }
 }
 
@@ -72,35 +74,51 @@ pub unsafe extern "C" fn isend(
     let is_buffered = mode == ffi::MCA_PML_BASE_SEND_BUFFERED;
     // SAFETY: Open MPI vouches for all of them until the callback.
     let (attempt, request) = unsafe {
-        let request = Live::new(request);
+        let request = Live::of_pml(request);
         turns::adopt_send(request, is_buffered);
         let buffer = Buffer::to_send(convertor);
-        (attempt(comm, rank, tag, buffer, mode), request)
+        let peer = peers::resolve(comm, rank);
+        let attempt = peer.map(|peer| attempt(&*comm, peer, tag, buffer, mode));
+        (attempt, request)
     };
     match attempt {
-        Attempt::Finished(plugin) => plugin.leave_with(request, Outcome::Done),
-        Attempt::Unfinished(send) => send.start(request, is_buffered),
+        Some(Attempt::Finished(plugin)) => plugin.leave_with(request, Outcome::Done),
+        Some(Attempt::Unfinished(send)) => send.start(request, is_buffered),
         // An error returned from here would leak the request, so it is completed with one.
-        Attempt::Unreachable => fail(request),
+        None => fail(request),
     }
     SUCCESS
 }
 
+/// A send that is already over gets the shared, finished request, as under Open MPI's own layer.
+///
 /// # Safety
-/// The communicator must have that rank.
+/// The communicator must be alive.
 #[inline(always)]
-unsafe fn attempt(
+pub unsafe fn start_light(
     comm: *mut Comm,
-    rank: c_int,
+    peer: PeerId,
     tag: c_int,
     buffer: Buffer,
     mode: SendMode,
-) -> Attempt {
-    // SAFETY: the caller vouches for both.
-    let (peer, key) = unsafe { (peers::resolve(comm, rank), envelope::key(&*comm, tag)) };
-    let Some(peer) = peer else {
-        return Attempt::Unreachable;
+) -> *mut ffi::ompi_request_t {
+    // SAFETY: the caller vouches for it.
+    let Attempt::Unfinished(mut send) = attempt(unsafe { &*comm }, peer, tag, buffer, mode) else {
+        return &raw mut ffi::ompi_request_empty;
     };
+    // SAFETY: as above, and nobody else has the new request.
+    let (owner, request) = unsafe {
+        let (owner, request) = send.plugin.lights.start(comm);
+        envelope::describe(&raw mut (*owner).req_status, send.key, buffer.len);
+        (owner, request)
+    };
+    send.start(request, false);
+    owner
+}
+
+#[inline(always)]
+fn attempt(comm: &Comm, peer: PeerId, tag: c_int, buffer: Buffer, mode: SendMode) -> Attempt {
+    let key = envelope::key(comm, tag);
     let mode = if mode == ffi::MCA_PML_BASE_SEND_SYNCHRONOUS {
         Mode::Synchronous
     } else {

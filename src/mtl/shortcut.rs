@@ -16,7 +16,7 @@ use super::ffi::{
 };
 use super::lock::lock;
 use super::requests::{Live, Request};
-use super::{SUCCESS, entries, envelope, peers, sending};
+use super::{SUCCESS, entries, peers, sending};
 
 /// A blocking receive polls by itself at first, as that loop is shorter than Open MPI's. It runs
 /// Open MPI's progress after each round, and in the end waits as usual, which lets threads sleep.
@@ -132,7 +132,6 @@ unsafe extern "C" fn send(
     }
 }
 
-/// A send that is already over gets the shared, finished request, as under Open MPI's own layer.
 unsafe extern "C" fn isend(
     start: *const c_void,
     count: usize,
@@ -145,16 +144,11 @@ unsafe extern "C" fn isend(
 ) -> c_int {
     // SAFETY: Open MPI vouches for all of them, and `install` saved pml/cm's function.
     unsafe {
-        if mode == ffi::MCA_PML_BASE_SEND_STANDARD
+        if mode != ffi::MCA_PML_BASE_SEND_BUFFERED
             && let Some(buffer) = Buffer::contiguous(start, count, &(*datatype).super_)
-            && let Some(bytes) = buffer.bytes()
             && let Some(peer) = peers::connected(comm, rank)
-            && lock()
-                .node
-                .express(peer, envelope::key(&*comm, tag), bytes)
-                .is_some()
         {
-            *request = &raw mut ffi::ompi_request_empty;
+            *request = sending::start_light(comm, peer, tag, buffer, mode);
             return SUCCESS;
         }
         SPARE.isend.unwrap_unchecked()(start, count, datatype, rank, tag, mode, comm, request)
@@ -213,7 +207,7 @@ unsafe extern "C" fn recv(
         ((*owner).req_complete, (*owner).req_complete_cb) = (ptr::null_mut(), None);
         (*request).ompi_req = owner;
         (*request).completion_callback = Some(ffi::tagmq_request_complete);
-        entries::post(lock(), comm, source, tag, buffer, Live::new(request));
+        entries::post(lock(), comm, source, tag, buffer, Live::of_ours(request));
         wait(owner);
         let result = &(*owner).req_status;
         if !status.is_null() {
