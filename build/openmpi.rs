@@ -87,7 +87,7 @@ fn bind(flags: &[String], out: &Path) -> Outcome {
         .allowlist_item("opal_(progress|progress_(un)?register|convertor_(un)?pack|uses_threads)")
         .allowlist_item("mca_base_component_p?var_register|OPAL_INFO_LVL_.*")
         .allowlist_item("OMPI_(M..OR_VERSION|RELEASE_VERSION|PROC_ENDPOINT_TAG_MTL|GROUP_SPARSE)")
-        .allowlist_item("OMPI_COMM_GLOBAL_INDEX")
+        .allowlist_item("OMPI_COMM_GLOBAL_INDEX|OPAL_DATATYPE_(LOOP|UB)")
         .allowlist_item("ompi_(communicator|group|proc|message)_t|PMPI_Get_library_version")
         .allowlist_item("mca_pml(_base_selected_component)?|ompi_request_(empty|null)")
         .allowlist_item("OPAL_(CUDA_SUPPORT|ENABLE_HETEROGENEOUS_SUPPORT)")

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::{ptr, slice};
 
 use super::ffi::{self, opal_convertor_t, opal_datatype_t};
+use super::stride::Stride;
 use crate::copy::copy;
 use crate::region::Region;
 
@@ -42,9 +43,7 @@ impl Buffer {
         // SAFETY: the caller vouches for it.
         let described = unsafe { &*convertor };
         let (len, flags) = (described.local_size, described.flags);
-        let is_contiguous = flags & (ffi::CONVERTOR_HOMOGENEOUS | ON_DEVICE)
-            == ffi::CONVERTOR_HOMOGENEOUS
-            && has_no_gaps(flags, described.count);
+        let is_contiguous = is_native(flags) && has_no_gaps(flags, described.count);
         if len == 0 || !is_contiguous {
             let scattered = if len == 0 { ptr::null_mut() } else { convertor };
             return Self {
@@ -116,12 +115,7 @@ impl Buffer {
                 copy(into, &bytes[offset..][..into.len()]);
                 into.len()
             }
-            None => convert(
-                self.scattered,
-                ffi::opal_convertor_pack,
-                into.as_mut_ptr(),
-                into.len(),
-            ),
+            None => pack(self.scattered, self.len, offset, into),
         }
     }
 
@@ -132,13 +126,7 @@ impl Buffer {
             let room = unsafe { slice::from_raw_parts_mut(self.start, self.len) };
             copy(&mut room[offset..][..bytes.len()], bytes);
         } else if !bytes.is_empty() {
-            // Unpacking patches an element that is split between calls in the user's memory only.
-            convert(
-                self.scattered,
-                ffi::opal_convertor_unpack,
-                bytes.as_ptr().cast_mut(),
-                bytes.len(),
-            );
+            unpack(self.scattered, self.len, offset, bytes);
         }
     }
 }
@@ -150,17 +138,56 @@ fn has_no_gaps(flags: u32, count: usize) -> bool {
         || count == 1 && flags & ffi::OPAL_DATATYPE_FLAG_CONTIGUOUS != 0
 }
 
+#[inline(always)]
+fn is_native(flags: u32) -> bool {
+    flags & (ffi::CONVERTOR_HOMOGENEOUS | ON_DEVICE) == ffi::CONVERTOR_HOMOGENEOUS
+}
+
 /// Only the convertor can reach a device's memory.
 #[cfg(ompi5)]
 const ON_DEVICE: u32 = ffi::CONVERTOR_ACCELERATOR | ffi::CONVERTOR_ACCELERATOR_UNIFIED;
 #[cfg(not(ompi5))]
 const ON_DEVICE: u32 = ffi::CONVERTOR_CUDA | ffi::CONVERTOR_CUDA_UNIFIED;
 
+/// `len` is that of the whole message.
+#[inline(never)]
+fn pack(convertor: *mut opal_convertor_t, len: usize, offset: usize, into: &mut [u8]) -> usize {
+    assert!(offset + into.len() <= len);
+    let Some(stride) = stride_of(convertor) else {
+        return convert(
+            convertor,
+            ffi::opal_convertor_pack,
+            into.as_mut_ptr(),
+            into.len(),
+        );
+    };
+    // SAFETY: the range was checked, and the program leaves the buffer alone for now.
+    unsafe { stride.pack(offset, into) };
+    into.len()
+}
+
+#[inline(never)]
+fn unpack(convertor: *mut opal_convertor_t, len: usize, offset: usize, bytes: &[u8]) {
+    assert!(offset + bytes.len() <= len);
+    // Unpacking patches an element that is split between calls in the user's memory only.
+    let packed = bytes.as_ptr().cast_mut();
+    match stride_of(convertor) {
+        // SAFETY: as above.
+        Some(stride) => unsafe { stride.unpack(offset, bytes) },
+        None => _ = convert(convertor, ffi::opal_convertor_unpack, packed, bytes.len()),
+    }
+}
+
+#[inline(always)]
+fn stride_of(convertor: *mut opal_convertor_t) -> Option<Stride> {
+    // SAFETY: only a valid and fully prepared convertor is kept as scattered.
+    unsafe { is_native((*convertor).flags).then(|| Stride::of(&*convertor))? }
+}
+
 type Conversion =
     unsafe extern "C" fn(*mut opal_convertor_t, *mut ffi::iovec, *mut u32, *mut usize) -> i32;
 
 /// Carries on from where the convertor stopped, and returns how many packed bytes it moved.
-#[inline(never)]
 fn convert(
     convertor: *mut opal_convertor_t,
     conversion: Conversion,

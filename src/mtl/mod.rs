@@ -19,6 +19,7 @@ mod requests;
 mod sending;
 mod shortcut;
 mod stall;
+mod stride;
 mod turns;
 mod variables;
 

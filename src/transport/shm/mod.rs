@@ -9,7 +9,6 @@ mod cell;
 mod chooser;
 mod distance;
 mod keeper;
-mod prefetch;
 mod receive;
 mod ring;
 mod segment;

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
 use super::ring::LaneReader;
 use super::segment::{Lane, StagingView};
-use super::{LinkId, Shm, prefetch};
+use super::{LinkId, Shm};
+use crate::copy::prefetch;
 use crate::engine::{Flow, Listener, Loss, PeerId};
 
 /// Records read from one ring before the others, and the caller, get a turn.

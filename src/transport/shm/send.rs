@@ -8,8 +8,8 @@ use super::distance::Distance;
 use super::ring::{Body, LaneWriter};
 use super::segment::{Lane, Layout};
 use super::staging::{Mark, Pins};
-use super::{Link, LinkId, Shm, prefetch};
-use crate::copy::{self, copy, copy_past_cache};
+use super::{Link, LinkId, Shm};
+use crate::copy::{self, copy, copy_past_cache, prefetch};
 use crate::engine::Header;
 use crate::transport::NodeId;
 

@@ -1,5 +1,9 @@
 //! Copies payload in the way that suits its length and the processor.
 
+#[cfg(any(plugin, test))]
+pub mod blocks;
+pub mod prefetch;
+
 use once_cell::sync::Lazy;
 
 type Copier = unsafe fn(&mut [u8], &[u8]);
