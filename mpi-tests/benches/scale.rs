@@ -94,6 +94,7 @@ fn requests() {
     }
 }
 
+/// It takes the best run, since where the two cores lie can matter far more than the network.
 fn idle_network() {
     heading("local latency, ns", ["network", "none"]);
     for (name, route) in [("ofi", Route::TwoHosts), ("ucx", Route::TwoHostsUcx)] {
@@ -101,10 +102,12 @@ fn idle_network() {
             continue;
         };
         let jobs = [spread.ranks(3), Job::local().options(["--bind-to", "none"])];
-        let runs = alternate(jobs, rounds(), "local_round_trips");
-        row(&format!("idle {name}"), &runs, |run| {
-            run.figure("nanoseconds")
+        let figure = |run: &Outcome| run.figure("nanoseconds");
+        let best = alternate(jobs, rounds(), "local_round_trips").map(|runs| {
+            let by_time = |one: &Outcome, other: &Outcome| figure(one).total_cmp(&figure(other));
+            Vec::from_iter(runs.into_iter().min_by(by_time))
         });
+        row(&format!("idle {name}"), &best, figure);
     }
 }
 

@@ -86,7 +86,7 @@ fn outstanding_requests() {
 
 /// The two ranks of rank 0's host play ping-pong. A rank elsewhere is talked to once, and sleeps.
 fn local_round_trips() {
-    const TRIPS: u32 = 200_000;
+    const TRIPS: u32 = 50_000;
     ring();
     let host = world().split_shared(0);
     if host.size() == 1 {
@@ -108,12 +108,12 @@ fn local_round_trips() {
         }
         start.elapsed()
     };
-    let mut times: Vec<_> = (0..5).map(&mut time_trips).collect();
-    times.sort_unstable();
+    // Each batch is long enough to include its share of the polls of an idle network.
+    let best = (0..40).map(&mut time_trips).min().unwrap();
     if rank() == 0 {
         println!(
             "nanoseconds = {}",
-            times[2].as_secs_f64() * 1e9 / f64::from(2 * TRIPS)
+            best.as_secs_f64() * 1e9 / f64::from(2 * TRIPS)
         );
         if ranks() > 2 {
             channel(1, 1).send(0, 0);
