@@ -6,7 +6,7 @@
 /// PSM2 hashes its receives beyond 64, but in a long burst that costs less than copying twice.
 pub const DEEPEST: usize = 256;
 
-/// Shorter bursts than the depth allows for, before it falls by one.
+/// Shorter bursts than the depth allows for, before it falls by an eighth.
 const PATIENCE: u32 = 8;
 
 pub struct Depth {
@@ -43,7 +43,7 @@ impl Depth {
                 (self.wanted, self.short_bursts) = (burst.min(DEEPEST), 0);
             }
             _ if self.short_bursts < PATIENCE => self.short_bursts += 1,
-            _ => (self.wanted, self.short_bursts) = (self.wanted - 1, 0),
+            burst => (self.wanted, self.short_bursts) = (burst.max(self.wanted * 7 / 8), 0),
         }
     }
 }
