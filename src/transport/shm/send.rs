@@ -24,13 +24,35 @@ const WARMED: usize = 4 << 10;
 /// Our way into one peer's segment.
 #[derive(Default)]
 pub struct Outlet {
-    lane: Option<(NonNull<Lane>, LaneWriter)>,
+    lane: Option<OwnLane>,
     /// The peer's number for us, once it has mapped us.
     name: Option<u16>,
     pins: Pins,
     distance: Distance,
     /// The lane's position at the last upkeep, and for how many rounds it has stood there.
     idle: (u64, u32),
+}
+
+/// The lane that the peer has granted us.
+struct OwnLane {
+    ring: NonNull<Lane>,
+    writer: LaneWriter,
+}
+
+impl OwnLane {
+    #[inline(always)]
+    fn ring(&self) -> &Lane {
+        // SAFETY: it lies in the segment of the link that holds this, and keeps that mapped.
+        unsafe { self.ring.as_ref() }
+    }
+
+    /// Returns the position after the record, or `None` if full.
+    #[inline(always)]
+    fn write(&mut self, fill: impl FnOnce(&mut Body) -> u64) -> Option<u64> {
+        // SAFETY: as above.
+        let is_written = self.writer.write(unsafe { self.ring.as_ref() }, fill);
+        is_written.then(|| self.writer.position())
+    }
 }
 
 impl Shm {
@@ -47,40 +69,32 @@ impl Shm {
         if link.has_sleeper | link.segment.layout().pulse.has_stopped() {
             return None;
         }
-        let (lane, writer) = link.outlet.lane.as_mut()?;
-        // SAFETY: the lane lies in the segment, which this link keeps mapped.
-        let lane = unsafe { lane.as_ref() };
+        let lane = link.outlet.lane.as_mut()?;
         if len <= INLINE {
-            writer
-                .write(
-                    lane,
-                    #[inline(always)]
-                    move |body| {
-                        copy(&mut body.payload[..len], bytes);
-                        cell::inline(body, header, len)
-                    },
-                )
-                .then_some(())?;
+            lane.write(
+                #[inline(always)]
+                move |body| {
+                    copy(&mut body.payload[..len], bytes);
+                    cell::inline(body, header, len)
+                },
+            )?;
         } else {
             let mut space = self.segment.staging().span(offset as u32, len as u32)?;
             let through_memory = len >= THROUGH_MEMORY && link.outlet.distance.is_far();
-            writer
-                .write(
-                    lane,
-                    #[inline(always)]
-                    move |body| {
-                        // SAFETY: no unread record lies in this part of our own staging area.
-                        let space = unsafe { space.as_mut() };
-                        if through_memory {
-                            copy_past_cache(space, bytes)
-                        } else {
-                            copy(space, bytes)
-                        }
-                        cell::staged(body, header, offset, len)
-                    },
-                )
-                .then_some(())?;
-            link.outlet.pins.last_record = Some(Mark::Lane(writer.position()));
+            let position = lane.write(
+                #[inline(always)]
+                move |body| {
+                    // SAFETY: no unread record lies in this part of our own staging area.
+                    let space = unsafe { space.as_mut() };
+                    if through_memory {
+                        copy_past_cache(space, bytes)
+                    } else {
+                        copy(space, bytes)
+                    }
+                    cell::staged(body, header, offset, len)
+                },
+            )?;
+            link.outlet.pins.last_record = Some(Mark::Lane(position));
             self.staging.advance(len);
             if len <= WARMED && !through_memory {
                 // The next message is likely to be as long, and will go just behind this one.
@@ -94,7 +108,7 @@ impl Shm {
             }
         }
         // Not the very next cell, which the reader is watching.
-        prefetch::to_write(lane.address(writer.position() + 1));
+        prefetch::to_write(lane.ring().address(lane.writer.position() + 1));
         Some(())
     }
 
@@ -199,11 +213,7 @@ impl Link {
             return None;
         }
         let mark = match &mut self.outlet.lane {
-            Some((lane, writer)) => {
-                // SAFETY: the lane lies in the segment, which this link keeps mapped.
-                let is_written = writer.write(unsafe { lane.as_ref() }, fill);
-                is_written.then(|| Mark::Lane(writer.position()))?
-            }
+            Some(lane) => Mark::Lane(lane.write(fill)?),
             None => self.outlet.write_to_inbox(theirs, us, fill)?,
         };
         if self.has_sleeper {
@@ -213,21 +223,14 @@ impl Link {
     }
 
     fn measure_distance(&mut self) {
-        if let Some((lane, _)) = self.outlet.lane.as_ref().filter(|_| copy::can_pass_cache()) {
-            // SAFETY: the lane lies in the segment, which this link keeps mapped.
-            let lane = unsafe { lane.as_ref() };
-            lane.touch_page();
-            self.outlet.distance.sample(|| lane.consumed());
+        if let Some(lane) = self.outlet.lane.as_ref().filter(|_| copy::can_pass_cache()) {
+            lane.ring().touch_page();
+            self.outlet.distance.sample(|| lane.ring().consumed());
         }
     }
 
     fn reclaim(&mut self, staging: &mut super::Staging) {
-        // SAFETY: the lane lies in the segment, which this link keeps mapped.
-        let lane = self
-            .outlet
-            .lane
-            .as_ref()
-            .map_or(0, |(lane, _)| unsafe { lane.as_ref() }.consumed());
+        let lane = (self.outlet.lane.as_ref()).map_or(0, |lane| lane.ring().consumed());
         self.outlet.distance.note(lane);
         staging.reclaim(&mut self.outlet.pins, |mark| match mark {
             Mark::Lane(position) => position <= lane,
@@ -248,17 +251,9 @@ impl Link {
         {
             return None;
         }
-        let (position, is_drained) =
-            self.outlet
-                .lane
-                .as_ref()
-                .map_or((0, true), |(lane, writer)| {
-                    // SAFETY: the lane lies in the segment, which this link keeps mapped.
-                    (
-                        writer.position(),
-                        unsafe { lane.as_ref() }.consumed() == writer.position(),
-                    )
-                });
+        let lane = self.outlet.lane.as_ref();
+        let position = lane.map_or(0, |lane| lane.writer.position());
+        let is_drained = lane.is_none_or(|lane| lane.ring().consumed() == position);
         let (last, rounds) = self.outlet.idle;
         self.outlet.idle = (
             position,
@@ -329,7 +324,11 @@ impl Outlet {
             .inbox
             .write(name, |body| cell::inline(body, marker, 0))?;
         // SAFETY: its owner grants a lane to one peer at a time, and only when it is drained.
-        self.lane = Some((lane.into(), unsafe { LaneWriter::new(lane) }));
+        let writer = unsafe { LaneWriter::new(lane) };
+        self.lane = Some(OwnLane {
+            ring: lane.into(),
+            writer,
+        });
         Some(())
     }
 }
