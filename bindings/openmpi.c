@@ -63,6 +63,10 @@ const char *tagmq_comm_name(const ompi_communicator_t *comm) { return comm->c_na
 
 int tagmq_first_nonblocking_tag(void) { return MCA_COLL_BASE_TAG_NONBLOCKING_BASE; }
 
+void tagmq_retain(opal_object_t *object) { OBJ_RETAIN(object); }
+
+void tagmq_release(opal_object_t *object) { OBJ_RELEASE(object); }
+
 void tagmq_request_construct(ompi_request_t *request) { OBJ_CONSTRUCT(request, ompi_request_t); }
 
 void tagmq_request_start(ompi_request_t *request, ompi_communicator_t *comm) {

@@ -31,6 +31,9 @@ const char *tagmq_comm_name(const ompi_communicator_t *comm);
 /* Tags from this one down belong to nonblocking collectives. */
 int tagmq_first_nonblocking_tag(void);
 
+void tagmq_retain(opal_object_t *object);
+void tagmq_release(opal_object_t *object);
+
 void tagmq_request_construct(ompi_request_t *request);
 /* A request holds its communicator from start to end. */
 void tagmq_request_start(ompi_request_t *request, ompi_communicator_t *comm);

@@ -29,6 +29,17 @@ fn sessions_work(
     assert_passes(&job.ranks(ranks), case);
 }
 
+/// These lean on the layout of Open MPI's requests and datatypes. Both series have one ABI.
+#[rstest]
+#[case::datatypes(2, &["layouts_on_every_send_path", "evenly_spaced_blocks"])]
+#[case::requests(2, &["send_modes", "persistent_requests", "buffered_sends_restart"])]
+#[case::threads(1, &["threads=1", "rounds=5000", "another_thread_finishes_requests"])]
+fn programs_built_for_4_1_run(#[case] ranks: usize, #[case] cases: &[&str]) {
+    let Some(job) = job(Route::Shm) else { return };
+    let job = job.ranks(ranks).options(["--bind-to", "none"]);
+    job.run(cases).assert_passed().assert_never_says("tagmq:");
+}
+
 #[test]
 fn mpi_starts_again_after_its_last_session() {
     let Some(job) = job(Route::TwoHostsUcx) else {

@@ -81,6 +81,27 @@ fn threads(#[case] route: Route) {
     .assert_passed_quietly();
 }
 
+/// Not among the rest, as it fails with the shortcut off.
+#[test]
+fn persistent_buffered_sends_restart() {
+    Job::local()
+        .run(&["buffered_sends_restart"])
+        .assert_passed_quietly();
+}
+
+/// The shortcut must stand aside.
+#[test]
+fn open_mpis_monitoring_sees_every_message() {
+    let job = Job::local().each_rank_inside(["env", "OMPI_MCA_pml=cm,monitoring"]);
+    let job = job
+        .mca("pml_monitoring_enable", "2")
+        .mca("pml_monitoring_enable_output", "1");
+    let outcome = job.run(&["ring"]);
+    outcome
+        .assert_passed()
+        .assert_says(&["E\t0\t1\t493054 bytes\t7 msgs sent"]);
+}
+
 /// With no credit, every send waits for the other thread's receive.
 #[test]
 fn one_thread_finishes_the_requests_of_another() {

@@ -4,6 +4,7 @@
 //! Open MPI vouches for the pointers that it passes to them.
 
 mod buffer;
+mod buffered;
 mod component;
 mod entries;
 mod envelope;

@@ -1,7 +1,7 @@
 //! Takes contiguous messages before pml/cm does.
 //!
 //! pml/cm builds a convertor for every message, and a pooled request for every nonblocking one,
-//! which for a small message costs more than delivering it. So four entries of Open MPI's table
+//! which for a small message costs more than delivering it. So five entries of Open MPI's table
 //! of PML functions are pointed here, and whatever does not qualify goes on to pml/cm unchanged.
 
 use std::ffi::{CStr, c_int, c_void};
@@ -16,7 +16,7 @@ use super::ffi::{
 };
 use super::lock::lock;
 use super::requests::{Live, Request};
-use super::{SUCCESS, entries, peers, sending};
+use super::{SUCCESS, buffered, entries, peers, sending};
 
 /// A blocking receive polls by itself at first, as that loop is shorter than Open MPI's. It runs
 /// Open MPI's progress after each round, and in the end waits as usual, which lets threads sleep.
@@ -26,14 +26,16 @@ const POLLS_PER_ROUND: u32 = 32;
 struct Entries {
     send: ffi::mca_pml_base_module_send_fn_t,
     isend: ffi::mca_pml_base_module_isend_fn_t,
+    isend_init: ffi::mca_pml_base_module_isend_init_fn_t,
     recv: ffi::mca_pml_base_module_recv_fn_t,
     irecv: ffi::mca_pml_base_module_irecv_fn_t,
 }
 
-/// Whichever four are not in the table: ours, or pml/cm's while ours are installed.
+/// Whichever five are not in the table: ours, or pml/cm's while ours are installed.
 static mut SPARE: Entries = Entries {
     send: Some(send),
     isend: Some(isend),
+    isend_init: Some(isend_init),
     recv: Some(recv),
     irecv: Some(irecv),
 };
@@ -68,6 +70,10 @@ unsafe fn exchange() {
     unsafe {
         ptr::swap(&raw mut SPARE.send, &raw mut ffi::mca_pml.pml_send);
         ptr::swap(&raw mut SPARE.isend, &raw mut ffi::mca_pml.pml_isend);
+        ptr::swap(
+            &raw mut SPARE.isend_init,
+            &raw mut ffi::mca_pml.pml_isend_init,
+        );
         ptr::swap(&raw mut SPARE.recv, &raw mut ffi::mca_pml.pml_recv);
         ptr::swap(&raw mut SPARE.irecv, &raw mut ffi::mca_pml.pml_irecv);
         IS_INSTALLED = !IS_INSTALLED;
@@ -153,6 +159,34 @@ unsafe extern "C" fn isend(
         }
         SPARE.isend.unwrap_unchecked()(start, count, datatype, rank, tag, mode, comm, request)
     }
+}
+
+unsafe extern "C" fn isend_init(
+    start: *const c_void,
+    count: usize,
+    datatype: *mut ompi_datatype_t,
+    rank: c_int,
+    tag: c_int,
+    mode: SendMode,
+    comm: *mut Comm,
+    request: *mut *mut ompi_request_t,
+) -> c_int {
+    // SAFETY: Open MPI vouches for all of them, and `install` saved pml/cm's function.
+    unsafe {
+        if mode != ffi::MCA_PML_BASE_SEND_BUFFERED {
+            let theirs = SPARE.isend_init.unwrap_unchecked();
+            return theirs(start, count, datatype, rank, tag, mode, comm, request);
+        }
+        let message = buffered::Message {
+            start,
+            count,
+            datatype,
+            rank,
+            tag,
+        };
+        *request = buffered::make(comm, message);
+    }
+    SUCCESS
 }
 
 unsafe extern "C" fn irecv(

@@ -11,6 +11,7 @@ cases![
     ring,
     send_modes,
     persistent_requests,
+    buffered_sends_restart,
     receive_cancel,
     freed_receives_still_land,
     probes,
@@ -76,6 +77,25 @@ fn persistent_requests() {
                     send.finish();
                 }
             }
+        }
+    }
+}
+
+/// Each start sends what the buffer holds then, although the earlier ones are still in flight.
+fn buffered_sends_restart() {
+    let (to, from) = neighbours();
+    for layout in [Layout::Plain, Layout::Records, Layout::StridedBottom] {
+        for bytes in SIZES {
+            let payload = Payload::blank(layout, bytes);
+            let mut send = channel(to, 5).persistent_send(Mode::Buffered, payload);
+            for seed in 0..3 {
+                send.payload.refill(seed);
+                send.start();
+                send.cancel();
+                send.finish();
+            }
+            drop(send);
+            (0..3).for_each(|seed| _ = channel(from, 5).expect(bytes, seed));
         }
     }
 }
