@@ -28,8 +28,8 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
     }
 }
 
-/// Whether `copy_past_cache` is known to pay on this processor.
-pub fn can_pass_cache() -> bool {
+/// The tricks that depend on how caches share lines are known to pay only on these processors.
+pub fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
     return x86::AMD_FAMILY.is_some();
     #[cfg(not(target_arch = "x86_64"))]
@@ -40,7 +40,7 @@ pub fn can_pass_cache() -> bool {
 #[inline(never)]
 pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    if can_pass_cache() && into.len() == from.len() && from.len() >= LONGEST_PLAIN {
+    if is_amd() && into.len() == from.len() && from.len() >= LONGEST_PLAIN {
         // SAFETY: those are its conditions.
         return unsafe { x86::vectors::<true>(into, from) };
     }

@@ -2,6 +2,7 @@
 
 use super::ring::Body;
 use super::segment::StagingView;
+use super::shuttle::Shuttle;
 use crate::engine::Header;
 
 /// Payload up to this long shares the cell's cache line.
@@ -13,6 +14,8 @@ pub const LEAVE_LANE: u8 = 0xFF;
 
 /// In place of a length: the cell holds an offset and a length in the sender's staging area.
 const STAGED: u8 = 0xFF;
+/// Likewise: it holds a length, and names a shuttle. Only lanes carry these.
+const SHUTTLED: u8 = 0xFE;
 
 /// From the top: the header's word, a spare byte, the length, the kind, and the ring's stamp.
 #[inline(always)]
@@ -33,32 +36,46 @@ pub fn staged(body: &mut Body, header: Header, offset: usize, len: usize) -> u64
     control(body, header, STAGED)
 }
 
-/// `None` if the cell points outside its sender's memory.
+#[inline(always)]
+pub fn shuttled(body: &mut Body, header: Header, shuttle: Shuttle, len: usize) -> u64 {
+    let place = (len as u64) << 32 | u64::from(shuttle.is_ours) << 8 | u64::from(shuttle.index);
+    body.payload[..8].copy_from_slice(&place.to_ne_bytes());
+    control(body, header, SHUTTLED)
+}
+
+#[inline(always)]
+pub fn header(control: u64, body: &Body) -> Header {
+    Header {
+        kind: (control >> 8) as u8,
+        word: (control >> 32) as u32,
+        first: body.first,
+        second: body.second,
+    }
+}
+
+/// `None` if it is in a shuttle, or the cell points outside its sender's memory.
 ///
 /// # Safety
 /// `staging` must be the sender's, and stay mapped while `body` is borrowed.
 #[inline(always)]
-pub unsafe fn decode(control: u64, body: &Body, staging: StagingView) -> Option<(Header, &[u8])> {
-    let (kind, len, word) = (
-        (control >> 8) as u8,
-        (control >> 16) as u8,
-        (control >> 32) as u32,
-    );
-    let payload = match body.payload.get(..len.into()) {
-        Some(payload) => payload,
-        None => {
+pub unsafe fn payload(control: u64, body: &Body, staging: StagingView) -> Option<&[u8]> {
+    match (control >> 16) as u8 {
+        STAGED => {
             let place = u64::from_ne_bytes(*body.payload.first_chunk()?);
             // SAFETY: it is mapped, and its sender leaves it alone until the cell is consumed.
-            unsafe { staging.span(place as u32, (place >> 32) as u32)?.as_ref() }
+            Some(unsafe { staging.span(place as u32, (place >> 32) as u32)?.as_ref() })
         }
+        len => body.payload.get(..len.into()),
+    }
+}
+
+/// The shuttle as the receiver names it, and the length of the payload in it.
+#[inline]
+pub fn shuttle(control: u64, body: &Body) -> Option<(Shuttle, usize)> {
+    let place = u64::from_ne_bytes(*body.payload.first_chunk()?);
+    let shuttle = Shuttle {
+        index: place as u8,
+        is_ours: place >> 8 & 1 == 0,
     };
-    Some((
-        Header {
-            kind,
-            word,
-            first: body.first,
-            second: body.second,
-        },
-        payload,
-    ))
+    ((control >> 16) as u8 == SHUTTLED).then_some((shuttle, (place >> 32) as usize))
 }

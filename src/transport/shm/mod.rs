@@ -13,6 +13,7 @@ mod receive;
 mod ring;
 mod segment;
 mod send;
+mod shuttle;
 mod single_copy;
 mod staging;
 mod sync;
@@ -25,6 +26,7 @@ use std::time::Duration;
 pub use bell::Bell;
 
 use super::{Fault, NodeId, Opening};
+use crate::copy;
 use crate::engine::{Limits, PeerId};
 use chooser::Chooser;
 use keeper::Keeper;
@@ -32,6 +34,7 @@ use receive::Reader;
 use ring::InboxReader;
 use segment::{LANES, MOST_LINKS, Segment};
 use send::Outlet;
+use shuttle::{Dock, SHUTTLE_LEN, SHUTTLES};
 use single_copy::{Copies, Process};
 use staging::Staging;
 
@@ -58,6 +61,7 @@ pub struct Shm {
     inbox: InboxReader,
     readers: Vec<Reader>,
     free_lanes: Vec<u8>,
+    free_shuttles: Vec<u8>,
     staging: Staging,
     copies: Copies,
     /// Something suggests that a peer has gone.
@@ -77,6 +81,7 @@ struct Link {
     peer: PeerId,
     segment: Segment,
     outlet: Outlet,
+    dock: Dock,
     has_sleeper: bool,
     /// The lane of ours that it has been granted.
     lane: Option<u8>,
@@ -107,6 +112,10 @@ impl Shm {
             inbox: unsafe { InboxReader::new() },
             readers: Vec::new(),
             free_lanes: (0..LANES as u8).rev().collect(),
+            free_shuttles: match copy::is_amd() && !is_crowded {
+                true => (0..SHUTTLES as u8).rev().collect(),
+                false => Vec::new(),
+            },
             staging,
             copies: Copies::default(),
             is_suspicious: false,
@@ -123,7 +132,7 @@ impl Shm {
         let has_single_copy = self.is_crowded && self.single_copy == Some(true);
         Limits {
             whole: 8 << 10,
-            piece: 32 << 10,
+            piece: SHUTTLE_LEN,
             eager: if has_single_copy {
                 single_copy::SMALLEST - 1
             } else {
@@ -160,6 +169,7 @@ impl Shm {
             peer,
             segment,
             outlet: Outlet::default(),
+            dock: Dock::default(),
             has_sleeper: address.has_sleeper,
             lane: None,
             inbox_records: 0,

@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
 use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
-use super::ring::LaneReader;
-use super::segment::{Lane, StagingView};
-use super::{LinkId, Shm};
+use super::ring::{Body, LaneReader};
+use super::segment::{Lane, Segment, StagingView};
+use super::{Link, LinkId, Shm};
 use crate::copy::prefetch;
 use crate::engine::{Flow, Listener, Loss, PeerId};
 
@@ -15,6 +15,8 @@ const BATCH: usize = 64;
 
 /// A sender gets a lane after this many records, which spares those that only pass by.
 const RECORDS_FOR_A_LANE: u32 = 8;
+
+type Links = Vec<Option<Link>>;
 
 /// A lane in use. It is dropped before its link, whose staging area it points into.
 pub struct Reader {
@@ -42,7 +44,7 @@ impl Shm {
     #[inline(always)]
     pub fn poll(&mut self, listener: &mut impl Listener) {
         for reader in &mut self.readers {
-            reader.drain(listener);
+            reader.drain(&self.segment, &mut self.links, listener);
         }
         if self.has_other_work() {
             self.poll_the_rest(listener);
@@ -77,17 +79,14 @@ impl Shm {
                         return (LinkId(writer), None, Flow::Continue);
                     };
                     // SAFETY: the link keeps its peer's segment mapped.
-                    match unsafe { cell::decode(control, body, link.segment.staging()) } {
-                        Some((header, _)) if header.kind >= JOIN_LANE => {
-                            (LinkId(writer), Some(header.kind), Flow::Continue)
-                        }
-                        Some((header, payload)) => (
-                            LinkId(writer),
-                            Some(header.kind),
-                            listener.record(link.peer, header, payload),
-                        ),
-                        None => (LinkId(writer), None, corrupt(link.peer, listener)),
-                    }
+                    let payload = unsafe { cell::payload(control, body, link.segment.staging()) };
+                    let header = cell::header(control, body);
+                    let flow = match payload {
+                        Some(_) if header.kind >= JOIN_LANE => Flow::Continue,
+                        Some(payload) => listener.record(link.peer, header, payload),
+                        None => corrupt(link.peer, listener),
+                    };
+                    (LinkId(writer), payload.map(|_| header.kind), flow)
                 })?;
         match kind {
             Some(JOIN_LANE) => _ = self.start_reading(id),
@@ -146,6 +145,7 @@ impl Shm {
                     continue;
                 };
                 link.unpin_all(&mut self.staging);
+                self.free_shuttles.append(&mut link.dock.given);
                 let loss = match link.segment.layout().pulse.has_closed() {
                     true => Loss::Closed,
                     false => Loss::Failed("its process has died".into()),
@@ -174,14 +174,14 @@ impl Shm {
             .filter(|reader| reader.link.0 == id.0)
         {
             while reader.is_ready() {
-                reader.drain_rarely(listener);
+                reader.drain_rarely(&self.segment, &mut self.links, listener);
             }
         }
         true
     }
 }
 
-fn has_departed(links: &[Option<super::Link>], writer: u16) -> bool {
+fn has_departed(links: &Links, writer: u16) -> bool {
     let link = links.get(usize::from(writer)).and_then(Option::as_ref);
     link.is_some_and(|link| link.segment.layout().pulse.has_stopped())
 }
@@ -194,25 +194,29 @@ impl Reader {
     }
 
     #[cold]
-    fn drain_rarely(&mut self, listener: &mut impl Listener) {
-        self.drain(listener);
+    fn drain_rarely(&mut self, ours: &Segment, links: &mut Links, listener: &mut impl Listener) {
+        self.drain(ours, links, listener);
     }
 
     #[inline(always)]
-    fn drain(&mut self, listener: &mut impl Listener) {
+    fn drain(&mut self, ours: &Segment, links: &mut Links, listener: &mut impl Listener) {
         // SAFETY: the lane lies in our own segment, which outlives every reader.
         let lane = unsafe { self.lane.as_ref() };
-        let (peer, staging, mut count) = (self.peer, self.staging, 0);
+        let (peer, link, staging, mut count) = (self.peer, self.link, self.staging, 0);
         while let Some((flow, len)) = self.position.read(
             lane,
             #[inline(always)]
             |control, body| {
                 // SAFETY: the link that keeps the staging area mapped outlives its reader.
-                match unsafe { cell::decode(control, body, staging) } {
-                    Some((header, payload)) => {
+                match unsafe { cell::payload(control, body, staging) } {
+                    Some(payload) => {
+                        let header = cell::header(control, body);
                         (listener.record(peer, header, payload), payload.len())
                     }
-                    None => (corrupt(peer, listener), 0),
+                    None => {
+                        let flow = unload(control, body, ours, &mut links[link.index()], listener);
+                        (flow.unwrap_or_else(|| corrupt(peer, listener)), 0)
+                    }
                 }
             },
         ) {
@@ -230,6 +234,25 @@ impl Reader {
             self.position.publish(lane);
         }
     }
+}
+
+/// Delivers a record that came by shuttle. `None` if the cell names no such thing.
+#[inline(never)]
+fn unload(
+    control: u64,
+    body: &Body,
+    ours: &Segment,
+    link: &mut Option<Link>,
+    listener: &mut impl Listener,
+) -> Option<Flow> {
+    let (link, (shuttle, len)) = (link.as_mut()?, cell::shuttle(control, body)?);
+    let span = shuttle.span(ours.layout(), link.segment.layout(), len)?;
+    // SAFETY: both segments are mapped, and the shuttle is now ours until we send it back.
+    let flow = listener.record(link.peer, cell::header(control, body), unsafe {
+        span.as_ref()
+    });
+    link.dock.keep(shuttle);
+    Some(flow)
 }
 
 #[cold]

@@ -1,6 +1,7 @@
 //! The memory that each process owns and its local peers map. It is anonymous, so it vanishes
 //! with the last of them and takes no room in `/dev/shm`.
 
+use std::cell::UnsafeCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
@@ -13,6 +14,7 @@ use rustix::process::Resource;
 use super::bell::Bell;
 use super::keeper::Pulse;
 use super::ring;
+use super::shuttle::{SHUTTLE_LEN, SHUTTLES};
 use super::single_copy::CopySlot;
 use crate::transport::NodeId;
 
@@ -28,6 +30,7 @@ pub type Inbox = ring::Inbox<256>;
 /// The start of a segment. The owner's staging area follows it.
 #[repr(C, align(4096))]
 pub struct Layout {
+    pub shuttles: [UnsafeCell<[u8; SHUTTLE_LEN]>; SHUTTLES],
     pub node: AtomicU64,
     pub pulse: Pulse,
     pub bell: Bell,

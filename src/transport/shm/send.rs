@@ -61,6 +61,12 @@ impl Shm {
     pub fn express(&mut self, id: LinkId, header: Header, bytes: &[u8]) -> Option<()> {
         let (len, mut offset) = (bytes.len(), 0);
         if len > INLINE {
+            if self.has_shuttle(id, len) {
+                return self.send_by_shuttle(id, header, len, |space| {
+                    copy(space, bytes);
+                    len
+                });
+            }
             offset = self
                 .peek_staging(id, len)
                 .or_else(|| self.make_room(id, len))?;
@@ -143,6 +149,9 @@ impl Shm {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> bool {
+        if self.has_shuttle(id, len) {
+            return self.send_by_shuttle(id, header, len, fill).is_some();
+        }
         let offset = self
             .peek_staging(id, len)
             .or_else(|| self.make_room(id, len));
@@ -201,7 +210,7 @@ impl Shm {
 
 impl Link {
     #[inline(always)]
-    fn write(
+    pub(super) fn write(
         &mut self,
         us: NodeId,
         is_suspicious: &mut bool,
@@ -223,7 +232,7 @@ impl Link {
     }
 
     fn measure_distance(&mut self) {
-        if let Some(lane) = self.outlet.lane.as_ref().filter(|_| copy::can_pass_cache()) {
+        if let Some(lane) = self.outlet.lane.as_ref().filter(|_| copy::is_amd()) {
             lane.ring().touch_page();
             self.outlet.distance.sample(|| lane.ring().consumed());
         }
@@ -289,6 +298,10 @@ impl Link {
 }
 
 impl Outlet {
+    pub fn has_lane(&self) -> bool {
+        self.lane.is_some()
+    }
+
     #[inline(never)]
     fn write_to_inbox(
         &mut self,

@@ -1,0 +1,101 @@
+//! Buffers that go back and forth with the payload: whoever has read one may write it next.
+//!
+//! On AMD processors a line that has just been read from another core can be written at once, so
+//! a reply is quickest in the buffer that the request came in. A sender that holds no shuttle
+//! uses its staging area, so traffic in one direction merely moves them all to one end.
+
+use std::ptr::NonNull;
+
+use super::ring::Body;
+use super::segment::Layout;
+use super::{LinkId, Shm, cell};
+use crate::engine::Header;
+
+pub const SHUTTLE_LEN: usize = 32 << 10;
+/// In one segment. Each stays with the first link that needs it, until that peer has gone.
+pub const SHUTTLES: usize = 64;
+/// What each end gives a link. Any more would have left the cache before the reply.
+const MOST_GIVEN: usize = 8;
+/// Less than this is as quick through the staging area, which holds more of it.
+const SHORTEST: usize = 1 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Shuttle {
+    pub index: u8,
+    /// Whether it lies in our own segment, or in the peer's.
+    pub is_ours: bool,
+}
+
+/// One end of one link.
+#[derive(Default)]
+pub struct Dock {
+    /// The one read last is the warmest, and is on top.
+    held: Vec<Shuttle>,
+    pub given: Vec<u8>,
+}
+
+impl Shuttle {
+    /// `None` if there is no such shuttle, or it is too short.
+    #[inline]
+    pub fn span(self, ours: &Layout, theirs: &Layout, len: usize) -> Option<NonNull<[u8]>> {
+        let home = if self.is_ours { ours } else { theirs };
+        let start = NonNull::new(home.shuttles.get(usize::from(self.index))?.get())?;
+        (len <= SHUTTLE_LEN).then(|| NonNull::slice_from_raw_parts(start.cast(), len))
+    }
+}
+
+impl Dock {
+    /// Call once its payload has been read.
+    #[inline]
+    pub fn keep(&mut self, shuttle: Shuttle) {
+        if self.held.len() < 2 * MOST_GIVEN {
+            self.held.push(shuttle);
+        }
+    }
+}
+
+impl Shm {
+    /// Whether `len` bytes should go by `send_by_shuttle`.
+    #[inline(always)]
+    pub(super) fn has_shuttle(&mut self, id: LinkId, len: usize) -> bool {
+        len >= SHORTEST && self.find_shuttle(id).is_some()
+    }
+
+    #[inline(never)]
+    fn find_shuttle(&mut self, id: LinkId) -> Option<()> {
+        let link = self.links[id.index()].as_mut()?;
+        let dock = &mut link.dock;
+        link.outlet.has_lane().then_some(())?;
+        if dock.held.is_empty() && dock.given.len() < MOST_GIVEN {
+            let index = self.free_shuttles.pop()?;
+            dock.given.push(index);
+            dock.held.reserve(2 * MOST_GIVEN);
+            dock.held.push(Shuttle {
+                index,
+                is_ours: true,
+            });
+        }
+        (!dock.held.is_empty()).then_some(())
+    }
+
+    /// `None` if the lane is full.
+    #[inline(never)]
+    pub(super) fn send_by_shuttle(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<()> {
+        let link = self.links[id.index()].as_mut()?;
+        let &shuttle = link.dock.held.last()?;
+        let mut space = shuttle.span(self.segment.layout(), link.segment.layout(), len)?;
+        let write = |body: &mut Body| {
+            // SAFETY: the peer leaves a shuttle alone from sending it until it comes back.
+            let len = fill(unsafe { space.as_mut() });
+            cell::shuttled(body, header, shuttle, len)
+        };
+        link.write(self.node, &mut self.is_suspicious, write)?;
+        link.dock.held.pop().map(drop)
+    }
+}
