@@ -66,6 +66,36 @@ fn more_senders_than_lanes_keep_their_order() {
     ranks.finish(0..RANKS);
 }
 
+/// Replies reuse their peer's buffers. Rank 0 has more links than buffers, and gets some back only
+/// as peers leave.
+#[test]
+fn replies_overwrite_nothing_unread() {
+    const RANKS: usize = 13;
+    let (mut ranks, mut rng) = (Ranks::open(RANKS, "off"), Rng::with_seed(3));
+    let bytes = noise(300 << 10);
+    for count in (2..=RANKS).rev() {
+        let mut sent = Vec::new();
+        for _ in 0..400 {
+            let mut ends = [0, rng.usize(1..count)];
+            rng.shuffle(&mut ends);
+            let len = rng.usize(..bytes.len()) >> rng.usize(..8);
+            let message = &bytes[rng.usize(..=bytes.len() - len)..][..len];
+            ranks.send(ends[0], ends[1], Mode::Standard, message);
+            sent.push((ends, message));
+            if rng.bool() {
+                ranks.nodes[ends[1]].progress();
+            }
+        }
+        for ([from, to], message) in sent {
+            ranks.receive(to, from, message);
+        }
+        ranks.finish(0..count);
+        ranks.nodes.pop();
+        ranks.nodes[0].engine.take_losses();
+        ranks.poll_until(|nodes| nodes[0].engine.has_losses());
+    }
+}
+
 #[test]
 fn peers_that_never_poll_do_not_hold_up_the_rest() {
     let (mut ranks, bytes) = (Ranks::open(8, "off"), noise(200 << 10));

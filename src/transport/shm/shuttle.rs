@@ -13,9 +13,9 @@ use crate::engine::Header;
 
 pub const SHUTTLE_LEN: usize = 32 << 10;
 /// In one segment. Each stays with the first link that needs it, until that peer has gone.
-pub const SHUTTLES: usize = 64;
+pub const SHUTTLES: usize = 128;
 /// What each end gives a link. Any more would have left the cache before the reply.
-const MOST_GIVEN: usize = 8;
+const MOST_GIVEN: usize = 16;
 /// Less than this is as quick through the staging area, which holds more of it.
 const SHORTEST: usize = 1 << 10;
 
