@@ -31,7 +31,7 @@ fn sessions_work(
 
 /// These lean on the layout of Open MPI's requests and datatypes. Both series have one ABI.
 #[rstest]
-#[case::datatypes(2, &["layouts_on_every_send_path", "evenly_spaced_blocks"])]
+#[case::datatypes(2, &["layouts_on_every_send_path", "random_datatypes"])]
 #[case::requests(2, &["send_modes", "persistent_requests", "buffered_sends_restart"])]
 #[case::threads(1, &["threads=1", "rounds=5000", "another_thread_finishes_requests"])]
 fn programs_built_for_4_1_run(#[case] ranks: usize, #[case] cases: &[&str]) {

@@ -15,7 +15,7 @@ const POINT_TO_POINT: &[&str] = &[
     "layouts",
     "layouts_on_every_send_path",
     "scattered_truncation",
-    "evenly_spaced_blocks",
+    "random_datatypes",
     "unmatched_sends_are_withdrawn",
     "matched_sends_are_delivered",
 ];

@@ -12,6 +12,7 @@ pub struct Spaced(pub *mut u8, pub isize);
 
 /// # Safety
 /// Each side must have `count` blocks of `len` bytes, and none of one overlap any of the other.
+#[inline(always)]
 pub unsafe fn copy_blocks(into: Spaced, from: Spaced, len: usize, count: usize) {
     // SAFETY: the caller vouches for the blocks, and each move is no longer than they are.
     unsafe {

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::{ptr, slice};
 
+use super::datatype;
 use super::ffi::{self, opal_convertor_t, opal_datatype_t};
-use super::stride::Stride;
 use crate::copy::copy;
 use crate::region::Region;
 
@@ -115,7 +115,7 @@ impl Buffer {
                 copy(into, &bytes[offset..][..into.len()]);
                 into.len()
             }
-            None => pack(self.scattered, self.len, offset, into),
+            None => pack(self.scattered, offset, into),
         }
     }
 
@@ -126,7 +126,7 @@ impl Buffer {
             let room = unsafe { slice::from_raw_parts_mut(self.start, self.len) };
             copy(&mut room[offset..][..bytes.len()], bytes);
         } else if !bytes.is_empty() {
-            unpack(self.scattered, self.len, offset, bytes);
+            unpack(self.scattered, offset, bytes);
         }
     }
 }
@@ -149,39 +149,34 @@ const ON_DEVICE: u32 = ffi::CONVERTOR_ACCELERATOR | ffi::CONVERTOR_ACCELERATOR_U
 #[cfg(not(ompi5))]
 const ON_DEVICE: u32 = ffi::CONVERTOR_CUDA | ffi::CONVERTOR_CUDA_UNIFIED;
 
-/// `len` is that of the whole message.
 #[inline(never)]
-fn pack(convertor: *mut opal_convertor_t, len: usize, offset: usize, into: &mut [u8]) -> usize {
-    assert!(offset + into.len() <= len);
-    let Some(stride) = stride_of(convertor) else {
-        return convert(
-            convertor,
-            ffi::opal_convertor_pack,
-            into.as_mut_ptr(),
-            into.len(),
-        );
-    };
-    // SAFETY: the range was checked, and the program leaves the buffer alone for now.
-    unsafe { stride.pack(offset, into) };
+fn pack(convertor: *mut opal_convertor_t, offset: usize, into: &mut [u8]) -> usize {
+    // SAFETY: only a valid and fully prepared convertor is kept as scattered, and it is ours.
+    unsafe {
+        if !is_native((*convertor).flags) {
+            return convert(
+                convertor,
+                ffi::opal_convertor_pack,
+                into.as_mut_ptr(),
+                into.len(),
+            );
+        }
+        datatype::pack(&mut *convertor, offset, into);
+    }
     into.len()
 }
 
 #[inline(never)]
-fn unpack(convertor: *mut opal_convertor_t, len: usize, offset: usize, bytes: &[u8]) {
-    assert!(offset + bytes.len() <= len);
+fn unpack(convertor: *mut opal_convertor_t, offset: usize, bytes: &[u8]) {
     // Unpacking patches an element that is split between calls in the user's memory only.
     let packed = bytes.as_ptr().cast_mut();
-    match stride_of(convertor) {
-        // SAFETY: as above.
-        Some(stride) => unsafe { stride.unpack(offset, bytes) },
-        None => _ = convert(convertor, ffi::opal_convertor_unpack, packed, bytes.len()),
+    // SAFETY: as above.
+    unsafe {
+        match is_native((*convertor).flags) {
+            true => datatype::unpack(&mut *convertor, offset, bytes),
+            false => _ = convert(convertor, ffi::opal_convertor_unpack, packed, bytes.len()),
+        }
     }
-}
-
-#[inline(always)]
-fn stride_of(convertor: *mut opal_convertor_t) -> Option<Stride> {
-    // SAFETY: only a valid and fully prepared convertor is kept as scattered.
-    unsafe { is_native((*convertor).flags).then(|| Stride::of(&*convertor))? }
 }
 
 type Conversion =

@@ -6,6 +6,7 @@
 mod buffer;
 mod buffered;
 mod component;
+mod datatype;
 mod entries;
 mod envelope;
 mod launcher;
@@ -20,7 +21,6 @@ mod requests;
 mod sending;
 mod shortcut;
 mod stall;
-mod stride;
 mod turns;
 mod variables;
 

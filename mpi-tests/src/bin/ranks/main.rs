@@ -35,6 +35,7 @@ mod life_cycle;
 mod messages;
 mod one_sided;
 mod progress;
+mod shapes;
 mod soak;
 mod stuck;
 
@@ -54,6 +55,7 @@ const CASES: &[&[Case]] = &[
     messages::CASES,
     one_sided::CASES,
     progress::CASES,
+    shapes::CASES,
     soak::CASES,
     stuck::CASES,
 ];
