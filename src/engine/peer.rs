@@ -118,12 +118,16 @@ impl Peer {
             || matches!(self.farewell, Farewell::Queued(_))
     }
 
-    /// Small messages get small pieces, so that the receiver copies out while we copy in.
+    /// Small messages get small pieces, so that the receiver copies out while we copy in. They are
+    /// about equal, as a short last one costs nearly as much as the others.
     #[inline]
     pub fn piece_for(&self, len: usize) -> usize {
-        ((len / 4) & !63)
+        let longest = (len / 4)
+            .next_multiple_of(64)
             .min(self.limits.piece)
-            .max(self.limits.whole)
+            .max(self.limits.whole);
+        let even = len.div_ceil(len.div_ceil(longest).max(1));
+        even.next_multiple_of(64).min(longest)
     }
 }
 

@@ -131,7 +131,7 @@ impl Shm {
     pub fn limits(&self) -> Limits {
         let has_single_copy = self.is_crowded && self.single_copy == Some(true);
         Limits {
-            whole: 8 << 10,
+            whole: 16 << 10,
             piece: SHUTTLE_LEN,
             eager: if has_single_copy {
                 single_copy::SMALLEST - 1
