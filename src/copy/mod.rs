@@ -111,6 +111,7 @@ mod x86 {
                     _mm256_loadu_si256(source.add(1)),
                 );
                 if PAST_CACHE {
+                    super::prefetch::to_read(source.wrapping_byte_add(8 * LINE));
                     _mm256_stream_si256(target, halves.0);
                     _mm256_stream_si256(target.add(1), halves.1);
                 } else {

@@ -86,7 +86,24 @@ impl<H: Host> Engine<H> {
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, handle: Handle, request: H::Receive) {
+    fn receive_unexpected(&mut self, handle: Handle, mut request: H::Receive) {
+        // The commonest kind is read where it lies, which keeps it out of the stack.
+        let Some((key, arrival)) = self.unexpected.get(handle) else {
+            return self.receive_any_unexpected(handle, request);
+        };
+        let (Body::Small(Small(bytes)), None, len) = (&arrival.body, arrival.send, arrival.len)
+        else {
+            return self.receive_any_unexpected(handle, request);
+        };
+        request.write(0, &bytes[..len.min(request.capacity())]);
+        self.release_held(len);
+        self.host
+            .received(request, Envelope { key, len }, Outcome::Done);
+        self.take_unexpected(handle);
+    }
+
+    #[inline(never)]
+    fn receive_any_unexpected(&mut self, handle: Handle, request: H::Receive) {
         match self.take_unexpected(handle) {
             Some((key, arrival)) => self.land(key, arrival, request),
             None => self

@@ -15,12 +15,6 @@ impl Link {
     };
 }
 
-impl AsMut<Link> for Link {
-    fn as_mut(&mut self) -> &mut Link {
-        self
-    }
-}
-
 #[inline(always)]
 fn link_of(entries: &mut [impl AsMut<Link>], id: u32) -> &mut Link {
     entries[id as usize].as_mut()

@@ -32,12 +32,25 @@ impl<T> AsMut<Link> for Node<T> {
 struct Index {
     mask: Key,
     table: Table,
-    links: Vec<Link>,
+    links: Vec<Filed>,
     /// The youngest entry on file, or `NONE`.
     last: u32,
     /// Entries are on file exactly if their number is no greater than this.
     filed_through: u64,
     used_at: u64,
+}
+
+/// An entry's place in one index.
+#[derive(Clone, Copy)]
+struct Filed {
+    link: Link,
+    hash: u32,
+}
+
+impl AsMut<Link> for Filed {
+    fn as_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
 }
 
 impl<T> Default for Unexpected<T> {
@@ -105,7 +118,7 @@ impl<T> Unexpected<T> {
         for index in &mut self.indexes {
             if number <= index.filed_through {
                 let filed = index.links[id as usize];
-                (index.table).remove(&mut index.links, filed, hash(key, index.mask));
+                (index.table).remove(&mut index.links, filed.link, filed.hash);
                 if index.last == id {
                     index.last = link.previous;
                 }
@@ -144,7 +157,7 @@ impl<T> Unexpected<T> {
                 if pattern.accepts(node.key) {
                     return Some(Handle(id));
                 }
-                id = index.links[id as usize].next;
+                id = index.links[id as usize].link.next;
             }
             first = self.nodes[index.last as usize].link.next;
         }
@@ -163,7 +176,8 @@ impl<T> Unexpected<T> {
     fn file_until_match(&mut self, at: usize, mut id: u32, pattern: &Pattern) -> Option<Handle> {
         let (index, nodes) = (&mut self.indexes[at], &*self.nodes);
         if index.links.len() < nodes.len() {
-            index.links.resize(nodes.len(), Link::LOOSE);
+            let (link, hash) = (Link::LOOSE, 0);
+            index.links.resize(nodes.len(), Filed { link, hash });
         }
         index.used_at = self.clock;
         loop {
@@ -171,10 +185,11 @@ impl<T> Unexpected<T> {
             if pattern.accepts(node.key) {
                 return Some(Handle(id));
             }
-            let rehash = |_: &[Link], id: u32| hash(nodes[id as usize].key, pattern.mask);
-            index
-                .table
-                .insert(&mut index.links, id, hash(node.key, pattern.mask), rehash);
+            let (key, mask) = (node.key, pattern.mask);
+            let hash = Pattern { key, mask }.hash();
+            index.links[id as usize].hash = hash;
+            let rehash = |links: &[Filed], id: u32| links[id as usize].hash;
+            index.table.insert(&mut index.links, id, hash, rehash);
             (index.last, index.filed_through) = (id, node.number);
             id = node.link.next;
         }
@@ -197,9 +212,4 @@ impl<T> Unexpected<T> {
         });
         self.indexes.len() - 1
     }
-}
-
-#[inline]
-fn hash(key: Key, mask: Key) -> u32 {
-    Pattern { key, mask }.hash()
 }

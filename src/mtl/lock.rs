@@ -150,8 +150,16 @@ impl Guard {
     }
 
     /// The way out of an entry point that a callback may have called.
+    #[inline(always)]
+    pub fn leave(self) {
+        let engine = &self.node.engine;
+        if engine.has_work() | !engine.host.finished.is_empty() | self.needs_attention() {
+            self.leave_with_work();
+        }
+    }
+
     #[inline(never)]
-    pub fn leave(mut self) {
+    fn leave_with_work(mut self) {
         self.node.flush();
         self.attend_if_needed();
         if !self.node.engine.host.finished.is_empty() {

@@ -50,14 +50,18 @@ impl Plugin {
     /// Call before any callback runs: a fatal error handler leaves no second chance to explain.
     #[inline(always)]
     pub fn attend_if_needed(&mut self) {
+        if self.needs_attention() {
+            self.attend();
+        }
+    }
+
+    #[inline(always)]
+    pub fn needs_attention(&self) -> bool {
         let engine = &self.node.engine;
-        if self.node.has_ticked
+        self.node.has_ticked
             | engine.has_losses()
             | !engine.host.mishaps.is_empty()
             | self.sleeper.is_some()
-        {
-            self.attend();
-        }
     }
 
     #[cold]
