@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use super::ffi::{
     self, mca_base_module_2_0_0_t, mca_mtl_base_component_2_0_0_t, mca_mtl_base_module_t,
 };
-use super::requests::Request;
+use super::live::Request;
 use super::{SUCCESS, entries, envelope, lifecycle, report, sending, variables};
 
 /// Above every stock layer, so that a site which installs the plugin gets it by default.

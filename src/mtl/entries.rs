@@ -7,8 +7,9 @@ use super::ffi::{
     self, mca_mtl_base_module_t as Module, mca_mtl_request_t, ompi_communicator_t as Comm,
     ompi_message_t, ompi_status_public_t as Status, opal_convertor_t as Convertor,
 };
+use super::live::{Live, PEER_FAILED};
 use super::lock::{self, Guard, lock};
-use super::requests::{Live, PEER_FAILED, Waiter};
+use super::requests::Waiter;
 use super::{SUCCESS, envelope, turns};
 use crate::engine::{Claim, Engine, Envelope, Outcome};
 use crate::matching::Pattern;

@@ -6,8 +6,8 @@ use std::mem::{MaybeUninit, offset_of};
 use std::ptr::{self, NonNull};
 
 use super::ffi::{self, mca_mtl_request_t, ompi_communicator_t, ompi_request_t};
+use super::live::{Live, Request};
 use super::lock;
-use super::requests::{Live, Request};
 use super::{SUCCESS, entries};
 
 #[repr(C, align(64))]

@@ -4,8 +4,8 @@ use std::cell::{Cell, UnsafeCell};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use super::live::Live;
 use super::plugin::Plugin;
-use super::requests::Live;
 use crate::engine::Outcome;
 
 /// Spins before each yield. The holder may be waiting for this very core.

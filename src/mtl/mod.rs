@@ -12,6 +12,7 @@ mod envelope;
 mod launcher;
 mod lifecycle;
 mod light;
+mod live;
 mod lock;
 mod names;
 mod peers;

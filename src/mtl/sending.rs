@@ -8,8 +8,9 @@ use super::ffi::{
     self, mca_mtl_base_module_t as Module, mca_mtl_request_t, mca_pml_base_send_mode_t as SendMode,
     ompi_communicator_t as Comm, opal_convertor_t as Convertor,
 };
+use super::live::{Live, PEER_FAILED};
 use super::lock::{Guard, lock};
-use super::requests::{Live, PEER_FAILED, Send, UNFINISHED, Waiter};
+use super::requests::{Send, UNFINISHED, Waiter};
 use super::{SUCCESS, envelope, peers, turns};
 use crate::engine::{Mode, Outcome, PeerId, Started};
 use crate::matching::Key;

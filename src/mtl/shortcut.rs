@@ -14,8 +14,8 @@ use super::ffi::{
     self, mca_mtl_request_t, mca_pml_base_send_mode_t as SendMode, ompi_communicator_t as Comm,
     ompi_datatype_t, ompi_request_t, ompi_status_public_t as Status,
 };
+use super::live::{Live, Request};
 use super::lock::lock;
-use super::requests::{Live, Request};
 use super::{SUCCESS, buffered, entries, peers, sending};
 
 /// A blocking receive polls by itself at first, as that loop is shorter than Open MPI's. It runs

@@ -8,8 +8,8 @@ use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::ffi::{self, mca_mtl_request_t, ompi_request_t};
+use super::live::Live;
 use super::lock;
-use super::requests::Live;
 
 /// The requests in use, by address, each with its thread. It is kept apart from them, as a
 /// request may be recycled before its turn ends.
