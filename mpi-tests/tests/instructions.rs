@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tagmq_mpi_tests::{Job, require, scratch_folder};
 
-/// About 15% above the count on x86-64. Lower it when the path gets shorter.
+/// About 10% above the count on x86-64. Lower it when the path gets shorter.
 const CEILING: f64 = 660.0;
 
 #[test]

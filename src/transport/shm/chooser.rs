@@ -13,6 +13,9 @@ pub enum Method {
 
 /// The first burst after a change of method meets cold caches, so a trial has more than one.
 const TRIAL: u32 = 3;
+/// From this size caches matter little and a trial is dear, so one clear loss ends it.
+const HUGE_BURST: usize = 4 << 20;
+const CLEAR_LOSS: f32 = 1.25;
 const FIRST_WAIT: u32 = 32;
 const LONGEST_WAIT: u32 = 4096;
 /// A burst that never pauses is cut off here, so that the method can still change.
@@ -87,7 +90,8 @@ impl Chooser {
             ..
         }) = ended
         {
-            self.contests[class].record(start.elapsed().as_nanos() as f32 / bytes as f32);
+            let cost = start.elapsed().as_nanos() as f32 / bytes as f32;
+            self.contests[class].record(cost, bytes);
         }
     }
 }
@@ -101,7 +105,7 @@ impl Contest {
         }
     }
 
-    fn record(&mut self, cost: f32) {
+    fn record(&mut self, cost: f32, bytes: usize) {
         let method = self.method();
         self.bursts += 1;
         if method == self.leader {
@@ -109,7 +113,8 @@ impl Contest {
             return;
         }
         self.rival_cost = cost.min(self.rival_cost);
-        if self.bursts < self.wait + TRIAL {
+        let has_lost = bytes >= HUGE_BURST && self.rival_cost > CLEAR_LOSS * self.leader_cost;
+        if self.bursts < self.wait + TRIAL && !has_lost {
             return;
         }
         if self.rival_cost < self.leader_cost {
@@ -152,7 +157,7 @@ mod tests {
         let mut count = 0;
         for _ in 0..bursts {
             let is_single = contest.method() == Method::SingleCopy;
-            contest.record(if is_single { single_copy } else { pipeline });
+            contest.record(if is_single { single_copy } else { pipeline }, 1 << 20);
             count += usize::from(is_single);
         }
         count
@@ -172,6 +177,17 @@ mod tests {
         single_copies(&mut contest, 2, 1.0, 2.0);
         single_copies(&mut contest, 4, 1000.0, 2.0);
         assert_eq!(contest.leader, Method::Pipeline);
+    }
+
+    #[test]
+    fn one_huge_burst_ends_a_trial_only_if_it_clearly_lost() {
+        for (cost, next) in [(2.0, Method::Pipeline), (1.1, Method::SingleCopy)] {
+            let mut contest = Contest::default();
+            (0..TRIAL).for_each(|_| contest.record(1.0, HUGE_BURST));
+            assert_eq!(contest.method(), Method::SingleCopy);
+            contest.record(cost, HUGE_BURST);
+            assert_eq!(contest.method(), next);
+        }
     }
 
     #[test]
