@@ -5,9 +5,9 @@ use super::send::Stage;
 use super::{Claim, Engine, Envelope, Host, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 
-/// Three quarters of an EPYC die's cache. With 32 MiB arriving, writing past the cache saved a
-/// quarter of the time. With 4 MiB it added two thirds.
-const FLOOD: usize = 24 << 20;
+/// The sender's buffer and ours then nearly fill an EPYC die's cache. Writing past the cache saved
+/// a quarter of the time with 32 MiB arriving, but added two thirds with 4 to 8 MiB.
+const FLOOD: usize = 12 << 20;
 
 pub const SMALL_BODY: usize = 16;
 
