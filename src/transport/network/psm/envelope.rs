@@ -233,12 +233,12 @@ mod tests {
     #[test]
     fn a_record_keeps_every_field_in_any_form() {
         let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..500 {
+        for _ in 0..5000 {
             let sent = Frame {
                 sender: NodeId(random.u64(1..)),
                 sequence: random.u32(..),
                 header: Header {
-                    kind: random.u8(1..32),
+                    kind: random.u8(..32),
                     word: random.u32(..) * u32::from(random.bool()),
                     first: random.u64(..) * u64::from(random.bool()),
                     second: random.u64(..) * u64::from(random.bool()),
@@ -264,7 +264,12 @@ mod tests {
                     assert!(frame == sent && (known.is_none() || sent.header.word != 0));
                     payload
                 }
-                _ => panic!("a record with large numbers changed its kind"),
+                Envelope::Bare(bare) => {
+                    assert_eq!((Some(bare.alias), bare.header()), (known, sent.header));
+                    assert_eq!(widen(bare.low_sequence, sent.sequence), sent.sequence);
+                    &buffer[PAYLOAD_AT..][..len]
+                }
+                Envelope::Credit(_) => panic!("a record became credit"),
             };
             assert_eq!(payload, vec![7; len]);
         }
@@ -280,7 +285,7 @@ mod tests {
         let of_kind = |kind, word| Header {
             kind,
             word,
-            ..header(0, 1)
+            ..header(0, 0)
         };
         for (alias, sent, len, is_bare) in [
             (8191, header(63 << 32 | 8191, (1 << 17) - 1), 24, true),
@@ -288,6 +293,7 @@ mod tests {
             (1, header(0, u64::from((-1_i32 << 17) as u32)), 0, true),
             (1, header(0, u64::from((-1_i32 << 17) as u32) - 1), 0, false),
             (1, header(0, 1 << 32), 8, false),
+            (1, header(0, 0), 25, false),
             (1, header(0, 1), 25, false),
             (8192, header(0, 0), 8, false),
             (1, header(64 << 32, 0), 8, false),
@@ -304,13 +310,20 @@ mod tests {
             };
             let mut buffer = [0; PAYLOAD_AT + 25];
             let (tag, span) = seal(frame, Some(alias), &mut buffer, len);
-            assert_eq!(span.len() == len, is_bare, "{sent:?}");
-            if let Some(Envelope::Bare(bare)) = Envelope::open(tag, &buffer[span]) {
-                assert_eq!((bare.alias, bare.header()), (alias, sent));
-                assert_eq!(widen(bare.low_sequence, 5_u32.wrapping_sub(1000)), 5);
-            } else {
-                assert!(!is_bare);
-            }
+            assert_eq!(Bare::of(tag).is_some(), is_bare, "{sent:?}");
+            let (header, payload_len) = match Envelope::open(tag, &buffer[span.clone()]).unwrap() {
+                Envelope::Bare(bare) => {
+                    assert_eq!(bare.alias, alias);
+                    assert_eq!(widen(bare.low_sequence, 5_u32.wrapping_sub(1000)), 5);
+                    (bare.header(), span.len())
+                }
+                Envelope::Brief {
+                    header, payload, ..
+                } => (header, payload.len()),
+                Envelope::Full(frame, payload) => (frame.header, payload.len()),
+                Envelope::Credit(_) => panic!("a record became credit"),
+            };
+            assert_eq!((header, payload_len), (sent, len));
         }
     }
 
