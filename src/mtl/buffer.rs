@@ -168,7 +168,7 @@ fn pack(convertor: *mut opal_convertor_t, offset: usize, into: &mut [u8]) -> usi
 
 #[inline(never)]
 fn unpack(convertor: *mut opal_convertor_t, offset: usize, bytes: &[u8]) {
-    // Unpacking patches an element that is split between calls in the user's memory only.
+    // The convertor only reads this: it patches a split element in the user's memory.
     let packed = bytes.as_ptr().cast_mut();
     // SAFETY: as above.
     unsafe {

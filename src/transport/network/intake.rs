@@ -60,6 +60,10 @@ impl Intake {
         self.sender(node).map(|sender| sender.peer)
     }
 
+    pub fn peers(&self) -> impl Iterator<Item = PeerId> {
+        self.senders.iter().map(|sender| sender.peer)
+    }
+
     /// Delivers the records that came before their sender was added. Call it in every poll.
     #[inline(always)]
     pub fn release(&mut self, listener: &mut dyn Listener) {

@@ -10,7 +10,6 @@ use crate::transport::NodeId;
 use crate::transport::network::{Frame, Intake};
 
 pub struct Arrivals {
-    pub peers: HashMap<NodeId, PeerId>,
     /// What was received from peers before they were connected.
     pub strangers: HashMap<NodeId, Tally>,
     pub intake: Intake,
@@ -22,7 +21,6 @@ pub struct Arrivals {
 impl Arrivals {
     pub fn new(window: u32) -> Self {
         Self {
-            peers: HashMap::new(),
             strangers: HashMap::new(),
             intake: Intake::default(),
             owed: None,
@@ -79,8 +77,8 @@ impl Arrivals {
                 header,
                 payload,
             } => (PeerId(alias), sequence, header, payload),
-            Envelope::Full(frame, payload) => match self.peers.get(&frame.sender) {
-                Some(&peer) => (peer, frame.sequence, frame.header, payload),
+            Envelope::Full(frame, payload) => match self.intake.peer(frame.sender) {
+                Some(peer) => (peer, frame.sequence, frame.header, payload),
                 None => {
                     let tally = self.strangers.entry(frame.sender).or_default();
                     tally.consume(cost);
@@ -88,7 +86,7 @@ impl Arrivals {
                 }
             },
             Envelope::Credit(credit) => {
-                let link = links.live(*self.peers.get(&credit.giver)?)?;
+                let link = links.live(self.intake.peer(credit.giver)?)?;
                 link.alias = credit.alias;
                 link.allowance.renew(credit.consumed);
                 return Some(Flow::Continue);

@@ -119,7 +119,6 @@ impl<C: Calls> PsmNetwork<C> {
                 is_lost: false,
             };
             self.links.insert(peer, link);
-            self.arrivals.peers.insert(node, peer);
             if let Some(consumed) = owed {
                 self.give_credit(peer, consumed);
             }

@@ -148,9 +148,8 @@ impl<C: Calls> Network for PsmNetwork<C> {
     }
 
     fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
-        self.send_unprefixed(peer, bytes, |alias, sequence| match header.is_plain() {
-            true => envelope::bare_tag(alias, sequence, header.first, header.second),
-            false => envelope::kind_tag(alias, sequence, header),
+        self.send_unprefixed(peer, bytes, |alias, sequence| {
+            envelope::kind_tag(alias, sequence, header)
         })
     }
 
@@ -319,7 +318,7 @@ impl<C: Calls> PsmNetwork<C> {
 
     #[cold]
     fn lose_all(&mut self, error: &Error) {
-        for peer in self.arrivals.peers.values().copied().collect::<Vec<_>>() {
+        for peer in self.arrivals.intake.peers().collect::<Vec<_>>() {
             self.lose(peer, error);
         }
     }
