@@ -51,7 +51,7 @@ fn mpi_starts_again_after_its_last_session() {
 #[rstest]
 fn spawned_ranks_join_in(#[values(Route::Shm, Route::TwoHosts)] route: Route) {
     let Some(job) = job(route) else { return };
-    assert_passes(&job, "spawn");
+    assert_passes(&with_mended_launcher(job), "spawn");
 }
 
 #[test]
@@ -132,6 +132,14 @@ fn job(route: Route) -> Option<Job> {
     Some(Job::on(route)?.around(debian13()).launcher(launcher))
 }
 
+/// See `c/mend_launcher.c`.
+fn with_mended_launcher(job: Job) -> Job {
+    let library = repository().join("target/debian13/mend_launcher.so");
+    let preload = format!("LD_PRELOAD={}", library.display());
+    job.env("PRTE_MCA_prte_launch_agent", format!("env {preload} prted"))
+        .inside(["env", &preload])
+}
+
 /// Open MPI 5's launcher has remarks of its own, now and then.
 #[track_caller]
 fn assert_passes(job: &Job, case: &str) {
@@ -158,7 +166,9 @@ fn built() -> Option<&'static Path> {
     let build = || {
         let script = "cargo build --locked --quiet && cd target/debian13 && mkdir -p plugin4 plugin5 && \
                       debug/tagmq print-plugin >plugin5/mca_mtl_tagmq.so && \
-                      mpicc -Wall -Wextra -Werror -pthread ../../mpi-tests/c/openmpi5.c -o openmpi5";
+                      mpicc -Wall -Wextra -Werror -pthread ../../mpi-tests/c/openmpi5.c -o openmpi5 && \
+                      gcc -Wall -Wextra -Werror -shared -fPIC $(pkg-config --cflags pmix) \
+                          ../../mpi-tests/c/mend_launcher.c -o mend_launcher.so";
         output(debian13().into_iter().chain(words(["sh", "-c", script])));
         let folder = repository().join("target/debian13");
         let ours = output([tagmq().into(), "print-plugin".into()]);
