@@ -216,6 +216,36 @@ static void spawn(void)
         exit(0);
 }
 
+/* The child takes a transport that its parent lacks. */
+static void unreachable_child(void)
+{
+    MPI_Comm other;
+    MPI_Request pending, to_self;
+    int is_child = getenv("OMPI_PARENT_PORT") != NULL, in, out = 7, echo = 0;
+    if (is_child)
+        setenv("OMPI_MCA_mtl_tagmq_transports", "ofi", 1);
+    MPI_Init(NULL, NULL);
+    MPI_Comm_get_parent(&other);
+    if (!is_child)
+        MPI_Comm_spawn(program, (char *[]){"unreachable_child", NULL}, 1, MPI_INFO_NULL, 0,
+                       MPI_COMM_WORLD, &other, MPI_ERRCODES_IGNORE);
+    MPI_Comm_set_errhandler(other, MPI_ERRORS_RETURN);
+    MPI_Irecv(&echo, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, &to_self);
+    MPI_Irecv(&in, 1, MPI_INT, 0, 1, other, &pending);
+    /* This waits for its receive even though its send has failed. */
+    CHECK(MPI_Sendrecv(&out, 1, MPI_INT, 0, 0, &in, 1, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE));
+    CHECK(MPI_Wait(&pending, MPI_STATUS_IGNORE));
+    CHECK(MPI_Recv(&in, 1, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE));
+    CHECK(MPI_Probe(0, 0, other, MPI_STATUS_IGNORE));
+    CHECK(MPI_Send(&out, 1, MPI_INT, 0, 0, other));
+    MPI_Send(&out, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    MPI_Wait(&to_self, MPI_STATUS_IGNORE);
+    CHECK(echo == out);
+    MPI_Finalize();
+    if (is_child)
+        exit(0);
+}
+
 static void dead_peer(void)
 {
     MPI_Init(NULL, NULL);
@@ -243,6 +273,7 @@ int main(int argc, char **argv)
         CASE(threads_in_a_session),
         CASE(threads_in_a_later_session),
         CASE(spawn),
+        CASE(unreachable_child),
         CASE(dead_peer),
     };
     program = argv[0];

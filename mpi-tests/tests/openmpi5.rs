@@ -64,6 +64,16 @@ fn a_dead_peer_is_reported_as_a_failed_process() {
     .assert_says(&["cases passed"]);
 }
 
+/// Here a spawn connects nobody, so it is the first send that finds a peer out of reach.
+#[test]
+fn requests_to_an_unreachable_child_fail() {
+    let Some(job) = job(Route::Shm) else { return };
+    let job = job.ranks(1).set("transports", "shm").limit(20);
+    let outcome = run(&job, "unreachable_child");
+    outcome.assert_passed();
+    assert_eq!(outcome.lines_with(&["tagmq:", "cannot reach"]), 2);
+}
+
 /// The shim's symbols are weak, so a missing one would show only as a crash when it is called.
 #[test]
 fn open_mpi_defines_all_that_the_plugin_uses() {

@@ -5,9 +5,9 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::ffi::{self, ompi_communicator_t, ompi_proc_t};
+use super::launcher;
 use super::lock::lock;
 use super::names::ProcessName;
-use super::{launcher, report};
 use crate::endpoint::Card;
 use crate::engine::PeerId;
 
@@ -80,11 +80,27 @@ unsafe fn resolve_slowly(comm: *mut ompi_communicator_t, rank: c_int) -> Option<
     }
 }
 
+/// The peer at `rank` if it is connected, or else its name.
+///
 /// # Safety
 /// As for `resolve`.
-pub unsafe fn known(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
-    // SAFETY: the caller vouches for both.
-    unsafe { peer_of(ffi::tagmq_peer_lookup(comm, rank)) }
+pub unsafe fn known(comm: *mut ompi_communicator_t, rank: c_int) -> Result<PeerId, ProcessName> {
+    // SAFETY: the caller vouches for both, and the communicator keeps the process alive.
+    unsafe {
+        let process = ffi::tagmq_peer_lookup(comm, rank);
+        peer_of(process).ok_or_else(|| name_of(process))
+    }
+}
+
+/// # Safety
+/// The process must be alive.
+unsafe fn name_of(process: *mut ompi_proc_t) -> ProcessName {
+    // SAFETY: the caller vouches for it.
+    let name = unsafe { (*process).super_.proc_name };
+    ProcessName {
+        job: name.jobid,
+        rank: name.vpid,
+    }
 }
 
 /// Connects those that are new. On failure it has told the user why.
@@ -101,18 +117,14 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
     let (mut names, mut cards) = (Vec::new(), Vec::new());
     for &process in &new {
         // SAFETY: as above.
-        let name = unsafe { (*process).super_.proc_name };
-        let name = ProcessName {
-            job: name.jobid,
-            rank: name.vpid,
-        };
+        let name = unsafe { name_of(process) };
         let ours = Some(lock())
             .filter(|plugin| plugin.names.us == name)
             .map(|plugin| plugin.node.card().clone());
         // SAFETY: as above. A fetch may block, so it is made holding no guard.
         let card = ours.map_or_else(|| unsafe { fetch(process) }, Ok);
         cards.push(
-            card.map_err(|cause| report::unreachable(&lock(), name, None, &cause))
+            card.map_err(|cause| lock().give_up_on(name, None, &cause))
                 .ok()?,
         );
         names.push(name);
@@ -124,12 +136,7 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
         .connect(&cards, |index| names[index].job == our_job);
     let peers = connected.map_err(|error| {
         let host = cards[error.index].place.host.as_str();
-        report::unreachable(
-            &plugin,
-            names[error.index],
-            Some(host),
-            &error.fault.to_string(),
-        );
+        plugin.give_up_on(names[error.index], Some(host), &error.fault.to_string());
     });
     for ((peer, name), process) in peers.ok()?.into_iter().zip(names).zip(new) {
         plugin.names.add_peer(peer, name);
