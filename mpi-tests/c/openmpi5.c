@@ -197,53 +197,66 @@ static void threads_in_a_later_session(void)
     end_session(session, comm);
 }
 
-static void spawn(void)
+static int is_child(void)
 {
-    MPI_Comm others, merged;
+    return getenv("OMPI_PARENT_PORT") != NULL;
+}
+
+/* Starts MPI, and returns what joins the parents to their children, who run `name` too. */
+static MPI_Comm start_family(char *name, int children)
+{
+    MPI_Comm others;
     MPI_Init(NULL, NULL);
     MPI_Comm_get_parent(&others);
-    int is_child = others != MPI_COMM_NULL;
-    if (!is_child)
-        MPI_Comm_spawn(program, (char *[]){"spawn", NULL}, 2, MPI_INFO_NULL, 0, MPI_COMM_WORLD,
+    if (!is_child())
+        MPI_Comm_spawn(program, (char *[]){name, NULL}, children, MPI_INFO_NULL, 0, MPI_COMM_WORLD,
                        &others, MPI_ERRCODES_IGNORE);
-    converse(others, 1 - rank_in(others), 1);
-    MPI_Intercomm_merge(others, is_child, &merged);
-    converse(merged, rank_in(merged) ^ 2, 2);
-    MPI_Comm_free(&merged);
+    return others;
+}
+
+static void end_family(MPI_Comm others)
+{
     MPI_Comm_disconnect(&others);
     MPI_Finalize();
-    if (is_child)
+    if (is_child())
         exit(0);
+}
+
+static void spawn(void)
+{
+    MPI_Comm others = start_family("spawn", 2), merged;
+    converse(others, 1 - rank_in(others), 1);
+    MPI_Intercomm_merge(others, is_child(), &merged);
+    converse(merged, rank_in(merged) ^ 2, 2);
+    MPI_Comm_free(&merged);
+    end_family(others);
+}
+
+/* The parents send nothing. */
+static void listen_to_children(void)
+{
+    MPI_Comm others = start_family("listen_to_children", 2);
+    int rank = rank_in(others), heard = 0;
+    for (int other = 0; other < 2; other++) {
+        int value = rank + 1;
+        if (is_child())
+            MPI_Ssend(&value, 1, MPI_INT, other, 0, others);
+        else
+            MPI_Recv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 0, others, MPI_STATUS_IGNORE);
+        heard |= value;
+    }
+    CHECK(is_child() || heard == 3);
+    end_family(others);
 }
 
 /* The child takes a transport that its parent lacks. */
 static void unreachable_child(void)
 {
-    MPI_Comm other;
-    MPI_Request pending, to_self;
-    int is_child = getenv("OMPI_PARENT_PORT") != NULL, in, out = 7, echo = 0;
-    if (is_child)
+    if (is_child())
         setenv("OMPI_MCA_mtl_tagmq_transports", "ofi", 1);
-    MPI_Init(NULL, NULL);
-    MPI_Comm_get_parent(&other);
-    if (!is_child)
-        MPI_Comm_spawn(program, (char *[]){"unreachable_child", NULL}, 1, MPI_INFO_NULL, 0,
-                       MPI_COMM_WORLD, &other, MPI_ERRCODES_IGNORE);
-    MPI_Comm_set_errhandler(other, MPI_ERRORS_RETURN);
-    MPI_Irecv(&echo, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, &to_self);
-    MPI_Irecv(&in, 1, MPI_INT, 0, 1, other, &pending);
-    /* This waits for its receive even though its send has failed. */
-    CHECK(MPI_Sendrecv(&out, 1, MPI_INT, 0, 0, &in, 1, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE));
-    CHECK(MPI_Wait(&pending, MPI_STATUS_IGNORE));
-    CHECK(MPI_Recv(&in, 1, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE));
-    CHECK(MPI_Probe(0, 0, other, MPI_STATUS_IGNORE));
-    CHECK(MPI_Send(&out, 1, MPI_INT, 0, 0, other));
-    MPI_Send(&out, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
-    MPI_Wait(&to_self, MPI_STATUS_IGNORE);
-    CHECK(echo == out);
-    MPI_Finalize();
-    if (is_child)
-        exit(0);
+    MPI_Comm others = start_family("unreachable_child", 1);
+    converse(others, 0, 0);
+    end_family(others);
 }
 
 static void dead_peer(void)
@@ -273,6 +286,7 @@ int main(int argc, char **argv)
         CASE(threads_in_a_session),
         CASE(threads_in_a_later_session),
         CASE(spawn),
+        CASE(listen_to_children),
         CASE(unreachable_child),
         CASE(dead_peer),
     };

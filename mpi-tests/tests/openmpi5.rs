@@ -49,9 +49,12 @@ fn mpi_starts_again_after_its_last_session() {
 }
 
 #[rstest]
-fn spawned_ranks_join_in(#[values(Route::Shm, Route::TwoHosts)] route: Route) {
+fn spawned_ranks_join_in(
+    #[values("spawn", "listen_to_children")] case: &str,
+    #[values(Route::Shm, Route::TwoHosts)] route: Route,
+) {
     let Some(job) = job(route) else { return };
-    assert_passes(&with_mended_launcher(job), "spawn");
+    assert_passes(&with_mended_launcher(job), case);
 }
 
 #[test]
@@ -64,14 +67,15 @@ fn a_dead_peer_is_reported_as_a_failed_process() {
     .assert_says(&["cases passed"]);
 }
 
-/// Here a spawn connects nobody, so it is the first send that finds a peer out of reach.
 #[test]
-fn requests_to_an_unreachable_child_fail() {
+fn an_unreachable_child_stops_the_job() {
     let Some(job) = job(Route::Shm) else { return };
-    let job = job.ranks(1).set("transports", "shm").limit(20);
-    let outcome = run(&job, "unreachable_child");
-    outcome.assert_passed();
-    assert_eq!(outcome.lines_with(&["tagmq:", "cannot reach"]), 2);
+    run(
+        &job.ranks(1).set("transports", "shm").limit(20),
+        "unreachable_child",
+    )
+    .assert_stopped()
+    .assert_says(&["cannot reach", "no transport joins them"]);
 }
 
 /// The shim's symbols are weak, so a missing one would show only as a crash when it is called.

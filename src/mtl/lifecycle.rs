@@ -113,9 +113,6 @@ pub unsafe extern "C" fn add_procs(
             }
         }
     }
-    if let Some(sleeper) = &lock().sleeper {
-        sleeper.wake();
-    }
     if is_connected {
         SUCCESS
     } else {
@@ -145,6 +142,12 @@ fn mute() {
 }
 
 pub unsafe extern "C" fn add_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
+    // Open MPI 5.0.7 gives `add_procs` none of the processes of a spawn or connect, and we take
+    // no message from a process that is not connected.
+    // SAFETY: Open MPI vouches for it.
+    if unsafe { peers::connect_members(comm) }.is_none() {
+        return ffi::OPAL_ERR_UNREACH;
+    }
     // SAFETY: Open MPI vouches for it until `del_comm`.
     unsafe { lock().names.add_comm(envelope::context(&*comm), comm) };
     SUCCESS

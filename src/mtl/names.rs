@@ -7,7 +7,7 @@ use super::envelope::{self, ORPHANED};
 use super::ffi::{self, ompi_communicator_t};
 use crate::engine::{Envelope, PeerId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessName {
     pub job: u32,
     /// In that job's MPI_COMM_WORLD.

@@ -5,9 +5,9 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::ffi::{self, ompi_communicator_t, ompi_proc_t};
-use super::launcher;
 use super::lock::lock;
 use super::names::ProcessName;
+use super::{launcher, report};
 use crate::endpoint::Card;
 use crate::engine::PeerId;
 
@@ -80,26 +80,25 @@ unsafe fn resolve_slowly(comm: *mut ompi_communicator_t, rank: c_int) -> Option<
     }
 }
 
-/// The peer at `rank` if it is connected, or else its name.
-///
 /// # Safety
 /// As for `resolve`.
-pub unsafe fn known(comm: *mut ompi_communicator_t, rank: c_int) -> Result<PeerId, ProcessName> {
-    // SAFETY: the caller vouches for both, and the communicator keeps the process alive.
-    unsafe {
-        let process = ffi::tagmq_peer_lookup(comm, rank);
-        peer_of(process).ok_or_else(|| name_of(process))
-    }
+pub unsafe fn known(comm: *mut ompi_communicator_t, rank: c_int) -> Option<PeerId> {
+    // SAFETY: the caller vouches for both.
+    unsafe { peer_of(ffi::tagmq_peer_lookup(comm, rank)) }
 }
 
+/// Connects those of the remote group that are new. On failure it has told the user why.
+///
 /// # Safety
-/// The process must be alive.
-unsafe fn name_of(process: *mut ompi_proc_t) -> ProcessName {
-    // SAFETY: the caller vouches for it.
-    let name = unsafe { (*process).super_.proc_name };
-    ProcessName {
-        job: name.jobid,
-        rank: name.vpid,
+/// The communicator must be alive.
+pub unsafe fn connect_members(comm: *mut ompi_communicator_t) -> Option<()> {
+    // SAFETY: the caller vouches for it, and it keeps its processes alive.
+    unsafe {
+        let new: Vec<_> = (0..(*(*comm).c_remote_group).grp_proc_count)
+            .filter(|&rank| connected(comm, rank).is_none())
+            .map(|rank| ffi::tagmq_peer_lookup(comm, rank))
+            .collect();
+        connect(&new)
     }
 }
 
@@ -114,17 +113,24 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
         .copied()
         .filter(|&process| unsafe { peer_of(process) }.is_none())
         .collect();
+    if new.is_empty() {
+        return Some(());
+    }
     let (mut names, mut cards) = (Vec::new(), Vec::new());
     for &process in &new {
         // SAFETY: as above.
-        let name = unsafe { name_of(process) };
+        let name = unsafe { (*process).super_.proc_name };
+        let name = ProcessName {
+            job: name.jobid,
+            rank: name.vpid,
+        };
         let ours = Some(lock())
             .filter(|plugin| plugin.names.us == name)
             .map(|plugin| plugin.node.card().clone());
         // SAFETY: as above. A fetch may block, so it is made holding no guard.
         let card = ours.map_or_else(|| unsafe { fetch(process) }, Ok);
         cards.push(
-            card.map_err(|cause| lock().give_up_on(name, None, &cause))
+            card.map_err(|cause| report::unreachable(&lock(), name, None, &cause))
                 .ok()?,
         );
         names.push(name);
@@ -136,7 +142,12 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
         .connect(&cards, |index| names[index].job == our_job);
     let peers = connected.map_err(|error| {
         let host = cards[error.index].place.host.as_str();
-        plugin.give_up_on(names[error.index], Some(host), &error.fault.to_string());
+        report::unreachable(
+            &plugin,
+            names[error.index],
+            Some(host),
+            &error.fault.to_string(),
+        );
     });
     for ((peer, name), process) in peers.ok()?.into_iter().zip(names).zip(new) {
         plugin.names.add_peer(peer, name);
@@ -145,6 +156,9 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
             ptr::without_provenance_mut(peer.index() + 1),
             Ordering::Release,
         );
+    }
+    if let Some(sleeper) = &plugin.sleeper {
+        sleeper.wake();
     }
     Some(())
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::time::Duration;
 
-use super::names::{Names, ProcessName};
+use super::names::Names;
 use super::requests::{Mishap, Requests};
 use super::stall::StallWatch;
 use super::{envelope, ffi, light, peers, report};
@@ -28,8 +28,6 @@ pub struct Plugin {
     /// Why peers failed. The user is told once a request suffers from it.
     causes: HashMap<PeerId, String>,
     told_of: HashSet<PeerId>,
-    /// Processes that we tried to connect to, in vain.
-    unreachable: HashSet<ProcessName>,
 }
 
 impl Plugin {
@@ -46,7 +44,6 @@ impl Plugin {
             has_failed_peers: false,
             causes: HashMap::new(),
             told_of: HashSet::new(),
-            unreachable: HashSet::new(),
         }
     }
 
@@ -113,32 +110,17 @@ impl Plugin {
             });
         let known = self.causes.len();
         self.causes.extend(failures);
-        if self.causes.len() > known {
-            self.end_hopeless_receives();
+        if self.causes.len() == known {
+            return;
         }
-    }
-
-    /// Tells the user why a process is out of reach. Receives from it fail too, since a program
-    /// may wait for one of those before it looks at its send.
-    pub fn give_up_on(&mut self, name: ProcessName, host: Option<&str>, cause: &str) {
-        if self.unreachable.insert(name) {
-            report::unreachable(self, name, host, cause);
-            self.end_hopeless_receives();
-        }
-    }
-
-    fn end_hopeless_receives(&mut self) {
         self.has_failed_peers = true;
         self.node
             .engine
             .end_receives(Outcome::Failed, |pattern, receive| {
                 // SAFETY: a posted receive's communicator is alive, and has the rank that it names.
                 let peer = envelope::wanted_source(pattern)
-                    .map(|rank| unsafe { peers::known(receive.comm(), rank) });
-                peer.is_some_and(|peer| match peer {
-                    Ok(peer) => self.causes.contains_key(&peer),
-                    Err(name) => self.unreachable.contains(&name),
-                })
+                    .and_then(|rank| unsafe { peers::known(receive.comm(), rank) });
+                peer.is_some_and(|peer| self.causes.contains_key(&peer))
             });
     }
 
@@ -148,10 +130,8 @@ impl Plugin {
     pub unsafe fn has_failed(&self, comm: *mut ffi::ompi_communicator_t, source: c_int) -> bool {
         // SAFETY: the caller vouches for both.
         source >= 0
-            && match unsafe { peers::known(comm, source) } {
-                Ok(peer) => self.node.engine.has_failed(peer),
-                Err(name) => self.unreachable.contains(&name),
-            }
+            && unsafe { peers::known(comm, source) }
+                .is_some_and(|peer| self.node.engine.has_failed(peer))
     }
 
     pub fn tell_of_failures(&mut self) {
