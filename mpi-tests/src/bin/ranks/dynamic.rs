@@ -2,7 +2,8 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, mem};
+use std::time::Duration;
+use std::{env, fs, mem, thread};
 
 use mpi::ffi;
 use mpi::topology::{InterCommunicator, MergeOrder};
@@ -45,6 +46,8 @@ fn spawned() {
     ring();
     meet_and_part(world().parent().unwrap(), MergeOrder::High);
     session::finalize();
+    // If a child exits at once, Debian's mpirun 4.1.4 may never answer the next brood's MPI_Init.
+    thread::sleep(Duration::from_millis(300));
     fs::write(argument("finalized", String::new()), "").unwrap();
 }
 
