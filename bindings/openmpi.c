@@ -5,6 +5,7 @@
 #include "ompi/mca/pml/base/pml_base_request.h"
 
 #if OMPI_MAJOR_VERSION >= 5
+#include "ompi/mca/bml/base/base.h"
 #include "ompi/runtime/ompi_rte.h"
 #include "opal/mca/pmix/pmix-internal.h"
 #define EVERYWHERE PMIX_GLOBAL
@@ -46,6 +47,13 @@ char *tagmq_credential(void) {
     OPAL_MODEX_RECV_VALUE_OPTIONAL(result, PMIX_CREDENTIAL, &job, &text, PMIX_STRING);
     (void)result;
     return text;
+}
+
+int tagmq_start_btls(bool is_multiple) { return mca_bml_base_init(false, is_multiple); }
+
+void tagmq_stop_btls(void) {
+    if (mca_bml.bml_finalize)
+        mca_bml.bml_finalize();
 }
 #endif
 

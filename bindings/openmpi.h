@@ -23,6 +23,9 @@ int tagmq_publish(char *key, const void *bytes, size_t len);
 int tagmq_fetch(ompi_proc_t *proc, char *key, uint8_t **bytes, size_t *len);
 /* Only in 5.0. The job's key as text, which the caller frees, or null. */
 char *tagmq_credential(void);
+/* Only in 5.0. Open MPI's own transports, which its windows use. */
+int tagmq_start_btls(bool is_multiple);
+void tagmq_stop_btls(void);
 
 ompi_proc_t *tagmq_peer_lookup(ompi_communicator_t *comm, int rank);
 bool tagmq_is_world_fatal(void);

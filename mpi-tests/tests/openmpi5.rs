@@ -40,6 +40,16 @@ fn programs_built_for_4_1_run(#[case] ranks: usize, #[case] cases: &[&str]) {
     job.run(cases).assert_passed().assert_never_says("tagmq:");
 }
 
+#[rstest]
+fn windows_and_files(
+    #[values(Route::Shm, Route::TwoHosts)] route: Route,
+    #[values("threads=0", "threads=1")] level: &str,
+) {
+    let Some(job) = job(route) else { return };
+    let outcome = job.run(&[level, "windows", "files"]);
+    outcome.assert_passed().assert_never_says("tagmq:");
+}
+
 #[test]
 fn mpi_starts_again_after_its_last_session() {
     let Some(job) = job(Route::TwoHostsUcx) else {

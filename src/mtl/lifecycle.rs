@@ -44,6 +44,15 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
             &"the launcher would not take our address; see its own messages",
         ));
     }
+    // Open MPI 5 leaves this to ob1, though its windows need them under any layer. Ours come
+    // first, as a library may allow a process only one endpoint.
+    #[cfg(ompi5)]
+    // SAFETY: their framework is open, and they are in time to publish their addresses.
+    if unsafe { ffi::tagmq_start_btls(is_multiple) } != SUCCESS {
+        return Err(failed(
+            &"Open MPI's own transports, which windows need, did not start; add --mca btl self",
+        ));
+    }
     let doorbell = node.doorbell();
     let names = Names::new(ProcessName {
         job: launched.id,
@@ -186,5 +195,10 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
             report::stats(&plugin);
         }
     }
+    #[cfg(ompi5)]
+    // SAFETY: all windows are gone, as they are when ob1 does this.
+    unsafe {
+        ffi::tagmq_stop_btls()
+    };
     SUCCESS
 }
