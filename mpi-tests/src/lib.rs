@@ -21,7 +21,9 @@ mod route;
 mod running;
 
 pub use job::Job;
-pub use machine::{is_root, may_unshare, ranks_program, require, rig, scratch_folder, tagmq};
+pub use machine::{
+    is_root, may_unshare, ranks_program, require, rig, scratch_folder, succeeds, tagmq,
+};
 pub use outcome::Outcome;
 pub use route::Route;
 pub use running::Running;

@@ -90,7 +90,7 @@ pub(crate) fn has_headers(transport: &str) -> bool {
     succeeds(["cc", "-E", &header.to_string_lossy()])
 }
 
-pub(crate) fn succeeds<'a>(words: impl IntoIterator<Item = &'a str>) -> bool {
+pub fn succeeds<'a>(words: impl IntoIterator<Item = &'a str>) -> bool {
     let output = Command::new("env").args(words).output();
     output.is_ok_and(|output| output.status.success())
 }

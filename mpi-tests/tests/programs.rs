@@ -1,7 +1,7 @@
 //! What unchanged MPI programs do.
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, ranks_program, tagmq};
+use tagmq_mpi_tests::{Job, Route, ranks_program, require, succeeds, tagmq};
 
 const POINT_TO_POINT: &[&str] = &[
     "send_modes",
@@ -189,6 +189,12 @@ fn spawn_and_connect(#[case] route: Route, #[case] children: &str) {
 /// Their job keys differ.
 #[test]
 fn two_launches_connect() {
+    if !require(
+        succeeds(["which", "ompi-server"]),
+        "Open MPI 4.1's ompi-server",
+    ) {
+        return;
+    }
     let job = Job::local().mca("mpi_yield_when_idle", "1").limit(20);
     let mut server = job.start_command(["ompi-server", "--no-daemonize", "-r", "/dev/stdout"]);
     let address = server.wait_for("\n").stdout;

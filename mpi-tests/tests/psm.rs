@@ -3,9 +3,10 @@
 use std::fs;
 use std::io::{Write, stderr};
 use std::path::Path;
+use std::process::Command;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, may_unshare, scratch_folder};
+use tagmq_mpi_tests::{Job, Route, may_unshare, ranks_program, require, scratch_folder};
 
 #[derive(Clone, Copy)]
 struct Library {
@@ -59,6 +60,11 @@ fn a_missing_library_stops_the_job(#[values(PSM2, PSM)] library: Library) {
     let Some(job) = Job::on(library.route) else {
         return;
     };
+    let linked = Command::new("ldd").arg(ranks_program()).output().unwrap();
+    let is_linked = String::from_utf8_lossy(&linked.stdout).contains(library.file);
+    if !require(!is_linked, "an Open MPI that can start without the library") {
+        return;
+    }
     let folder = scratch_folder();
     fs::write(folder.path().join(library.file), "").unwrap();
     let job = job.env("LD_LIBRARY_PATH", folder.path());

@@ -39,7 +39,8 @@ fn another_layer_is_refused(#[case] script: &str, #[case] cause: &str) {
 #[case::in_the_arguments(r#"tagmq run --mca mca_base_component_path "/gone:$HOME/own""#)]
 fn the_users_component_path_follows_the_plugin(#[case] launcher: &str) {
     let user = User::new();
-    let show = "-n 1 printenv OMPI_MCA_mca_base_component_path";
+    let project = if cfg!(ompi5) { "opal_" } else { "" };
+    let show = format!("-n 1 printenv OMPI_MCA_{project}mca_base_component_path");
     let path = user.sh(&format!("mkdir own; {launcher} {show}")).passed();
     let (ours, home) = (user.plugin_folder(), user.home());
     assert_eq!(

@@ -184,6 +184,10 @@ fn open(provider: &str) -> Endpoint<Task> {
 fn loopback(provider: &str, will_register: bool) -> Offer {
     let _process = SavedProcess::save();
     let mut offers = Library::load().unwrap().offers(provider, will_register);
+    if offers.is_empty() && provider == "net" {
+        // Its name from libfabric 1.18 on.
+        return loopback("tcp", will_register);
+    }
     offers.retain(|offer| offer.device() == "lo");
     offers.into_iter().min_by_key(choice::drawbacks).unwrap()
 }
