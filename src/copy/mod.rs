@@ -65,13 +65,17 @@ fn choose() -> Copier {
     if x86::AMD_FAMILY.is_some_and(|family| family <= 0x19) {
         return x86::vectors::<false>;
     }
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && !x86::has_fast_short_string_move() {
+        return x86::vectors_unless_long;
+    }
     portable
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{
-        __cpuid, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+        __cpuid, __cpuid_count, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
     };
 
     use once_cell::sync::Lazy;
@@ -85,6 +89,23 @@ mod x86 {
         let family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
         (is_amd && is_x86_feature_detected!("avx2")).then_some(family)
     });
+
+    pub fn has_fast_short_string_move() -> bool {
+        __cpuid_count(7, 0).edx & 1 << 4 != 0
+    }
+
+    /// On a Skylake, `rep movsb` overtakes the loop only after 16 KiB.
+    ///
+    /// # Safety
+    /// As for [`vectors`].
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn vectors_unless_long(into: &mut [u8], from: &[u8]) {
+        if from.len() > 16 << 10 {
+            return into.copy_from_slice(from);
+        }
+        // SAFETY: our caller's promise is the same.
+        unsafe { vectors::<false>(into, from) }
+    }
 
     /// Writes whole lines in order, which is what the prefetcher follows best.
     ///
@@ -135,7 +156,7 @@ mod tests {
     use super::*;
 
     fn check(lengths: impl Iterator<Item = usize>, copier: Copier) {
-        let from: Vec<u8> = (0..2000).map(|at| (at % 251) as u8).collect();
+        let from: Vec<u8> = (0..17_000).map(|at| (at % 251) as u8).collect();
         for len in lengths {
             for offset in 1..66 {
                 let mut into = vec![0xFF; len + 130];
@@ -155,9 +176,11 @@ mod tests {
         check(LONGEST_PLAIN..400, portable);
         #[cfg(target_arch = "x86_64")]
         match is_x86_feature_detected!("avx2") {
-            true => [x86::vectors::<false> as Copier, x86::vectors::<true>]
-                .into_iter()
-                .for_each(|copier| check(LONGEST_PLAIN..400, copier)),
+            true => {
+                check(LONGEST_PLAIN..400, x86::vectors::<false>);
+                check(LONGEST_PLAIN..400, x86::vectors::<true>);
+                check(16_383..16_386, x86::vectors_unless_long);
+            }
             false => eprintln!("skipped the vector copy: this processor has no AVX2"),
         }
     }

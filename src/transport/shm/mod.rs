@@ -26,7 +26,6 @@ use std::time::Duration;
 pub use bell::Bell;
 
 use super::{Fault, NodeId, Opening};
-use crate::copy;
 use crate::engine::{Limits, PeerId};
 use chooser::Chooser;
 use keeper::Keeper;
@@ -36,7 +35,7 @@ use segment::{LANES, MOST_LINKS, Segment};
 use send::Outlet;
 use shuttle::{Dock, SHUTTLE_LEN, SHUTTLES};
 use single_copy::{Copies, Process};
-use staging::Staging;
+use staging::{Staging, rotation};
 
 /// How to find a process's segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +61,7 @@ pub struct Shm {
     readers: Vec<Reader>,
     free_lanes: Vec<u8>,
     free_shuttles: Vec<u8>,
+    shortest_shuttled: usize,
     staging: Staging,
     copies: Copies,
     /// Something suggests that a peer has gone.
@@ -95,8 +95,8 @@ pub struct Doorbell(Arc<Segment>);
 
 impl Shm {
     pub fn open(opening: &Opening<'_>) -> Result<Self, Fault> {
-        let is_crowded = opening.is_crowded;
-        let staging = Staging::new(opening.local_ranks as usize, is_crowded);
+        let (ranks, is_crowded) = (opening.local_ranks as usize, opening.is_crowded);
+        let staging = Staging::new(ranks, rotation(ranks, is_crowded));
         let (segment, file) = Segment::create(opening.node, staging.size())
             .map_err(|error| fault("shared memory could not be made", &error))?;
         let segment = Arc::new(segment);
@@ -112,10 +112,8 @@ impl Shm {
             inbox: unsafe { InboxReader::new() },
             readers: Vec::new(),
             free_lanes: (0..LANES as u8).rev().collect(),
-            free_shuttles: match copy::is_amd() && !is_crowded {
-                true => (0..SHUTTLES as u8).rev().collect(),
-                false => Vec::new(),
-            },
+            free_shuttles: (0..SHUTTLES as u8).rev().collect(),
+            shortest_shuttled: shuttle::shortest(is_crowded),
             staging,
             copies: Copies::default(),
             is_suspicious: false,

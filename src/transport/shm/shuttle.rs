@@ -1,14 +1,15 @@
 //! Buffers that go back and forth with the payload: whoever has read one may write it next.
 //!
-//! On AMD processors a line that has just been read from another core can be written at once, so
-//! a reply is quickest in the buffer that the request came in. A sender that holds no shuttle
-//! uses its staging area, so traffic in one direction merely moves them all to one end.
+//! A line that has just been read from another core is the quickest to write, so a reply does best
+//! in the buffer that the request came in. A sender that holds no shuttle uses its staging area,
+//! so traffic in one direction merely moves them all to one end.
 
 use std::ptr::NonNull;
 
 use super::ring::Body;
 use super::segment::Layout;
 use super::{LinkId, Shm, cell};
+use crate::copy;
 use crate::engine::Header;
 
 pub const SHUTTLE_LEN: usize = 32 << 10;
@@ -16,8 +17,15 @@ pub const SHUTTLE_LEN: usize = 32 << 10;
 pub const SHUTTLES: usize = 128;
 /// What each end gives a link. Any more would have left the cache before the reply.
 const MOST_GIVEN: usize = 16;
+
 /// Less than this is as quick through the staging area, which holds more of it.
-const SHORTEST: usize = 1 << 10;
+pub fn shortest(is_crowded: bool) -> usize {
+    match (is_crowded, copy::is_amd()) {
+        (true, _) => usize::MAX,
+        (false, true) => 1 << 10,
+        (false, false) => 8 << 10,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Shuttle {
@@ -58,7 +66,7 @@ impl Shm {
     /// Whether `len` bytes should go by `send_by_shuttle`.
     #[inline(always)]
     pub(super) fn has_shuttle(&mut self, id: LinkId, len: usize) -> bool {
-        len >= SHORTEST && self.find_shuttle(id).is_some()
+        len >= self.shortest_shuttled && self.find_shuttle(id).is_some()
     }
 
     #[inline(never)]

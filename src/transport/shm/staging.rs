@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use crate::copy;
+
 pub const BLOCK: usize = 64 << 10;
 
 /// A record's place in one of its receiver's rings.
@@ -36,17 +38,22 @@ pub struct Staging {
     blocks: usize,
 }
 
+/// How many blocks to use in turn.
+///
+/// On AMD processors, lines that have left the reader's own caches are the quickest to write again,
+/// which favours a long rotation. On a Xeon it must fit the core's own cache. Many ranks would
+/// rather have the memory, and those that share a core would rather keep its cache.
+pub fn rotation(local_ranks: usize, is_crowded: bool) -> usize {
+    let fewest_sharers = match (is_crowded, copy::is_amd()) {
+        (true, _) => 128,
+        (false, true) => 16,
+        (false, false) => 64,
+    };
+    (32 << 20) / local_ranks.clamp(fewest_sharers, 128) / BLOCK
+}
+
 impl Staging {
-    pub fn new(local_ranks: usize, is_crowded: bool) -> Self {
-        // Lines that have left the reader's own caches are the quickest to write again, which
-        // favours a long rotation. Many ranks would rather have the memory, and those that share
-        // a core would rather keep its cache.
-        let sharers = if is_crowded {
-            128
-        } else {
-            local_ranks.clamp(16, 128)
-        };
-        let rotation = (32 << 20) / sharers / BLOCK;
+    pub fn new(local_ranks: usize, rotation: usize) -> Self {
         Self {
             current: 0,
             cursor: 0,
@@ -192,7 +199,8 @@ mod tests {
         for seed in 0..20 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let ranks = [2, 5, 130][rng.usize(..3)];
-            let (mut staging, stalled) = (Staging::new(ranks, rng.bool()), rng.usize(..ranks));
+            let (mut staging, stalled) =
+                (Staging::new(ranks, rng.usize(4..=32)), rng.usize(..ranks));
             let mut all: Vec<_> = (0..ranks).map(|_| Destination::default()).collect();
             for _ in 0..2000 {
                 let (to, len) = (rng.usize(..ranks), rng.usize(1..BLOCK / 2));
@@ -217,7 +225,7 @@ mod tests {
 
     #[test]
     fn a_reader_that_keeps_up_leaves_the_reserve_untouched() {
-        let (mut staging, mut all) = (Staging::new(2, false), [Destination::default()]);
+        let (mut staging, mut all) = (Staging::new(2, 8), [Destination::default()]);
         for _ in 0..2 * staging.size() / 10_000 {
             let offset = find_room(&mut staging, &mut all, 0, 10_000).unwrap();
             assert!(offset < staging.rotation * BLOCK);
