@@ -188,7 +188,8 @@ fn built() -> Option<&'static Path> {
     let exists = cache.is_some_and(|cache| cache.join("tagmq/debian13/.packages").exists());
     let possible = is_root() && (exists || env::var_os("CI").is_some());
     let build = || {
-        let script = "cargo build --locked --quiet && cd target/debian13 && mkdir -p plugin4 plugin5 && \
+        let script = "TAGMQ_PLUGIN_TARGET_DIR=target/debian13/plugin cargo build --locked --quiet && \
+                      cd target/debian13 && mkdir -p plugin4 plugin5 && \
                       debug/tagmq print-plugin >plugin5/mca_mtl_tagmq.so && \
                       mpicc -Wall -Wextra -Werror -pthread ../../mpi-tests/c/openmpi5.c -o openmpi5 && \
                       gcc -Wall -Wextra -Werror -shared -fPIC $(pkg-config --cflags pmix) \
@@ -205,11 +206,7 @@ fn built() -> Option<&'static Path> {
 
 /// The rig shares only the folder that it starts in, so the job's own is out of sight.
 fn debian13() -> Vec<OsString> {
-    let hidden = [
-        "TMPDIR",
-        "OMPI_MCA_btl_vader_backing_directory",
-        "TAGMQ_PLUGIN_TARGET_DIR",
-    ];
+    let hidden = ["TMPDIR", "OMPI_MCA_btl_vader_backing_directory"];
     let unset = hidden.map(|name| format!("--unset={name}").into());
     let enter = [
         "--chdir".into(),
