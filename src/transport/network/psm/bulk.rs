@@ -17,6 +17,10 @@ const SMALLEST: usize = 16 << 10;
 /// What the pieces on their way to one peer may weigh. PSM has this many small staging slots.
 const ROOM: usize = 16;
 const STAGING_SLOT: usize = 8128;
+/// Two pieces of this length can be on their way at once.
+const HALF_ROOM: usize = ROOM / 2 * STAGING_SLOT;
+/// PSM sends up to this much at once, in a slot of another kind.
+const TAIL: usize = 2048;
 
 /// How a transfer is cut up. The receiver chooses, and says so in the ticket's lowest bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +42,8 @@ impl Pieces {
         let len = match (self, rest.size()) {
             (Self::Large, _) => 1 << 30,
             (Self::Staged, 0x10_0000..) => 1 << 20,
-            (Self::Staged, size) if size <= ROOM * STAGING_SLOT => size,
-            (Self::Staged, _) => ROOM / 2 * STAGING_SLOT,
+            (Self::Staged, size) if size > HALF_ROOM + TAIL && size <= 2 * HALF_ROOM => size,
+            (Self::Staged, _) => HALF_ROOM,
         };
         let piece = rest.part(0, len);
         *rest = rest.part(len, usize::MAX);
@@ -208,6 +212,31 @@ impl<C: Calls> PsmNetwork<C> {
         transfer.parts -= 1;
         if transfer.parts == 0 {
             self.ended.push(key);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn staged_pieces_fit_the_room_and_only_a_short_tail_is_split_off() {
+        let mut memory = vec![0_u8; 2 << 20];
+        for (size, expected) in [
+            (SMALLEST, &[SMALLEST][..]),
+            (64 << 10, &[HALF_ROOM, 512]),
+            (HALF_ROOM + TAIL + 1, &[HALF_ROOM + TAIL + 1]),
+            (2 * HALF_ROOM + 1, &[HALF_ROOM, HALF_ROOM, 1]),
+            ((1 << 20) + 100_000, &[1 << 20, 100_000]),
+        ] {
+            // SAFETY: the memory outlives the region, through which nothing is read or written.
+            let mut rest = unsafe { Region::new(memory.as_mut_ptr(), size) };
+            for &len in expected {
+                assert_eq!(Pieces::Staged.cut(&mut rest).size(), len);
+                assert!(Pieces::Staged.weight(len) <= ROOM);
+            }
+            assert_eq!(rest.size(), 0);
         }
     }
 }
