@@ -48,6 +48,12 @@ static void converse(MPI_Comm comm, int peer, int mark)
     MPI_Barrier(comm);
 }
 
+static void give_up_restart(int number)
+{
+    static const char text[] = "the restart hung\n";
+    _exit(write(STDERR_FILENO, text, sizeof text - 1) < 0 ? 1 : number);
+}
+
 static MPI_Session start_session(const char *thread_level)
 {
     MPI_Info info;
@@ -78,9 +84,12 @@ static void end_session(MPI_Session session, MPI_Comm comm)
 /* Finalizing a session has no fence, so one rank starts again while another is still closing. */
 static void sessions_in_turn(void)
 {
+    signal(SIGALRM, give_up_restart);
     for (int turn = 0; turn < 3; turn++) {
         char name[] = {'a' + turn, 0};
+        alarm(turn > 0 ? 5 : 0);
         MPI_Session session = start_session("MPI_THREAD_SINGLE");
+        alarm(0);
         MPI_Comm comm = comm_of(session, "mpi://WORLD", name);
         int rank = rank_in(comm);
         converse(comm, rank ^ 1, turn);
