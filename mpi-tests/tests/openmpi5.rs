@@ -56,13 +56,11 @@ fn mpi_starts_again_after_its_last_session() {
     let Some(job) = job(Route::TwoHostsUcx) else {
         return;
     };
-    (0..7)
+    let outcome = (0..7)
         .map(|_| run(&job, "sessions_in_turn"))
         .find(|outcome| !outcome.stderr.contains("the restart hung"))
-        .expect("every restart hung")
-        .assert_passed()
-        .assert_never_says("tagmq:")
-        .assert_never_says("PMIx components");
+        .expect("every restart hung");
+    assert_clean(&outcome);
 }
 
 #[rstest]
@@ -171,10 +169,14 @@ fn with_mended_launcher(job: Job) -> Job {
         .inside(["env", &preload])
 }
 
-/// Open MPI 5's launcher has remarks of its own, now and then.
 #[track_caller]
 fn assert_passes(job: &Job, case: &str) {
-    let outcome = run(job, case);
+    assert_clean(&run(job, case));
+}
+
+/// Open MPI 5's launcher has remarks of its own, now and then.
+#[track_caller]
+fn assert_clean(outcome: &Outcome) {
     outcome
         .assert_passed()
         .assert_never_says("tagmq:")
