@@ -1,6 +1,7 @@
 # make            builds target/release/tagmq
 # make run        measures a two-rank job on tagmq and on Open MPI's default layer
-# make test       runs every test; test-rust, test-examples and test-jobs are its parts
+# make test       runs the tests; test-rust, test-examples and test-jobs are its parts
+# make test-long  runs those that need slow rigs, and tries each way of installing; it needs root
 # make lint       checks format and style in every language
 # make install    copies the program and the plugin under $(DESTDIR)$(PREFIX); uninstall removes them
 
@@ -17,9 +18,11 @@ program := $(CARGO_TARGET_DIR)/release/tagmq
 # Some shells do not expand the tilde of PREFIX=~/DIR.
 root := $(DESTDIR)$(PREFIX:~/%=$(HOME)/%)
 plugin := $(root)/lib/tagmq/mca_mtl_tagmq.so
+job_tests := $(basename $(notdir $(wildcard mpi-tests/tests/*.rs)))
+test_jobs = TAGMQ="$$(realpath "$(program)")" cargo test --locked --manifest-path mpi-tests/Cargo.toml
 
-.PHONY: build run test test-rust test-examples test-jobs lint install uninstall clean
-.PHONY: build-tools test-tools
+.PHONY: build run test test-rust test-examples test-jobs test-long lint install uninstall clean
+.PHONY: build-tools test-tools long-tools
 # Ranks spin, so two jobs at once would starve each other.
 .NOTPARALLEL:
 
@@ -40,7 +43,10 @@ test-examples: test-tools
 	done
 
 test-jobs: test-tools build
-	TAGMQ="$$(realpath "$(program)")" cargo test --locked --manifest-path mpi-tests/Cargo.toml
+	$(test_jobs) $(addprefix --test ,$(filter-out long_%,$(job_tests)))
+
+test-long: long-tools build
+	$(test_jobs) $(addprefix --test ,$(filter long_%,$(job_tests)))
 
 lint:
 	@scripts/set-up lint
@@ -61,5 +67,5 @@ uninstall:
 clean:
 	cargo clean
 
-build-tools test-tools:
+build-tools test-tools long-tools:
 	@scripts/set-up $(@:-tools=)
