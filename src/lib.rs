@@ -46,6 +46,7 @@ mod engine;
 mod matching;
 #[cfg(plugin)]
 mod mtl;
+mod os;
 #[cfg(any(has_psm2, has_psm))]
 mod psm;
 #[allow(missing_docs)]

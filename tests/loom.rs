@@ -12,7 +12,7 @@ mod sync {
 use std::rc::Rc;
 
 use loom::thread;
-use ring::{Body, Inbox, InboxReader, Lane, LaneReader, LaneWriter};
+use ring::{Body, FastBox, FastBoxReader, FastBoxWriter, Inbox, InboxReader};
 use sync::UnsafeCell;
 
 /// `LOOM_MAX_PREEMPTIONS` widens the search, which then takes minutes.
@@ -44,9 +44,9 @@ fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn ends<const N: usize>(lane: &Lane<N>) -> (LaneWriter, LaneReader) {
-    // SAFETY: each test makes one pair for its lane, before using it.
-    unsafe { (LaneWriter::new(lane), LaneReader::new(lane)) }
+fn ends<const N: usize>(fast_box: &FastBox<N>) -> (FastBoxWriter, FastBoxReader) {
+    // SAFETY: each test makes one pair for its fast box, before using it.
+    unsafe { (FastBoxWriter::new(fast_box), FastBoxReader::new(fast_box)) }
 }
 
 fn inbox_reader() -> InboxReader {
@@ -55,20 +55,20 @@ fn inbox_reader() -> InboxReader {
 }
 
 #[test]
-fn a_lane_delivers_in_order_across_laps() {
+fn a_fast_box_delivers_in_order_across_laps() {
     model(|| {
-        let lane = Rc::new(Lane::<2>::default());
-        let ((mut writer, mut reader), theirs) = (ends(&lane), lane.clone());
+        let fast_box = Rc::new(FastBox::<2>::default());
+        let ((mut writer, mut reader), theirs) = (ends(&fast_box), fast_box.clone());
         thread::spawn(move || {
             for number in 1..=4 {
                 until(|| writer.write(&theirs, record(number)).then_some(()));
             }
         });
         for number in 1..=4 {
-            assert_eq!(until(|| reader.read(&lane, number_of)), number);
-            reader.publish(&lane);
+            assert_eq!(until(|| reader.read(&fast_box, number_of)), number);
+            reader.publish(&fast_box);
         }
-        assert!(!reader.is_ready(&lane));
+        assert!(!reader.is_ready(&fast_box));
     });
 }
 
@@ -117,23 +117,23 @@ fn rival_writers_keep_their_own_order_and_lose_nothing() {
 #[test]
 fn staged_payload_is_handed_over_and_back() {
     model(|| {
-        let shared = Rc::new((Lane::<2>::default(), UnsafeCell::new(0)));
+        let shared = Rc::new((FastBox::<2>::default(), UnsafeCell::new(0)));
         let ((mut writer, mut reader), theirs) = (ends(&shared.0), shared.clone());
         thread::spawn(move || {
-            let (lane, staged) = &*theirs;
+            let (fast_box, staged) = &*theirs;
             for number in 1..=2 {
-                until(|| (lane.consumed() == writer.position()).then_some(()));
+                until(|| (fast_box.consumed() == writer.position()).then_some(()));
                 // SAFETY: loom fails the test if this races.
                 staged.with_mut(|staged| unsafe { *staged = number });
-                assert!(writer.write(lane, record(number)));
+                assert!(writer.write(fast_box, record(number)));
             }
         });
-        let (lane, staged) = &*shared;
+        let (fast_box, staged) = &*shared;
         for number in 1..=2 {
             // SAFETY: as above.
             let take = |_, _: &Body| staged.with(|staged| unsafe { *staged });
-            assert_eq!(until(|| reader.read(lane, take)), number);
-            reader.publish(lane);
+            assert_eq!(until(|| reader.read(fast_box, take)), number);
+            reader.publish(fast_box);
         }
     });
 }

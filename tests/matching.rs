@@ -50,7 +50,7 @@ impl Traffic {
 
 /// Written apart from `Pattern::accepts`, so as to check that too.
 fn accepts(Pattern { key, mask }: Pattern, other: Key) -> bool {
-    let masked = |key: Key| (key.scope & mask.scope, key.tag & mask.tag);
+    let masked = |key: Key| (key.context_source & mask.context_source, key.tag & mask.tag);
     masked(key) == masked(other)
 }
 

@@ -16,7 +16,7 @@ use rank::{CONNECT_TIMEOUT, Rank, pattern, peer};
 use rstest::rstest;
 use tagmq::internals::engine::{Loss, Moved};
 use tagmq::internals::transport::network::Contact;
-use tagmq::internals::transport::{Kind, NodeId};
+use tagmq::internals::transport::{Kind, WorkerId};
 
 const OFI_NET: Fabric = ofi(&[("ofi_provider", "net")]);
 const OFI_TCP: Fabric = ofi(&[("ofi_provider", "tcp")]);
@@ -77,10 +77,10 @@ fn conforms(
 fn records_arrive_in_order(mut rank: Rank) {
     let other = rank.connect_pair();
     let limits = rank.network.limits();
-    assert!(64 <= limits.whole && limits.whole <= limits.piece);
-    let mut sizes = vec![0, 1, limits.whole, limits.piece - 1, limits.piece];
+    assert!(64 <= limits.short && limits.short <= limits.fragment);
+    let mut sizes = vec![0, 1, limits.short, limits.fragment - 1, limits.fragment];
     let mut random = fastrand::Rng::with_seed(1);
-    sizes.extend((0..2000).map(|_| random.usize(..=limits.piece) >> random.u32(..16)));
+    sizes.extend((0..2000).map(|_| random.usize(..=limits.fragment) >> random.u32(..16)));
     sizes.extend([8; 2000]);
     for &size in &sizes {
         rank.send(other, size);
@@ -182,12 +182,12 @@ fn bulk_lands_in_its_own_buffer(mut rank: Rank) {
 
 fn a_stalled_peer_holds_up_nobody_else(mut rank: Rank) {
     rank.greet_all();
-    let piece = rank.network.limits().piece;
+    let fragment = rank.network.limits().fragment;
     match rank.index {
         0 => {
             rank.board.wait("asleep");
             let taken = rank.fill(1);
-            (0..200).for_each(|_| rank.send(2, piece));
+            (0..200).for_each(|_| rank.send(2, fragment));
             rank.until_posted("served");
             rank.board.post("taken", &taken.to_le_bytes());
         }
@@ -278,7 +278,7 @@ fn a_damaged_address_is_refused(mut rank: Rank) {
     for (index, len) in [0, 1, whole.len() / 2, whole.len() - 1].iter().enumerate() {
         let contact = Contact {
             peer: peer(index),
-            node: NodeId::random(),
+            worker: WorkerId::random(),
             address: &whole[..*len],
         };
         let (culprit, fault) = rank.network.connect(&[contact]).unwrap_err();

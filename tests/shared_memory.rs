@@ -1,4 +1,4 @@
-//! Nodes in one process, joined by the real shared-memory transport and polled in turn.
+//! Workers in one process, joined by the real shared-memory transport and polled in turn.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -7,8 +7,8 @@ use fastrand::Rng;
 use rstest::rstest;
 use tagmq::Settings;
 use tagmq::internals::Region;
-use tagmq::internals::endpoint::{Job, Node};
-use tagmq::internals::engine::{Envelope, Host, Mode, Outcome, PeerId, Sink, Source, Started};
+use tagmq::internals::endpoint::{Job, Worker};
+use tagmq::internals::engine::{Client, Envelope, Mode, Outcome, PeerId, Sink, Source, Started};
 use tagmq::internals::matching::{Key, Pattern};
 
 #[rstest]
@@ -26,7 +26,7 @@ fn steady_traffic_allocates_nothing(
                 }
                 (0..4).for_each(|_| ranks.send(0, 1, mode, bytes));
                 if !is_posted {
-                    ranks.poll_until(|nodes| nodes[1].engine.counters().unexpected_depth == 4);
+                    ranks.poll_until(|workers| workers[1].engine.counters().unexpected_depth == 4);
                     (0..4).for_each(|_| ranks.receive(1, 0, bytes));
                 }
                 ranks.finish(0..2);
@@ -43,7 +43,7 @@ fn steady_traffic_allocates_nothing(
 }
 
 #[test]
-fn more_senders_than_lanes_keep_their_order() {
+fn more_senders_than_fast_boxes_keep_their_order() {
     const RANKS: usize = 20;
     let (mut ranks, mut rng) = (Ranks::open(RANKS, "auto"), Rng::with_seed(1));
     let (bytes, mut sent) = (noise(400 << 10), Vec::new());
@@ -58,7 +58,7 @@ fn more_senders_than_lanes_keep_their_order() {
             sent.drain(..)
                 .for_each(|(to, from, message)| ranks.receive(to, from, message));
         }
-        ranks.nodes[rng.usize(..RANKS)].progress();
+        ranks.workers[rng.usize(..RANKS)].progress();
     }
     for (to, from, message) in sent {
         ranks.receive(to, from, message);
@@ -83,16 +83,16 @@ fn replies_overwrite_nothing_unread() {
             ranks.send(ends[0], ends[1], Mode::Standard, message);
             sent.push((ends, message));
             if rng.bool() {
-                ranks.nodes[ends[1]].progress();
+                ranks.workers[ends[1]].progress();
             }
         }
         for ([from, to], message) in sent {
             ranks.receive(to, from, message);
         }
         ranks.finish(0..count);
-        ranks.nodes.pop();
-        ranks.nodes[0].engine.take_losses();
-        ranks.poll_until(|nodes| nodes[0].engine.has_losses());
+        ranks.workers.pop();
+        ranks.workers[0].engine.take_losses();
+        ranks.poll_until(|workers| workers[0].engine.has_losses());
     }
 }
 
@@ -102,13 +102,13 @@ fn peers_that_never_poll_do_not_hold_up_the_rest() {
     for to in 2..8 {
         (0..20).for_each(|_| ranks.send(0, to, Mode::Standard, bytes));
     }
-    let mut stalled = ranks.nodes.split_off(2);
+    let mut stalled = ranks.workers.split_off(2);
     for _ in 0..40 {
         ranks.send(0, 1, Mode::Standard, bytes);
         ranks.receive(1, 0, bytes);
     }
     ranks.finish(1..2);
-    ranks.nodes.append(&mut stalled);
+    ranks.workers.append(&mut stalled);
     for to in 2..8 {
         (0..20).for_each(|_| ranks.receive(to, 0, bytes));
     }
@@ -122,8 +122,8 @@ fn what_a_peer_sent_outlives_it() {
     for message in messages.clone() {
         ranks.send(1, 0, Mode::Standard, message);
     }
-    assert_eq!(ranks.nodes.pop().unwrap().engine.host.unfinished, 0);
-    ranks.poll_until(|nodes| nodes[0].engine.has_losses());
+    assert_eq!(ranks.workers.pop().unwrap().engine.client.unfinished, 0);
+    ranks.poll_until(|workers| workers[0].engine.has_losses());
     messages.for_each(|message| ranks.receive(0, 1, message));
     ranks.finish(0..1);
 }
@@ -135,7 +135,7 @@ fn noise(len: usize) -> &'static [u8] {
 }
 
 struct Ranks {
-    nodes: Vec<Node<Checker>>,
+    workers: Vec<Worker<Checker>>,
     /// Each rank's number for each other.
     peers: Vec<Vec<PeerId>>,
 }
@@ -150,50 +150,53 @@ impl Ranks {
                 ranks: count as u32,
                 local_rank: rank,
                 local_ranks: count as u32,
-                is_crowded: false,
+                is_oversubscribed: false,
                 spans_hosts: false,
             };
-            Node::open(Checker::default(), &settings, job).unwrap()
+            Worker::open(Checker::default(), &settings, job).unwrap()
         };
-        let mut nodes: Vec<_> = (0..count as u32).map(open).collect();
-        let cards: Vec<_> = nodes.iter().map(|node| node.card().clone()).collect();
-        let connect = |node: &mut Node<_>| node.connect(&cards, |_| true).unwrap();
-        let peers = nodes.iter_mut().map(connect).collect();
-        Self { nodes, peers }
+        let mut workers: Vec<_> = (0..count as u32).map(open).collect();
+        let addresses: Vec<_> = workers
+            .iter()
+            .map(|worker| worker.address().clone())
+            .collect();
+        let connect = |worker: &mut Worker<_>| worker.connect(&addresses, |_| true).unwrap();
+        let peers = workers.iter_mut().map(connect).collect();
+        Self { workers, peers }
     }
 
     fn send(&mut self, from: usize, to: usize, mode: Mode, bytes: &'static [u8]) {
-        let (node, key) = (&mut self.nodes[from], Key::new(0, from as u32, 0));
+        let (worker, key) = (&mut self.workers[from], Key::new(0, from as u32, 0));
         let peer = self.peers[from][to];
-        if mode == Mode::Standard && node.express(peer, key, bytes).is_some() {
+        if mode == Mode::Standard && worker.inject(peer, key, bytes).is_some() {
             return;
         }
-        node.engine.host.unfinished += 1;
-        if let Started::Finished(_) = node.send(peer, key, mode, Message(bytes)) {
-            node.engine.host.unfinished -= 1;
+        worker.engine.client.unfinished += 1;
+        if let Started::Finished(_) = worker.send(peer, key, mode, Message(bytes)) {
+            worker.engine.client.unfinished -= 1;
         }
     }
 
     fn receive(&mut self, rank: usize, from: usize, expected: &'static [u8]) {
-        let engine = &mut self.nodes[rank].engine;
+        let engine = &mut self.workers[rank].engine;
         let (key, mask) = (Key::new(0, from as u32, 0), Key::EXACT);
-        let mut bytes = engine.host.spare.pop().unwrap_or_default();
+        let mut bytes = engine.client.spare.pop().unwrap_or_default();
         if bytes.len() < expected.len() {
             bytes = vec![0; expected.len()];
         }
-        engine.host.unfinished += 1;
+        engine.client.unfinished += 1;
         engine.receive(Pattern { key, mask }, Room { bytes, expected });
     }
 
     fn finish(&mut self, ranks: std::ops::Range<usize>) {
-        let is_idle = |node: &Node<Checker>| node.engine.host.unfinished == 0;
-        self.poll_until(|nodes| nodes[ranks.clone()].iter().all(is_idle));
+        let is_idle = |worker: &Worker<Checker>| worker.engine.client.unfinished == 0;
+        self.poll_until(|workers| workers[ranks.clone()].iter().all(is_idle));
     }
 
-    fn poll_until(&mut self, is_over: impl Fn(&[Node<Checker>]) -> bool) {
+    fn poll_until(&mut self, is_over: impl Fn(&[Worker<Checker>]) -> bool) {
         let mut empty_rounds = 0;
-        while !is_over(&self.nodes) {
-            if self.nodes.iter_mut().map(Node::progress).max() == Some(false) {
+        while !is_over(&self.workers) {
+            if self.workers.iter_mut().map(Worker::progress).max() == Some(false) {
                 empty_rounds += 1;
                 // A departure is noticed by the clock.
                 std::thread::sleep(std::time::Duration::from_micros(empty_rounds / 100 * 100));
@@ -209,7 +212,7 @@ struct Checker {
     spare: Vec<Vec<u8>>,
 }
 
-impl Host for Checker {
+impl Client for Checker {
     type Send = Message;
     type Receive = Room;
 

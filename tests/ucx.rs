@@ -11,8 +11,8 @@ use rstest::rstest;
 use tagmq::Settings;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
-use tagmq::internals::transport::network::{self, Contact, Grade, Network};
-use tagmq::internals::transport::{Fault, Kind, NodeId, Opening};
+use tagmq::internals::transport::network::{self, Contact, Network, Priority};
+use tagmq::internals::transport::{Fault, Kind, Opening, WorkerId};
 
 const PEER: PeerId = PeerId(1);
 
@@ -22,7 +22,7 @@ fn opening_and_traffic_leave_the_process_as_found() {
         let before = (signal_handlers(), signal_stack(), mapping_code());
         let environment: Vec<_> = env::vars_os().collect();
         let [mut left, mut right] = Side::pair();
-        assert_eq!(left.network.grade(), Grade::Sockets);
+        assert_eq!(left.network.priority(), Priority::Sockets);
         left.greet(&mut right);
         assert_eq!(before, (signal_handlers(), signal_stack(), mapping_code()));
         assert!(env::vars_os().eq(environment));
@@ -46,7 +46,7 @@ fn the_user_can_ask_for_signal_handlers_and_memory_hooks() {
 #[case::value("UCX_ZCOPY_THRESH=soon", "soon")]
 fn a_variable_that_prevents_opening_is_explained(#[case] variable: &str, #[case] clue: &str) {
     alone(&[variable], || {
-        let fault = open(NodeId::random()).err().expect("a fault");
+        let fault = open(WorkerId::random()).err().expect("a fault");
         assert!(fault.cause.contains(clue), "{fault}");
         assert!(fault.remedy.contains("UCX_*"), "{fault}");
     });
@@ -133,7 +133,7 @@ fn a_peer_that_closes_is_not_taken_for_dead() {
     alone(&[], || {
         let [mut left, mut right] = Side::pair();
         left.greet(&mut right);
-        assert_eq!(left.send(8), Handoff::Gone);
+        assert_eq!(left.send(8), Handoff::Inline);
         assert!(left.network.close(Instant::now() + Duration::from_secs(60)));
         wait(|| right.poll().loss.is_some());
         assert_eq!(right.heard.records, 2);
@@ -150,7 +150,7 @@ fn a_host_that_never_answers_is_given_up() {
         let script = "ip address flush dev eth0 && ip address add 192.0.2.3/24 dev eth0 && \
                       ip neighbour add 192.0.2.1 lladdr 02:00:00:00:00:01 dev eth0";
         assert!(succeeds("sh", &["-c", script]));
-        assert_eq!(left.send(8), Handoff::Held);
+        assert_eq!(left.send(8), Handoff::Pending);
         wait(|| {
             thread::sleep(Duration::from_millis(10));
             left.poll().loss.is_some()
@@ -193,16 +193,16 @@ fn succeeds(program: &str, arguments: &[&str]) -> bool {
     output.is_ok_and(|output| output.status.success())
 }
 
-fn open(node: NodeId) -> Result<Box<dyn Network>, Fault> {
+fn open(worker: WorkerId) -> Result<Box<dyn Network>, Fault> {
     let mut settings = Settings::default();
     settings.set("connect_timeout", "1").unwrap();
     let opening = Opening {
         settings: &settings,
-        node,
+        worker,
         job_key: [1; 16],
         local_rank: 0,
         local_ranks: 1,
-        is_crowded: false,
+        is_oversubscribed: false,
     };
     network::open(Kind::Ucx, &opening).map(|mut networks| networks.remove(0))
 }
@@ -222,12 +222,12 @@ struct Side {
 
 impl Side {
     fn pair() -> [Self; 2] {
-        let nodes = [NodeId(1), NodeId(2)];
-        let mut networks = nodes.map(|node| open(node).unwrap());
+        let workers = [WorkerId(1), WorkerId(2)];
+        let mut networks = workers.map(|worker| open(worker).unwrap());
         for (this, other) in [(0, 1), (1, 0)] {
             let contact = Contact {
                 peer: PEER,
-                node: nodes[other],
+                worker: workers[other],
                 address: &networks[other].address(),
             };
             networks[this].connect(&[contact]).unwrap();
@@ -252,13 +252,13 @@ impl Side {
         self.network.reserve(PEER, len).expect("room").fill(7);
         let handoff = self.network.commit(PEER, Header::default(), len);
         self.sent += 1;
-        self.heard.held += usize::from(handoff == Handoff::Held);
+        self.heard.held += usize::from(handoff == Handoff::Pending);
         handoff
     }
 
     /// Whether the record is gone, or settles in one poll.
     fn send_safely(&mut self, len: usize) -> bool {
-        self.send(len) == Handoff::Gone || self.poll().held == 0
+        self.send(len) == Handoff::Inline || self.poll().held == 0
     }
 
     fn poll(&mut self) -> &Heard {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::inner::{Action, Buffer, Effort, Name, Operation, Shared, wire};
 use super::{Counter, Domain, Error, Request, Status};
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 /// Sends and receives under one address.
 ///
@@ -28,7 +28,7 @@ pub(super) struct Identity {
 /// An endpoint, as one domain knows it. Every endpoint of that domain may use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
-    pub(super) domain: NodeId,
+    pub(super) domain: WorkerId,
     pub(super) name: Name,
 }
 
@@ -54,7 +54,7 @@ impl Endpoint {
 
     /// The bytes that others [`connect`](Self::connect) to. Pass them on by any means.
     pub fn address(&self) -> Vec<u8> {
-        wire::encode_address(self.shared().lock().node.card(), self.identity.id)
+        wire::encode_address(self.shared().lock().worker.address(), self.identity.id)
     }
 
     /// Learns of the endpoint at `address`, which may be in this domain, or be this very one.
@@ -68,8 +68,8 @@ impl Endpoint {
     /// [`Error::Closed`] or [`Error::Exhausted`]. A network that connects on first use reports a
     /// peer that is not there later, as [`Error::PeerFailed`].
     pub fn connect(&self, address: &[u8]) -> Result<Peer, Error> {
-        let (card, endpoint) = wire::decode_address(address)?;
-        self.shared().act(|state| state.connect(card, endpoint))
+        let (address, endpoint) = wire::decode_address(address)?;
+        self.shared().act(|state| state.connect(address, endpoint))
     }
 
     /// Sends `data` under `tag`. Messages from one endpoint to another match in the order sent.

@@ -2,8 +2,8 @@
 //! integers little-endian and strings after their length, and a checksum.
 
 use super::place::Place;
-use crate::transport::NodeId;
-use crate::transport::network::Grade;
+use crate::transport::WorkerId;
+use crate::transport::network::Priority;
 use crate::transport::shm::ShmAddress;
 
 const MARK: &[u8; 5] = b"tagmq";
@@ -11,11 +11,16 @@ const MARK: &[u8; 5] = b"tagmq";
 /// Covers the address, the records and the layout of shared memory.
 const PROTOCOL: u16 = 1;
 
-const GRADES: [Grade; 4] = [Grade::Datagrams, Grade::Sockets, Grade::Rdma, Grade::Native];
+const PRIORITIES: [Priority; 4] = [
+    Priority::Datagrams,
+    Priority::Sockets,
+    Priority::Rdma,
+    Priority::Native,
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Card {
-    pub node: NodeId,
+pub struct WorkerAddress {
+    pub worker: WorkerId,
     pub job_key: [u8; 16],
     pub place: Place,
     /// The eager credit that a new peer starts with.
@@ -27,7 +32,7 @@ pub struct Card {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NetworkAddress {
     pub fabric: String,
-    pub grade: Grade,
+    pub priority: Priority,
     pub address: Vec<u8>,
 }
 
@@ -41,10 +46,10 @@ pub enum AddressError {
     Version(u16),
 }
 
-impl Card {
+impl WorkerAddress {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Writer(Vec::new());
-        out.number(self.node.0);
+        out.number(self.worker.0);
         out.0.extend(self.job_key);
         out.bytes(self.place.host.as_bytes());
         out.bytes(self.place.boot.as_bytes());
@@ -56,11 +61,11 @@ impl Card {
             out.0.extend(shm.process.to_le_bytes());
             out.0.extend(shm.descriptor.to_le_bytes());
             out.number(shm.mapped_at);
-            out.0.push(shm.has_sleeper.into());
+            out.0.push(shm.has_helper.into());
         }
         for network in &self.networks {
             out.bytes(network.fabric.as_bytes());
-            out.0.push(network.grade as u8);
+            out.0.push(network.priority as u8);
             out.bytes(&network.address);
         }
         Self::seal(&out.0)
@@ -92,8 +97,8 @@ impl Card {
     }
 
     fn read(mut from: Reader<'_>) -> Option<Self> {
-        let mut card = Self {
-            node: NodeId(from.number().filter(|&node| node != 0)?),
+        let mut address = Self {
+            worker: WorkerId(from.number().filter(|&worker| worker != 0)?),
             job_key: from.array()?,
             place: Place {
                 host: from.text()?,
@@ -106,21 +111,21 @@ impl Card {
             networks: Vec::new(),
         };
         if from.flag()? {
-            card.shm = Some(ShmAddress {
+            address.shm = Some(ShmAddress {
                 process: u32::from_le_bytes(from.array()?),
                 descriptor: u32::from_le_bytes(from.array()?),
                 mapped_at: from.number()?,
-                has_sleeper: from.flag()?,
+                has_helper: from.flag()?,
             });
         }
         while !from.0.is_empty() {
-            card.networks.push(NetworkAddress {
+            address.networks.push(NetworkAddress {
                 fabric: from.text()?,
-                grade: *GRADES.get(usize::from(u8::from_le_bytes(from.array()?)))?,
+                priority: *PRIORITIES.get(usize::from(u8::from_le_bytes(from.array()?)))?,
                 address: from.bytes()?.into(),
             });
         }
-        Some(card)
+        Some(address)
     }
 
     /// The transports that it offers, for a message.
@@ -188,12 +193,12 @@ pub mod tests {
 
     use super::*;
 
-    /// Its fields have few values, so that two cards often agree in some.
-    pub fn any_card(rng: &mut Rng) -> Card {
+    /// Its fields have few values, so that two addresses often agree in some.
+    pub fn any_address(rng: &mut Rng) -> WorkerAddress {
         let mut fabrics = ["psm2", "ofi/net", "ofi/verbs", "ucx"];
         rng.shuffle(&mut fabrics);
-        Card {
-            node: NodeId(rng.u64(1..)),
+        WorkerAddress {
+            worker: WorkerId(rng.u64(1..)),
             job_key: rng.u128(..).to_le_bytes(),
             place: Place {
                 host: ["a", "nœud"][rng.usize(..2)].into(),
@@ -206,44 +211,51 @@ pub mod tests {
                 process: rng.u32(..),
                 descriptor: rng.u32(..),
                 mapped_at: rng.u64(..),
-                has_sleeper: rng.bool(),
+                has_helper: rng.bool(),
             }),
             networks: Vec::from_iter(fabrics[..rng.usize(..=4)].iter().map(|&fabric| {
                 NetworkAddress {
                     fabric: fabric.into(),
-                    grade: GRADES[rng.usize(..4)],
+                    priority: PRIORITIES[rng.usize(..4)],
                     address: vec![rng.u8(..); rng.usize(..20)],
                 }
             })),
         }
     }
 
-    fn cards() -> impl Iterator<Item = Card> {
-        (0..30).map(|seed| any_card(&mut Rng::with_seed(seed)))
+    fn addresses() -> impl Iterator<Item = WorkerAddress> {
+        (0..30).map(|seed| any_address(&mut Rng::with_seed(seed)))
     }
 
     #[test]
-    fn a_card_decodes_to_what_was_encoded() {
-        cards().for_each(|card| assert_eq!(Card::decode(&card.encode()), Ok(card)));
+    fn an_address_decodes_to_what_was_encoded() {
+        addresses()
+            .for_each(|address| assert_eq!(WorkerAddress::decode(&address.encode()), Ok(address)));
     }
 
     #[test]
     fn a_cut_or_a_changed_byte_is_refused() {
-        for bytes in cards().map(|card| card.encode()) {
+        for bytes in addresses().map(|address| address.encode()) {
             for at in 0..bytes.len() {
                 let mut changed = bytes.clone();
                 changed[at] ^= 1 << (at % 8);
-                assert!(Card::decode(&changed).is_err());
-                assert_eq!(Card::decode(&bytes[..at]), Err(AddressError::Malformed));
+                assert!(WorkerAddress::decode(&changed).is_err());
+                assert_eq!(
+                    WorkerAddress::decode(&bytes[..at]),
+                    Err(AddressError::Malformed)
+                );
             }
         }
     }
 
     #[test]
     fn a_length_is_checked_even_under_a_good_checksum() {
-        for bytes in cards().map(|card| card.encode()) {
-            let resealed = Card::seal(&bytes[MARK.len() + 2..bytes.len() - 9]);
-            assert_eq!(Card::decode(&resealed), Err(AddressError::Malformed));
+        for bytes in addresses().map(|address| address.encode()) {
+            let resealed = WorkerAddress::seal(&bytes[MARK.len() + 2..bytes.len() - 9]);
+            assert_eq!(
+                WorkerAddress::decode(&resealed),
+                Err(AddressError::Malformed)
+            );
         }
     }
 
@@ -251,7 +263,7 @@ pub mod tests {
     fn another_version_is_named_whatever_follows() {
         let bytes = [&MARK[..], &(PROTOCOL + 1).to_le_bytes(), b"?"].concat();
         assert_eq!(
-            Card::decode(&bytes),
+            WorkerAddress::decode(&bytes),
             Err(AddressError::Version(PROTOCOL + 1))
         );
     }

@@ -1,7 +1,7 @@
 //! The one table of counters, for `stats` and for MPI's tools.
 
-use super::Node;
-use crate::engine::{Counters, Host, PeerId, Traffic};
+use super::Worker;
+use crate::engine::{Client, Counters, PeerId, Traffic};
 use crate::transport::Kind;
 
 pub struct Counter {
@@ -112,14 +112,16 @@ impl Counter {
         matches!(self.source, Source::Traffic(..))
     }
 
-    pub fn read<H: Host>(&self, node: &Node<H>) -> u64 {
+    pub fn read<C: Client>(&self, worker: &Worker<C>) -> u64 {
         match self.source {
-            Source::Level(read) | Source::Total(read) => read(&node.engine.counters()) as u64,
+            Source::Level(read) | Source::Total(read) => read(&worker.engine.counters()) as u64,
             Source::Traffic(kind, read) => {
-                let peers = [PeerId::SELF].into_iter().chain(node.engine.remote_peers());
-                let on_route = peers.filter(|&peer| node.transport_to(peer) == kind);
+                let peers = [PeerId::SELF]
+                    .into_iter()
+                    .chain(worker.engine.remote_peers());
+                let on_route = peers.filter(|&peer| worker.transport_to(peer) == kind);
                 on_route
-                    .map(|peer| read(&node.engine.traffic(peer)))
+                    .map(|peer| read(&worker.engine.traffic(peer)))
                     .fold(0, u64::wrapping_add)
             }
         }

@@ -2,13 +2,13 @@
 
 mod address;
 mod counters;
-mod node;
+mod helper;
 mod pace;
 mod place;
 mod router;
-mod sleeper;
+mod worker;
 
-pub use address::{AddressError, Card};
+pub use address::{AddressError, WorkerAddress};
 pub use counters::{Counter, counters};
-pub use node::{Closing, Job, Node, OpenError, Unreachable};
-pub use sleeper::{Pause, Sleeper};
+pub use helper::{Helper, Pause};
+pub use worker::{Closing, Job, OpenError, Unreachable, Worker};

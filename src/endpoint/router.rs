@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::address::Card;
+use super::address::WorkerAddress;
 use crate::engine::{Handoff, Header, Listener, Path, PeerId, TransferId, Wire};
 use crate::region::Region;
 use crate::transport::Kind;
@@ -39,8 +39,8 @@ pub enum Choice {
     Network(usize, usize),
 }
 
-/// Gives the same answer with the cards swapped, so both ends choose alike without a word.
-pub fn choose(ours: &Card, theirs: &Card) -> Option<Choice> {
+/// Gives the same answer with the addresses swapped, so both ends choose alike without a word.
+pub fn choose(ours: &WorkerAddress, theirs: &WorkerAddress) -> Option<Choice> {
     let can_share =
         ours.shm.is_some() && theirs.shm.is_some() && ours.place.can_share_memory(&theirs.place);
     if can_share && ours.place.host == theirs.place.host {
@@ -55,8 +55,8 @@ pub fn choose(ours: &Card, theirs: &Card) -> Option<Choice> {
                 .networks
                 .iter()
                 .position(|other| other.fabric == network.fabric)?;
-            let grade = network.grade.min(theirs.networks[at].grade);
-            Some((grade, Reverse(&network.fabric), index, at))
+            let priority = network.priority.min(theirs.networks[at].priority);
+            Some((priority, Reverse(&network.fabric), index, at))
         });
     let best = shared
         .max()
@@ -123,20 +123,20 @@ impl Wire for Router {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<Handoff> {
         match self.shm_link(peer) {
-            Some((shm, link)) => shm.send(link, header, len, fill).then_some(Handoff::Gone),
+            Some((shm, link)) => shm.send(link, header, len, fill).then_some(Handoff::Inline),
             None => self.send_over_network(peer, header, len, fill),
         }
     }
 
     #[inline(always)]
-    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
         match self.shm_link(peer) {
-            Some((shm, link)) => shm.express(link, header, bytes),
+            Some((shm, link)) => shm.inject(link, header, bytes),
             None if header.is_plain() => {
                 let network = self.network(peer)?;
-                network.express_plain(peer, header.first, header.second, bytes)
+                network.inject_plain(peer, header.first, header.second, bytes)
             }
-            None => self.network(peer)?.express(peer, header, bytes),
+            None => self.network(peer)?.inject(peer, header, bytes),
         }
     }
 
@@ -168,21 +168,21 @@ impl Wire for Router {
         }
     }
 
-    fn help_bulk(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64) {
+    fn join_cma(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64) {
         if let Some((shm, link)) = self.shm_link(peer) {
-            shm.help_bulk(link, from, ticket, into);
+            shm.join_cma(link, from, ticket, into);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::address::tests::any_card;
+    use super::super::address::tests::any_address;
     use super::*;
 
-    /// Each pair of cards, and the name of what each would choose to reach the other.
-    fn choices() -> impl Iterator<Item = ([Card; 2], [Option<String>; 2])> {
-        let name = |ours: &Card, theirs: &Card| match choose(ours, theirs)? {
+    /// Each pair of addresses, and the name of what each would choose to reach the other.
+    fn choices() -> impl Iterator<Item = ([WorkerAddress; 2], [Option<String>; 2])> {
+        let name = |ours: &WorkerAddress, theirs: &WorkerAddress| match choose(ours, theirs)? {
             Choice::Shm => Some("shm".into()),
             Choice::Network(index, at) => {
                 assert_eq!(ours.networks[index].fabric, theirs.networks[at].fabric);
@@ -191,7 +191,7 @@ mod tests {
         };
         let mut rng = fastrand::Rng::with_seed(1);
         (0..5000).map(move |_| {
-            let [one, other] = [(); 2].map(|()| any_card(&mut rng));
+            let [one, other] = [(); 2].map(|()| any_address(&mut rng));
             let names = [name(&one, &other), name(&other, &one)];
             ([one, other], names)
         })
@@ -199,19 +199,20 @@ mod tests {
 
     #[test]
     fn both_ends_choose_alike() {
-        choices().for_each(|(cards, [one, other])| assert_eq!(one, other, "{cards:?}"));
+        choices().for_each(|(addresses, [one, other])| assert_eq!(one, other, "{addresses:?}"));
     }
 
     #[test]
     fn neighbours_share_memory_and_others_take_the_best_common_network() {
         for ([one, other], [name, _]) in choices() {
-            let grade = |fabric: &str| {
-                let of = |card: &Card| {
+            let priority = |fabric: &str| {
+                let of = |address: &WorkerAddress| {
                     Some(
-                        card.networks
+                        address
+                            .networks
                             .iter()
                             .find(|network| network.fabric == fabric)?
-                            .grade,
+                            .priority,
                     )
                 };
                 of(&one).min(of(&other))
@@ -219,7 +220,7 @@ mod tests {
             let best = one
                 .networks
                 .iter()
-                .filter_map(|network| grade(&network.fabric))
+                .filter_map(|network| priority(&network.fabric))
                 .max();
             let (here, there) = (&one.place, &other.place);
             if here == there && one.shm.and(other.shm).is_some() {
@@ -228,7 +229,7 @@ mod tests {
                 assert!(here.boot == there.boot || here.boot.is_empty() || there.boot.is_empty());
                 assert!(here.host == there.host || best.is_none());
             } else {
-                assert_eq!(name.and_then(|name| grade(&name)), best);
+                assert_eq!(name.and_then(|name| priority(&name)), best);
             }
         }
     }

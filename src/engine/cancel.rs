@@ -3,12 +3,12 @@
 use super::peer::Life;
 use super::receive::Body;
 use super::send::Stage;
-use super::{Engine, Envelope, Host, Outcome, PeerId, Record};
+use super::{Client, Engine, Envelope, Outcome, PeerId, Record};
 use crate::matching::{Handle, Pattern};
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     /// Does nothing once the receive has matched.
-    pub fn cancel_receive(&mut self, handle: Handle, is_meant: impl FnOnce(&H::Receive) -> bool) {
+    pub fn cancel_receive(&mut self, handle: Handle, is_meant: impl FnOnce(&C::Receive) -> bool) {
         if self.posted.get(handle).is_some_and(is_meant) {
             self.end_receive(handle, Outcome::Cancelled);
         }
@@ -18,7 +18,7 @@ impl<H: Host> Engine<H> {
     pub fn end_receives(
         &mut self,
         outcome: Outcome,
-        mut is_meant: impl FnMut(Pattern, &H::Receive) -> bool,
+        mut is_meant: impl FnMut(Pattern, &C::Receive) -> bool,
     ) {
         let entries = self.posted.entries().into_iter();
         let meant = entries.filter(|&(_, pattern, request)| is_meant(pattern, request));
@@ -30,12 +30,12 @@ impl<H: Host> Engine<H> {
     /// Ends one unmatched receive. The handle must be fresh.
     pub fn end_receive(&mut self, handle: Handle, outcome: Outcome) {
         if let Some(request) = self.posted.remove(handle) {
-            self.host.received(request, Envelope::default(), outcome);
+            self.client.received(request, Envelope::default(), outcome);
         }
     }
 
     /// A send that has matched is still delivered. `flush` next.
-    pub fn cancel_send(&mut self, Handle(id): Handle, is_meant: impl FnOnce(&H::Send) -> bool) {
+    pub fn cancel_send(&mut self, Handle(id): Handle, is_meant: impl FnOnce(&C::Send) -> bool) {
         let Some(send) = self.sends.get_mut(id as usize) else {
             return;
         };
@@ -48,7 +48,7 @@ impl<H: Host> Engine<H> {
         match send.stage {
             Stage::Queued => {
                 if let Some(request) = send.request.take() {
-                    self.host.sent(request, Outcome::Cancelled);
+                    self.client.sent(request, Outcome::Cancelled);
                 }
             }
             Stage::Leaving { .. } | Stage::Settling => send.is_cancelling = can_ask,

@@ -3,9 +3,9 @@
 use super::peer::{Farewell, Incoming, Life, Peer, Place};
 use super::receive::{Body, Phase};
 use super::send::Stage;
-use super::{Claim, Engine, Host, Loss, Outcome, PeerId, Record};
+use super::{Claim, Client, Engine, Loss, Outcome, PeerId, Record};
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     /// Says farewell to every peer that we have dealt with. Nothing may be started afterwards,
     /// but what is under way still finishes. `flush` next.
     pub fn begin_close(&mut self) {
@@ -25,7 +25,7 @@ impl<H: Host> Engine<H> {
     /// Whether everything that we owe has been delivered.
     pub fn is_quiet(&self) -> bool {
         self.sends.is_empty()
-            && self.landings.is_empty()
+            && self.receives.is_empty()
             && !self
                 .busy
                 .iter()
@@ -35,12 +35,12 @@ impl<H: Host> Engine<H> {
     /// The peers that keep us from being quiet.
     pub fn unfinished_peers(&self) -> Vec<PeerId> {
         let sends = self.sends.iter().map(|(_, send)| send.peer);
-        let landings = self.landings.iter().map(|(_, landing)| landing.peer);
+        let receives = self.receives.iter().map(|(_, receive)| receive.peer);
         let notices = self
             .busy
             .iter()
             .filter(|id| owes_notice(&self.peers[id.index()]));
-        let mut peers: Vec<_> = sends.chain(landings).chain(notices.copied()).collect();
+        let mut peers: Vec<_> = sends.chain(receives).chain(notices.copied()).collect();
         peers.sort_unstable();
         peers.dedup();
         peers
@@ -58,7 +58,7 @@ impl<H: Host> Engine<H> {
 
     /// Fails whatever is left once the transports have closed. Returns the requests whose
     /// buffers a library or a peer may still be using, which must never be freed.
-    pub fn abandon(&mut self) -> (Vec<H::Send>, Vec<H::Receive>) {
+    pub fn abandon(&mut self) -> (Vec<C::Send>, Vec<C::Receive>) {
         // Losing a peer in good order would count these as delivered.
         let sends = self.sends.iter();
         let unsure = sends
@@ -74,9 +74,9 @@ impl<H: Host> Engine<H> {
         let sends = self.sends.drain().filter_map(|send| send.request).collect();
         (
             sends,
-            self.landings
+            self.receives
                 .drain()
-                .map(|landing| landing.request)
+                .map(|receive| receive.request)
                 .collect(),
         )
     }
@@ -96,7 +96,7 @@ impl<H: Host> Engine<H> {
         !self.losses.is_empty()
     }
 
-    /// The peers lost since the last call. Only the host knows which receives wait for them.
+    /// The peers lost since the last call. Only the client knows which receives wait for them.
     pub fn take_losses(&mut self) -> Vec<(PeerId, Loss)> {
         std::mem::take(&mut self.losses)
     }
@@ -192,16 +192,16 @@ impl<H: Host> Engine<H> {
                 _ => self.finish_send(id, Outcome::Failed),
             }
         }
-        let landings = self
-            .landings
+        let receives = self
+            .receives
             .iter()
-            .filter(|(_, landing)| landing.peer == peer);
-        let phases = landings.map(|(id, landing)| (id as u32, landing.phase));
+            .filter(|(_, receive)| receive.peer == peer);
+        let phases = receives.map(|(id, receive)| (id as u32, receive.phase));
         for (id, phase) in phases.collect::<Vec<_>>() {
             match phase {
-                Phase::Direct | Phase::Shared { .. } => {}
-                Phase::Answering => self.finish_landing(id, Outcome::Done),
-                _ => self.finish_landing(id, Outcome::Failed),
+                Phase::Direct | Phase::Cma { .. } => {}
+                Phase::Answering => self.finish_receive(id, Outcome::Done),
+                _ => self.finish_receive(id, Outcome::Failed),
             }
         }
     }
@@ -218,7 +218,7 @@ impl<H: Host> Engine<H> {
         unexpected.chain(claimed).collect()
     }
 
-    pub fn remote_peers(&self) -> impl Iterator<Item = PeerId> + use<H> {
+    pub fn remote_peers(&self) -> impl Iterator<Item = PeerId> + use<C> {
         (1..self.peers.len() as u32).map(PeerId)
     }
 }

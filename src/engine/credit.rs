@@ -123,7 +123,7 @@ pub struct Allowance {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Plea {
     None,
-    /// Envelopes wait for the answer. Sending an offer instead would hang a program that relies
+    /// Envelopes wait for the answer. Sending an RTS instead would hang a program that relies
     /// on buffering, although the receiver has room.
     Unanswered,
     /// Holds for the envelopes now queued. Later ones ask afresh.

@@ -4,16 +4,16 @@ use super::peer::{Incoming, Place};
 use super::receive::{Arrival, Body, Phase, SMALL_BODY, Small};
 use super::send::Stage;
 use super::{
-    Engine, Envelope, Flow, Header, Host, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
+    Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
     Sink, Task, TransferId,
 };
 use crate::matching::{Handle, Key};
 
-impl<H: Host> Listener for Engine<H> {
+impl<C: Client> Listener for Engine<C> {
     #[inline(always)]
     fn record(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Flow {
-        let flow = match Record::whole(header) {
-            Some(key) => self.on_whole(from, key, payload),
+        let flow = match Record::eager(header) {
+            Some(key) => self.on_eager(from, key, payload),
             None => self.on_other(from, header, payload),
         };
         flow.unwrap_or_else(|| self.on_malformed(from))
@@ -47,28 +47,28 @@ impl<H: Host> Listener for Engine<H> {
     }
 
     fn bulk_received(&mut self, TransferId(id): TransferId, moved: Moved) {
-        let Some(landing) = self.landings.get_mut(id as usize) else {
+        let Some(receive) = self.receives.get_mut(id as usize) else {
             return;
         };
-        let (from, wanted) = (landing.peer, landing.wanted as u64);
-        match (landing.phase, moved) {
-            (Phase::Direct, Moved::Whole) => self.finish_landing(id, Outcome::Done),
-            (Phase::Shared { send }, Moved::Whole) => self.answer(from, send, id),
-            (Phase::Shared { send }, Moved::Refused) if !self.peers[from.index()].is_gone() => {
-                landing.phase = Phase::Streaming { is_chosen: false };
+        let (from, wanted) = (receive.peer, receive.wanted as u64);
+        match (receive.phase, moved) {
+            (Phase::Direct, Moved::Whole) => self.finish_receive(id, Outcome::Done),
+            (Phase::Cma { send }, Moved::Whole) => self.answer(from, send, id),
+            (Phase::Cma { send }, Moved::Refused) if !self.peers[from.index()].is_gone() => {
+                receive.phase = Phase::Streaming { is_chosen: false };
                 let path = Path::Stream;
                 self.notify(
                     from,
-                    Record::Accept {
+                    Record::Cts {
                         send,
-                        landing: id,
+                        receive: id,
                         wanted,
                         path,
                         address: 0,
                     },
                 );
             }
-            (Phase::Direct | Phase::Shared { .. }, _) => self.finish_landing(id, Outcome::Failed),
+            (Phase::Direct | Phase::Cma { .. }, _) => self.finish_receive(id, Outcome::Failed),
             _ => {}
         }
     }
@@ -78,10 +78,10 @@ impl<H: Host> Listener for Engine<H> {
     }
 }
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     #[inline(always)]
-    fn on_whole(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Option<Flow> {
-        let (key, len) = (H::localize(key, from), payload.len());
+    fn on_eager(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Option<Flow> {
+        let (key, len) = (C::localize(key, from), payload.len());
         self.admit_eager(from, len)?;
         let Some(mut request) = self.posted.take(key) else {
             self.stash(from, key, None, payload);
@@ -89,7 +89,7 @@ impl<H: Host> Engine<H> {
         };
         self.budget.release(len);
         request.write(0, &payload[..len.min(request.capacity())]);
-        self.host
+        self.client
             .received(request, Envelope { key, len }, Outcome::Done);
         Some(self.flow_after_receive())
     }
@@ -99,17 +99,17 @@ impl<H: Host> Engine<H> {
         if self.peer(from).is_gone() {
             return Some(Flow::Continue);
         }
-        let local = |key| H::localize(key, from);
+        let local = |key| C::localize(key, from);
         match Record::decode(header, payload)? {
-            Record::Whole { .. } => return None,
-            Record::More => return self.on_more(from, payload),
-            Record::Data { landing, offset } => {
-                return self.on_data(from, landing, offset, payload);
+            Record::Eager { .. } => return None,
+            Record::EagerMore => return self.on_more(from, payload),
+            Record::Data { receive, offset } => {
+                return self.on_data(from, receive, offset, payload);
             }
-            Record::Synchronous { key, send } => {
+            Record::EagerSync { key, send } => {
                 self.on_synchronous(from, local(key), send, payload)?
             }
-            Record::First { key, len } => {
+            Record::EagerFirst { key, len } => {
                 self.on_first(
                     from,
                     Envelope {
@@ -119,13 +119,13 @@ impl<H: Host> Engine<H> {
                     payload,
                 )?;
             }
-            Record::Offer {
+            Record::Rts {
                 key,
                 send,
                 len,
                 address,
             } => {
-                self.on_offer(
+                self.on_rts(
                     from,
                     Envelope {
                         key: local(key),
@@ -135,16 +135,16 @@ impl<H: Host> Engine<H> {
                     address,
                 );
             }
-            Record::Accept {
+            Record::Cts {
                 send,
-                landing,
+                receive,
                 wanted,
                 path,
                 address,
             } => {
-                self.on_accept(from, send, landing, (wanted as usize, path, address))?;
+                self.on_cts(from, send, receive, (wanted as usize, path, address))?;
             }
-            Record::Done { send } => self.on_answer(from, send, Outcome::Done)?,
+            Record::Fin { send } => self.on_answer(from, send, Outcome::Done)?,
             Record::Decline { send } => self.on_answer(from, send, Outcome::Failed)?,
             Record::Credit { bytes, is_answer } => {
                 let peer = self.peer(from);
@@ -188,7 +188,7 @@ impl<H: Host> Engine<H> {
     /// Reading further would only turn messages into unexpected ones.
     #[inline(always)]
     fn flow_after_receive(&self) -> Flow {
-        match self.posted.is_empty() && self.landings.is_empty() {
+        match self.posted.is_empty() && self.receives.is_empty() {
             true => Flow::Enough,
             false => Flow::Continue,
         }
@@ -273,7 +273,7 @@ impl<H: Host> Engine<H> {
         };
         self.budget.release(len);
         request.write(0, &payload[..len.min(request.capacity())]);
-        self.land_synchronous(from, Envelope { key, len }, send, request);
+        self.deliver_synchronous(from, Envelope { key, len }, send, request);
         Some(())
     }
 
@@ -285,7 +285,7 @@ impl<H: Host> Engine<H> {
         self.admit_eager(from, len)?;
         if let Some(request) = self.posted.take(envelope.key) {
             self.budget.release(len);
-            self.land_first(from, envelope, start, request);
+            self.deliver_first(from, envelope, start, request);
         } else {
             let mut bytes = self.pool.take(len);
             bytes.extend_from_slice(start);
@@ -296,24 +296,24 @@ impl<H: Host> Engine<H> {
         Some(())
     }
 
-    fn on_more(&mut self, from: PeerId, piece: &[u8]) -> Option<Flow> {
+    fn on_more(&mut self, from: PeerId, fragment: &[u8]) -> Option<Flow> {
         let incoming = &mut self.peers[from.index()].incoming;
         match incoming {
             Incoming::Nothing => None,
-            &mut Incoming::Landing(id) => {
-                let landing = &mut self.landings[id as usize];
-                let left = (landing.envelope.len - landing.offset).checked_sub(piece.len())?;
-                landing.append(piece);
+            &mut Incoming::Receive(id) => {
+                let receive = &mut self.receives[id as usize];
+                let left = (receive.envelope.len - receive.offset).checked_sub(fragment.len())?;
+                receive.append(fragment);
                 if left > 0 {
                     return Some(Flow::Continue);
                 }
                 *incoming = Incoming::Nothing;
-                self.finish_landing(id, Outcome::Done);
+                self.finish_receive(id, Outcome::Done);
                 Some(self.flow_after_receive())
             }
             Incoming::Stash { place, bytes, len } => {
-                let left = (*len - bytes.len()).checked_sub(piece.len())?;
-                bytes.extend_from_slice(piece);
+                let left = (*len - bytes.len()).checked_sub(fragment.len())?;
+                bytes.extend_from_slice(fragment);
                 if left == 0 {
                     let (place, body) = (*place, Body::Stashed(std::mem::take(bytes)));
                     *incoming = Incoming::Nothing;
@@ -324,33 +324,33 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    fn on_offer(&mut self, from: PeerId, envelope: Envelope, send: u32, address: u64) {
+    fn on_rts(&mut self, from: PeerId, envelope: Envelope, send: u32, address: u64) {
         self.peer(from).traffic.count_received(envelope.len);
         match self.posted.take(envelope.key) {
-            Some(request) => self.land_offer(from, envelope, Some(send), address, request),
+            Some(request) => self.deliver_rts(from, envelope, Some(send), address, request),
             None => _ = self.keep(from, envelope, Some(send), Body::Offered(address)),
         }
     }
 
-    fn on_data(&mut self, from: PeerId, id: u32, offset: u64, piece: &[u8]) -> Option<Flow> {
-        let landing = self.landings.get_mut(id as usize).filter(|landing| {
-            landing.peer == from
-                && matches!(landing.phase, Phase::Streaming { .. })
-                && landing.offset as u64 == offset
+    fn on_data(&mut self, from: PeerId, id: u32, offset: u64, fragment: &[u8]) -> Option<Flow> {
+        let receive = self.receives.get_mut(id as usize).filter(|receive| {
+            receive.peer == from
+                && matches!(receive.phase, Phase::Streaming { .. })
+                && receive.offset as u64 == offset
         })?;
-        let left = (landing.wanted - landing.offset).checked_sub(piece.len())?;
+        let left = (receive.wanted - receive.offset).checked_sub(fragment.len())?;
         match self.is_flooded {
-            true => landing.request.write_in_flood(landing.offset, piece),
-            false => landing.request.write(landing.offset, piece),
+            true => receive.request.write_in_flood(receive.offset, fragment),
+            false => receive.request.write(receive.offset, fragment),
         }
-        landing.offset += piece.len();
+        receive.offset += fragment.len();
         if left > 0 {
             return Some(Flow::Continue);
         }
-        if landing.phase == (Phase::Streaming { is_chosen: true }) {
+        if receive.phase == (Phase::Streaming { is_chosen: true }) {
             self.tasks.push_back(Task::Streamed(from));
         }
-        self.finish_landing(id, Outcome::Done);
+        self.finish_receive(id, Outcome::Done);
         Some(self.flow_after_receive())
     }
 

@@ -2,7 +2,7 @@
 
 use super::receive::Body;
 use super::send::Stage;
-use super::{Engine, Envelope, Host, Mode, Outcome, PeerId, Sink, Source};
+use super::{Client, Engine, Envelope, Mode, Outcome, PeerId, Sink, Source};
 
 /// Larger messages wait for their receive, and are then copied once.
 const LARGEST_STASHED: usize = 256 << 10;
@@ -10,10 +10,10 @@ const LARGEST_STASHED: usize = 256 << 10;
 /// Scattered data passes through a buffer that stays in the first-level cache.
 const BOUNCE: usize = 16 << 10;
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     pub(super) fn send_to_self(&mut self, id: u32) {
         let send = &mut self.sends[id as usize];
-        send.key = H::localize(send.key, PeerId::SELF);
+        send.key = C::localize(send.key, PeerId::SELF);
         let (key, len, mode) = (send.key, send.len, send.mode);
         let traffic = &mut self.peer(PeerId::SELF).traffic;
         traffic.count_eager(len);
@@ -45,7 +45,7 @@ impl<H: Host> Engine<H> {
         self.finish_send(id, Outcome::Done);
     }
 
-    pub(super) fn copy_within(&mut self, id: u32, mut request: H::Receive) {
+    pub(super) fn copy_within(&mut self, id: u32, mut request: C::Receive) {
         let send = &mut self.sends[id as usize];
         let envelope = Envelope {
             key: send.key,
@@ -71,7 +71,7 @@ impl<H: Host> Engine<H> {
                 }
             }
         }
-        self.host.received(request, envelope, Outcome::Done);
+        self.client.received(request, envelope, Outcome::Done);
         self.finish_send(id, Outcome::Done);
     }
 }

@@ -2,16 +2,16 @@
 //!
 //! The owner starts requests with [`Engine::send`] and [`Engine::receive`], lets its transports
 //! poll into the engine as their [`Listener`], and calls [`Engine::flush`] after anything that
-//! may have left work. Every request comes back exactly once, through the [`Host`].
+//! may have left work. Every request comes back exactly once, through the [`Client`].
 //!
 //! Envelopes to a peer leave in the order sent, and everything that arrives is taken at once.
 //! So order holds, and nothing waits behind an unwanted message.
 #![forbid(unsafe_code)]
 
 mod cancel;
+mod client;
 mod closing;
 mod credit;
-mod host;
 mod inbound;
 mod loopback;
 mod outbound;
@@ -27,7 +27,7 @@ use std::collections::{HashMap, VecDeque};
 
 use slab::Slab;
 
-pub use host::*;
+pub use client::*;
 pub use record::Record;
 pub use send::{Mode, Started};
 pub use survey::{Counters, Traffic, Unfinished, Unmatched, Waiting};
@@ -36,21 +36,21 @@ pub use wire::*;
 use crate::matching::{Handle, Key, Posted, Unexpected};
 use credit::Budget;
 use peer::Peer;
-use receive::{Arrival, Landing};
+use receive::{Arrival, Receiving};
 use send::Sending;
 use stash::Pool;
 
-pub struct Engine<H: Host> {
-    pub host: H,
+pub struct Engine<C: Client> {
+    pub client: C,
     peers: Vec<Peer>,
-    posted: Posted<H::Receive>,
+    posted: Posted<C::Receive>,
     unexpected: Unexpected<Arrival>,
     /// Messages taken by a matched probe.
     claimed: Slab<(Key, Arrival)>,
-    sends: Slab<Sending<H::Send>>,
+    sends: Slab<Sending<C::Send>>,
     /// Receives that have matched but not finished.
-    landings: Slab<Landing<H::Receive>>,
-    /// What the landings will store in all, and whether that has passed `FLOOD` since there were none.
+    receives: Slab<Receiving<C::Receive>>,
+    /// What the matched receives will store in all, and whether that has passed `FLOOD` since there were none.
     inflow: usize,
     is_flooded: bool,
     /// Peers with something queued.
@@ -68,25 +68,25 @@ pub struct Engine<H: Host> {
 /// Work found during a poll that needs the transports, and so waits for the flush.
 #[derive(Clone, Copy)]
 enum Task {
-    /// Choose a path for this landing and tell its sender.
-    Accept(u32),
+    /// Choose a path for this matched receive and tell its sender.
+    Cts(u32),
     /// Start this send's part of a direct or shared transfer.
     Move(u32),
     /// Tell the transport that a stream which it chose has ended.
     Streamed(PeerId),
 }
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     /// `expected_peers` share the first credit. More may join later.
-    pub fn new(host: H, unexpected_limit: usize, expected_peers: usize) -> Self {
+    pub fn new(client: C, unexpected_limit: usize, expected_peers: usize) -> Self {
         Self {
-            host,
+            client,
             peers: vec![Peer::this_process()],
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             claimed: Slab::new(),
             sends: Slab::new(),
-            landings: Slab::new(),
+            receives: Slab::new(),
             inflow: 0,
             is_flooded: false,
             busy: Vec::new(),

@@ -5,13 +5,13 @@ use super::peer::{Farewell, Request};
 use super::receive::Phase;
 use super::send::Stage;
 use super::{
-    Engine, Host, Mode, Outcome, Path, PeerId, Record, Sink, Source, Task, TransferId, Wire,
+    Client, Engine, Mode, Outcome, Path, PeerId, Record, Sink, Source, Task, TransferId, Wire,
 };
 
-/// Pieces streamed to one peer before the others, and polling, get a turn.
-const PIECES_PER_TURN: usize = 16;
+/// Fragments streamed to one peer before the others, and polling, get a turn.
+const FRAGMENTS_PER_TURN: usize = 16;
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     /// Sends what it can without blocking.
     #[inline]
     pub fn flush(&mut self, wire: &mut impl Wire) {
@@ -25,7 +25,7 @@ impl<H: Host> Engine<H> {
         while let Some(task) = self.tasks.pop_front() {
             // A task whose request has since failed finds nothing, or finds the wrong stage.
             match task {
-                Task::Accept(id) => _ = self.accept(wire, id),
+                Task::Cts(id) => _ = self.accept(wire, id),
                 Task::Move(id) => _ = self.start_moving(wire, id),
                 Task::Streamed(peer) => wire.streamed(peer),
             }
@@ -43,29 +43,29 @@ impl<H: Host> Engine<H> {
     }
 
     fn accept(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
-        let landing = self.landings.get_mut(id as usize)?;
-        let Phase::Offered { send, address } = landing.phase else {
+        let receive = self.receives.get_mut(id as usize)?;
+        let Phase::Offered { send, address } = receive.phase else {
             return None;
         };
-        let (from, wanted) = (landing.peer, landing.wanted);
-        let region = landing.request.region().filter(|_| address != 0);
+        let (from, wanted) = (receive.peer, receive.wanted);
+        let region = receive.request.region().filter(|_| address != 0);
         let path = region.map_or(Path::Stream, |region| {
             wire.receive_bulk(from, TransferId(id), region.part(0, wanted), address)
         });
-        landing.phase = match path {
+        receive.phase = match path {
             Path::Stream => Phase::Streaming {
                 is_chosen: region.is_some(),
             },
             Path::Direct(_) => Phase::Direct,
-            Path::Shared(_) => Phase::Shared { send },
+            Path::Cma(_) => Phase::Cma { send },
         };
         let address = region.map_or(0, |region| region.address());
         let wanted = wanted as u64;
         self.notify(
             from,
-            Record::Accept {
+            Record::Cts {
                 send,
-                landing: id,
+                receive: id,
                 wanted,
                 path,
                 address,
@@ -90,9 +90,9 @@ impl<H: Host> Engine<H> {
                 send.stage = Stage::Direct;
                 wire.send_bulk(send.peer, TransferId(id), region, ticket);
             }
-            Path::Shared(ticket) => {
-                send.stage = Stage::Shared;
-                wire.help_bulk(send.peer, region, ticket, address);
+            Path::Cma(ticket) => {
+                send.stage = Stage::Cma;
+                wire.join_cma(send.peer, region, ticket, address);
             }
             Path::Stream => return None,
         }
@@ -117,20 +117,20 @@ impl<H: Host> Engine<H> {
                 self.peer(to).farewell = Farewell::Sent;
             }
         }
-        for _ in 0..PIECES_PER_TURN {
+        for _ in 0..FRAGMENTS_PER_TURN {
             let &id = self.peer(to).streams.front()?;
-            self.flush_piece(wire, to, id)?;
+            self.flush_fragment(wire, to, id)?;
         }
         Some(())
     }
 
     #[inline]
     fn flush_notices(&mut self, wire: &mut impl Wire, to: PeerId) -> Option<()> {
-        while let Some(&(record, landing)) = self.peer(to).notices.front() {
+        while let Some(&(record, receive)) = self.peer(to).notices.front() {
             self.send_bare(wire, to, record)?;
             self.peer(to).notices.pop_front();
-            if let Some(id) = landing {
-                self.finish_once_settled(to, Request::Landing(id));
+            if let Some(id) = receive {
+                self.finish_once_settled(to, Request::Receive(id));
             }
         }
         Some(())
@@ -161,9 +161,9 @@ impl<H: Host> Engine<H> {
         let send = &mut self.sends[id as usize];
         let request = send.request.as_mut()?;
         let mut sent = len.min(end - offset);
-        let express =
-            |bytes: &[u8]| wire.express(send.peer, record.header(), &bytes[offset..][..sent]);
-        if request.bytes().and_then(express).is_none() {
+        let inject =
+            |bytes: &[u8]| wire.inject(send.peer, record.header(), &bytes[offset..][..sent]);
+        if request.bytes().and_then(inject).is_none() {
             // Scattered data is packed in whole elements, so it is read past `end` and then cut.
             let handoff = wire.send(
                 send.peer,
@@ -176,7 +176,7 @@ impl<H: Host> Engine<H> {
             )?;
             self.peers[send.peer.index()].held.note(handoff);
         }
-        self.counters.pieces_sent = self.counters.pieces_sent.wrapping_add(1);
+        self.counters.fragments_sent = self.counters.fragments_sent.wrapping_add(1);
         Some(offset + sent)
     }
 
@@ -191,13 +191,13 @@ impl<H: Host> Engine<H> {
         if send.stage == Stage::Queued {
             self.begin(wire, to, id)?;
         }
-        let piece = self.peer(to).piece_for(len);
+        let fragment = self.peer(to).fragment_for(len);
         while let Stage::Leaving { offset } = self.sends[id as usize].stage {
             if offset == len {
                 self.finish_once_settled(to, Request::Send(id));
                 break;
             }
-            let offset = self.send_part(wire, id, Record::More, (offset, piece, len))?;
+            let offset = self.send_part(wire, id, Record::EagerMore, (offset, fragment, len))?;
             self.sends[id as usize].stage = Stage::Leaving { offset };
         }
         Some(())
@@ -208,8 +208,8 @@ impl<H: Host> Engine<H> {
         let (send, peer) = (&self.sends[id as usize], &mut self.peers[to.index()]);
         let (key, len, mode) = (send.key, send.len, send.mode);
         let is_small = match mode {
-            Mode::Standard => len <= peer.limits.eager.max(peer.limits.whole),
-            Mode::Synchronous => len <= peer.limits.whole,
+            Mode::Standard => len <= peer.limits.eager.max(peer.limits.short),
+            Mode::Synchronous => len <= peer.limits.short,
         };
         let is_eager = is_small && cost(len) <= peer.allowance.bytes;
         if is_small && !is_eager && mode == Mode::Standard && peer.allowance.plea != Plea::Refused {
@@ -223,14 +223,14 @@ impl<H: Host> Engine<H> {
         }
         let stage = if is_eager {
             let (record, first) = match mode {
-                Mode::Synchronous => (Record::Synchronous { key, send: id }, len),
-                Mode::Standard if len <= peer.limits.whole => (Record::Whole { key }, len),
+                Mode::Synchronous => (Record::EagerSync { key, send: id }, len),
+                Mode::Standard if len <= peer.limits.short => (Record::Eager { key }, len),
                 Mode::Standard => (
-                    Record::First {
+                    Record::EagerFirst {
                         key,
                         len: len as u32,
                     },
-                    peer.piece_for(len),
+                    peer.fragment_for(len),
                 ),
             };
             let offset = self.send_part(wire, id, record, (0, first, len))?;
@@ -238,7 +238,7 @@ impl<H: Host> Engine<H> {
             self.peer(to).traffic.count_eager(len);
             match mode {
                 Mode::Standard => Stage::Leaving { offset },
-                Mode::Synchronous => Stage::AwaitingMatch { is_offer: false },
+                Mode::Synchronous => Stage::AwaitingMatch { is_rts: false },
             }
         } else {
             let address = send
@@ -249,7 +249,7 @@ impl<H: Host> Engine<H> {
             self.send_bare(
                 wire,
                 to,
-                Record::Offer {
+                Record::Rts {
                     key,
                     send: id,
                     len: len as u64,
@@ -257,7 +257,7 @@ impl<H: Host> Engine<H> {
                 },
             )?;
             self.peer(to).traffic.count_rendezvous(len);
-            Stage::AwaitingMatch { is_offer: true }
+            Stage::AwaitingMatch { is_rts: true }
         };
         let number = self.peer(to).traffic.sent_messages();
         let send = &mut self.sends[id as usize];
@@ -265,9 +265,9 @@ impl<H: Host> Engine<H> {
         Some(())
     }
 
-    fn flush_piece(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+    fn flush_fragment(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
         let Stage::Streaming {
-            landing,
+            receive,
             offset,
             wanted,
         } = self.sends[id as usize].stage
@@ -275,13 +275,13 @@ impl<H: Host> Engine<H> {
             return None;
         };
         let record = Record::Data {
-            landing,
+            receive,
             offset: offset as u64,
         };
-        let piece = self.peer(to).piece_for(wanted);
-        let offset = self.send_part(wire, id, record, (offset, piece, wanted))?;
+        let fragment = self.peer(to).fragment_for(wanted);
+        let offset = self.send_part(wire, id, record, (offset, fragment, wanted))?;
         self.sends[id as usize].stage = Stage::Streaming {
-            landing,
+            receive,
             offset,
             wanted,
         };
@@ -308,7 +308,7 @@ impl<H: Host> Engine<H> {
         match request {
             Request::Send(id) if self.sends[id as usize].is_cancelling => self.ask_verdict(id),
             Request::Send(id) => self.finish_send(id, Outcome::Done),
-            Request::Landing(id) => self.finish_landing(id, Outcome::Done),
+            Request::Receive(id) => self.finish_receive(id, Outcome::Done),
         }
     }
 }

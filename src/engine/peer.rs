@@ -17,7 +17,7 @@ pub struct Peer {
     pub envelopes: VecDeque<u32>,
     /// Accepted sends whose payload has not wholly left.
     pub streams: VecDeque<u32>,
-    /// Records that need no credit, each with the landing that is finished once it has left.
+    /// Records that need no credit, each with the matched receive that is finished once it has left.
     pub notices: VecDeque<(Record, Option<u32>)>,
     pub incoming: Incoming,
     pub held: Held,
@@ -26,12 +26,12 @@ pub struct Peer {
     pub farewell: Farewell,
 }
 
-/// Where the rest of a message that began with `First` goes.
+/// Where the rest of a message that began with `EagerFirst` goes.
 #[derive(Default)]
 pub enum Incoming {
     #[default]
     Nothing,
-    Landing(u32),
+    Receive(u32),
     Stash {
         place: Place,
         bytes: Vec<u8>,
@@ -57,7 +57,7 @@ pub struct Held {
 #[derive(Clone, Copy)]
 pub enum Request {
     Send(u32),
-    Landing(u32),
+    Receive(u32),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,8 +99,8 @@ impl Peer {
     /// Having no credit keeps it off the fast path.
     pub fn this_process() -> Self {
         let limits = Limits {
-            whole: 0,
-            piece: 0,
+            short: 0,
+            fragment: 0,
             eager: 0,
         };
         Self::new(limits, 0, Account::default())
@@ -118,14 +118,14 @@ impl Peer {
             || matches!(self.farewell, Farewell::Queued(_))
     }
 
-    /// Small messages get small pieces, so that the receiver copies out while we copy in. They are
+    /// Small messages get small fragments, so that the receiver copies out while we copy in. They are
     /// about equal, as a short last one costs nearly as much as the others.
     #[inline]
-    pub fn piece_for(&self, len: usize) -> usize {
+    pub fn fragment_for(&self, len: usize) -> usize {
         let longest = (len / 4)
             .next_multiple_of(64)
-            .min(self.limits.piece)
-            .max(self.limits.whole);
+            .min(self.limits.fragment)
+            .max(self.limits.short);
         let even = len.div_ceil(len.div_ceil(longest).max(1));
         even.next_multiple_of(64).min(longest)
     }
@@ -134,7 +134,7 @@ impl Peer {
 impl Held {
     #[inline]
     pub fn note(&mut self, handoff: Handoff) {
-        if handoff == Handoff::Held {
+        if handoff == Handoff::Pending {
             self.taken += 1;
         }
     }

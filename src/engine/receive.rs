@@ -2,7 +2,7 @@
 
 use super::peer::{Incoming, Place};
 use super::send::Stage;
-use super::{Claim, Engine, Envelope, Host, Outcome, PeerId, Record, Sink, Task};
+use super::{Claim, Client, Engine, Envelope, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 
 /// The sender's buffer and ours then nearly fill an EPYC die's cache. Writing past the cache saved
@@ -38,7 +38,7 @@ pub enum Body {
 }
 
 /// A receive that has matched.
-pub struct Landing<R> {
+pub struct Receiving<R> {
     pub request: R,
     pub peer: PeerId,
     pub envelope: Envelope,
@@ -52,7 +52,7 @@ pub struct Landing<R> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Eager,
-    /// Waits for its `Task::Accept`.
+    /// Waits for its `Task::Cts`.
     Offered {
         send: u32,
         address: u64,
@@ -63,17 +63,17 @@ pub enum Phase {
     },
     /// In these two, the transport has the buffer.
     Direct,
-    Shared {
+    Cma {
         send: u32,
     },
-    /// Has all its bytes, and waits for its `Done` to leave.
+    /// Has all its bytes, and waits for its `Fin` to leave.
     Answering,
 }
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     /// Returns a handle for cancelling if no message was waiting. Otherwise, `flush` next.
     #[inline(always)]
-    pub fn receive(&mut self, pattern: Pattern, request: H::Receive) -> Option<Handle> {
+    pub fn receive(&mut self, pattern: Pattern, request: C::Receive) -> Option<Handle> {
         if !self.unexpected.is_empty()
             && let Some(handle) = self.unexpected.find(&pattern)
         {
@@ -86,7 +86,7 @@ impl<H: Host> Engine<H> {
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, handle: Handle, mut request: H::Receive) {
+    fn receive_unexpected(&mut self, handle: Handle, mut request: C::Receive) {
         // The commonest kind is read where it lies, which keeps it out of the stack.
         let Some((key, arrival)) = self.unexpected.get(handle) else {
             return self.receive_any_unexpected(handle, request);
@@ -97,17 +97,17 @@ impl<H: Host> Engine<H> {
         };
         request.write(0, &bytes[..len.min(request.capacity())]);
         self.release_held(len);
-        self.host
+        self.client
             .received(request, Envelope { key, len }, Outcome::Done);
         self.take_unexpected(handle);
     }
 
     #[inline(never)]
-    fn receive_any_unexpected(&mut self, handle: Handle, request: H::Receive) {
+    fn receive_any_unexpected(&mut self, handle: Handle, request: C::Receive) {
         match self.take_unexpected(handle) {
-            Some((key, arrival)) => self.land(key, arrival, request),
+            Some((key, arrival)) => self.deliver(key, arrival, request),
             None => self
-                .host
+                .client
                 .received(request, Envelope::default(), Outcome::Failed),
         }
     }
@@ -141,11 +141,11 @@ impl<H: Host> Engine<H> {
     }
 
     /// `flush` next.
-    pub fn receive_claimed(&mut self, claim: Claim, request: H::Receive) {
+    pub fn receive_claimed(&mut self, claim: Claim, request: C::Receive) {
         match self.claimed.try_remove(claim.0 as usize) {
-            Some((key, arrival)) => self.land(key, arrival, request),
+            Some((key, arrival)) => self.deliver(key, arrival, request),
             None => self
-                .host
+                .client
                 .received(request, Envelope::default(), Outcome::Failed),
         }
     }
@@ -190,7 +190,7 @@ impl<H: Host> Engine<H> {
 
     /// Gives a waiting message to its receive.
     #[inline(always)]
-    fn land(&mut self, key: Key, arrival: Arrival, mut request: H::Receive) {
+    fn deliver(&mut self, key: Key, arrival: Arrival, mut request: C::Receive) {
         let Arrival {
             peer,
             len,
@@ -205,99 +205,99 @@ impl<H: Host> Engine<H> {
                 request.write(0, &bytes[..wanted]);
                 self.pool.give_back(bytes);
             }
-            Body::Arriving => return self.land_arriving(peer, envelope, request),
+            Body::Arriving => return self.deliver_arriving(peer, envelope, request),
             Body::Offered(address) => {
-                return self.land_offer(peer, envelope, send, address, request);
+                return self.deliver_rts(peer, envelope, send, address, request);
             }
-            Body::Unavailable => return self.host.received(request, envelope, Outcome::Failed),
+            Body::Unavailable => return self.client.received(request, envelope, Outcome::Failed),
         }
         self.release_held(len);
         match send {
-            None => self.host.received(request, envelope, Outcome::Done),
-            Some(send) => self.land_synchronous(peer, envelope, send, request),
+            None => self.client.received(request, envelope, Outcome::Done),
+            Some(send) => self.deliver_synchronous(peer, envelope, send, request),
         }
     }
 
     #[inline(never)]
-    fn land_arriving(&mut self, from: PeerId, envelope: Envelope, request: H::Receive) {
+    fn deliver_arriving(&mut self, from: PeerId, envelope: Envelope, request: C::Receive) {
         let Incoming::Stash { bytes, .. } = std::mem::take(&mut self.peer(from).incoming) else {
-            return self.host.received(request, envelope, Outcome::Failed);
+            return self.client.received(request, envelope, Outcome::Failed);
         };
         self.release_held(envelope.len);
-        self.land_first(from, envelope, &bytes, request);
+        self.deliver_first(from, envelope, &bytes, request);
         self.pool.give_back(bytes);
     }
 
     /// Lands the start of an eager message. The rest will follow it.
-    pub(super) fn land_first(
+    pub(super) fn deliver_first(
         &mut self,
         from: PeerId,
         envelope: Envelope,
         start: &[u8],
-        request: H::Receive,
+        request: C::Receive,
     ) {
-        let id = self.add_landing(from, envelope, Phase::Eager, request);
-        self.landings[id as usize].append(start);
-        self.peer(from).incoming = Incoming::Landing(id);
+        let id = self.add_receive(from, envelope, Phase::Eager, request);
+        self.receives[id as usize].append(start);
+        self.peer(from).incoming = Incoming::Receive(id);
     }
 
     /// The request has its bytes, but is not finished until the sender has been told.
     #[inline(never)]
-    pub(super) fn land_synchronous(
+    pub(super) fn deliver_synchronous(
         &mut self,
         from: PeerId,
         envelope: Envelope,
         send: u32,
-        request: H::Receive,
+        request: C::Receive,
     ) {
-        let id = self.add_landing(from, envelope, Phase::Answering, request);
+        let id = self.add_receive(from, envelope, Phase::Answering, request);
         self.answer(from, send, id);
     }
 
     #[inline(never)]
-    pub(super) fn land_offer(
+    pub(super) fn deliver_rts(
         &mut self,
         from: PeerId,
         envelope: Envelope,
         send: Option<u32>,
         address: u64,
-        request: H::Receive,
+        request: C::Receive,
     ) {
         match send {
-            None => self.host.received(request, envelope, Outcome::Failed),
+            None => self.client.received(request, envelope, Outcome::Failed),
             Some(send) if from == PeerId::SELF => self.copy_within(send, request),
             Some(send) if envelope.len.min(request.capacity()) == 0 => {
-                self.land_synchronous(from, envelope, send, request);
+                self.deliver_synchronous(from, envelope, send, request);
             }
             Some(send) => {
                 let id =
-                    self.add_landing(from, envelope, Phase::Offered { send, address }, request);
-                self.tasks.push_back(Task::Accept(id));
+                    self.add_receive(from, envelope, Phase::Offered { send, address }, request);
+                self.tasks.push_back(Task::Cts(id));
             }
         }
     }
 
-    pub(super) fn answer(&mut self, to: PeerId, send: u32, landing: u32) {
+    pub(super) fn answer(&mut self, to: PeerId, send: u32, receive: u32) {
         if self.peer(to).is_gone() {
-            return self.finish_landing(landing, Outcome::Done);
+            return self.finish_receive(receive, Outcome::Done);
         }
-        self.landings[landing as usize].phase = Phase::Answering;
+        self.receives[receive as usize].phase = Phase::Answering;
         self.busy_peer(to)
             .notices
-            .push_back((Record::Done { send }, Some(landing)));
+            .push_back((Record::Fin { send }, Some(receive)));
     }
 
-    fn add_landing(
+    fn add_receive(
         &mut self,
         peer: PeerId,
         envelope: Envelope,
         phase: Phase,
-        request: H::Receive,
+        request: C::Receive,
     ) -> u32 {
         let wanted = envelope.len.min(request.capacity());
         self.inflow = self.inflow.wrapping_add(wanted);
         self.is_flooded |= self.inflow >= FLOOD;
-        self.landings.insert(Landing {
+        self.receives.insert(Receiving {
             request,
             peer,
             envelope,
@@ -308,12 +308,12 @@ impl<H: Host> Engine<H> {
     }
 
     #[inline]
-    pub(super) fn finish_landing(&mut self, id: u32, outcome: Outcome) {
-        let landing = self.landings.remove(id as usize);
-        self.inflow = self.inflow.wrapping_sub(landing.wanted);
-        self.is_flooded &= !self.landings.is_empty();
-        self.host
-            .received(landing.request, landing.envelope, outcome);
+    pub(super) fn finish_receive(&mut self, id: u32, outcome: Outcome) {
+        let receive = self.receives.remove(id as usize);
+        self.inflow = self.inflow.wrapping_sub(receive.wanted);
+        self.is_flooded &= !self.receives.is_empty();
+        self.client
+            .received(receive.request, receive.envelope, outcome);
     }
 
     #[inline]
@@ -329,14 +329,14 @@ impl<H: Host> Engine<H> {
     }
 }
 
-impl<R: Sink> Landing<R> {
-    /// Stores as much of the next piece as fits.
+impl<R: Sink> Receiving<R> {
+    /// Stores as much of the next fragment as fits.
     #[inline]
-    pub fn append(&mut self, piece: &[u8]) {
-        let fitting = piece.len().min(self.wanted.saturating_sub(self.offset));
+    pub fn append(&mut self, fragment: &[u8]) {
+        let fitting = fragment.len().min(self.wanted.saturating_sub(self.offset));
         if fitting > 0 {
-            self.request.write(self.offset, &piece[..fitting]);
+            self.request.write(self.offset, &fragment[..fitting]);
         }
-        self.offset += piece.len();
+        self.offset += fragment.len();
     }
 }

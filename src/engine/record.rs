@@ -3,46 +3,46 @@
 use super::{Header, Path};
 use crate::matching::Key;
 
-/// `send` and `landing` are the numbers of requests at the sender and at the receiver.
+/// `send` and `receive` are the numbers of requests at the sender and at the receiver.
 /// `number` counts the messages from one peer to another, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {
     /// A whole message.
-    Whole {
+    Eager {
         key: Key,
     },
-    /// A whole message whose sender waits for `Done`.
-    Synchronous {
+    /// A whole message whose sender waits for `Fin`.
+    EagerSync {
         key: Key,
         send: u32,
     },
     /// The start of a message of `len` bytes. The rest follows, before any other message.
-    First {
+    EagerFirst {
         key: Key,
         len: u32,
     },
-    More,
+    EagerMore,
     /// A message whose payload stays with its sender, at `address` unless that is 0.
-    Offer {
+    Rts {
         key: Key,
         send: u32,
         len: u64,
         address: u64,
     },
-    /// The receiver wants the first `wanted` bytes of an offer, at `address` unless that is 0.
-    Accept {
+    /// The receiver wants the first `wanted` bytes of an RTS, at `address` unless that is 0.
+    Cts {
         send: u32,
-        landing: u32,
+        receive: u32,
         wanted: u64,
         path: Path,
         address: u64,
     },
     Data {
-        landing: u32,
+        receive: u32,
         offset: u64,
     },
     /// The receiver needs nothing more from this send.
-    Done {
+    Fin {
         send: u32,
     },
     /// The receiver is closing and will never match this send.
@@ -71,14 +71,14 @@ pub enum Record {
     CloseAnswer,
 }
 
-const WHOLE: u8 = 0;
-const SYNCHRONOUS: u8 = 1;
-const FIRST: u8 = 2;
-const MORE: u8 = 3;
-const OFFER: u8 = 4;
-const ACCEPT: u8 = 5;
+const EAGER: u8 = 0;
+const EAGER_SYNC: u8 = 1;
+const EAGER_FIRST: u8 = 2;
+const EAGER_MORE: u8 = 3;
+const RTS: u8 = 4;
+const CTS: u8 = 5;
 const DATA: u8 = 6;
-const DONE: u8 = 7;
+const FIN: u8 = 7;
 const DECLINE: u8 = 8;
 const CREDIT: u8 = 9;
 const NEED_CREDIT: u8 = 10;
@@ -94,14 +94,14 @@ impl Record {
     #[inline(always)]
     pub fn header(self) -> Header {
         let (kind, word, first, second) = match self {
-            Self::Whole { key } => (WHOLE, 0, key.scope, key.tag),
-            Self::Synchronous { key, send } => (SYNCHRONOUS, send, key.scope, key.tag),
-            Self::First { key, len } => (FIRST, len, key.scope, key.tag),
-            Self::More => (MORE, 0, 0, 0),
-            Self::Offer { key, send, .. } => (OFFER, send, key.scope, key.tag),
-            Self::Accept {
+            Self::Eager { key } => (EAGER, 0, key.context_source, key.tag),
+            Self::EagerSync { key, send } => (EAGER_SYNC, send, key.context_source, key.tag),
+            Self::EagerFirst { key, len } => (EAGER_FIRST, len, key.context_source, key.tag),
+            Self::EagerMore => (EAGER_MORE, 0, 0, 0),
+            Self::Rts { key, send, .. } => (RTS, send, key.context_source, key.tag),
+            Self::Cts {
                 send,
-                landing,
+                receive,
                 wanted,
                 path,
                 ..
@@ -109,12 +109,12 @@ impl Record {
                 let way: u64 = match path {
                     Path::Stream => 0,
                     Path::Direct(_) => 1,
-                    Path::Shared(_) => 2,
+                    Path::Cma(_) => 2,
                 };
-                (ACCEPT, send, wanted, way << 32 | u64::from(landing))
+                (CTS, send, wanted, way << 32 | u64::from(receive))
             }
-            Self::Data { landing, offset } => (DATA, landing, offset, 0),
-            Self::Done { send } => (DONE, send, 0, 0),
+            Self::Data { receive, offset } => (DATA, receive, offset, 0),
+            Self::Fin { send } => (FIN, send, 0, 0),
             Self::Decline { send } => (DECLINE, send, 0, 0),
             Self::Credit { bytes, is_answer } => (CREDIT, is_answer.into(), bytes, 0),
             Self::NeedCredit { bytes } => (NEED_CREDIT, 0, bytes, 0),
@@ -137,21 +137,21 @@ impl Record {
 
     pub fn extra(self) -> Option<Extra> {
         let (low, high) = match self {
-            Self::Offer { len, address, .. } => (len, address),
-            Self::Accept { path, address, .. } => match path {
+            Self::Rts { len, address, .. } => (len, address),
+            Self::Cts { path, address, .. } => match path {
                 Path::Stream => (0, address),
-                Path::Direct(ticket) | Path::Shared(ticket) => (ticket, address),
+                Path::Direct(ticket) | Path::Cma(ticket) => (ticket, address),
             },
             _ => return None,
         };
         Some((u128::from(high) << 64 | u128::from(low)).to_le_bytes())
     }
 
-    /// The key of a `Whole` record, which is too common to go through `decode`.
+    /// The key of a `Eager` record, which is too common to go through `decode`.
     #[inline(always)]
-    pub fn whole(header: Header) -> Option<Key> {
-        (header.kind == WHOLE).then_some(Key {
-            scope: header.first,
+    pub fn eager(header: Header) -> Option<Key> {
+        (header.kind == EAGER).then_some(Key {
+            context_source: header.first,
             tag: header.second,
         })
     }
@@ -166,7 +166,7 @@ impl Record {
             second,
         } = header;
         let key = Key {
-            scope: first,
+            context_source: first,
             tag: second,
         };
         let extra = || {
@@ -174,40 +174,40 @@ impl Record {
             Some((both as u64, (both >> 64) as u64))
         };
         Some(match kind {
-            WHOLE => Self::Whole { key },
-            SYNCHRONOUS => Self::Synchronous { key, send: word },
-            FIRST if payload.len() < word as usize => Self::First { key, len: word },
-            MORE => Self::More,
-            OFFER => {
+            EAGER => Self::Eager { key },
+            EAGER_SYNC => Self::EagerSync { key, send: word },
+            EAGER_FIRST if payload.len() < word as usize => Self::EagerFirst { key, len: word },
+            EAGER_MORE => Self::EagerMore,
+            RTS => {
                 let (len, address) = extra().filter(|&(len, _)| len <= isize::MAX as u64)?;
-                Self::Offer {
+                Self::Rts {
                     key,
                     send: word,
                     len,
                     address,
                 }
             }
-            ACCEPT => {
+            CTS => {
                 let (ticket, address) = extra()?;
                 let path = match second >> 32 {
                     0 => Path::Stream,
                     1 => Path::Direct(ticket),
-                    2 => Path::Shared(ticket),
+                    2 => Path::Cma(ticket),
                     _ => return None,
                 };
-                Self::Accept {
+                Self::Cts {
                     send: word,
-                    landing: second as u32,
+                    receive: second as u32,
                     wanted: first,
                     path,
                     address,
                 }
             }
             DATA => Self::Data {
-                landing: word,
+                receive: word,
                 offset: first,
             },
-            DONE => Self::Done { send: word },
+            FIN => Self::Fin { send: word },
             DECLINE => Self::Decline { send: word },
             CREDIT => Self::Credit {
                 bytes: first,

@@ -2,7 +2,7 @@
 
 use super::credit::cost;
 use super::peer::{Life, Request};
-use super::{Engine, Handoff, Header, Host, Outcome, Path, PeerId, Record, Source, Task, Wire};
+use super::{Client, Engine, Handoff, Header, Outcome, Path, PeerId, Record, Source, Task, Wire};
 use crate::matching::{Handle, Key};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,9 +14,9 @@ pub enum Mode {
 
 #[must_use]
 pub enum Started<S> {
-    /// Delivered within the call. The host hears nothing of it.
+    /// Delivered within the call. The client hears nothing of it.
     Finished(S),
-    /// The host gets it back, and may have already. The handle is for cancelling.
+    /// The client gets it back, and may have already. The handle is for cancelling.
     Pending(Handle),
 }
 
@@ -42,12 +42,12 @@ pub enum Stage {
     },
     /// An eager message that has left, with a cancel behind it.
     AwaitingVerdict,
-    /// A synchronous message or an offer that has left.
+    /// A synchronous message or an RTS that has left.
     AwaitingMatch {
-        is_offer: bool,
+        is_rts: bool,
     },
     Streaming {
-        landing: u32,
+        receive: u32,
         offset: usize,
         wanted: usize,
     },
@@ -60,7 +60,7 @@ pub enum Stage {
     /// The transport has the buffer.
     Direct,
     /// The receiver is copying it.
-    Shared,
+    Cma,
     /// Finished, but for records that the transport holds.
     Settling,
     /// A send to this process that waits in the unexpected queue.
@@ -70,7 +70,7 @@ pub enum Stage {
 /// Names no send, since the table never grows so far.
 const NO_SEND: Handle = Handle(u32::MAX);
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -78,16 +78,16 @@ impl<H: Host> Engine<H> {
         to: PeerId,
         key: Key,
         mode: Mode,
-        mut request: H::Send,
-    ) -> Started<H::Send> {
+        mut request: C::Send,
+    ) -> Started<C::Send> {
         let len = request.size();
         let write = |header| wire.send(to, header, len, |into| request.read(0, into));
         match (mode == Mode::Standard)
-            .then(|| self.send_whole(to, key, len, write))
+            .then(|| self.send_short(to, key, len, write))
             .flatten()
         {
-            Some(Handoff::Gone) => Started::Finished(request),
-            Some(Handoff::Held) => Started::Pending(self.hold(to, key, request)),
+            Some(Handoff::Inline) => Started::Finished(request),
+            Some(Handoff::Pending) => Started::Pending(self.hold(to, key, request)),
             None => Started::Pending(self.queue(wire, to, key, mode, request)),
         }
     }
@@ -95,24 +95,24 @@ impl<H: Host> Engine<H> {
     /// A standard send that finishes at once, with no request, and with all its arguments in
     /// registers. After `None`, use `send`.
     #[inline(always)]
-    pub fn express(
+    pub fn inject(
         &mut self,
         wire: &mut impl Wire,
         to: PeerId,
         key: Key,
         bytes: &[u8],
     ) -> Option<()> {
-        self.send_whole(
+        self.send_short(
             to,
             key,
             bytes.len(),
             #[inline(always)]
-            move |header| wire.express(to, header, bytes),
+            move |header| wire.inject(to, header, bytes),
         )
     }
 
     #[inline(always)]
-    fn send_whole<T>(
+    fn send_short<T>(
         &mut self,
         to: PeerId,
         key: Key,
@@ -120,11 +120,11 @@ impl<H: Host> Engine<H> {
         write: impl FnOnce(Header) -> Option<T>,
     ) -> Option<T> {
         let peer = self.peer(to);
-        if len > peer.limits.whole || cost(len) > peer.allowance.bytes || !peer.envelopes.is_empty()
+        if len > peer.limits.short || cost(len) > peer.allowance.bytes || !peer.envelopes.is_empty()
         {
             return None;
         }
-        let handoff = write(Record::Whole { key }.header())?;
+        let handoff = write(Record::Eager { key }.header())?;
         peer.allowance.bytes -= cost(len);
         peer.traffic.count_eager(len);
         Some(handoff)
@@ -132,8 +132,8 @@ impl<H: Host> Engine<H> {
 
     /// Keeps a request until the record that has just been `Held` settles.
     #[inline(never)]
-    fn hold(&mut self, to: PeerId, key: Key, request: H::Send) -> Handle {
-        self.peer(to).held.note(Handoff::Held);
+    fn hold(&mut self, to: PeerId, key: Key, request: C::Send) -> Handle {
+        self.peer(to).held.note(Handoff::Pending);
         let id = self.add_send(to, key, Mode::Standard, request);
         self.sends[id as usize].number = self.peer(to).traffic.sent_messages();
         self.finish_once_settled(to, Request::Send(id));
@@ -147,10 +147,10 @@ impl<H: Host> Engine<H> {
         to: PeerId,
         key: Key,
         mode: Mode,
-        request: H::Send,
+        request: C::Send,
     ) -> Handle {
         if self.peer(to).life != Life::Open {
-            self.host.sent(request, Outcome::Failed);
+            self.client.sent(request, Outcome::Failed);
             return NO_SEND;
         }
         let id = self.add_send(to, key, mode, request);
@@ -167,7 +167,7 @@ impl<H: Host> Engine<H> {
     }
 
     #[inline]
-    fn add_send(&mut self, peer: PeerId, key: Key, mode: Mode, request: H::Send) -> u32 {
+    fn add_send(&mut self, peer: PeerId, key: Key, mode: Mode, request: C::Send) -> u32 {
         self.sends.insert(Sending {
             len: request.size(),
             request: Some(request),
@@ -181,27 +181,27 @@ impl<H: Host> Engine<H> {
     }
 
     /// The send that a record from `from` names, if it has any right to.
-    pub(super) fn send_to(&mut self, from: PeerId, id: u32) -> Option<&mut Sending<H::Send>> {
+    pub(super) fn send_to(&mut self, from: PeerId, id: u32) -> Option<&mut Sending<C::Send>> {
         self.sends
             .get_mut(id as usize)
             .filter(|send| send.peer == from)
     }
 
-    pub(super) fn on_accept(
+    pub(super) fn on_cts(
         &mut self,
         from: PeerId,
         id: u32,
-        landing: u32,
+        receive: u32,
         (wanted, path, address): (usize, Path, u64),
     ) -> Option<()> {
         let send = self
             .send_to(from, id)
             .filter(|send| (1..=send.len).contains(&wanted))?;
         send.is_cancelling = false;
-        let is_offered = send.stage == Stage::AwaitingMatch { is_offer: true };
-        if path == Path::Stream && (is_offered || send.stage.is_shared()) {
+        let is_offered = send.stage == Stage::AwaitingMatch { is_rts: true };
+        if path == Path::Stream && (is_offered || send.stage.is_cma()) {
             send.stage = Stage::Streaming {
-                landing,
+                receive,
                 offset: 0,
                 wanted,
             };
@@ -219,10 +219,10 @@ impl<H: Host> Engine<H> {
         Some(())
     }
 
-    /// Handles `Done` and `Decline`.
+    /// Handles `Fin` and `Decline`.
     pub(super) fn on_answer(&mut self, from: PeerId, id: u32, outcome: Outcome) -> Option<()> {
         let stage = self.send_to(from, id)?.stage;
-        let is_awaited = matches!(stage, Stage::AwaitingMatch { .. }) || stage.is_shared();
+        let is_awaited = matches!(stage, Stage::AwaitingMatch { .. }) || stage.is_cma();
         is_awaited.then(|| self.finish_send(id, outcome))
     }
 
@@ -238,19 +238,19 @@ impl<H: Host> Engine<H> {
             _ => outcome,
         };
         if let Some(request) = send.request {
-            self.host.sent(request, outcome);
+            self.client.sent(request, outcome);
         }
     }
 }
 
 impl Stage {
-    /// The receiver may finish a shared copy, or give it up, before we have had our turn.
-    fn is_shared(self) -> bool {
+    /// The receiver may finish a CMA copy, or give it up, before we have had our turn.
+    fn is_cma(self) -> bool {
         matches!(
             self,
-            Self::Shared
+            Self::Cma
                 | Self::Accepted {
-                    path: Path::Shared(_),
+                    path: Path::Cma(_),
                     ..
                 }
         )

@@ -2,7 +2,7 @@
 
 use super::credit::Plea;
 use super::send::Stage;
-use super::{Engine, Envelope, Host, Mode, PeerId};
+use super::{Client, Engine, Envelope, Mode, PeerId};
 use crate::matching::Pattern;
 
 /// Messages to and from one peer.
@@ -28,7 +28,7 @@ pub struct Counters {
     /// Times that a send had to ask for credit.
     pub credit_stalls: usize,
     /// Records of payload that left from a queue.
-    pub pieces_sent: usize,
+    pub fragments_sent: usize,
 }
 
 /// A send or a matched receive that is not over.
@@ -80,7 +80,7 @@ impl Traffic {
     }
 }
 
-impl<H: Host> Engine<H> {
+impl<C: Client> Engine<C> {
     pub fn traffic(&self, peer: PeerId) -> Traffic {
         self.peers[peer.index()].traffic
     }
@@ -96,7 +96,7 @@ impl<H: Host> Engine<H> {
     /// Whether any send or matched receive is not over.
     #[inline]
     pub fn has_unfinished(&self) -> bool {
-        !self.sends.is_empty() || !self.landings.is_empty()
+        !self.sends.is_empty() || !self.receives.is_empty()
     }
 
     /// Changes whenever a request starts, moves or ends, or a message arrives.
@@ -104,9 +104,9 @@ impl<H: Host> Engine<H> {
         let traffic = self.peers.iter().map(|peer| &peer.traffic);
         let messages = traffic.map(|traffic| traffic.sent_messages() + traffic.received_messages);
         let landed = self
-            .landings
+            .receives
             .iter()
-            .map(|(_, landing)| landing.offset as u64);
+            .map(|(_, receive)| receive.offset as u64);
         let left = self.sends.iter().map(|(_, send)| match send.stage {
             Stage::Leaving { offset } | Stage::Streaming { offset, .. } => offset as u64,
             _ => 0,
@@ -119,14 +119,14 @@ impl<H: Host> Engine<H> {
     }
 
     /// Oldest first.
-    pub fn posted_receives(&self) -> Vec<(Pattern, &H::Receive)> {
+    pub fn posted_receives(&self) -> Vec<(Pattern, &C::Receive)> {
         let entries = self.posted.entries().into_iter();
         entries
             .map(|(_, pattern, request)| (pattern, request))
             .collect()
     }
 
-    pub fn unfinished_sends(&self) -> impl Iterator<Item = (Unfinished, &H::Send)> {
+    pub fn unfinished_sends(&self) -> impl Iterator<Item = (Unfinished, &C::Send)> {
         self.sends.iter().filter_map(|(_, send)| {
             let peer = &self.peers[send.peer.index()];
             let is_small = send.mode == Mode::Standard && send.len <= peer.limits.eager;
@@ -154,9 +154,9 @@ impl<H: Host> Engine<H> {
     }
 
     pub fn unfinished_receives(&self) -> impl Iterator<Item = Unfinished> {
-        self.landings.iter().map(|(_, landing)| Unfinished {
-            peer: landing.peer,
-            envelope: landing.envelope,
+        self.receives.iter().map(|(_, receive)| Unfinished {
+            peer: receive.peer,
+            envelope: receive.envelope,
             waiting: Waiting::Peer,
         })
     }

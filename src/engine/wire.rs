@@ -52,9 +52,9 @@ impl Header {
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Messages up to this size travel as one record. At least 64.
-    pub whole: usize,
-    /// The largest payload of a record. At least `whole`.
-    pub piece: usize,
+    pub short: usize,
+    /// The largest payload of a record. At least `short`.
+    pub fragment: usize,
     /// Messages up to this size are sent without waiting for their receive.
     pub eager: usize,
 }
@@ -63,9 +63,9 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handoff {
     /// It will arrive even if this process never polls again.
-    Gone,
+    Inline,
     /// It needs more polling here. [`Listener::settled`] will tell when it no longer does.
-    Held,
+    Pending,
 }
 
 /// How a matched message's payload will move.
@@ -76,14 +76,14 @@ pub enum Path {
     /// The sender sends it under this ticket, and each side hears when its part is over.
     Direct(u64),
     /// The receiver copies it, and the sender may help under this ticket.
-    Shared(u64),
+    Cma(u64),
 }
 
 /// How a direct transfer ended. In every case the transport has let go of the buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moved {
     Whole,
-    /// A shared copy was not allowed, and the payload must be streamed.
+    /// A CMA copy was not allowed, and the payload must be streamed.
     Refused,
     Failed,
 }
@@ -114,7 +114,7 @@ pub trait Listener {
     fn plain_record(&mut self, peer: PeerId, first: u64, second: u64, payload: &[u8]) -> Flow {
         self.record(peer, Header::plain(first, second), payload)
     }
-    /// The `count` oldest [`Handoff::Held`] records for `peer` need no more polling.
+    /// The `count` oldest [`Handoff::Pending`] records for `peer` need no more polling.
     fn settled(&mut self, peer: PeerId, count: usize);
     fn bulk_sent(&mut self, transfer: TransferId, moved: Moved);
     fn bulk_received(&mut self, transfer: TransferId, moved: Moved);
@@ -134,9 +134,9 @@ pub trait Wire {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<Handoff>;
 
-    /// A short cut for bytes that are at hand. The record is [`Handoff::Gone`], or else nothing
+    /// A short cut for bytes that are at hand. The record is [`Handoff::Inline`], or else nothing
     /// has been done. It may decline whenever it likes.
-    fn express(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
+    fn inject(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
         None
     }
 
@@ -150,6 +150,6 @@ pub trait Wire {
     /// Starts the sending side of [`Path::Direct`].
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);
 
-    /// Takes part in a [`Path::Shared`] copy to the address `into`, and returns when done with `from`.
-    fn help_bulk(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64);
+    /// Takes part in a [`Path::Cma`] copy to the address `into`, and returns when done with `from`.
+    fn join_cma(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64);
 }

@@ -20,33 +20,33 @@ const SHORT_WALK: usize = 8;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key {
     /// The context in the high half, and the source in the low half.
-    pub scope: u64,
+    pub context_source: u64,
     pub tag: u64,
 }
 
 impl Key {
     /// The mask that compares every bit.
     pub const EXACT: Self = Self {
-        scope: u64::MAX,
+        context_source: u64::MAX,
         tag: u64::MAX,
     };
 
     #[inline]
     pub fn new(context: u32, source: u32, tag: u64) -> Self {
         Self {
-            scope: u64::from(context) << 32 | u64::from(source),
+            context_source: u64::from(context) << 32 | u64::from(source),
             tag,
         }
     }
 
     #[inline]
     pub fn context(self) -> u32 {
-        (self.scope >> 32) as u32
+        (self.context_source >> 32) as u32
     }
 
     #[inline]
     pub fn source(self) -> u32 {
-        self.scope as u32
+        self.context_source as u32
     }
 }
 
@@ -60,17 +60,20 @@ pub struct Pattern {
 impl Pattern {
     #[inline]
     pub fn accepts(&self, key: Key) -> bool {
-        let scope = (self.key.scope ^ key.scope) & self.mask.scope;
+        let context_source =
+            (self.key.context_source ^ key.context_source) & self.mask.context_source;
         let tag = (self.key.tag ^ key.tag) & self.mask.tag;
-        scope | tag == 0
+        context_source | tag == 0
     }
 
     /// Best in its high bits. Consecutive tags spread evenly, with no collisions to mispredict.
     #[inline]
     fn hash(&self) -> u32 {
-        let salt = self.mask.scope.rotate_left(17) ^ self.mask.tag;
-        let scope = (self.key.scope & self.mask.scope ^ salt).wrapping_mul(0xD6E8_FEB8_6659_FD93);
-        let mixed = (scope ^ scope >> 32).wrapping_add(self.key.tag & self.mask.tag);
+        let salt = self.mask.context_source.rotate_left(17) ^ self.mask.tag;
+        let context_source = (self.key.context_source & self.mask.context_source ^ salt)
+            .wrapping_mul(0xD6E8_FEB8_6659_FD93);
+        let mixed =
+            (context_source ^ context_source >> 32).wrapping_add(self.key.tag & self.mask.tag);
         (mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32
     }
 }

@@ -9,21 +9,21 @@ use super::{Handle, Key, Pattern, SHORT_WALK};
 const MOST_INDEXES: usize = 8;
 
 pub struct Unexpected<T> {
-    nodes: Arena<Node<T>>,
+    workers: Arena<Worker<T>>,
     list: Chain,
     indexes: Vec<Index>,
     /// Counts arrivals and searches.
     clock: u64,
 }
 
-struct Node<T> {
+struct Worker<T> {
     key: Key,
     link: Link,
     number: u64,
     value: Option<T>,
 }
 
-impl<T> AsMut<Link> for Node<T> {
+impl<T> AsMut<Link> for Worker<T> {
     fn as_mut(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -56,7 +56,7 @@ impl AsMut<Link> for Filed {
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
-            nodes: Arena::new(),
+            workers: Arena::new(),
             list: Chain::EMPTY,
             indexes: Vec::new(),
             clock: 0,
@@ -67,7 +67,7 @@ impl<T> Default for Unexpected<T> {
 impl<T> Unexpected<T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.nodes.taken()
+        self.workers.taken()
     }
 
     #[inline]
@@ -78,13 +78,13 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn push(&mut self, key: Key, value: T) -> Handle {
         self.clock += 1;
-        let id = self.nodes.insert(Node {
+        let id = self.workers.insert(Worker {
             key,
             link: self.list.last_link(),
             number: self.clock,
             value: Some(value),
         });
-        self.list.append(&mut self.nodes, id);
+        self.list.append(&mut self.workers, id);
         Handle(id)
     }
 
@@ -92,7 +92,7 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern) -> Option<Handle> {
         let head = self.list.head;
-        if pattern.accepts(self.nodes.get(head as usize)?.key) {
+        if pattern.accepts(self.workers.get(head as usize)?.key) {
             return Some(Handle(head));
         }
         self.search(pattern.key, pattern.mask)
@@ -100,21 +100,22 @@ impl<T> Unexpected<T> {
 
     #[inline]
     pub fn get(&self, handle: Handle) -> Option<(Key, &T)> {
-        let node = self.nodes.get(handle.0 as usize)?;
-        Some((node.key, node.value.as_ref()?))
+        let worker = self.workers.get(handle.0 as usize)?;
+        Some((worker.key, worker.value.as_ref()?))
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        self.nodes.get_mut(handle.0 as usize)?.value.as_mut()
+        self.workers.get_mut(handle.0 as usize)?.value.as_mut()
     }
 
     #[inline(always)]
     pub fn remove(&mut self, Handle(id): Handle) -> Option<(Key, T)> {
-        let node = self.nodes.get_mut(id as usize)?;
-        let (key, link, number, value) = (node.key, node.link, node.number, node.value.take()?);
-        self.list.unlink(&mut self.nodes, link);
-        self.nodes.vacate(id);
+        let worker = self.workers.get_mut(id as usize)?;
+        let (key, link, number, value) =
+            (worker.key, worker.link, worker.number, worker.value.take()?);
+        self.list.unlink(&mut self.workers, link);
+        self.workers.vacate(id);
         for index in &mut self.indexes {
             if number <= index.filed_through {
                 let filed = index.links[id as usize];
@@ -124,7 +125,7 @@ impl<T> Unexpected<T> {
                 }
             }
         }
-        self.nodes.tidy_if_empty();
+        self.workers.tidy_if_empty();
         Some((key, value))
     }
 
@@ -132,9 +133,9 @@ impl<T> Unexpected<T> {
     pub fn entries(&self) -> impl Iterator<Item = (Handle, Key, &T)> {
         let mut id = self.list.head;
         std::iter::from_fn(move || {
-            let node = self.nodes.get(id as usize)?;
-            let handle = Handle(std::mem::replace(&mut id, node.link.next));
-            Some((handle, node.key, node.value.as_ref()?))
+            let worker = self.workers.get(id as usize)?;
+            let handle = Handle(std::mem::replace(&mut id, worker.link.next));
+            Some((handle, worker.key, worker.value.as_ref()?))
         })
     }
 
@@ -153,45 +154,45 @@ impl<T> Unexpected<T> {
             self.clock += 1;
             index.used_at = self.clock;
             let mut id = index.table.head(pattern.hash());
-            while let Some(node) = self.nodes.get(id as usize) {
-                if pattern.accepts(node.key) {
+            while let Some(worker) = self.workers.get(id as usize) {
+                if pattern.accepts(worker.key) {
                     return Some(Handle(id));
                 }
                 id = index.links[id as usize].link.next;
             }
-            first = self.nodes[index.last as usize].link.next;
+            first = self.workers[index.last as usize].link.next;
         }
         let mut id = first;
         for _ in 0..=SHORT_WALK {
-            let node = self.nodes.get(id as usize)?;
-            if pattern.accepts(node.key) {
+            let worker = self.workers.get(id as usize)?;
+            if pattern.accepts(worker.key) {
                 return Some(Handle(id));
             }
-            id = node.link.next;
+            id = worker.link.next;
         }
         let at = known.unwrap_or_else(|| self.add_index(pattern.mask));
         self.file_until_match(at, first, pattern)
     }
 
     fn file_until_match(&mut self, at: usize, mut id: u32, pattern: &Pattern) -> Option<Handle> {
-        let (index, nodes) = (&mut self.indexes[at], &*self.nodes);
-        if index.links.len() < nodes.len() {
+        let (index, workers) = (&mut self.indexes[at], &*self.workers);
+        if index.links.len() < workers.len() {
             let (link, hash) = (Link::LOOSE, 0);
-            index.links.resize(nodes.len(), Filed { link, hash });
+            index.links.resize(workers.len(), Filed { link, hash });
         }
         index.used_at = self.clock;
         loop {
-            let node = nodes.get(id as usize)?;
-            if pattern.accepts(node.key) {
+            let worker = workers.get(id as usize)?;
+            if pattern.accepts(worker.key) {
                 return Some(Handle(id));
             }
-            let (key, mask) = (node.key, pattern.mask);
+            let (key, mask) = (worker.key, pattern.mask);
             let hash = Pattern { key, mask }.hash();
             index.links[id as usize].hash = hash;
             let rehash = |links: &[Filed], id: u32| links[id as usize].hash;
             index.table.insert(&mut index.links, id, hash, rehash);
-            (index.last, index.filed_through) = (id, node.number);
-            id = node.link.next;
+            (index.last, index.filed_through) = (id, worker.number);
+            id = worker.link.next;
         }
     }
 

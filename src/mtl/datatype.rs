@@ -1,6 +1,6 @@
 //! Packs and unpacks scattered data by following Open MPI's description of its datatype.
 //!
-//! Open MPI's convertor is slower with small blocks. In 5.0.7 it also loses its place when a piece
+//! Open MPI's convertor is slower with small blocks. In 5.0.7 it also loses its place when a fragment
 //! ends one block into a vector whose step is no multiple of its element.
 
 use std::{ptr, slice};
@@ -12,27 +12,27 @@ use crate::copy::blocks::{Spaced, copy_blocks};
 /// The convertor must be fully prepared, for data in this process's own memory and format, and
 /// be given to nothing else meanwhile.
 pub unsafe fn pack(convertor: &mut opal_convertor_t, offset: usize, into: &mut [u8]) {
-    let piece = Piece::<true> {
+    let fragment = Fragment::<true> {
         packed: into.as_mut_ptr(),
         left: into.len(),
     };
     // SAFETY: the caller's promise is the same.
-    unsafe { walk(convertor, offset, piece) }
+    unsafe { walk(convertor, offset, fragment) }
 }
 
 /// # Safety
 /// As for `pack`.
 pub unsafe fn unpack(convertor: &mut opal_convertor_t, offset: usize, from: &[u8]) {
-    let piece = Piece::<false> {
+    let fragment = Fragment::<false> {
         packed: from.as_ptr().cast_mut(),
         left: from.len(),
     };
     // SAFETY: the caller's promise is the same.
-    unsafe { walk(convertor, offset, piece) }
+    unsafe { walk(convertor, offset, fragment) }
 }
 
 /// What remains of a part of the packed data.
-struct Piece<const IS_PACKING: bool> {
+struct Fragment<const IS_PACKING: bool> {
     packed: *mut u8,
     left: usize,
 }
@@ -46,14 +46,14 @@ struct Blocks {
     count: usize,
 }
 
-/// Each piece but the first must follow on from the last. The place between them is kept in the
+/// Each fragment but the first must follow on from the last. The place between them is kept in the
 /// convertor's own stack: a frame for the instance, one for each open loop, and one for the entry.
 unsafe fn walk<const IS_PACKING: bool>(
     convertor: &mut opal_convertor_t,
     offset: usize,
-    mut piece: Piece<IS_PACKING>,
+    mut fragment: Fragment<IS_PACKING>,
 ) {
-    assert!(offset + piece.left <= convertor.local_size);
+    assert!(offset + fragment.left <= convertor.local_size);
     // SAFETY: a prepared convertor has a committed datatype.
     let datatype = unsafe { &*convertor.pDesc };
     let (base, extent) = (
@@ -68,11 +68,11 @@ unsafe fn walk<const IS_PACKING: bool>(
             count: convertor.count,
         };
         // SAFETY: the program vouches for its buffer.
-        unsafe { piece.copy(instances, offset) };
+        unsafe { fragment.copy(instances, offset) };
         return;
     }
     assert!(offset == 0 || offset == convertor.bConverted);
-    convertor.bConverted = offset + piece.left;
+    convertor.bConverted = offset + fragment.left;
     let saved_depth = convertor.stack_pos as usize;
     // SAFETY: a prepared convertor has a description and a stack of these lengths.
     let (entries, stack) = unsafe {
@@ -89,7 +89,7 @@ unsafe fn walk<const IS_PACKING: bool>(
         depth = saved_depth - 1;
         (at, done) = (stack[saved_depth].index as usize, stack[saved_depth].count);
     }
-    while piece.left > 0 {
+    while fragment.left > 0 {
         let origin = stack[depth].disp;
         // SAFETY: the entries are a committed description's.
         match entries.get(at).map(|entry| unsafe { decode(entry) }) {
@@ -110,7 +110,7 @@ unsafe fn walk<const IS_PACKING: bool>(
             Some(Entry::Data(mut blocks)) => {
                 blocks.first = blocks.first.wrapping_add(base).wrapping_add_signed(origin);
                 // SAFETY: the program vouches for its buffer.
-                done = unsafe { piece.copy(blocks, done) };
+                done = unsafe { fragment.copy(blocks, done) };
                 if done == blocks.len * blocks.count {
                     (at, done) = (at + 1, 0);
                 }
@@ -162,8 +162,8 @@ fn frame(entry: usize, count: usize, origin: isize) -> dt_stack_t {
     }
 }
 
-impl<const IS_PACKING: bool> Piece<IS_PACKING> {
-    /// Copies as much of the blocks as the piece allows, after the first `done` bytes. Returns how
+impl<const IS_PACKING: bool> Fragment<IS_PACKING> {
+    /// Copies as much of the blocks as the fragment allows, after the first `done` bytes. Returns how
     /// many are then done.
     ///
     /// # Safety

@@ -23,9 +23,9 @@ pub extern "C" fn progress() -> c_int {
         return 0;
     };
     plugin.polls = plugin.polls.wrapping_add(1);
-    let is_active = plugin.node.progress();
+    let is_active = plugin.worker.progress();
     plugin.attend_if_needed();
-    if is_active || !plugin.node.engine.host.finished.is_empty() {
+    if is_active || !plugin.worker.engine.client.finished.is_empty() {
         plugin.empty_polls = 0;
         plugin.run_callbacks();
         return 1;
@@ -70,7 +70,7 @@ pub unsafe fn post(
     // SAFETY: the caller vouches for it.
     let pattern = envelope::pattern(unsafe { &*comm }, source, tag);
     if let Some(handle) = plugin
-        .node
+        .worker
         .engine
         .receive(pattern, request.into_receive(comm, buffer))
     {
@@ -79,7 +79,7 @@ pub unsafe fn post(
         if !plugin.has_failed_peers || !unsafe { plugin.has_failed(comm, source) } {
             return;
         }
-        plugin.node.engine.end_receive(handle, Outcome::Failed);
+        plugin.worker.engine.end_receive(handle, Outcome::Failed);
     }
     plugin.leave();
 }
@@ -96,13 +96,13 @@ unsafe fn search<T>(
     // SAFETY: the caller vouches for it.
     let pattern = envelope::pattern(unsafe { &*comm }, source, tag);
     let mut plugin = lock();
-    let mut found = look(&mut plugin.node.engine, pattern);
+    let mut found = look(&mut plugin.worker.engine, pattern);
     if found.is_none() {
         drop(plugin);
         // SAFETY: we hold no guard.
         unsafe { ffi::opal_progress() };
         plugin = lock();
-        found = look(&mut plugin.node.engine, pattern);
+        found = look(&mut plugin.worker.engine, pattern);
     }
     plugin.stall.note_probe(found.is_none().then_some(pattern));
     match &found {
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn imrecv(
         (claim, request.into_receive(comm, Buffer::whole(convertor)))
     };
     let mut plugin = lock();
-    plugin.node.engine.receive_claimed(claim, receive);
+    plugin.worker.engine.receive_claimed(claim, receive);
     plugin.leave();
     SUCCESS
 }
@@ -197,7 +197,7 @@ pub unsafe extern "C" fn cancel(
     // SAFETY: its memory is valid, and we call back only if the engine still holds it.
     let request = unsafe { Live::new(request) };
     let mut plugin = lock();
-    let (engine, handle) = (&mut plugin.node.engine, request.handle());
+    let (engine, handle) = (&mut plugin.worker.engine, request.handle());
     engine.cancel_receive(handle, |receive| receive.0 == request);
     engine.cancel_send(handle, |send| send.waiter == Waiter::Request(request));
     plugin.leave();

@@ -12,7 +12,7 @@ use super::names::{Names, ProcessName};
 use super::plugin::Plugin;
 use super::requests::Requests;
 use super::{SUCCESS, entries, launcher, peers, report, shortcut, turns, variables};
-use crate::endpoint::{Job, Node, Pause, Sleeper};
+use crate::endpoint::{Helper, Job, Pause, Worker};
 use crate::matching::Key;
 
 pub fn start(is_multiple: bool) -> Result<(), String> {
@@ -27,7 +27,7 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
         ranks: launched.ranks,
         local_rank: launched.local_rank,
         local_ranks: launched.local_ranks,
-        is_crowded: u32::try_from(cores).is_ok_and(|cores| launched.local_ranks > cores),
+        is_oversubscribed: u32::try_from(cores).is_ok_and(|cores| launched.local_ranks > cores),
         spans_hosts: launched.local_ranks < launched.ranks || is_spawned(),
     };
     let host = || {
@@ -38,8 +38,9 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     };
     let failed =
         |error: &dyn std::fmt::Display| format!("rank {} on {}: {error}", launched.rank, host());
-    let node = Node::open(Requests::default(), &settings, job).map_err(|error| failed(&error))?;
-    if !launcher::publish(&node.card().encode()) {
+    let worker =
+        Worker::open(Requests::default(), &settings, job).map_err(|error| failed(&error))?;
+    if !launcher::publish(&worker.address().encode()) {
         return Err(failed(
             &"the launcher would not take our address; see its own messages",
         ));
@@ -53,13 +54,13 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
             &"Open MPI's own transports, which windows need, did not start; add --mca btl self",
         ));
     }
-    let doorbell = node.doorbell();
+    let doorbell = worker.doorbell();
     let names = Names::new(ProcessName {
         job: launched.id,
         rank: launched.rank,
     });
     lock::replace(
-        Some(Plugin::new(node, names)),
+        Some(Plugin::new(worker, names)),
         is_multiple || settings.progress_thread,
     );
     if settings.progress_thread {
@@ -69,12 +70,12 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
                 plugin.turn_in_background(&mut polls_seen)
             })
         };
-        let sleeper = Sleeper::start(doorbell, turn).map_err(|error| {
+        let helper = Helper::start(doorbell, turn).map_err(|error| {
             failed(&format!(
                 "the progress thread could not start: {error}; raise ulimit -u, or turn it off"
             ))
         })?;
-        lock().sleeper = Some(sleeper);
+        lock().helper = Some(helper);
     }
     // SAFETY: `finalize` removes it.
     unsafe { ffi::opal_progress_register(Some(entries::progress)) };
@@ -111,7 +112,7 @@ pub unsafe extern "C" fn add_procs(
         count == 0 || unsafe { peers::connect(slice::from_raw_parts(processes, count)) }.is_some();
     let mut plugin = lock();
     let is_first = !std::mem::replace(&mut plugin.has_added_procs, true);
-    let wants_shortcut = plugin.node.settings().shortcut;
+    let wants_shortcut = plugin.worker.settings().shortcut;
     drop(plugin);
     if is_first {
         // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
@@ -144,7 +145,7 @@ pub unsafe extern "C" fn del_procs(
 }
 
 fn mute() {
-    let requests = &mut lock().node.engine.host;
+    let requests = &mut lock().worker.engine.client;
     requests.is_muted = true;
     requests.finished.clear();
     requests.mishaps.clear();
@@ -170,7 +171,7 @@ pub unsafe extern "C" fn del_comm(_: *mut Module, comm: *mut ompi_communicator_t
         plugin.names.remove_comm(context);
         let orphan = |key: Key| Key::new(context | ORPHANED, key.source(), key.tag);
         plugin
-            .node
+            .worker
             .engine
             .rekey(envelope::whole_context(context), orphan);
     }
@@ -184,14 +185,14 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
     unsafe { shortcut::remove() };
     mute();
     // The thread needs the lock to finish its turn, so it is joined outside.
-    let sleeper = lock().sleeper.take();
-    drop(sleeper);
+    let helper = lock().helper.take();
+    drop(helper);
     if let Some(mut plugin) = lock::replace(None, false) {
         plugin.names.forget_comms();
-        let closing = plugin.node.close();
+        let closing = plugin.worker.close();
         report::closing(&plugin, &closing);
         report::unreceived(&plugin);
-        if plugin.node.settings().stats {
+        if plugin.worker.settings().stats {
             report::stats(&plugin);
         }
     }

@@ -136,8 +136,8 @@ impl Guard {
     /// as one of them may wait for the next.
     #[inline(always)]
     pub fn run_callbacks(mut self) {
-        while let Some(request) = self.node.engine.host.finished.pop_front() {
-            let is_last = self.node.engine.host.finished.is_empty();
+        while let Some(request) = self.worker.engine.client.finished.pop_front() {
+            let is_last = self.worker.engine.client.finished.is_empty();
             drop(self);
             // SAFETY: it has just left the queue, which it entered once, and the lock is free.
             unsafe { request.call_back() };
@@ -152,17 +152,17 @@ impl Guard {
     /// The way out of an entry point that a callback may have called.
     #[inline(always)]
     pub fn leave(self) {
-        let engine = &self.node.engine;
-        if engine.has_work() | !engine.host.finished.is_empty() | self.needs_attention() {
+        let engine = &self.worker.engine;
+        if engine.has_work() | !engine.client.finished.is_empty() | self.needs_attention() {
             self.leave_with_work();
         }
     }
 
     #[inline(never)]
     fn leave_with_work(mut self) {
-        self.node.flush();
+        self.worker.flush();
         self.attend_if_needed();
-        if !self.node.engine.host.finished.is_empty() {
+        if !self.worker.engine.client.finished.is_empty() {
             nested(|| self.run_callbacks());
         }
     }
@@ -174,7 +174,7 @@ impl Guard {
         request.set_outcome(outcome);
         // SAFETY: it was never queued, and the lock is free.
         if nested(|| unsafe { request.call_back() }).is_none() {
-            lock().node.engine.host.finished.push_back(request);
+            lock().worker.engine.client.finished.push_back(request);
         }
     }
 }

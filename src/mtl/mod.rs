@@ -1,4 +1,4 @@
-//! The Open MPI plugin. It translates between pml/cm and a node, and nothing more.
+//! The Open MPI plugin. It translates between pml/cm and a worker, and nothing more.
 //!
 //! Every entry point is `extern "C"`, so a panic aborts the process rather than unwind into C.
 //! Open MPI vouches for the pointers that it passes to them.

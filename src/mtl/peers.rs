@@ -1,4 +1,4 @@
-//! From Open MPI's processes to the node's peers.
+//! From Open MPI's processes to the worker's peers.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -8,7 +8,7 @@ use super::ffi::{self, ompi_communicator_t, ompi_proc_t};
 use super::lock::lock;
 use super::names::ProcessName;
 use super::{launcher, report};
-use crate::endpoint::Card;
+use crate::endpoint::WorkerAddress;
 use crate::engine::PeerId;
 
 /// Our slot in a process: null, or its peer's number plus one.
@@ -116,7 +116,7 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
     if new.is_empty() {
         return Some(());
     }
-    let (mut names, mut cards) = (Vec::new(), Vec::new());
+    let (mut names, mut addresses) = (Vec::new(), Vec::new());
     for &process in &new {
         // SAFETY: as above.
         let name = unsafe { (*process).super_.proc_name };
@@ -126,11 +126,12 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
         };
         let ours = Some(lock())
             .filter(|plugin| plugin.names.us == name)
-            .map(|plugin| plugin.node.card().clone());
+            .map(|plugin| plugin.worker.address().clone());
         // SAFETY: as above. A fetch may block, so it is made holding no guard.
-        let card = ours.map_or_else(|| unsafe { fetch(process) }, Ok);
-        cards.push(
-            card.map_err(|cause| report::unreachable(&lock(), name, None, &cause))
+        let address = ours.map_or_else(|| unsafe { fetch(process) }, Ok);
+        addresses.push(
+            address
+                .map_err(|cause| report::unreachable(&lock(), name, None, &cause))
                 .ok()?,
         );
         names.push(name);
@@ -138,10 +139,10 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
     let mut plugin = lock();
     let our_job = plugin.names.us.job;
     let connected = plugin
-        .node
-        .connect(&cards, |index| names[index].job == our_job);
+        .worker
+        .connect(&addresses, |index| names[index].job == our_job);
     let peers = connected.map_err(|error| {
-        let host = cards[error.index].place.host.as_str();
+        let host = addresses[error.index].place.host.as_str();
         report::unreachable(
             &plugin,
             names[error.index],
@@ -157,8 +158,8 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
             Ordering::Release,
         );
     }
-    if let Some(sleeper) = &plugin.sleeper {
-        sleeper.wake();
+    if let Some(helper) = &plugin.helper {
+        helper.wake();
     }
     Some(())
 }
@@ -170,11 +171,11 @@ pub unsafe fn forget(process: *mut ompi_proc_t) {
     unsafe { slot(process) }.store(ptr::null_mut(), Ordering::Relaxed);
 }
 
-unsafe fn fetch(process: *mut ompi_proc_t) -> Result<Card, String> {
+unsafe fn fetch(process: *mut ompi_proc_t) -> Result<WorkerAddress, String> {
     // SAFETY: our caller vouches for it.
     let address = unsafe { launcher::fetch(process) }.ok_or(
         "it has published no address, so it is not running tagmq; start every part \
          of the job with `tagmq run`, and check that its host can read the plugin",
     )?;
-    Card::decode(&address).map_err(|error| error.to_string())
+    WorkerAddress::decode(&address).map_err(|error| error.to_string())
 }

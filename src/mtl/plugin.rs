@@ -8,18 +8,18 @@ use super::names::Names;
 use super::requests::{Mishap, Requests};
 use super::stall::StallWatch;
 use super::{envelope, ffi, light, peers, report};
-use crate::endpoint::{Node, Pause, Sleeper};
+use crate::endpoint::{Helper, Pause, Worker};
 use crate::engine::{Loss, Outcome, PeerId};
 
 /// Lets the launcher see a rank's crash first, so that it reports that and not our error.
 const HEAD_START: Duration = Duration::from_millis(500);
 
 pub struct Plugin {
-    pub node: Node<Requests>,
+    pub worker: Worker<Requests>,
     pub names: Names,
     pub lights: light::Pool,
     pub stall: StallWatch,
-    pub sleeper: Option<Sleeper>,
+    pub helper: Option<Helper>,
     /// The program's polls, and those of them that found nothing since one last did.
     pub polls: u32,
     pub empty_polls: u32,
@@ -31,13 +31,13 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub fn new(node: Node<Requests>, names: Names) -> Self {
+    pub fn new(worker: Worker<Requests>, names: Names) -> Self {
         Self {
-            stall: StallWatch::new(node.settings().stall_report),
-            node,
+            stall: StallWatch::new(worker.settings().stall_report),
+            worker,
             names,
             lights: light::Pool::default(),
-            sleeper: None,
+            helper: None,
             polls: 0,
             empty_polls: 0,
             has_added_procs: false,
@@ -57,29 +57,29 @@ impl Plugin {
 
     #[inline(always)]
     pub fn needs_attention(&self) -> bool {
-        let engine = &self.node.engine;
-        self.node.has_ticked
+        let engine = &self.worker.engine;
+        self.worker.has_ticked
             | engine.has_losses()
-            | !engine.host.mishaps.is_empty()
-            | self.sleeper.is_some()
+            | !engine.client.mishaps.is_empty()
+            | self.helper.is_some()
     }
 
     #[cold]
     fn attend(&mut self) {
-        if let Some(sleeper) = self
-            .sleeper
+        if let Some(helper) = self
+            .helper
             .as_ref()
-            .filter(|_| self.node.engine.has_work() || self.node.engine.has_unfinished())
+            .filter(|_| self.worker.engine.has_work() || self.worker.engine.has_unfinished())
         {
-            sleeper.wake();
+            helper.wake();
         }
-        if self.node.engine.host.is_muted {
+        if self.worker.engine.client.is_muted {
             return;
         }
-        if self.node.engine.has_losses() {
+        if self.worker.engine.has_losses() {
             self.fail_receives_from_the_dead();
         }
-        for mishap in std::mem::take(&mut self.node.engine.host.mishaps) {
+        for mishap in std::mem::take(&mut self.worker.engine.client.mishaps) {
             match mishap {
                 Mishap::Truncated {
                     comm,
@@ -93,14 +93,14 @@ impl Plugin {
                 Mishap::ReceiveFailed => self.tell_of_failures(),
             }
         }
-        if std::mem::take(&mut self.node.has_ticked) {
-            self.stall.check(&self.node, &self.names);
+        if std::mem::take(&mut self.worker.has_ticked) {
+            self.stall.check(&self.worker, &self.names);
         }
     }
 
     fn fail_receives_from_the_dead(&mut self) {
         let failures = self
-            .node
+            .worker
             .engine
             .take_losses()
             .into_iter()
@@ -114,7 +114,7 @@ impl Plugin {
             return;
         }
         self.has_failed_peers = true;
-        self.node
+        self.worker
             .engine
             .end_receives(Outcome::Failed, |pattern, receive| {
                 // SAFETY: a posted receive's communicator is alive, and has the rank that it names.
@@ -131,7 +131,7 @@ impl Plugin {
         // SAFETY: the caller vouches for both.
         source >= 0
             && unsafe { peers::known(comm, source) }
-                .is_some_and(|peer| self.node.engine.has_failed(peer))
+                .is_some_and(|peer| self.worker.engine.has_failed(peer))
     }
 
     pub fn tell_of_failures(&mut self) {
@@ -154,10 +154,11 @@ impl Plugin {
         if std::mem::replace(polls_seen, self.polls) != self.polls {
             return Pause::StandAside;
         }
-        let pieces = self.node.engine.counters().pieces_sent;
-        if self.node.progress_fully() || self.node.engine.counters().pieces_sent != pieces {
+        let fragments = self.worker.engine.counters().fragments_sent;
+        if self.worker.progress_fully() || self.worker.engine.counters().fragments_sent != fragments
+        {
             Pause::None
-        } else if self.node.needs_polling() {
+        } else if self.worker.needs_polling() {
             Pause::Nap
         } else {
             Pause::UntilRung

@@ -66,7 +66,10 @@ pub fn truncation(plugin: &Plugin, Envelope { key, len }: Envelope, room: usize)
 
 pub fn lost_peer(plugin: &Plugin, peer: PeerId, cause: Option<&str>) {
     let cause = cause.unwrap_or("it has finalized, and takes no more messages");
-    let (ours, theirs) = (plugin.node.host_of(PeerId::SELF), plugin.node.host_of(peer));
+    let (ours, theirs) = (
+        plugin.worker.host_of(PeerId::SELF),
+        plugin.worker.host_of(peer),
+    );
     let name = plugin.names.peer(peer);
     say(
         &plugin.names,
@@ -77,7 +80,7 @@ pub fn lost_peer(plugin: &Plugin, peer: PeerId, cause: Option<&str>) {
 pub fn unreachable(plugin: &Plugin, name: ProcessName, host: Option<&str>, cause: &str) {
     let (us, them) = (plugin.names.us.rank, plugin.names.process(name));
     let (ours, theirs) = (
-        plugin.node.host_of(PeerId::SELF),
+        plugin.worker.host_of(PeerId::SELF),
         host.map(|host| format!(" on {host}")),
     );
     print(&format!(
@@ -94,7 +97,7 @@ pub fn closing(plugin: &Plugin, closing: &Closing) {
         format!(
             "{} on {}",
             plugin.names.peer(peer),
-            plugin.node.host_of(peer)
+            plugin.worker.host_of(peer)
         )
     };
     let mut silent: Vec<_> = closing.silent.iter().take(LONGEST_LIST).map(peer).collect();
@@ -109,7 +112,7 @@ pub fn closing(plugin: &Plugin, closing: &Closing) {
                 .map(|kind| format!("a peer on {kind}")),
         );
     }
-    let seconds = plugin.node.settings().close_timeout.as_secs_f64();
+    let seconds = plugin.worker.settings().close_timeout.as_secs_f64();
     let cost = if closing.has_abandoned {
         ", and unfinished messages were dropped"
     } else {
@@ -124,10 +127,10 @@ pub fn closing(plugin: &Plugin, closing: &Closing) {
 }
 
 pub fn unreceived(plugin: &Plugin) {
-    let total = plugin.node.engine.unmatched_messages().count();
+    let total = plugin.worker.engine.unmatched_messages().count();
     if total > 0 {
         let lines = plugin
-            .node
+            .worker
             .engine
             .unmatched_messages()
             .map(|message| arrival(&plugin.names, message));
@@ -144,7 +147,7 @@ pub fn unreceived(plugin: &Plugin) {
 pub fn stats(plugin: &Plugin) {
     let values = counters()
         .into_iter()
-        .map(|counter| (counter.read(&plugin.node), counter));
+        .map(|counter| (counter.read(&plugin.worker), counter));
     let shown = values.filter(|(value, counter)| *value > 0 || !counter.is_traffic());
     say(
         &plugin.names,

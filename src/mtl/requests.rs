@@ -9,7 +9,7 @@ use super::envelope;
 use super::ffi::{self, ompi_communicator_t};
 use super::live::{Live, Receive, error_class};
 use crate::copy::{copy, copy_past_cache};
-use crate::engine::{Envelope, Host, Outcome, PeerId, Sink, Source};
+use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::region::Region;
 
 /// A blocking send's result until it has one.
@@ -50,7 +50,7 @@ pub enum Mishap {
     ReceiveFailed,
 }
 
-impl Host for Requests {
+impl Client for Requests {
     type Send = Send;
     type Receive = Receive;
 

@@ -1,4 +1,4 @@
-//! The entry points that send. Each tries the express path first, before it builds a request.
+//! The entry points that send. Each tries the inject path first, before it builds a request.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicI32, Ordering};
@@ -15,7 +15,7 @@ use super::{SUCCESS, envelope, peers, turns};
 use crate::engine::{Mode, Outcome, PeerId, Started};
 use crate::matching::Key;
 
-/// A send that the express path did not finish.
+/// A send that the inject path did not finish.
 struct Unfinished {
     plugin: Guard,
     peer: PeerId,
@@ -128,7 +128,7 @@ fn attempt(comm: &Comm, peer: PeerId, tag: c_int, buffer: Buffer, mode: SendMode
     let mut plugin = lock();
     if mode == Mode::Standard
         && let Some(bytes) = buffer.bytes()
-        && plugin.node.express(peer, key, bytes).is_some()
+        && plugin.worker.inject(peer, key, bytes).is_some()
     {
         return Attempt::Finished(plugin);
     }
@@ -155,7 +155,7 @@ impl Unfinished {
             peer: self.peer,
         };
         self.plugin
-            .node
+            .worker
             .send(self.peer, self.key, self.mode, request)
     }
 

@@ -6,7 +6,7 @@ use super::envelope::{self, ORPHANED};
 use super::names::{self, Names};
 use super::report::{self, LONGEST_LIST, count, list};
 use super::requests::Requests;
-use crate::endpoint::Node;
+use crate::endpoint::Worker;
 use crate::engine::{Sink, Unfinished, Unmatched, Waiting};
 use crate::matching::Pattern;
 
@@ -43,27 +43,34 @@ impl StallWatch {
         self.probe = missed;
     }
 
-    pub fn check(&mut self, node: &Node<Requests>, names: &Names) {
+    pub fn check(&mut self, worker: &Worker<Requests>, names: &Names) {
         if self.limit.is_zero() {
             return;
         }
-        let (now, fingerprint, probe) =
-            (Instant::now(), node.engine.fingerprint(), self.probe.take());
+        let (now, fingerprint, probe) = (
+            Instant::now(),
+            worker.engine.fingerprint(),
+            self.probe.take(),
+        );
         let gap = now - std::mem::replace(&mut self.last_check, now);
         if std::mem::replace(&mut self.fingerprint, fingerprint) != fingerprint {
             (self.waited, self.has_reported) = (Duration::ZERO, false);
             return;
         }
         if probe.is_none()
-            && node.engine.counters().posted_depth == 0
-            && !node.engine.has_unfinished()
+            && worker.engine.counters().posted_depth == 0
+            && !worker.engine.has_unfinished()
         {
             return;
         }
         self.waited += gap.min(LONGEST_GAP);
         if self.waited >= self.limit && !self.has_reported {
             self.has_reported = true;
-            let stall = Stall { node, names, probe };
+            let stall = Stall {
+                worker,
+                names,
+                probe,
+            };
             let seconds = self.waited.as_secs_f64();
             report::say(
                 names,
@@ -77,14 +84,14 @@ impl StallWatch {
 }
 
 struct Stall<'a> {
-    node: &'a Node<Requests>,
+    worker: &'a Worker<Requests>,
     names: &'a Names,
     probe: Option<Pattern>,
 }
 
 impl Stall<'_> {
     fn describe(&self) -> String {
-        let (engine, names) = (&self.node.engine, self.names);
+        let (engine, names) = (&self.worker.engine, self.names);
         let posted = engine.posted_receives();
         let mut text = self
             .probe
@@ -167,7 +174,7 @@ impl Stall<'_> {
 
     /// The oldest arrival that differs from `pattern` in just one respect.
     fn near_miss(&self, pattern: Pattern) -> Option<String> {
-        self.node.engine.unmatched_messages().find_map(|message| {
+        self.worker.engine.unmatched_messages().find_map(|message| {
             let key = message.envelope.key;
             let differences = [
                 (key.context() != pattern.key.context(), "communicator"),

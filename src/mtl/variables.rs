@@ -97,7 +97,7 @@ unsafe extern "C" fn read_counter(
     unsafe {
         let counter = &*(*variable).ctx.cast::<Counter>();
         let count = if lock::is_open() {
-            counter.read(&lock::lock().node)
+            counter.read(&lock::lock().worker)
         } else {
             0
         };

@@ -11,10 +11,10 @@ use super::files::ShmFiles;
 use super::generation::Devices;
 use super::library::{Error, Library};
 use super::units;
+use crate::os::{SavedProcess, with_signals_blocked};
 use crate::transport::Fault;
-use crate::transport::network::{SavedProcess, with_signals_blocked};
 
-/// The device node is known to exist, so this only bounds a wait for the driver.
+/// The device worker is known to exist, so this only bounds a wait for the driver.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The shortest close that PSM2 allows.
 const FORCED_TIMEOUT: Duration = Duration::from_secs(1);
@@ -237,12 +237,12 @@ impl<C: Calls> Drop for Endpoint<C> {
 }
 
 /// Ranks share hardware contexts by these numbers. Without an adapter PSM makes the rank its
-/// address, so it must differ from a spawned job's too, as Open MPI's rank on the node does.
+/// address, so it must differ from a spawned job's too, as Open MPI's rank on the worker does.
 fn local_ranks(options: &Options, devices: Devices) -> Defaults {
     let (mut rank, mut ranks) = (options.local_rank, options.local_ranks);
     if !devices.adapter {
-        let on_node = env::var("OMPI_COMM_WORLD_NODE_RANK").unwrap_or_default();
-        rank = on_node.parse().unwrap_or(rank);
+        let on_worker = env::var("OMPI_COMM_WORLD_NODE_RANK").unwrap_or_default();
+        rank = on_worker.parse().unwrap_or(rank);
         ranks += SPAWN_ROOM;
     }
     let defaults = Defaults::default().with("MPI_LOCALRANKID", rank);

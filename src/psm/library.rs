@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::calls::{Calls, Code, OK, Trouble};
 use super::environment::Defaults;
+use crate::os::SavedProcess;
 use crate::transport::Fault;
-use crate::transport::network::SavedProcess;
 
 pub struct Library<C: Calls> {
     pub(super) calls: C,
@@ -184,7 +184,7 @@ fn no_adapter<C: Calls>() -> Fault {
         format!(
             "check that the {} driver is loaded and {} exists, or choose another transport",
             generation.driver,
-            generation.device_node.to_string_lossy(),
+            generation.device_worker.to_string_lossy(),
         ),
     )
 }

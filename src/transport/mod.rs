@@ -40,9 +40,9 @@ impl fmt::Display for Kind {
 
 /// The random name of one open set of transports, known only to those given its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct NodeId(pub u64);
+pub struct WorkerId(pub u64);
 
-impl NodeId {
+impl WorkerId {
     /// Never 0, so that zeroed memory names nobody.
     pub fn random() -> Self {
         // The process id tells apart forked children, which share the hasher's seed.
@@ -55,14 +55,14 @@ impl NodeId {
 #[derive(Clone, Copy, Debug)]
 pub struct Opening<'a> {
     pub settings: &'a Settings,
-    pub node: NodeId,
+    pub worker: WorkerId,
     /// Equal on all ranks of a job.
     pub job_key: [u8; 16],
     /// This process's place among the job's processes on this host, and their number.
     pub local_rank: u32,
     pub local_ranks: u32,
     /// Whether they are known to outnumber its cores.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
 }
 
 /// Why a transport cannot do its work, for a user to read. Both parts are lower-case clauses.

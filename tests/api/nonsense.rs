@@ -1,8 +1,8 @@
 //! A peer that runs the engine, but not the library's protocol.
 
 use tagmq::internals::Region;
-use tagmq::internals::endpoint::{Card, Job, Node};
-use tagmq::internals::engine::{Envelope, Host, Mode, Outcome, PeerId, Sink, Source};
+use tagmq::internals::endpoint::{Job, Worker, WorkerAddress};
+use tagmq::internals::engine::{Client, Envelope, Mode, Outcome, PeerId, Sink, Source};
 use tagmq::internals::matching::Key;
 use tagmq::{Endpoint, Error, MemoryKey, Peer};
 
@@ -42,7 +42,7 @@ impl Sink for Deaf {
     }
 }
 
-impl Host for Deaf {
+impl Client for Deaf {
     type Send = Bytes;
     type Receive = Deaf;
     fn sent(&mut self, _: Bytes, _: Outcome) {}
@@ -50,7 +50,7 @@ impl Host for Deaf {
 }
 
 struct Babbler {
-    node: Node<Deaf>,
+    worker: Worker<Deaf>,
     listener: Endpoint,
     /// What the listener calls it.
     name: Peer,
@@ -63,18 +63,18 @@ impl Babbler {
             ranks: 2,
             local_rank: 0,
             local_ranks: 2,
-            is_crowded: false,
+            is_oversubscribed: false,
             spans_hosts: false,
         };
-        let mut node = Node::open(Deaf, &settings(&[]), job).unwrap();
+        let mut worker = Worker::open(Deaf, &settings(&[]), job).unwrap();
         let listener = endpoint(&[("close_timeout", "0")]);
         let address = listener.address();
-        let (card, first_endpoint) = address.split_at(address.len() - 8);
-        let card = Card::decode(card).unwrap();
-        node.connect(&[card], |_| false).unwrap();
-        let name = listener.connect(&[&node.card().encode(), first_endpoint].concat());
+        let (address, first_endpoint) = address.split_at(address.len() - 8);
+        let address = WorkerAddress::decode(address).unwrap();
+        worker.connect(&[address], |_| false).unwrap();
+        let name = listener.connect(&[&worker.address().encode(), first_endpoint].concat());
         Self {
-            node,
+            worker,
             name: name.unwrap(),
             listener,
         }
@@ -82,14 +82,20 @@ impl Babbler {
 
     /// From its first endpoint to the listener's.
     fn say(&mut self, channel: u64, tag: u64, message: Bytes) {
-        let scope = channel << 62 | 1 << 42 | 1 << 22;
-        self.say_under(Key { scope, tag }, message);
+        let context_source = channel << 62 | 1 << 42 | 1 << 22;
+        self.say_under(
+            Key {
+                context_source,
+                tag,
+            },
+            message,
+        );
     }
 
     fn say_under(&mut self, key: Key, message: Bytes) {
-        let _ = self.node.send(PeerId(1), key, Mode::Standard, message);
+        let _ = self.worker.send(PeerId(1), key, Mode::Standard, message);
         until(&[], || {
-            !(self.listener.domain().progress() | self.node.progress_fully())
+            !(self.listener.domain().progress() | self.worker.progress_fully())
         });
     }
 }
@@ -105,7 +111,7 @@ fn random_messages_break_nothing() {
     drop(babbler.listener.domain().endpoint());
     for _ in 0..3000 {
         let mut number = || random.u64(..) >> random.u32(..64);
-        let (tag, scope) = (number(), number().reverse_bits());
+        let (tag, context_source) = (number(), number().reverse_bits());
         // No access that starts here is in range.
         let words = [key, number() | 128, number(), number()];
         let mut bytes = words.map(u64::to_le_bytes).concat();
@@ -113,7 +119,13 @@ fn random_messages_break_nothing() {
         let len = bytes.len();
         match random.bool() {
             true => babbler.say(random.u64(..4), tag, Bytes(bytes, len)),
-            false => babbler.say_under(Key { scope, tag }, Bytes(bytes, len)),
+            false => babbler.say_under(
+                Key {
+                    context_source,
+                    tag,
+                },
+                Bytes(bytes, len),
+            ),
         }
     }
     // An active message, a put and a get that no memory could hold.

@@ -184,9 +184,9 @@ fn threads_share_two_domains() {
     });
 }
 
-/// Shared memory has 16 lanes. The pause lets idle ones pass to other senders.
+/// Shared memory has 16 fast boxes. The pause lets idle ones pass to other senders.
 #[test]
-fn more_senders_than_lanes_each_keep_their_order() {
+fn more_senders_than_fast_boxes_each_keep_their_order() {
     let receiver = endpoint(&[]);
     let pairs = Vec::from_iter((0..24).map(|_| Pair::of(endpoint(&[]), receiver.clone())));
     let mut domains = Vec::from_iter(pairs.iter().map(|pair| pair.a.domain()));

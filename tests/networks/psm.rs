@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rstest::rstest;
 use tagmq::Settings;
-use tagmq::internals::transport::{Kind, NodeId, Opening, network};
+use tagmq::internals::transport::{Kind, Opening, WorkerId, network};
 
 use crate::job::{self, Board, Fabric, PATIENCE};
 use crate::rank::{Rank, pattern, peer};
@@ -87,11 +87,11 @@ fn psm2_opens_a_second_endpoint_if_told_to() {
 fn a_second_endpoint_is_refused(rank: Rank) {
     let opening = Opening {
         settings: &Settings::default(),
-        node: NodeId::random(),
+        worker: WorkerId::random(),
         job_key: [7; 16],
         local_rank: 0,
         local_ranks: 1,
-        is_crowded: false,
+        is_oversubscribed: false,
     };
     let fault = network::open(rank.fabric.kind, &opening).err().unwrap();
     assert!(fault.cause.contains("no further endpoint"), "{fault}");
@@ -133,7 +133,7 @@ fn a_silent_peer_fails_the_connection(mut rank: Rank) {
     assert!(rank.close(Duration::ZERO));
 }
 
-/// The receiver polls just enough to accept the first pieces, which PSM's shm device then stages
+/// The receiver polls just enough to accept the first fragments, which PSM's shm device then stages
 /// in the receiver's queue.
 fn a_peer_that_stalls_in_bulk_blocks_nothing(mut rank: Rank) {
     rank.greet_all();

@@ -8,7 +8,7 @@ use tagmq::Settings;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
 use tagmq::internals::transport::network::{self, Contact, Network};
-use tagmq::internals::transport::{Fault, NodeId, Opening};
+use tagmq::internals::transport::{Fault, Opening, WorkerId};
 
 use crate::job::{Board, Fabric, PATIENCE};
 
@@ -48,11 +48,11 @@ impl Rank {
         }
         let opening = Opening {
             settings: &settings,
-            node: node(index),
+            worker: worker(index),
             job_key: job_key(),
             local_rank: index as u32,
             local_ranks: size as u32,
-            is_crowded: false,
+            is_oversubscribed: false,
         };
         let before = handlers_and_affinity();
         let network = network::open(fabric.kind, &opening).unwrap().remove(0);
@@ -80,7 +80,7 @@ impl Rank {
         let contacts = others.iter().zip(&addresses);
         let contacts = contacts.map(|(&other, address)| Contact {
             peer: peer(other),
-            node: node(other),
+            worker: worker(other),
             address,
         });
         self.network.connect(&Vec::from_iter(contacts))
@@ -119,14 +119,14 @@ impl Rank {
     pub fn try_send(&mut self, to: usize, size: usize) -> bool {
         let number = self.sent_to[to];
         // Every other record leaves some of its room unused.
-        let room = (size + number % 2).min(self.network.limits().piece);
+        let room = (size + number % 2).min(self.network.limits().fragment);
         let Some(space) = self.network.reserve(peer(to), room) else {
             return false;
         };
         assert_eq!(space.len(), room);
         space[..size].copy_from_slice(&pattern(number, size));
         let handoff = self.network.commit(peer(to), header(number), size);
-        self.log.held[to] += usize::from(handoff == Handoff::Held);
+        self.log.held[to] += usize::from(handoff == Handoff::Pending);
         self.sent_to[to] += 1;
         true
     }
@@ -137,11 +137,11 @@ impl Rank {
 
     /// Sends to a rank that is not polling until the network stays full. Returns how many it took.
     pub fn fill(&mut self, to: usize) -> usize {
-        let piece = self.network.limits().piece;
+        let fragment = self.network.limits().fragment;
         let mut taken = 0;
-        while self.within(STALL, |rank| rank.try_send(to, piece)) {
+        while self.within(STALL, |rank| rank.try_send(to, fragment)) {
             taken += 1;
-            assert!(taken * piece < 256 << 20, "the network never says full");
+            assert!(taken * fragment < 256 << 20, "the network never says full");
         }
         taken
     }
@@ -290,8 +290,8 @@ fn index(peer: PeerId) -> usize {
     peer.index() / 2
 }
 
-fn node(index: usize) -> NodeId {
-    NodeId(fastrand::Rng::with_seed(job_seed() ^ index as u64).u64(1..))
+fn worker(index: usize) -> WorkerId {
+    WorkerId(fastrand::Rng::with_seed(job_seed() ^ index as u64).u64(1..))
 }
 
 fn job_key() -> [u8; 16] {

@@ -99,5 +99,5 @@ fn assert_buffers(world: &mut World, from: u32, mut room: usize) {
 
 fn longest_eager(world: &World) -> usize {
     let limits = world.fabric.weather.limits;
-    limits.eager.max(limits.whole)
+    limits.eager.max(limits.short)
 }

@@ -240,7 +240,7 @@ impl Port<'_> {
 }
 
 impl Wire for Port<'_> {
-    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
         if self.0.weather.held_odds != 0 {
             return None;
         }
@@ -248,7 +248,7 @@ impl Wire for Port<'_> {
             into.copy_from_slice(bytes);
             bytes.len()
         })?;
-        assert_eq!(handoff, Handoff::Gone);
+        assert_eq!(handoff, Handoff::Inline);
         Some(())
     }
     fn send(
@@ -260,7 +260,7 @@ impl Wire for Port<'_> {
     ) -> Option<Handoff> {
         let (fabric, from, to) = (&mut *self.0, self.1, rank_of(self.1, peer));
         let weather = fabric.weather;
-        assert!(len <= weather.limits.piece && header.kind < 32);
+        assert!(len <= weather.limits.fragment && header.kind < 32);
         let (is_full, is_held) = (
             fabric.chance(weather.full_odds),
             fabric.chance(weather.held_odds),
@@ -274,10 +274,10 @@ impl Wire for Port<'_> {
         payload.truncate(len);
         let is_held = is_held || channel.packets.back().is_some_and(|last| last.is_held);
         let message = match Record::decode(header, &payload).expect("a record is well formed") {
-            Record::Whole { key }
-            | Record::Synchronous { key, .. }
-            | Record::First { key, .. }
-            | Record::Offer { key, .. } => {
+            Record::Eager { key }
+            | Record::EagerSync { key, .. }
+            | Record::EagerFirst { key, .. }
+            | Record::Rts { key, .. } => {
                 let mut ledger = fabric.ledger.borrow_mut();
                 let id = ledger.next_to_leave(from, to);
                 let message = &mut ledger.messages[id];
@@ -299,9 +299,9 @@ impl Wire for Port<'_> {
             is_held,
         });
         Some(if is_held {
-            Handoff::Held
+            Handoff::Pending
         } else {
-            Handoff::Gone
+            Handoff::Inline
         })
     }
 
@@ -313,7 +313,7 @@ impl Wire for Port<'_> {
         let ticket = self.0.tickets;
         let (role, path) = match self.0.chance(50) {
             true => (Role::Receiving, Path::Direct(ticket)),
-            false => (Role::Fetching(from), Path::Shared(ticket)),
+            false => (Role::Fetching(from), Path::Cma(ticket)),
         };
         self.lend(peer, id, into, ticket, role);
         path
@@ -325,7 +325,7 @@ impl Wire for Port<'_> {
         self.lend(peer, id, from, ticket, Role::Sending);
     }
 
-    fn help_bulk(&mut self, _: PeerId, from: Region, ticket: u64, into: u64) {
+    fn join_cma(&mut self, _: PeerId, from: Region, ticket: u64, into: u64) {
         if let Some(side) = self.0.receiving_side(ticket) {
             assert_eq!(
                 (side.region.address(), side.region.size()),

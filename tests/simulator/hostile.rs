@@ -2,17 +2,17 @@
 
 use tagmq::internals::Region;
 use tagmq::internals::engine::{
-    Engine, Envelope, Handoff, Header, Host, Limits, Listener, Mode, Moved, Outcome, Path, PeerId,
-    Sink, Source, Started, TransferId, Wire,
+    Client, Engine, Envelope, Handoff, Header, Limits, Listener, Mode, Moved, Outcome, Path,
+    PeerId, Sink, Source, Started, TransferId, Wire,
 };
 use tagmq::internals::matching::{Handle, Key, Pattern};
-use tagmq::internals::transport::NodeId;
+use tagmq::internals::transport::WorkerId;
 use tagmq::internals::transport::network::{Frame, Intake};
 
 const UNEXPECTED_LIMIT: usize = 32 << 10;
 const LIMITS: Limits = Limits {
-    whole: 64,
-    piece: 128,
+    short: 64,
+    fragment: 128,
     eager: 256,
 };
 static ZEROES: [u8; 1024] = [0; 1024];
@@ -23,8 +23,8 @@ pub fn play(script: &[u8]) {
     let (mut script, mut wire) = (Script(script), Drain::default());
     let mut engine = Engine::new(Tally(0), UNEXPECTED_LIMIT, 2);
     let mut intake = Intake::default();
-    for node in 1..=PEERS {
-        intake.add(NodeId(node.into()), engine.add_peer(LIMITS, 1000));
+    for worker in 1..=PEERS {
+        intake.add(WorkerId(worker.into()), engine.add_peer(LIMITS, 1000));
     }
     while !script.0.is_empty() {
         match script.byte() % 8 {
@@ -40,7 +40,7 @@ pub fn play(script: &[u8]) {
     }
     engine.fingerprint();
     let (sends, receives) = engine.abandon();
-    assert_eq!(engine.host.0, sends.len() + receives.len());
+    assert_eq!(engine.client.0, sends.len() + receives.len());
 }
 
 const PEERS: u8 = 8;
@@ -54,18 +54,18 @@ fn act(engine: &mut Engine<Tally>, wire: &mut Drain, script: &mut Script<'_>) {
         choice @ ..80 => {
             let mode = [Mode::Standard, Mode::Synchronous][usize::from(choice % 2)];
             let peer = if choice < 8 { PeerId::SELF } else { peer };
-            engine.host.0 += 1;
+            engine.client.0 += 1;
             if let Started::Finished(_) = engine.send(wire, peer, key, mode, buffer) {
-                engine.host.0 -= 1;
+                engine.client.0 -= 1;
             }
         }
         80..130 => {
-            engine.host.0 += 1;
+            engine.client.0 += 1;
             engine.receive(pattern, buffer);
         }
         130..150 => {
             if let Some((claim, _)) = engine.claim(pattern) {
-                engine.host.0 += 1;
+                engine.client.0 += 1;
                 engine.receive_claimed(claim, buffer);
             }
         }
@@ -100,8 +100,11 @@ impl Script<'_> {
     }
 
     fn key(&mut self) -> Key {
-        let (scope, tag) = (self.number(), self.number());
-        Key { scope, tag }
+        let (context_source, tag) = (self.number(), self.number());
+        Key {
+            context_source,
+            tag,
+        }
     }
 
     fn header(&mut self) -> Header {
@@ -125,7 +128,7 @@ impl Script<'_> {
     /// A record as a network carries it, sometimes from a stranger, early or damaged.
     fn frame(&mut self) -> Vec<u8> {
         let frame = Frame {
-            sender: NodeId(self.number()),
+            sender: WorkerId(self.number()),
             sequence: self.number() as u32,
             header: self.header(),
         };
@@ -141,7 +144,7 @@ impl Script<'_> {
 /// Counts the requests that the engine has.
 struct Tally(usize);
 
-impl Host for Tally {
+impl Client for Tally {
     type Send = Buffer;
     type Receive = Buffer;
 
@@ -226,15 +229,16 @@ impl Wire for Drain {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<Handoff> {
         let handoff =
-            [Some(Handoff::Gone), Some(Handoff::Held), None][usize::from(self.mood & 3) % 3]?;
-        fill(&mut [0; LIMITS.piece][..len]);
-        self.held.extend((handoff == Handoff::Held).then_some(peer));
+            [Some(Handoff::Inline), Some(Handoff::Pending), None][usize::from(self.mood & 3) % 3]?;
+        fill(&mut [0; LIMITS.fragment][..len]);
+        self.held
+            .extend((handoff == Handoff::Pending).then_some(peer));
         Some(handoff)
     }
 
     fn receive_bulk(&mut self, _: PeerId, id: TransferId, _: Region, _: u64) -> Path {
         let path =
-            [Path::Stream, Path::Direct(0), Path::Shared(0)][usize::from(self.mood >> 2 & 7) % 3];
+            [Path::Stream, Path::Direct(0), Path::Cma(0)][usize::from(self.mood >> 2 & 7) % 3];
         self.receiving.extend((path != Path::Stream).then_some(id));
         path
     }
@@ -245,5 +249,5 @@ impl Wire for Drain {
         self.sending.push(id);
     }
 
-    fn help_bulk(&mut self, _: PeerId, _: Region, _: u64, _: u64) {}
+    fn join_cma(&mut self, _: PeerId, _: Region, _: u64, _: u64) {}
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use tagmq::internals::engine::{Envelope, Host, Mode, Outcome};
+use tagmq::internals::engine::{Client, Envelope, Mode, Outcome};
 use tagmq::internals::matching::{Key, Pattern};
 
 use crate::buffers::{Outgoing, Room, payload};
@@ -190,7 +190,7 @@ impl Ledger {
 
 pub struct Witness(pub SharedLedger);
 
-impl Host for Witness {
+impl Client for Witness {
     type Send = Outgoing;
     type Receive = Room;
 

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use tagmq::internals::engine::{
-    Claim, Engine, Envelope, Host, Limits, Mode, Outcome, Source, Started,
+    Claim, Client, Engine, Envelope, Limits, Mode, Outcome, Source, Started,
 };
 use tagmq::internals::matching::{Handle, Key, Pattern};
 
@@ -14,8 +14,14 @@ use crate::ledger::{Fate, Life, Message, Rank, SharedLedger, Witness};
 const MOST_ROUNDS: usize = 200_000;
 
 pub const EVERYTHING: Pattern = Pattern {
-    key: Key { scope: 0, tag: 0 },
-    mask: Key { scope: 0, tag: 0 },
+    key: Key {
+        context_source: 0,
+        tag: 0,
+    },
+    mask: Key {
+        context_source: 0,
+        tag: 0,
+    },
 };
 
 pub struct World {
@@ -32,7 +38,7 @@ pub struct World {
 
 impl World {
     pub fn new(mut rng: Rng, ranks: usize, limit: usize) -> Self {
-        let whole = rng.usize(64..200);
+        let short = rng.usize(64..200);
         let mut odds = || [0, 20, 80][rng.usize(..3)];
         let weather = Weather {
             full_odds: odds(),
@@ -40,8 +46,8 @@ impl World {
             bulk_odds: odds(),
             capacity: [1, 3, 1000][rng.usize(..3)],
             limits: Limits {
-                whole,
-                piece: whole + rng.usize(..200),
+                short,
+                fragment: short + rng.usize(..200),
                 eager: [0, 500, 1500][rng.usize(..3)],
             },
         };
@@ -94,14 +100,14 @@ impl World {
         let bytes = request
             .bytes()
             .filter(|_| mode == Mode::Standard && self.rng.bool());
-        let started = match bytes.and_then(|bytes| engine.express(port, peer, key, bytes)) {
+        let started = match bytes.and_then(|bytes| engine.inject(port, peer, key, bytes)) {
             Some(()) => Started::Finished(request),
             None => engine.send(port, peer, key, mode, request),
         };
         let handle = match started {
             Started::Pending(handle) => Some(handle),
             Started::Finished(request) => {
-                engine.host.sent(request, Outcome::Done);
+                engine.client.sent(request, Outcome::Done);
                 None
             }
         };

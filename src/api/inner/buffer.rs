@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::wire;
 use crate::copy::copy;
-use crate::engine::{Envelope, Host, Outcome, PeerId, Sink, Source};
+use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
 use crate::region::Region;
 
@@ -133,7 +133,7 @@ impl Sink for Incoming {
     }
 }
 
-impl Host for Events {
+impl Client for Events {
     type Send = Outgoing;
     type Receive = Incoming;
 

@@ -26,8 +26,8 @@ impl State {
     /// Why nothing more can come from this peer, if that is so.
     #[inline]
     pub fn departure_of(&self, name: Name) -> Option<Error> {
-        if !self.node.engine.is_open(name.node) {
-            let known = self.departures.domains.get(&name.node);
+        if !self.worker.engine.is_open(name.worker) {
+            let known = self.departures.domains.get(&name.worker);
             return Some(known.cloned().unwrap_or(Error::PeerClosed));
         }
         let is_dropped = self.departures.endpoints.contains(&name);
@@ -46,31 +46,32 @@ impl State {
     }
 
     pub fn notice_losses(&mut self) {
-        for (node, loss) in self.node.engine.take_losses() {
+        for (worker, loss) in self.worker.engine.take_losses() {
             let error = match loss {
                 Loss::Closed => Error::PeerClosed,
                 Loss::Failed(cause) => Error::PeerFailed { cause },
             };
-            self.notice_domain_gone(node, error);
+            self.notice_domain_gone(worker, error);
         }
     }
 
     /// Some networks never report a peer's leaving, but its farewell is its last message.
     pub fn notice_closing_peers(&mut self) {
         self.notice_losses();
-        for node in self.node.engine.remote_peers() {
-            if !self.node.engine.is_open(node) && !self.departures.domains.contains_key(&node) {
-                self.notice_domain_gone(node, Error::PeerClosed);
+        for worker in self.worker.engine.remote_peers() {
+            if !self.worker.engine.is_open(worker) && !self.departures.domains.contains_key(&worker)
+            {
+                self.notice_domain_gone(worker, Error::PeerClosed);
             }
         }
     }
 
-    fn notice_domain_gone(&mut self, node: PeerId, error: Error) {
+    fn notice_domain_gone(&mut self, worker: PeerId, error: Error) {
         self.withdraw_all(&error, |operation| {
             let is_answer = matches!(operation.action, Action::Answer { .. });
-            is_launched_with(operation, |name| name.node == node) && !is_answer
+            is_launched_with(operation, |name| name.worker == worker) && !is_answer
         });
-        self.departures.domains.insert(node, error);
+        self.departures.domains.insert(worker, error);
     }
 
     /// Its domain still answers puts and gets, so they are left to that.
@@ -105,27 +106,30 @@ impl State {
             let is_receive = matches!(operation.action, Action::Receive { .. });
             operation.endpoint == endpoint && (is_receive || operation.place.is_some())
         });
-        let node = PeerId::SELF;
-        self.notice_dropped(Name { node, endpoint });
+        let worker = PeerId::SELF;
+        self.notice_dropped(Name { worker, endpoint });
         // A domain with no traffic may never connect to us. It is told if it does send.
-        for node in self.node.engine.remote_peers() {
-            let traffic = self.node.engine.traffic(node);
+        for worker in self.worker.engine.remote_peers() {
+            let traffic = self.worker.engine.traffic(worker);
             if traffic.sent_messages() + traffic.received_messages > 0 {
-                self.say_farewell(endpoint, node);
+                self.say_farewell(endpoint, worker);
             }
         }
         self.handlers.remove(&endpoint)
     }
 
-    fn say_farewell(&mut self, from: u32, node: PeerId) {
-        let to = Name { node, endpoint: 0 };
+    fn say_farewell(&mut self, from: u32, worker: PeerId) {
+        let to = Name {
+            worker,
+            endpoint: 0,
+        };
         self.submit_own(from, to, Action::Farewell, Vec::new());
     }
 
     /// Whether messages may be waiting for an endpoint that has been dropped.
     pub fn may_have_strays(&self) -> bool {
         self.endpoints.len() < self.endpoints_made as usize
-            && self.node.engine.counters().unexpected_depth > 0
+            && self.worker.engine.counters().unexpected_depth > 0
     }
 
     /// Their senders are told first, which lets them withdraw what they can as failed. The next
@@ -138,14 +142,14 @@ impl State {
         let is_stray = |key: &Key| {
             Channel::of(*key) != Channel::Service && !self.endpoints.contains(&wire::receiver(*key))
         };
-        let waiting = self.node.engine.unmatched_messages();
+        let waiting = self.worker.engine.unmatched_messages();
         let keys = waiting.map(|message| message.envelope.key);
         for key in keys.filter(is_stray).collect::<Vec<_>>() {
             let (from, to) = (wire::sender(key), wire::receiver(key));
-            if from.node == PeerId::SELF || told_before.contains(&(from.node, to)) {
+            if from.worker == PeerId::SELF || told_before.contains(&(from.worker, to)) {
                 self.submit_own(to, from, Action::Discard(key), Vec::new());
-            } else if self.departures.told.insert((from.node, to)) {
-                self.say_farewell(to, from.node);
+            } else if self.departures.told.insert((from.worker, to)) {
+                self.say_farewell(to, from.worker);
             }
         }
     }
@@ -153,22 +157,22 @@ impl State {
     pub fn close(&mut self) -> Closing {
         self.turn(Effort::Full);
         // A full ring must not hold up the close for these, as a local peer sees us go anyway.
-        let is_local = |name: Name| self.node.transport_to(name.node) == Some(Kind::Shm);
+        let is_local = |name: Name| self.worker.transport_to(name.worker) == Some(Kind::Shm);
         for id in self.unfinished(|operation| {
             matches!(operation.action, Action::Farewell) && is_launched_with(operation, is_local)
         }) {
             self.withdraw(id, Error::Closed);
         }
         self.is_closed = true;
-        let closing = self.node.close();
-        self.node.engine.take_losses();
+        let closing = self.worker.close();
+        self.worker.engine.take_losses();
         self.settle();
         // These are deferred, or have buffers that a transport never let go of.
         for id in self.unfinished(|_| true) {
             self.fail(id, Error::Closed);
         }
         (self.service, self.seat) = Default::default();
-        if self.node.settings().stats {
+        if self.worker.settings().stats {
             self.print_stats();
         }
         if closing.is_graceful() {
@@ -181,7 +185,7 @@ impl State {
     fn print_stats(&self) {
         let mut lines = String::new();
         for counter in counters() {
-            let value = counter.read(&self.node);
+            let value = counter.read(&self.worker);
             if value > 0 || !counter.is_traffic() {
                 let process = std::process::id();
                 lines += &format!(

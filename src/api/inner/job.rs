@@ -31,7 +31,7 @@ pub fn invent(settings: &Settings) -> (Job, Seat) {
         ranks: local_ranks,
         local_rank,
         local_ranks,
-        is_crowded: false,
+        is_oversubscribed: false,
         spans_hosts: true,
     };
     (job, seat)

@@ -9,7 +9,7 @@ use super::state::State;
 use super::tally::{Place, Tally};
 use super::wire::{self, Access, Channel, Errand, Name, Verdict};
 use crate::api::{Error, Peer, Status};
-use crate::engine::{Envelope, Host, Mode, Outcome, Started};
+use crate::engine::{Client, Envelope, Mode, Outcome, Started};
 use crate::matching::{Handle, Key, Pattern};
 
 #[derive(Clone, Copy, Debug)]
@@ -175,7 +175,7 @@ impl State {
             operation: id,
             room,
         };
-        operation.receive = self.node.engine.receive(pattern, incoming);
+        operation.receive = self.worker.engine.receive(pattern, incoming);
     }
 
     fn send_all(&mut self, id: usize, to: Name, channel: Channel, tag: u64) {
@@ -188,8 +188,8 @@ impl State {
         operation.halves += 1;
         let key = channel.key(operation.endpoint, to.endpoint, tag);
         let outgoing = Outgoing::new(id, message);
-        match self.node.send(to.node, key, Mode::Standard, outgoing) {
-            Started::Finished(outgoing) => self.node.engine.host.sent(outgoing, Outcome::Done),
+        match self.worker.send(to.worker, key, Mode::Standard, outgoing) {
+            Started::Finished(outgoing) => self.worker.engine.client.sent(outgoing, Outcome::Done),
             Started::Pending(handle) => operation.send = Some(handle),
         }
     }
@@ -277,7 +277,7 @@ impl State {
             return self.fail(id, error);
         }
         operation.withdrawal.get_or_insert(error);
-        let engine = &mut self.node.engine;
+        let engine = &mut self.worker.engine;
         if let Some(handle) = operation.receive.take() {
             engine.cancel_receive(handle, |incoming| incoming.operation == id);
         }

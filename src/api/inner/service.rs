@@ -116,7 +116,7 @@ impl State {
 
     fn move_active(&mut self, endpoint: u32, handler: u32, from: Channel, to: Channel) {
         let pattern = from.pattern(None, endpoint, Errand::Active { handler }.tag(), u64::MAX);
-        self.node.engine.rekey(pattern, |key| to.adopt(key));
+        self.worker.engine.rekey(pattern, |key| to.adopt(key));
     }
 
     fn handler(&self, endpoint: u32, id: u32) -> Option<&Handler> {
@@ -146,7 +146,7 @@ impl State {
                     self.move_active(to, handler, Channel::Service, Channel::Parked);
                 }
                 Some(_) => {
-                    self.service.busy.push(from.node);
+                    self.service.busy.push(from.worker);
                     let mut room = reserve(len).unwrap_or_default();
                     room.resize(len.min(room.capacity()), 0);
                     self.submit_own(to, from, Action::Serve(key), room);
@@ -159,25 +159,25 @@ impl State {
     }
 
     fn next_errand(&mut self) -> Option<Envelope> {
-        let limit = self.node.settings().unexpected_limit;
-        let (engine, service) = (&mut self.node.engine, &self.service);
+        let limit = self.worker.settings().unexpected_limit;
+        let (engine, service) = (&mut self.worker.engine, &self.service);
         let oldest = engine.probe(Channel::Service.everything(None))?;
         if service.arrived_bytes > limit {
             return None;
         }
-        if !service.busy.contains(&wire::sender(oldest.key).node) {
+        if !service.busy.contains(&wire::sender(oldest.key).worker) {
             return Some(oldest);
         }
-        let nodes = [PeerId::SELF].into_iter().chain(engine.remote_peers());
-        nodes
-            .filter(|node| !service.busy.contains(node))
-            .find_map(|node| engine.probe(Channel::Service.everything(Some(node))))
+        let workers = [PeerId::SELF].into_iter().chain(engine.remote_peers());
+        workers
+            .filter(|worker| !service.busy.contains(worker))
+            .find_map(|worker| engine.probe(Channel::Service.everything(Some(worker))))
     }
 
     /// `len` is what was sent, or `None` if it did not all arrive.
     pub fn on_errand(&mut self, key: Key, len: Option<usize>, data: Vec<u8>) {
         let (from, endpoint) = (wire::sender(key), wire::receiver(key));
-        self.service.busy.retain(|&node| node != from.node);
+        self.service.busy.retain(|&worker| worker != from.worker);
         let (Some(len), Some(errand), false) = (len, Errand::of(key.tag), self.is_closed) else {
             return;
         };

@@ -8,7 +8,7 @@ use std::{fmt, mem, thread};
 use super::state::State;
 use crate::Settings;
 use crate::api::{Closing, Error};
-use crate::endpoint::{Pause, Sleeper};
+use crate::endpoint::{Helper, Pause};
 
 /// A waiter polls this many times between offers of its core to others.
 const POLLS_PER_YIELD: u32 = 128;
@@ -38,18 +38,18 @@ impl Shared {
 
     /// The thread keeps this alive until `close`.
     pub fn start_thread(self: &Arc<Self>) -> Result<(), Error> {
-        let (shared, doorbell) = (Arc::clone(self), self.lock().node.doorbell());
+        let (shared, doorbell) = (Arc::clone(self), self.lock().worker.doorbell());
         // A handler's panic has been printed by now, and nobody is here to be given it.
         let turn = move || {
             panic::catch_unwind(AssertUnwindSafe(|| shared.turn_in_background()))
                 .unwrap_or(Pause::None)
         };
-        let sleeper = Sleeper::start(doorbell, turn).map_err(|error| Error::Open {
+        let helper = Helper::start(doorbell, turn).map_err(|error| Error::Open {
             cause: format!(
                 "the progress thread could not start: {error}; raise ulimit -u, or turn it off"
             ),
         })?;
-        self.lock().sleeper = Some(sleeper);
+        self.lock().helper = Some(helper);
         Ok(())
     }
 
@@ -62,8 +62,8 @@ impl Shared {
         let mut state = self.lock();
         let result = change(&mut state);
         state.settle();
-        if let Some(sleeper) = &state.sleeper {
-            sleeper.wake();
+        if let Some(helper) = &state.helper {
+            helper.wake();
         }
         result
     }
@@ -134,7 +134,7 @@ impl Shared {
             return Pause::StandAside;
         }
         let has_moved = state.turn(Effort::Full);
-        let needs_polling = state.node.needs_polling() || state.may_have_strays();
+        let needs_polling = state.worker.needs_polling() || state.may_have_strays();
         match has_moved | self.run_handlers(state) {
             true => Pause::None,
             false if needs_polling => Pause::Nap,
@@ -145,7 +145,7 @@ impl Shared {
     pub fn close(&self) -> Closing {
         let closing = *self.closing.get_or_init(|| self.lock().close());
         let mut state = self.lock();
-        let leftovers = (state.sleeper.take(), mem::take(&mut state.handlers));
+        let leftovers = (state.helper.take(), mem::take(&mut state.handlers));
         // The thread needs the lock to finish its turn, and a handler may own anything.
         drop(state);
         drop(leftovers);

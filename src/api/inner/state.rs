@@ -14,12 +14,12 @@ use super::tally::Deferred;
 use super::wire::{self, Channel, LAST_ENDPOINT, LAST_PEER, Name};
 use crate::Settings;
 use crate::api::{Error, Peer, Status};
-use crate::endpoint::{Card, Node, Sleeper};
+use crate::endpoint::{Helper, Worker, WorkerAddress};
 use crate::engine::Envelope;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 pub struct State {
-    pub node: Node<Events>,
+    pub worker: Worker<Events>,
     pub operations: Slab<Operation>,
     pub deferred: Deferred,
     pub service: Service,
@@ -31,7 +31,7 @@ pub struct State {
     pub handlers: HashMap<u32, HashMap<u32, Handler>>,
     /// The number of puts and gets launched, which tells their answers apart.
     pub tickets: u64,
-    pub sleeper: Option<Sleeper>,
+    pub helper: Option<Helper>,
     /// Whether the program has made progress since the thread last looked.
     pub is_polled: bool,
     pub is_closed: bool,
@@ -41,11 +41,12 @@ pub struct State {
 impl State {
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let (job, seat) = job::invent(settings);
-        let node = Node::open(Events::default(), settings, job).map_err(|error| Error::Open {
-            cause: error.to_string(),
-        })?;
+        let worker =
+            Worker::open(Events::default(), settings, job).map_err(|error| Error::Open {
+                cause: error.to_string(),
+            })?;
         Ok(Self {
-            node,
+            worker,
             operations: Slab::new(),
             deferred: Deferred::default(),
             service: Service::default(),
@@ -54,15 +55,15 @@ impl State {
             endpoints_made: 0,
             handlers: HashMap::new(),
             tickets: 0,
-            sleeper: None,
+            helper: None,
             is_polled: false,
             is_closed: false,
             seat,
         })
     }
 
-    pub fn id(&self) -> NodeId {
-        self.node.card().node
+    pub fn id(&self) -> WorkerId {
+        self.worker.address().worker
     }
 
     pub fn peer(&self, name: Name) -> Peer {
@@ -76,7 +77,7 @@ impl State {
     }
 
     /// Fails if we have closed, or if `user` is something of another domain's.
-    pub fn admit(&self, user: Option<NodeId>) -> Result<(), Error> {
+    pub fn admit(&self, user: Option<WorkerId>) -> Result<(), Error> {
         match user {
             Some(domain) if domain != self.id() => Err(Error::OtherDomain),
             _ if self.is_closed => Err(Error::Closed),
@@ -94,17 +95,17 @@ impl State {
         Ok(self.endpoints_made)
     }
 
-    pub fn connect(&mut self, card: Card, endpoint: u32) -> Result<Peer, Error> {
+    pub fn connect(&mut self, address: WorkerAddress, endpoint: u32) -> Result<Peer, Error> {
         self.admit(None)?;
-        if self.node.engine.next_peer().0 > LAST_PEER {
+        if self.worker.engine.next_peer().0 > LAST_PEER {
             return Err(Error::Exhausted);
         }
         // No peer is a sibling: each domain closes in its own time.
-        let connected = self.node.connect(&[card], |_| false);
-        let node = connected.map_err(|error| Error::Unreachable {
+        let connected = self.worker.connect(&[address], |_| false);
+        let worker = connected.map_err(|error| Error::Unreachable {
             cause: error.fault.to_string(),
         })?[0];
-        Ok(self.peer(Name { node, endpoint }))
+        Ok(self.peer(Name { worker, endpoint }))
     }
 
     pub fn probe(
@@ -117,7 +118,7 @@ impl State {
         self.admit(from.map(|peer| peer.domain))?;
         let from = from.map(|peer| peer.name);
         let pattern = Channel::Tagged.pattern(from, endpoint, tag, mask);
-        match self.node.engine.probe(pattern) {
+        match self.worker.engine.probe(pattern) {
             Some(envelope) => Ok(Some(self.status(envelope))),
             None => (from.and_then(|name| self.departure_of(name))).map_or(Ok(None), Err),
         }
@@ -128,33 +129,33 @@ impl State {
         if self.is_closed {
             return false;
         }
-        let pieces = self.node.engine.counters().pieces_sent;
+        let fragments = self.worker.engine.counters().fragments_sent;
         let has_found = match effort {
-            Effort::Quick => self.node.progress(),
-            Effort::Full => self.node.progress_fully(),
+            Effort::Quick => self.worker.progress(),
+            Effort::Full => self.worker.progress_fully(),
         };
-        if std::mem::take(&mut self.node.has_ticked) {
+        if std::mem::take(&mut self.worker.has_ticked) {
             self.notice_closing_peers();
             self.turn_away_strays();
         }
         self.settle();
-        self.serve() | has_found | (self.node.engine.counters().pieces_sent != pieces)
+        self.serve() | has_found | (self.worker.engine.counters().fragments_sent != fragments)
     }
 
     /// Acts on all that the engine has given back, and on all that follows from that.
     pub fn settle(&mut self) {
         loop {
             if !self.is_closed {
-                self.node.flush();
+                self.worker.flush();
             }
-            if !self.node.engine.has_losses() && self.node.engine.host.0.is_empty() {
+            if !self.worker.engine.has_losses() && self.worker.engine.client.0.is_empty() {
                 return;
             }
             // Losses come first, as they explain the failures.
-            if self.node.engine.has_losses() {
+            if self.worker.engine.has_losses() {
                 self.notice_losses();
             }
-            while let Some(event) = self.node.engine.host.0.pop_front() {
+            while let Some(event) = self.worker.engine.client.0.pop_front() {
                 self.on_event(event);
             }
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::state::State;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 /// Written only under its domain's lock, but read without it.
 #[derive(Debug)]
 pub struct Tally {
-    pub domain: NodeId,
+    pub domain: WorkerId,
     value: AtomicU64,
     failures: AtomicU64,
 }
@@ -26,7 +26,7 @@ pub struct Deferred {
 }
 
 impl Tally {
-    pub fn new(domain: NodeId) -> Self {
+    pub fn new(domain: WorkerId) -> Self {
         Self {
             domain,
             value: AtomicU64::new(0),

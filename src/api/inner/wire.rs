@@ -4,7 +4,7 @@
 //! sending endpoint (20), and the sender's number (22), which the receiver stamps in.
 
 use crate::api::Error;
-use crate::endpoint::{AddressError, Card};
+use crate::endpoint::{AddressError, WorkerAddress};
 use crate::engine::PeerId;
 use crate::matching::{Key, Pattern};
 
@@ -21,7 +21,7 @@ const CHANNEL_BITS: u64 = u64::MAX << CHANNEL_SHIFT;
 /// An endpoint of some domain. Endpoints are numbered from 1, and no number is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name {
-    pub node: PeerId,
+    pub worker: PeerId,
     pub endpoint: u32,
 }
 
@@ -71,15 +71,15 @@ pub struct Access {
     pub offset: u64,
 }
 
-pub fn encode_address(card: &Card, endpoint: u32) -> Vec<u8> {
-    // The card has a checksum, and the complement does the same for the endpoint.
+pub fn encode_address(address: &WorkerAddress, endpoint: u32) -> Vec<u8> {
+    // The address has a checksum, and the complement does the same for the endpoint.
     let both = u64::from(!endpoint) << 32 | u64::from(endpoint);
-    [&card.encode()[..], &both.to_le_bytes()].concat()
+    [&address.encode()[..], &both.to_le_bytes()].concat()
 }
 
-pub fn decode_address(bytes: &[u8]) -> Result<(Card, u32), Error> {
-    let (card, both) = bytes.split_last_chunk().ok_or(Error::MalformedAddress)?;
-    let card = Card::decode(card).map_err(|error| match error {
+pub fn decode_address(bytes: &[u8]) -> Result<(WorkerAddress, u32), Error> {
+    let (address, both) = bytes.split_last_chunk().ok_or(Error::MalformedAddress)?;
+    let address = WorkerAddress::decode(address).map_err(|error| match error {
         AddressError::Malformed => Error::MalformedAddress,
         AddressError::Version(version) => Error::OtherVersion { version },
     })?;
@@ -87,42 +87,57 @@ pub fn decode_address(bytes: &[u8]) -> Result<(Card, u32), Error> {
     let endpoint = both as u32;
     let is_sound = (both >> 32) as u32 == !endpoint && (1..=LAST_ENDPOINT).contains(&endpoint);
     is_sound
-        .then_some((card, endpoint))
+        .then_some((address, endpoint))
         .ok_or(Error::MalformedAddress)
 }
 
 impl Channel {
     pub fn of(key: Key) -> Self {
         let all = [Self::Tagged, Self::Service, Self::Answer, Self::Parked];
-        all[(key.scope >> CHANNEL_SHIFT) as usize]
+        all[(key.context_source >> CHANNEL_SHIFT) as usize]
     }
 
     pub fn key(self, from: u32, to: u32, tag: u64) -> Key {
-        let scope = u64::from(to) << RECEIVER_SHIFT | u64::from(from) << SENDER_SHIFT;
-        self.adopt(Key { scope, tag })
+        let context_source = u64::from(to) << RECEIVER_SHIFT | u64::from(from) << SENDER_SHIFT;
+        self.adopt(Key {
+            context_source,
+            tag,
+        })
     }
 
     /// The same key, on this channel.
     pub fn adopt(self, key: Key) -> Key {
-        let scope = key.scope & !CHANNEL_BITS | (self as u64) << CHANNEL_SHIFT;
-        Key { scope, ..key }
+        let context_source = key.context_source & !CHANNEL_BITS | (self as u64) << CHANNEL_SHIFT;
+        Key {
+            context_source,
+            ..key
+        }
     }
 
     pub fn pattern(self, from: Option<Name>, to: u32, tag: u64, mask: u64) -> Pattern {
-        let (key, scope) = match from {
-            Some(from) => (stamp(self.key(from.endpoint, to, tag), from.node), u64::MAX),
+        let (key, context_source) = match from {
+            Some(from) => (
+                stamp(self.key(from.endpoint, to, tag), from.worker),
+                u64::MAX,
+            ),
             None => (self.key(0, to, tag), !NAME_BITS),
         };
-        let mask = Key { scope, tag: mask };
+        let mask = Key {
+            context_source,
+            tag: mask,
+        };
         Pattern { key, mask }
     }
 
     /// Accepts all that is on this channel, or all of it that comes from one domain.
     pub fn everything(self, from: Option<PeerId>) -> Pattern {
-        let scope = CHANNEL_BITS | from.map_or(0, |_| PEER_BITS);
+        let context_source = CHANNEL_BITS | from.map_or(0, |_| PEER_BITS);
         Pattern {
             key: stamp(self.key(0, 0, 0), from.unwrap_or(PeerId::SELF)),
-            mask: Key { scope, tag: 0 },
+            mask: Key {
+                context_source,
+                tag: 0,
+            },
         }
     }
 }
@@ -134,19 +149,22 @@ pub fn exactly(key: Key) -> Pattern {
 
 #[inline]
 pub fn stamp(key: Key, from: PeerId) -> Key {
-    let scope = key.scope & !PEER_BITS | u64::from(from.0);
-    Key { scope, ..key }
+    let context_source = key.context_source & !PEER_BITS | u64::from(from.0);
+    Key {
+        context_source,
+        ..key
+    }
 }
 
 pub fn sender(key: Key) -> Name {
     Name {
-        node: PeerId((key.scope & PEER_BITS) as u32),
-        endpoint: (key.scope >> SENDER_SHIFT) as u32 & LAST_ENDPOINT,
+        worker: PeerId((key.context_source & PEER_BITS) as u32),
+        endpoint: (key.context_source >> SENDER_SHIFT) as u32 & LAST_ENDPOINT,
     }
 }
 
 pub fn receiver(key: Key) -> u32 {
-    (key.scope >> RECEIVER_SHIFT) as u32 & LAST_ENDPOINT
+    (key.context_source >> RECEIVER_SHIFT) as u32 & LAST_ENDPOINT
 }
 
 impl Errand {

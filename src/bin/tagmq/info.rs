@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use tagmq::internals::settings::TABLE;
-use tagmq::internals::transport::network::{self, Grade};
+use tagmq::internals::transport::network::{self, Priority};
 use tagmq::internals::transport::shm::Shm;
-use tagmq::internals::transport::{Fault, Kind, NodeId, Opening};
+use tagmq::internals::transport::{Fault, Kind, Opening, WorkerId};
 
 use crate::mca::{Configuration, Variables};
 use crate::{choices, mpirun, plugin};
@@ -21,14 +21,14 @@ pub fn print() -> Result<(), Fault> {
     );
 
     println!("\nTransports");
-    let node = NodeId::random();
+    let worker = WorkerId::random();
     let opening = Opening {
         settings: &settings,
-        node,
-        job_key: u128::from(node.0).to_le_bytes(),
+        worker,
+        job_key: u128::from(worker.0).to_le_bytes(),
         local_rank: 0,
         local_ranks: 1,
-        is_crowded: false,
+        is_oversubscribed: false,
     };
     for kind in Kind::ALL {
         report(kind.name(), probe(kind, &opening));
@@ -51,13 +51,13 @@ fn probe(kind: Kind, opening: &Opening<'_>) -> Result<String, Fault> {
     }
     let mut found = Vec::new();
     for network in network::open(kind, opening)? {
-        let grade = match network.grade() {
-            Grade::Datagrams => "datagrams",
-            Grade::Sockets => "sockets",
-            Grade::Rdma => "RDMA",
-            Grade::Native => "its own adapter",
+        let priority = match network.priority() {
+            Priority::Datagrams => "datagrams",
+            Priority::Sockets => "sockets",
+            Priority::Rdma => "RDMA",
+            Priority::Native => "its own adapter",
         };
-        found.push(format!("{} over {grade}", network.fabric()));
+        found.push(format!("{} over {priority}", network.fabric()));
         network.close(Instant::now() + Duration::from_secs(1));
     }
     Ok(found.join(", "))

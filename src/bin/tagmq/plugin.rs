@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{env, process};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
-use tagmq::internals::transport::{Fault, NodeId};
+use tagmq::internals::transport::{Fault, WorkerId};
 
 pub const FILE_NAME: &str = "mca_mtl_tagmq.so";
 const CONTENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mca_mtl_tagmq.so"));
@@ -102,7 +102,7 @@ fn unpack(store: &Path) -> io::Result<PathBuf> {
     remove_strays(&folder)?;
     if !holds_plugin(&folder) {
         // Staged outside the folder: a file that vanishes while Open MPI lists it ends the scan.
-        let staged = store.join(format!("{}.{:x}", process::id(), NodeId::random().0));
+        let staged = store.join(format!("{}.{:x}", process::id(), WorkerId::random().0));
         let placed = write(&staged).and_then(|()| fs::rename(&staged, folder.join(FILE_NAME)));
         placed.inspect_err(|_| drop(fs::remove_file(&staged)))?;
     }

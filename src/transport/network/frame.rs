@@ -1,7 +1,7 @@
 //! The prefix that names a record's sender and its place in line.
 
 use crate::engine::Header;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 /// Bytes before a record's payload.
 pub const FRAME_LEN: usize = 40;
@@ -11,7 +11,7 @@ const MARK: [u8; 3] = *b"tq1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
-    pub sender: NodeId,
+    pub sender: WorkerId,
     /// Counts the records from this sender to this receiver, from 0, and wraps.
     pub sequence: u32,
     pub header: Header,
@@ -47,7 +47,7 @@ impl Frame {
         let word = |at: usize| bytes[at..].first_chunk().copied().map(u32::from_le_bytes);
         let long = |at: usize| bytes[at..].first_chunk().copied().map(u64::from_le_bytes);
         let frame = Self {
-            sender: NodeId(long(24)?),
+            sender: WorkerId(long(24)?),
             sequence: word(32)?,
             header: Header {
                 kind: bytes[3],
@@ -74,7 +74,7 @@ mod tests {
         (fields, vec(any::<u8>(), 0..100)).prop_map(|(fields, payload)| {
             let (sender, sequence, kind, word, first, second) = fields;
             let frame = Frame {
-                sender: NodeId(sender),
+                sender: WorkerId(sender),
                 sequence,
                 header: Header {
                     kind,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::frame::{FRAME_LEN, Frame};
 use crate::engine::{Flow, Header, Listener, PeerId};
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 /// A peer may send before this side has been told of it, but a stranger must not fill memory.
 const PARKED_LIMIT: usize = 64 << 20;
@@ -12,7 +12,7 @@ const PARKED_LIMIT: usize = 64 << 20;
 #[derive(Default)]
 pub struct Intake {
     senders: Vec<Sender>,
-    by_node: HashMap<NodeId, usize>,
+    by_worker: HashMap<WorkerId, usize>,
     /// Where the last record's sender is, which saves hashing in a run from one peer.
     latest: usize,
     parked: Vec<(Frame, Vec<u8>)>,
@@ -24,17 +24,17 @@ pub struct Intake {
 pub struct SenderId(usize);
 
 struct Sender {
-    node: NodeId,
+    worker: WorkerId,
     peer: PeerId,
     next: u32,
     early: HashMap<u32, (Header, Vec<u8>)>,
 }
 
 impl Intake {
-    pub fn add(&mut self, node: NodeId, peer: PeerId) -> SenderId {
-        self.by_node.insert(node, self.senders.len());
+    pub fn add(&mut self, worker: WorkerId, peer: PeerId) -> SenderId {
+        self.by_worker.insert(worker, self.senders.len());
         self.senders.push(Sender {
-            node,
+            worker,
             peer,
             next: 0,
             early: HashMap::new(),
@@ -54,10 +54,10 @@ impl Intake {
         is_next
     }
 
-    /// The peer that `node` was added as.
+    /// The peer that `worker` was added as.
     #[inline]
-    pub fn peer(&mut self, node: NodeId) -> Option<PeerId> {
-        self.sender(node).map(|sender| sender.peer)
+    pub fn peer(&mut self, worker: WorkerId) -> Option<PeerId> {
+        self.sender(worker).map(|sender| sender.peer)
     }
 
     pub fn peers(&self) -> impl Iterator<Item = PeerId> {
@@ -112,9 +112,9 @@ impl Intake {
     }
 
     #[inline]
-    fn sender(&mut self, node: NodeId) -> Option<&mut Sender> {
-        if self.senders.get(self.latest).map(|sender| sender.node) != Some(node) {
-            self.latest = *self.by_node.get(&node)?;
+    fn sender(&mut self, worker: WorkerId) -> Option<&mut Sender> {
+        if self.senders.get(self.latest).map(|sender| sender.worker) != Some(worker) {
+            self.latest = *self.by_worker.get(&worker)?;
         }
         self.senders.get_mut(self.latest)
     }
@@ -148,8 +148,8 @@ mod tests {
     use super::*;
     use crate::engine::{Loss, Moved, TransferId};
 
-    const FRIEND: NodeId = NodeId(11);
-    const OTHER: NodeId = NodeId(22);
+    const FRIEND: WorkerId = WorkerId(11);
+    const OTHER: WorkerId = WorkerId(22);
 
     /// Each record's peer and sequence number.
     #[derive(Default)]
@@ -167,7 +167,7 @@ mod tests {
         fn lost(&mut self, _: PeerId, _: Loss) {}
     }
 
-    fn record(sender: NodeId, sequence: u32, len: usize) -> Vec<u8> {
+    fn record(sender: WorkerId, sequence: u32, len: usize) -> Vec<u8> {
         let header = Header {
             word: sequence,
             ..Header::default()

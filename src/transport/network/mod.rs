@@ -6,7 +6,6 @@ mod intake;
 mod ofi;
 #[cfg(any(has_psm2, has_psm))]
 mod psm;
-mod signals;
 #[cfg(has_ucx)]
 mod ucx;
 
@@ -14,9 +13,8 @@ use std::time::Instant;
 
 pub use frame::{FRAME_LEN, Frame};
 pub use intake::{Intake, SenderId};
-pub use signals::{SavedProcess, with_signals_blocked};
 
-use super::{Fault, Kind, NodeId, Opening};
+use super::{Fault, Kind, Opening, WorkerId};
 use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
 use crate::region::Region;
 
@@ -59,7 +57,7 @@ fn left_out(package: &str) -> Fault {
 
 /// How much a network is wanted. Two peers use the best one that they share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Grade {
+pub enum Priority {
     Datagrams,
     Sockets,
     Rdma,
@@ -71,7 +69,7 @@ pub enum Grade {
 #[derive(Clone, Copy, Debug)]
 pub struct Contact<'a> {
     pub peer: PeerId,
-    pub node: NodeId,
+    pub worker: WorkerId,
     /// What its [`Network::address`] returned. It may have been damaged on the way.
     pub address: &'a [u8],
 }
@@ -82,7 +80,7 @@ pub struct Contact<'a> {
 pub trait Network: Send {
     /// Names the wire protocol, such as `psm2` or `ofi/net`. Only equal names can talk.
     fn fabric(&self) -> &str;
-    fn grade(&self) -> Grade;
+    fn priority(&self) -> Priority;
     fn address(&self) -> Vec<u8>;
     fn limits(&self) -> Limits;
 
@@ -90,21 +88,21 @@ pub trait Network: Send {
     /// delivered by the next poll. An error names the peer at fault.
     fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)>;
 
-    /// Lends exactly `len` bytes, at most `Limits::piece`, for a record's payload.
+    /// Lends exactly `len` bytes, at most `Limits::fragment`, for a record's payload.
     /// `None` means full. One stalled peer must not make it so for the others.
     fn reserve(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]>;
 
     /// Sends the first `len` of the bytes just reserved. A poll reports any failure.
     fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff;
 
-    /// As [`Wire::express`](crate::engine::Wire::express).
-    fn express(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
+    /// As [`Wire::inject`](crate::engine::Wire::inject).
+    fn inject(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
         None
     }
 
     /// The same for a [plain](Header::plain) header, which then needs no trip through memory.
-    fn express_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
-        self.express(peer, Header::plain(first, second), bytes)
+    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
+        self.inject(peer, Header::plain(first, second), bytes)
     }
 
     /// Posts `into` for a direct transfer of exactly its size, and returns a one-time ticket for

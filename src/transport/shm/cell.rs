@@ -1,21 +1,21 @@
 //! How a record lies in a ring's cell.
 
+use super::bounce::Bounce;
 use super::ring::Body;
 use super::segment::StagingView;
-use super::shuttle::Shuttle;
 use crate::engine::Header;
 
 /// Payload up to this long shares the cell's cache line.
 pub const INLINE: usize = 40;
 
-/// The transport's own kinds, above the engine's. The sender has moved to its lane, or left it.
-pub const JOIN_LANE: u8 = 0xFE;
-pub const LEAVE_LANE: u8 = 0xFF;
+/// The transport's own kinds, above the engine's. The sender has moved to its fast box, or left it.
+pub const JOIN_FAST_BOX: u8 = 0xFE;
+pub const LEAVE_FAST_BOX: u8 = 0xFF;
 
 /// In place of a length: the cell holds an offset and a length in the sender's staging area.
 const STAGED: u8 = 0xFF;
-/// Likewise: it holds a length, and names a shuttle. Only lanes carry these.
-const SHUTTLED: u8 = 0xFE;
+/// Likewise: it holds a length, and names a bounce buffer. Only fast boxes carry these.
+const BOUNCED: u8 = 0xFE;
 
 /// From the top: the header's word, a spare byte, the length, the kind, and the ring's stamp.
 #[inline(always)]
@@ -37,10 +37,10 @@ pub fn staged(body: &mut Body, header: Header, offset: usize, len: usize) -> u64
 }
 
 #[inline(always)]
-pub fn shuttled(body: &mut Body, header: Header, shuttle: Shuttle, len: usize) -> u64 {
-    let place = (len as u64) << 32 | u64::from(shuttle.is_ours) << 8 | u64::from(shuttle.index);
+pub fn bounced(body: &mut Body, header: Header, bounce: Bounce, len: usize) -> u64 {
+    let place = (len as u64) << 32 | u64::from(bounce.is_ours) << 8 | u64::from(bounce.index);
     body.payload[..8].copy_from_slice(&place.to_ne_bytes());
-    control(body, header, SHUTTLED)
+    control(body, header, BOUNCED)
 }
 
 #[inline(always)]
@@ -53,7 +53,7 @@ pub fn header(control: u64, body: &Body) -> Header {
     }
 }
 
-/// `None` if it is in a shuttle, or the cell points outside its sender's memory.
+/// `None` if it is in a bounce buffer, or the cell points outside its sender's memory.
 ///
 /// # Safety
 /// `staging` must be the sender's, and stay mapped while `body` is borrowed.
@@ -69,13 +69,13 @@ pub unsafe fn payload(control: u64, body: &Body, staging: StagingView) -> Option
     }
 }
 
-/// The shuttle as the receiver names it, and the length of the payload in it.
+/// The bounce buffer as the receiver names it, and the length of the payload in it.
 #[inline]
-pub fn shuttle(control: u64, body: &Body) -> Option<(Shuttle, usize)> {
+pub fn bounce(control: u64, body: &Body) -> Option<(Bounce, usize)> {
     let place = u64::from_ne_bytes(*body.payload.first_chunk()?);
-    let shuttle = Shuttle {
+    let bounce = Bounce {
         index: place as u8,
         is_ours: place >> 8 & 1 == 0,
     };
-    ((control >> 16) as u8 == SHUTTLED).then_some((shuttle, (place >> 32) as usize))
+    ((control >> 16) as u8 == BOUNCED).then_some((bounce, (place >> 32) as usize))
 }

@@ -18,18 +18,18 @@ use rustix::net::{
 };
 
 use super::segment::{self, Segment};
-use crate::transport::NodeId;
-use crate::transport::network::with_signals_blocked;
+use crate::os::with_signals_blocked;
+use crate::transport::WorkerId;
 
 /// Whether a segment's owner lives. Reading it takes no system call and no process id.
 #[repr(C)]
-pub struct Pulse {
+pub struct Liveness {
     /// A robust futex that the keeper holds: the kernel marks it when the keeper dies.
     word: AtomicU32,
     has_closed: AtomicU32,
 }
 
-impl Pulse {
+impl Liveness {
     #[inline(always)]
     pub fn has_stopped(&self) -> bool {
         self.word.load(Ordering::Acquire) & libc::FUTEX_OWNER_DIED != 0
@@ -55,8 +55,8 @@ struct Shared {
 }
 
 impl Keeper {
-    pub fn start(node: NodeId, segment: Arc<Segment>, file: OwnedFd) -> io::Result<Self> {
-        let listener = socket_address(node)
+    pub fn start(worker: WorkerId, segment: Arc<Segment>, file: OwnedFd) -> io::Result<Self> {
+        let listener = socket_address(worker)
             .and_then(|at| UnixListener::bind_addr(&at))
             .ok();
         let shared = Arc::new(Shared {
@@ -92,9 +92,11 @@ impl Drop for Keeper {
         else {
             return;
         };
-        let pulse = &self.shared.segment.layout().pulse;
-        pulse.has_closed.store(1, Ordering::Relaxed);
-        pulse.word.store(libc::FUTEX_OWNER_DIED, Ordering::Release);
+        let liveness = &self.shared.segment.layout().liveness;
+        liveness.has_closed.store(1, Ordering::Relaxed);
+        liveness
+            .word
+            .store(libc::FUTEX_OWNER_DIED, Ordering::Release);
         if let Some(listener) = &self.shared.listener {
             let _ = rustix::net::shutdown(listener, Shutdown::Both);
         }
@@ -114,7 +116,7 @@ struct RobustList {
 
 impl Shared {
     fn keep(&self, has_started: mpsc::Sender<()>) {
-        let pulse = &self.segment.layout().pulse;
+        let liveness = &self.segment.layout().liveness;
         let mut list = RobustList {
             first: ptr::null(),
             futex_offset: 0,
@@ -123,9 +125,9 @@ impl Shared {
         };
         list.first = (&raw const list.entry).cast();
         list.entry = (&raw const list).cast();
-        list.futex_offset = (pulse.word.as_ptr() as isize).wrapping_sub(list.first as isize);
+        list.futex_offset = (liveness.word.as_ptr() as isize).wrapping_sub(list.first as isize);
         let head_len = std::mem::offset_of!(RobustList, entry);
-        pulse.word.store(
+        liveness.word.store(
             rustix::thread::gettid().as_raw_nonzero().get() as u32,
             Ordering::Relaxed,
         );
@@ -133,7 +135,7 @@ impl Shared {
         // library's, which is empty, as this thread takes no robust mutex.
         unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const list, head_len) };
         drop(has_started);
-        while !pulse.has_stopped() {
+        while !liveness.has_stopped() {
             match self.listener.as_ref().map(UnixListener::accept) {
                 Some(Ok((stream, _))) => _ = self.hand_over(&stream),
                 // Out of descriptors, perhaps, for now.
@@ -169,22 +171,22 @@ impl Shared {
 
 /// Maps a peer's segment, given its own view of its process id and descriptor.
 pub fn fetch(
-    node: NodeId,
+    worker: WorkerId,
     process: u32,
     descriptor: u32,
     patience: Duration,
 ) -> io::Result<Segment> {
     let file =
-        open_through_proc(node, process, descriptor).or_else(|_| ask_keeper(node, patience))?;
-    Segment::attach(file, node)
+        open_through_proc(worker, process, descriptor).or_else(|_| ask_keeper(worker, patience))?;
+    Segment::attach(file, worker)
 }
 
-fn open_through_proc(node: NodeId, process: u32, descriptor: u32) -> io::Result<OwnedFd> {
+fn open_through_proc(worker: WorkerId, process: u32, descriptor: u32) -> io::Result<OwnedFd> {
     let path = format!("/proc/{process}/fd/{descriptor}");
     // In another PID namespace the number is someone else's, whose files we must not open.
     if !fs::read_link(&path)?
         .to_string_lossy()
-        .contains(&segment::name(node))
+        .contains(&segment::name(worker))
     {
         return Err(io::ErrorKind::NotFound.into());
     }
@@ -195,8 +197,8 @@ fn open_through_proc(node: NodeId, process: u32, descriptor: u32) -> io::Result<
         .into())
 }
 
-fn ask_keeper(node: NodeId, patience: Duration) -> io::Result<OwnedFd> {
-    let stream = UnixStream::connect_addr(&socket_address(node)?)?;
+fn ask_keeper(worker: WorkerId, patience: Duration) -> io::Result<OwnedFd> {
+    let stream = UnixStream::connect_addr(&socket_address(worker)?)?;
     check_same_user(&stream)?;
     stream.set_read_timeout(Some(patience))?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -222,8 +224,8 @@ fn ask_keeper(node: NodeId, patience: Duration) -> io::Result<OwnedFd> {
     file.ok_or_else(|| io::Error::from_raw_os_error(error))
 }
 
-fn socket_address(node: NodeId) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(segment::name(node))
+fn socket_address(worker: WorkerId) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(segment::name(worker))
 }
 
 /// Not through rustix, which cannot hold the process id, 0, of a peer in another PID namespace.

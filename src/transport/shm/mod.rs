@@ -1,19 +1,19 @@
 //! Shared memory between processes on one host.
 //!
-//! Each process owns a segment. Any peer may write to its inbox, and the busiest few get a lane
+//! Each process owns a segment. Any peer may write to its inbox, and the busiest few get a fast box
 //! each, which needs no atomic read-modify-write. So memory and polling stay bounded however many
 //! ranks there are. Longer payload waits in the sender's own staging area.
 
-mod bell;
+mod bounce;
 mod cell;
 mod chooser;
 mod distance;
+mod doorbell;
 mod keeper;
 mod receive;
 mod ring;
 mod segment;
 mod send;
-mod shuttle;
 mod single_copy;
 mod staging;
 mod sync;
@@ -23,17 +23,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use bell::Bell;
+pub use doorbell::Doorbell;
 
-use super::{Fault, NodeId, Opening};
+use super::{Fault, Opening, WorkerId};
 use crate::engine::{Limits, PeerId};
+use bounce::{BOUNCE_BUFFERS, BOUNCE_LEN, Dock};
 use chooser::Chooser;
 use keeper::Keeper;
 use receive::Reader;
 use ring::InboxReader;
-use segment::{LANES, MOST_LINKS, Segment};
+use segment::{FAST_BOXES, MOST_LINKS, Segment};
 use send::Outlet;
-use shuttle::{Dock, SHUTTLE_LEN, SHUTTLES};
 use single_copy::{Copies, Process};
 use staging::{Staging, rotation};
 
@@ -45,7 +45,7 @@ pub struct ShmAddress {
     /// Where the process has its own segment, which lets a cross-process copy check its aim.
     pub mapped_at: u64,
     /// Whether it has a progress thread to wake.
-    pub has_sleeper: bool,
+    pub has_helper: bool,
 }
 
 /// A local peer's number within this transport.
@@ -53,23 +53,23 @@ pub struct ShmAddress {
 pub struct LinkId(u16);
 
 pub struct Shm {
-    node: NodeId,
+    worker: WorkerId,
     segment: Arc<Segment>,
     /// `None` once the peer has gone.
     links: Vec<Option<Link>>,
     inbox: InboxReader,
     readers: Vec<Reader>,
-    free_lanes: Vec<u8>,
-    free_shuttles: Vec<u8>,
-    shortest_shuttled: usize,
+    free_fast_boxes: Vec<u8>,
+    free_bounce_buffers: Vec<u8>,
+    shortest_bounced: usize,
     staging: Staging,
     copies: Copies,
     /// Something suggests that a peer has gone.
     is_suspicious: bool,
     single_copy: Option<bool>,
     /// Whether ranks outnumber cores. Two copies then cannot overlap, and one is better.
-    is_crowded: bool,
-    has_sleeper: bool,
+    is_oversubscribed: bool,
+    has_helper: bool,
     patience: Duration,
     keeper: Keeper,
 }
@@ -82,55 +82,59 @@ struct Link {
     segment: Segment,
     outlet: Outlet,
     dock: Dock,
-    has_sleeper: bool,
-    /// The lane of ours that it has been granted.
-    lane: Option<u8>,
+    has_helper: bool,
+    /// The fast box of ours that it has been granted.
+    fast_box: Option<u8>,
     inbox_records: u32,
     process: Process,
     chooser: Chooser,
 }
 
-/// Keeps the bell mapped for a thread that sleeps on it.
-pub struct Doorbell(Arc<Segment>);
+/// Keeps the doorbell mapped for a thread that sleeps on it.
+pub struct DoorbellHandle(Arc<Segment>);
 
 impl Shm {
     pub fn open(opening: &Opening<'_>) -> Result<Self, Fault> {
-        let (ranks, is_crowded) = (opening.local_ranks as usize, opening.is_crowded);
-        let staging = Staging::new(ranks, rotation(ranks, is_crowded));
-        let (segment, file) = Segment::create(opening.node, staging.size())
+        let (ranks, is_oversubscribed) = (opening.local_ranks as usize, opening.is_oversubscribed);
+        let staging = Staging::new(ranks, rotation(ranks, is_oversubscribed));
+        let (segment, file) = Segment::create(opening.worker, staging.size())
             .map_err(|error| fault("shared memory could not be made", &error))?;
         let segment = Arc::new(segment);
-        let keeper = Keeper::start(opening.node, Arc::clone(&segment), file).map_err(|error| {
-            let remedy = "raise the limits on processes and memory (ulimit -u, ulimit -v)";
-            Fault::new(format!("a thread could not be started: {error}"), remedy)
-        })?;
+        let keeper =
+            Keeper::start(opening.worker, Arc::clone(&segment), file).map_err(|error| {
+                let remedy = "raise the limits on processes and memory (ulimit -u, ulimit -v)";
+                Fault::new(format!("a thread could not be started: {error}"), remedy)
+            })?;
         Ok(Self {
-            node: opening.node,
+            worker: opening.worker,
             segment,
             links: Vec::new(),
             // SAFETY: the segment is new, and only this value reads it.
             inbox: unsafe { InboxReader::new() },
             readers: Vec::new(),
-            free_lanes: (0..LANES as u8).rev().collect(),
-            free_shuttles: (0..SHUTTLES as u8).rev().collect(),
-            shortest_shuttled: shuttle::shortest(is_crowded),
+            free_fast_boxes: (0..FAST_BOXES as u8).rev().collect(),
+            free_bounce_buffers: (0..BOUNCE_BUFFERS as u8).rev().collect(),
+            shortest_bounced: bounce::shortest(is_oversubscribed),
             staging,
             copies: Copies::default(),
             is_suspicious: false,
             // Timing would measure only the scheduler.
-            single_copy: opening.settings.single_copy.or(is_crowded.then_some(true)),
-            is_crowded,
-            has_sleeper: opening.settings.progress_thread,
+            single_copy: opening
+                .settings
+                .single_copy
+                .or(is_oversubscribed.then_some(true)),
+            is_oversubscribed,
+            has_helper: opening.settings.progress_thread,
             patience: opening.settings.connect_timeout,
             keeper,
         })
     }
 
     pub fn limits(&self) -> Limits {
-        let has_single_copy = self.is_crowded && self.single_copy == Some(true);
+        let has_single_copy = self.is_oversubscribed && self.single_copy == Some(true);
         Limits {
-            whole: 16 << 10,
-            piece: SHUTTLE_LEN,
+            short: 16 << 10,
+            fragment: BOUNCE_LEN,
             eager: if has_single_copy {
                 single_copy::SMALLEST - 1
             } else {
@@ -143,8 +147,8 @@ impl Shm {
         ShmAddress {
             process: std::process::id(),
             descriptor: self.keeper.descriptor(),
-            mapped_at: std::ptr::from_ref(&self.segment.layout().node) as u64,
-            has_sleeper: self.has_sleeper,
+            mapped_at: std::ptr::from_ref(&self.segment.layout().worker) as u64,
+            has_helper: self.has_helper,
         }
     }
 
@@ -153,7 +157,7 @@ impl Shm {
     pub fn connect(
         &mut self,
         peer: PeerId,
-        node: NodeId,
+        worker: WorkerId,
         address: ShmAddress,
     ) -> Result<LinkId, Fault> {
         let id = self.links.len();
@@ -161,27 +165,27 @@ impl Shm {
             let cause = format!("this process has already met {MOST_LINKS} others on its host");
             return Err(Fault::new(cause, "leave shm out of the transports setting"));
         }
-        let segment = keeper::fetch(node, address.process, address.descriptor, self.patience)
+        let segment = keeper::fetch(worker, address.process, address.descriptor, self.patience)
             .map_err(|error| fault("its shared memory could not be opened", &error))?;
         self.links.push(Some(Link {
             peer,
             segment,
             outlet: Outlet::default(),
             dock: Dock::default(),
-            has_sleeper: address.has_sleeper,
-            lane: None,
+            has_helper: address.has_helper,
+            fast_box: None,
             inbox_records: 0,
-            process: Process::new(node, address),
+            process: Process::new(worker, address),
             chooser: Chooser::default(),
         }));
         self.segment.layout().known[id]
-            .node
-            .store(node.0, Ordering::Release);
+            .worker
+            .store(worker.0, Ordering::Release);
         Ok(LinkId(id as u16))
     }
 
-    pub fn doorbell(&self) -> Doorbell {
-        Doorbell(Arc::clone(&self.segment))
+    pub fn doorbell(&self) -> DoorbellHandle {
+        DoorbellHandle(Arc::clone(&self.segment))
     }
 
     /// Whether the peer is held by a signal or a debugger, as far as we can tell.
@@ -204,11 +208,11 @@ impl LinkId {
     }
 }
 
-impl std::ops::Deref for Doorbell {
-    type Target = Bell;
+impl std::ops::Deref for DoorbellHandle {
+    type Target = Doorbell;
 
-    fn deref(&self) -> &Bell {
-        &self.0.layout().bell
+    fn deref(&self) -> &Doorbell {
+        &self.0.layout().doorbell
     }
 }
 

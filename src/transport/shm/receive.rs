@@ -3,9 +3,9 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
-use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
-use super::ring::{Body, LaneReader};
-use super::segment::{Lane, Segment, StagingView};
+use super::cell::{self, INLINE, JOIN_FAST_BOX, LEAVE_FAST_BOX};
+use super::ring::{Body, FastBoxReader};
+use super::segment::{FastBox, Segment, StagingView};
 use super::{Link, LinkId, Shm};
 use crate::copy::prefetch;
 use crate::engine::{Flow, Listener, Loss, PeerId};
@@ -13,15 +13,15 @@ use crate::engine::{Flow, Listener, Loss, PeerId};
 /// Records read from one ring before the others, and the caller, get a turn.
 const BATCH: usize = 64;
 
-/// A sender gets a lane after this many records, which spares those that only pass by.
-const RECORDS_FOR_A_LANE: u32 = 8;
+/// A sender gets a fast box after this many records, which spares those that only pass by.
+const RECORDS_FOR_A_FAST_BOX: u32 = 8;
 
 type Links = Vec<Option<Link>>;
 
-/// A lane in use. It is dropped before its link, whose staging area it points into.
+/// A fast box in use. It is dropped before its link, whose staging area it points into.
 pub struct Reader {
-    lane: NonNull<Lane>,
-    position: LaneReader,
+    fast_box: NonNull<FastBox>,
+    position: FastBoxReader,
     staging: StagingView,
     peer: PeerId,
     link: LinkId,
@@ -67,7 +67,7 @@ impl Shm {
     /// Call a few times a second.
     pub fn upkeep(&mut self, listener: &mut impl Listener) {
         self.drop_departed(listener);
-        self.leave_idle_lanes();
+        self.leave_idle_fast_boxes();
     }
 
     #[inline(never)]
@@ -82,44 +82,44 @@ impl Shm {
                     let payload = unsafe { cell::payload(control, body, link.segment.staging()) };
                     let header = cell::header(control, body);
                     let flow = match payload {
-                        Some(_) if header.kind >= JOIN_LANE => Flow::Continue,
+                        Some(_) if header.kind >= JOIN_FAST_BOX => Flow::Continue,
                         Some(payload) => listener.record(link.peer, header, payload),
                         None => corrupt(link.peer, listener),
                     };
                     (LinkId(writer), payload.map(|_| header.kind), flow)
                 })?;
         match kind {
-            Some(JOIN_LANE) => _ = self.start_reading(id),
-            Some(LEAVE_LANE) => self.free_lane(id),
-            Some(_) => _ = self.grant_lane(id),
+            Some(JOIN_FAST_BOX) => _ = self.start_reading(id),
+            Some(LEAVE_FAST_BOX) => self.free_fast_box(id),
+            Some(_) => _ = self.grant_fast_box(id),
             None => {}
         }
         Some(flow)
     }
 
-    fn grant_lane(&mut self, id: LinkId) -> Option<()> {
+    fn grant_fast_box(&mut self, id: LinkId) -> Option<()> {
         let link = self.links[id.index()]
             .as_mut()
-            .filter(|link| link.lane.is_none())?;
+            .filter(|link| link.fast_box.is_none())?;
         link.inbox_records = link.inbox_records.saturating_add(1);
-        if link.inbox_records >= RECORDS_FOR_A_LANE {
-            let lane = self.free_lanes.pop()?;
-            link.lane = Some(lane);
+        if link.inbox_records >= RECORDS_FOR_A_FAST_BOX {
+            let fast_box = self.free_fast_boxes.pop()?;
+            link.fast_box = Some(fast_box);
             self.segment.layout().known[id.index()]
-                .lane
-                .store(u32::from(lane) + 1, Ordering::Release);
+                .fast_box
+                .store(u32::from(fast_box) + 1, Ordering::Release);
         }
         Some(())
     }
 
     fn start_reading(&mut self, id: LinkId) -> Option<()> {
         let link = self.links[id.index()].as_ref()?;
-        let lane = &self.segment.layout().lanes[usize::from(link.lane?)];
+        let fast_box = &self.segment.layout().fast_boxes[usize::from(link.fast_box?)];
         self.readers.retain(|reader| reader.link.0 != id.0);
         self.readers.push(Reader {
-            lane: lane.into(),
-            // SAFETY: the lane is this link's alone, and any earlier reader has just gone.
-            position: unsafe { LaneReader::new(lane) },
+            fast_box: fast_box.into(),
+            // SAFETY: the fast box is this link's alone, and any earlier reader has just gone.
+            position: unsafe { FastBoxReader::new(fast_box) },
             staging: link.segment.staging(),
             peer: link.peer,
             link: id,
@@ -127,11 +127,11 @@ impl Shm {
         Some(())
     }
 
-    fn free_lane(&mut self, id: LinkId) {
+    fn free_fast_box(&mut self, id: LinkId) {
         self.readers.retain(|reader| reader.link.0 != id.0);
         if let Some(link) = &mut self.links[id.index()] {
             link.inbox_records = 0;
-            self.free_lanes.extend(link.lane.take());
+            self.free_fast_boxes.extend(link.fast_box.take());
         }
     }
 
@@ -139,14 +139,14 @@ impl Shm {
     fn drop_departed(&mut self, listener: &mut impl Listener) {
         for id in (0..self.links.len()).map(|index| LinkId(index as u16)) {
             if has_departed(&self.links, id.0) && self.drain_departed(id, listener) {
-                self.free_lane(id);
+                self.free_fast_box(id);
                 self.fail_copies(id, listener);
                 let Some(mut link) = self.links[id.index()].take() else {
                     continue;
                 };
                 link.unpin_all(&mut self.staging);
-                self.free_shuttles.append(&mut link.dock.given);
-                let loss = match link.segment.layout().pulse.has_closed() {
+                self.free_bounce_buffers.append(&mut link.dock.given);
+                let loss = match link.segment.layout().liveness.has_closed() {
                     true => Loss::Closed,
                     false => Loss::Failed("its process has died".into()),
                 };
@@ -183,14 +183,14 @@ impl Shm {
 
 fn has_departed(links: &Links, writer: u16) -> bool {
     let link = links.get(usize::from(writer)).and_then(Option::as_ref);
-    link.is_some_and(|link| link.segment.layout().pulse.has_stopped())
+    link.is_some_and(|link| link.segment.layout().liveness.has_stopped())
 }
 
 impl Reader {
     #[inline(always)]
     fn is_ready(&self) -> bool {
-        // SAFETY: the lane lies in our own segment, which outlives every reader.
-        self.position.is_ready(unsafe { self.lane.as_ref() })
+        // SAFETY: the fast box lies in our own segment, which outlives every reader.
+        self.position.is_ready(unsafe { self.fast_box.as_ref() })
     }
 
     #[cold]
@@ -200,11 +200,11 @@ impl Reader {
 
     #[inline(always)]
     fn drain(&mut self, ours: &Segment, links: &mut Links, listener: &mut impl Listener) {
-        // SAFETY: the lane lies in our own segment, which outlives every reader.
-        let lane = unsafe { self.lane.as_ref() };
+        // SAFETY: the fast box lies in our own segment, which outlives every reader.
+        let fast_box = unsafe { self.fast_box.as_ref() };
         let (peer, link, staging, mut count) = (self.peer, self.link, self.staging, 0);
         while let Some((flow, len)) = self.position.read(
-            lane,
+            fast_box,
             #[inline(always)]
             |control, body| {
                 // SAFETY: the link that keeps the staging area mapped outlives its reader.
@@ -223,20 +223,20 @@ impl Reader {
             count += 1;
             // The sender of a long message is waiting for the room.
             if len > 64 * INLINE {
-                self.position.publish(lane);
+                self.position.publish(fast_box);
             }
             if flow == Flow::Enough || count == BATCH {
                 break;
             }
-            prefetch::to_read(lane.address(self.position.position() + 1));
+            prefetch::to_read(fast_box.address(self.position.position() + 1));
         }
         if count > 0 {
-            self.position.publish(lane);
+            self.position.publish(fast_box);
         }
     }
 }
 
-/// Delivers a record that came by shuttle. `None` if the cell names no such thing.
+/// Delivers a record that came by bounce buffer. `None` if the cell names no such thing.
 #[inline(never)]
 fn unload(
     control: u64,
@@ -245,13 +245,13 @@ fn unload(
     link: &mut Option<Link>,
     listener: &mut impl Listener,
 ) -> Option<Flow> {
-    let (link, (shuttle, len)) = (link.as_mut()?, cell::shuttle(control, body)?);
-    let span = shuttle.span(ours.layout(), link.segment.layout(), len)?;
-    // SAFETY: both segments are mapped, and the shuttle is now ours until we send it back.
+    let (link, (bounce, len)) = (link.as_mut()?, cell::bounce(control, body)?);
+    let span = bounce.span(ours.layout(), link.segment.layout(), len)?;
+    // SAFETY: both segments are mapped, and the bounce buffer is now ours until we send it back.
     let flow = listener.record(link.peer, cell::header(control, body), unsafe {
         span.as_ref()
     });
-    link.dock.keep(shuttle);
+    link.dock.keep(bounce);
     Some(flow)
 }
 

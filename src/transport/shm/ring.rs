@@ -29,24 +29,24 @@ struct Cell {
 /// One writer and one reader. The reader never writes a cell: a stamp that changes with each lap
 /// tells new from old.
 #[repr(C, align(512))]
-pub struct Lane<const N: usize> {
+pub struct FastBox<const N: usize> {
     consumed: Counter,
     /// Never written, and on the same page as `consumed`.
     neighbour: Counter,
     cells: [Cell; N],
 }
 
-pub struct LaneWriter {
+pub struct FastBoxWriter {
     next: u64,
     /// Cells before this are known to be free.
     limit: u64,
 }
 
-pub struct LaneReader {
+pub struct FastBoxReader {
     next: u64,
 }
 
-impl<const N: usize> Lane<N> {
+impl<const N: usize> FastBox<N> {
     #[inline(always)]
     fn cell(&self, position: u64) -> (&Cell, u64) {
         (
@@ -69,16 +69,16 @@ impl<const N: usize> Lane<N> {
     /// The reader has finished with every record before this position.
     #[inline]
     pub fn consumed(&self) -> u64 {
-        // Pairs with the store in `LaneReader::publish`.
+        // Pairs with the store in `FastBoxReader::publish`.
         self.consumed.0.load(Ordering::Acquire)
     }
 }
 
-impl LaneWriter {
+impl FastBoxWriter {
     /// # Safety
-    /// The lane must be drained, have no other writer, and be the one given to every later call.
-    pub unsafe fn new<const N: usize>(lane: &Lane<N>) -> Self {
-        let next = lane.consumed();
+    /// The fast box must be drained, have no other writer, and be the one given to every later call.
+    pub unsafe fn new<const N: usize>(fast_box: &FastBox<N>) -> Self {
+        let next = fast_box.consumed();
         Self {
             next,
             limit: next + N as u64,
@@ -94,35 +94,35 @@ impl LaneWriter {
     #[inline(always)]
     pub fn write<const N: usize>(
         &mut self,
-        lane: &Lane<N>,
+        fast_box: &FastBox<N>,
         fill: impl FnOnce(&mut Body) -> u64,
     ) -> bool {
         if self.next == self.limit {
-            self.limit = lane.consumed().min(self.next) + N as u64;
+            self.limit = fast_box.consumed().min(self.next) + N as u64;
             if self.next >= self.limit {
                 self.limit = self.next;
                 return false;
             }
         }
-        let (cell, stamp) = lane.cell(self.next);
+        let (cell, stamp) = fast_box.cell(self.next);
         self.next += 1;
         // SAFETY: the reader has left this cell, and will not return until it is stamped.
         let control = cell.body.with_mut(
             #[inline(always)]
             |body| fill(unsafe { &mut *body }),
         );
-        // Pairs with the load in `LaneReader::read`.
+        // Pairs with the load in `FastBoxReader::read`.
         cell.control.store(control | stamp, Ordering::Release);
         true
     }
 }
 
-impl LaneReader {
+impl FastBoxReader {
     /// # Safety
-    /// The lane must have no other reader, and be the one given to every later call.
-    pub unsafe fn new<const N: usize>(lane: &Lane<N>) -> Self {
+    /// The fast box must have no other reader, and be the one given to every later call.
+    pub unsafe fn new<const N: usize>(fast_box: &FastBox<N>) -> Self {
         Self {
-            next: lane.consumed(),
+            next: fast_box.consumed(),
         }
     }
 
@@ -132,18 +132,18 @@ impl LaneReader {
     }
 
     #[inline(always)]
-    pub fn is_ready<const N: usize>(&self, lane: &Lane<N>) -> bool {
-        let (cell, stamp) = lane.cell(self.next);
+    pub fn is_ready<const N: usize>(&self, fast_box: &FastBox<N>) -> bool {
+        let (cell, stamp) = fast_box.cell(self.next);
         cell.control.load(Ordering::Relaxed) & STAMP == stamp
     }
 
     #[inline(always)]
     pub fn read<const N: usize, R>(
         &mut self,
-        lane: &Lane<N>,
+        fast_box: &FastBox<N>,
         take: impl FnOnce(u64, &Body) -> R,
     ) -> Option<R> {
-        let (cell, stamp) = lane.cell(self.next);
+        let (cell, stamp) = fast_box.cell(self.next);
         let control = cell.control.load(Ordering::Acquire);
         if control & STAMP != stamp {
             return None;
@@ -158,8 +158,8 @@ impl LaneReader {
 
     /// Frees all that has been read.
     #[inline(always)]
-    pub fn publish<const N: usize>(&self, lane: &Lane<N>) {
-        lane.consumed.0.store(self.next, Ordering::Release);
+    pub fn publish<const N: usize>(&self, fast_box: &FastBox<N>) {
+        fast_box.consumed.0.store(self.next, Ordering::Release);
     }
 }
 
@@ -307,7 +307,7 @@ impl Default for Body {
     }
 }
 
-impl<const N: usize> Default for Lane<N> {
+impl<const N: usize> Default for FastBox<N> {
     fn default() -> Self {
         Self {
             cells: std::array::from_fn(|_| Cell::default()),

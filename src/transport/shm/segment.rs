@@ -11,41 +11,41 @@ use rustix::fs::{MemfdFlags, Mode, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::Resource;
 
-use super::bell::Bell;
-use super::keeper::Pulse;
+use super::bounce::{BOUNCE_BUFFERS, BOUNCE_LEN};
+use super::doorbell::Doorbell;
+use super::keeper::Liveness;
 use super::ring;
-use super::shuttle::{SHUTTLE_LEN, SHUTTLES};
 use super::single_copy::CopySlot;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 /// Senders with a ring of their own. It caps what a poll reads.
-pub const LANES: usize = 16;
+pub const FAST_BOXES: usize = 16;
 /// Local peers over a process's whole life.
 pub const MOST_LINKS: usize = 16 << 10;
 pub const COPY_SLOTS: usize = 32;
 
-pub type Lane = ring::Lane<512>;
+pub type FastBox = ring::FastBox<512>;
 pub type Inbox = ring::Inbox<256>;
 
 /// The start of a segment. The owner's staging area follows it.
 #[repr(C, align(4096))]
 pub struct Layout {
-    pub shuttles: [UnsafeCell<[u8; SHUTTLE_LEN]>; SHUTTLES],
-    pub node: AtomicU64,
-    pub pulse: Pulse,
-    pub bell: Bell,
+    pub bounce_buffers: [UnsafeCell<[u8; BOUNCE_LEN]>; BOUNCE_BUFFERS],
+    pub worker: AtomicU64,
+    pub liveness: Liveness,
+    pub doorbell: Doorbell,
     pub inbox: Inbox,
     pub copies: [CopySlot; COPY_SLOTS],
     /// The peers that the owner has mapped, by its number for them, then zeroes.
     pub known: [Known; MOST_LINKS],
-    pub lanes: [Lane; LANES],
+    pub fast_boxes: [FastBox; FAST_BOXES],
 }
 
 #[repr(C)]
 pub struct Known {
-    pub node: AtomicU64,
-    /// The lane that this peer may use, counted from 1.
-    pub lane: AtomicU32,
+    pub worker: AtomicU64,
+    /// The fast box that this peer may use, counted from 1.
+    pub fast_box: AtomicU32,
 }
 
 pub struct Segment {
@@ -58,14 +58,14 @@ unsafe impl Send for Segment {}
 // SAFETY: as above.
 unsafe impl Sync for Segment {}
 
-/// The name that a node's segment and socket go by.
-pub fn name(node: NodeId) -> String {
+/// The name that a worker's segment and socket go by.
+pub fn name(worker: WorkerId) -> String {
     // Any user can list these names, so they leave out half of what names us on a network.
-    format!("tagmq-{:010x}", node.0 >> 24)
+    format!("tagmq-{:010x}", worker.0 >> 24)
 }
 
 impl Segment {
-    pub fn create(node: NodeId, staging_len: usize) -> io::Result<(Self, OwnedFd)> {
+    pub fn create(worker: WorkerId, staging_len: usize) -> io::Result<(Self, OwnedFd)> {
         let len = size_of::<Layout>() + staging_len;
         // Going past this limit would raise a signal, not an error.
         if rustix::process::getrlimit(Resource::Fsize)
@@ -74,24 +74,26 @@ impl Segment {
         {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
         }
-        let file =
-            rustix::fs::memfd_create(name(node), MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file = rustix::fs::memfd_create(
+            name(worker),
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?;
         rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
         rustix::fs::ftruncate(&file, len as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let segment = Self::map(&file, len)?;
-        segment.layout().node.store(node.0, Ordering::Release);
+        segment.layout().worker.store(worker.0, Ordering::Release);
         Ok((segment, file))
     }
 
-    pub fn attach(file: impl AsFd, node: NodeId) -> io::Result<Self> {
+    pub fn attach(file: impl AsFd, worker: WorkerId) -> io::Result<Self> {
         let foreign = || io::Error::other("it is not that process's segment");
         let len = rustix::fs::fstat(&file)?.st_size as usize;
         if len <= size_of::<Layout>() {
             return Err(foreign());
         }
         let segment = Self::map(file, len)?;
-        let is_right = segment.layout().node.load(Ordering::Acquire) == node.0;
+        let is_right = segment.layout().worker.load(Ordering::Acquire) == worker.0;
         is_right.then_some(segment).ok_or_else(foreign)
     }
 

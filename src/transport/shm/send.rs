@@ -3,17 +3,17 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
-use super::cell::{self, INLINE, JOIN_LANE, LEAVE_LANE};
+use super::cell::{self, INLINE, JOIN_FAST_BOX, LEAVE_FAST_BOX};
 use super::distance::Distance;
-use super::ring::{Body, LaneWriter};
-use super::segment::{Lane, Layout};
+use super::ring::{Body, FastBoxWriter};
+use super::segment::{FastBox, Layout};
 use super::staging::{Mark, Pins};
 use super::{Link, LinkId, Shm};
 use crate::copy::{self, copy, copy_past_cache, prefetch};
 use crate::engine::Header;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
-/// A lane unused for this many rounds of upkeep goes back to its owner.
+/// A fast box unused for this many rounds of upkeep goes back to its owner.
 const IDLE_ROUNDS: u32 = 10;
 
 /// From this length, payload for a distant core goes through memory.
@@ -24,24 +24,24 @@ const WARMED: usize = 4 << 10;
 /// Our way into one peer's segment.
 #[derive(Default)]
 pub struct Outlet {
-    lane: Option<OwnLane>,
+    fast_box: Option<OwnFastBox>,
     /// The peer's number for us, once it has mapped us.
     name: Option<u16>,
     pins: Pins,
     distance: Distance,
-    /// The lane's position at the last upkeep, and for how many rounds it has stood there.
+    /// The fast box's position at the last upkeep, and for how many rounds it has stood there.
     idle: (u64, u32),
 }
 
-/// The lane that the peer has granted us.
-struct OwnLane {
-    ring: NonNull<Lane>,
-    writer: LaneWriter,
+/// The fast box that the peer has granted us.
+struct OwnFastBox {
+    ring: NonNull<FastBox>,
+    writer: FastBoxWriter,
 }
 
-impl OwnLane {
+impl OwnFastBox {
     #[inline(always)]
-    fn ring(&self) -> &Lane {
+    fn ring(&self) -> &FastBox {
         // SAFETY: it lies in the segment of the link that holds this, and keeps that mapped.
         unsafe { self.ring.as_ref() }
     }
@@ -56,13 +56,13 @@ impl OwnLane {
 }
 
 impl Shm {
-    /// The common case alone: a lane with room.
+    /// The common case alone: a fast box with room.
     #[inline(always)]
-    pub fn express(&mut self, id: LinkId, header: Header, bytes: &[u8]) -> Option<()> {
+    pub fn inject(&mut self, id: LinkId, header: Header, bytes: &[u8]) -> Option<()> {
         let (len, mut offset) = (bytes.len(), 0);
         if len > INLINE {
-            if self.has_shuttle(id, len) {
-                return self.send_by_shuttle(id, header, len, |space| {
+            if self.has_bounce(id, len) {
+                return self.send_by_bounce(id, header, len, |space| {
                     copy(space, bytes);
                     len
                 });
@@ -72,12 +72,12 @@ impl Shm {
                 .or_else(|| self.make_room(id, len))?;
         }
         let link = self.links.get_mut(id.index())?.as_mut()?;
-        if link.has_sleeper | link.segment.layout().pulse.has_stopped() {
+        if link.has_helper | link.segment.layout().liveness.has_stopped() {
             return None;
         }
-        let lane = link.outlet.lane.as_mut()?;
+        let fast_box = link.outlet.fast_box.as_mut()?;
         if len <= INLINE {
-            lane.write(
+            fast_box.write(
                 #[inline(always)]
                 move |body| {
                     copy(&mut body.payload[..len], bytes);
@@ -87,7 +87,7 @@ impl Shm {
         } else {
             let mut space = self.segment.staging().span(offset as u32, len as u32)?;
             let through_memory = len >= THROUGH_MEMORY && link.outlet.distance.is_far();
-            let position = lane.write(
+            let position = fast_box.write(
                 #[inline(always)]
                 move |body| {
                     // SAFETY: no unread record lies in this part of our own staging area.
@@ -100,7 +100,7 @@ impl Shm {
                     cell::staged(body, header, offset, len)
                 },
             )?;
-            link.outlet.pins.last_record = Some(Mark::Lane(position));
+            link.outlet.pins.last_record = Some(Mark::FastBox(position));
             self.staging.advance(len);
             if len <= WARMED && !through_memory {
                 // The next message is likely to be as long, and will go just behind this one.
@@ -114,7 +114,7 @@ impl Shm {
             }
         }
         // Not the very next cell, which the reader is watching.
-        prefetch::to_write(lane.ring().address(lane.writer.position() + 1));
+        prefetch::to_write(fast_box.ring().address(fast_box.writer.position() + 1));
         Some(())
     }
 
@@ -137,7 +137,7 @@ impl Shm {
             let len = fill(&mut body.payload[..len]);
             cell::inline(body, header, len)
         };
-        link.write(self.node, &mut self.is_suspicious, write)
+        link.write(self.worker, &mut self.is_suspicious, write)
             .is_some()
     }
 
@@ -149,8 +149,8 @@ impl Shm {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> bool {
-        if self.has_shuttle(id, len) {
-            return self.send_by_shuttle(id, header, len, fill).is_some();
+        if self.has_bounce(id, len) {
+            return self.send_by_bounce(id, header, len, fill).is_some();
         }
         let offset = self
             .peek_staging(id, len)
@@ -166,7 +166,7 @@ impl Shm {
             let len = fill(unsafe { space.as_mut() });
             cell::staged(body, header, offset, len)
         };
-        let Some(mark) = link.write(self.node, &mut self.is_suspicious, write) else {
+        let Some(mark) = link.write(self.worker, &mut self.is_suspicious, write) else {
             return false;
         };
         link.outlet.pins.last_record = Some(mark);
@@ -195,13 +195,13 @@ impl Shm {
                 link.reclaim(&mut self.staging);
             }
             let link = self.links[id.index()].as_mut()?;
-            self.is_suspicious |= link.segment.layout().pulse.has_stopped();
+            self.is_suspicious |= link.segment.layout().liveness.has_stopped();
             self.staging.make_room(&mut link.outlet.pins, len, true);
         }
         self.peek_staging(id, len)
     }
 
-    pub(super) fn leave_idle_lanes(&mut self) {
+    pub(super) fn leave_idle_fast_boxes(&mut self) {
         for link in self.links.iter_mut().flatten() {
             link.leave_if_idle(&mut self.staging);
         }
@@ -212,37 +212,38 @@ impl Link {
     #[inline(always)]
     pub(super) fn write(
         &mut self,
-        us: NodeId,
+        us: WorkerId,
         is_suspicious: &mut bool,
         fill: impl FnOnce(&mut Body) -> u64,
     ) -> Option<Mark> {
         let theirs = self.segment.layout();
-        if theirs.pulse.has_stopped() {
+        if theirs.liveness.has_stopped() {
             *is_suspicious = true;
             return None;
         }
-        let mark = match &mut self.outlet.lane {
-            Some(lane) => Mark::Lane(lane.write(fill)?),
+        let mark = match &mut self.outlet.fast_box {
+            Some(fast_box) => Mark::FastBox(fast_box.write(fill)?),
             None => self.outlet.write_to_inbox(theirs, us, fill)?,
         };
-        if self.has_sleeper {
-            theirs.bell.ring();
+        if self.has_helper {
+            theirs.doorbell.ring();
         }
         Some(mark)
     }
 
     fn measure_distance(&mut self) {
-        if let Some(lane) = self.outlet.lane.as_ref().filter(|_| copy::is_amd()) {
-            lane.ring().touch_page();
-            self.outlet.distance.sample(|| lane.ring().consumed());
+        if let Some(fast_box) = self.outlet.fast_box.as_ref().filter(|_| copy::is_amd()) {
+            fast_box.ring().touch_page();
+            self.outlet.distance.sample(|| fast_box.ring().consumed());
         }
     }
 
     fn reclaim(&mut self, staging: &mut super::Staging) {
-        let lane = (self.outlet.lane.as_ref()).map_or(0, |lane| lane.ring().consumed());
-        self.outlet.distance.note(lane);
+        let fast_box =
+            (self.outlet.fast_box.as_ref()).map_or(0, |fast_box| fast_box.ring().consumed());
+        self.outlet.distance.note(fast_box);
         staging.reclaim(&mut self.outlet.pins, |mark| match mark {
-            Mark::Lane(position) => position <= lane,
+            Mark::FastBox(position) => position <= fast_box,
             Mark::Inbox(position) => position <= self.segment.layout().inbox.consumed(),
         });
     }
@@ -254,15 +255,15 @@ impl Link {
     fn leave_if_idle(&mut self, staging: &mut super::Staging) -> Option<()> {
         let name = self.outlet.name?;
         if self.segment.layout().known[usize::from(name)]
-            .lane
+            .fast_box
             .load(Ordering::Relaxed)
             == 0
         {
             return None;
         }
-        let lane = self.outlet.lane.as_ref();
-        let position = lane.map_or(0, |lane| lane.writer.position());
-        let is_drained = lane.is_none_or(|lane| lane.ring().consumed() == position);
+        let fast_box = self.outlet.fast_box.as_ref();
+        let position = fast_box.map_or(0, |fast_box| fast_box.writer.position());
+        let is_drained = fast_box.is_none_or(|fast_box| fast_box.ring().consumed() == position);
         let (last, rounds) = self.outlet.idle;
         self.outlet.idle = (
             position,
@@ -275,71 +276,73 @@ impl Link {
         if self.outlet.idle.1 < IDLE_ROUNDS || !is_drained {
             return None;
         }
-        // Marks in the lane would mean nothing afterwards.
+        // Marks in the fast box would mean nothing afterwards.
         self.reclaim(staging);
         let theirs = self.segment.layout();
         self.outlet.pins.is_empty().then_some(())?;
         theirs.inbox.write(name, |body| {
             theirs.known[usize::from(name)]
-                .lane
+                .fast_box
                 .store(0, Ordering::Relaxed);
             cell::inline(
                 body,
                 Header {
-                    kind: LEAVE_LANE,
+                    kind: LEAVE_FAST_BOX,
                     ..Header::default()
                 },
                 0,
             )
         })?;
-        (self.outlet.lane, self.outlet.idle) = (None, (0, 0));
+        (self.outlet.fast_box, self.outlet.idle) = (None, (0, 0));
         Some(())
     }
 }
 
 impl Outlet {
-    pub fn has_lane(&self) -> bool {
-        self.lane.is_some()
+    pub fn has_fast_box(&self) -> bool {
+        self.fast_box.is_some()
     }
 
     #[inline(never)]
     fn write_to_inbox(
         &mut self,
         theirs: &Layout,
-        us: NodeId,
+        us: WorkerId,
         fill: impl FnOnce(&mut Body) -> u64,
     ) -> Option<Mark> {
         if self.name.is_none() {
-            let nodes = theirs
+            let workers = theirs
                 .known
                 .iter()
-                .map(|known| known.node.load(Ordering::Acquire));
-            let found = nodes
-                .take_while(|&node| node != 0)
-                .position(|node| node == us.0);
+                .map(|known| known.worker.load(Ordering::Acquire));
+            let found = workers
+                .take_while(|&worker| worker != 0)
+                .position(|worker| worker == us.0);
             self.name = found.map(|index| index as u16);
         }
         let name = self.name?;
         let position = theirs.inbox.write(name, fill)?;
-        self.join_lane(theirs, name);
+        self.join_fast_box(theirs, name);
         Some(Mark::Inbox(position + 1))
     }
 
-    /// The marker goes through the inbox, so the reader turns to the lane in the right order.
-    fn join_lane(&mut self, theirs: &Layout, name: u16) -> Option<()> {
-        let granted = theirs.known[usize::from(name)].lane.load(Ordering::Acquire);
-        let lane = theirs.lanes.get(granted.checked_sub(1)? as usize)?;
+    /// The marker goes through the inbox, so the reader turns to the fast box in the right order.
+    fn join_fast_box(&mut self, theirs: &Layout, name: u16) -> Option<()> {
+        let granted = theirs.known[usize::from(name)]
+            .fast_box
+            .load(Ordering::Acquire);
+        let fast_box = theirs.fast_boxes.get(granted.checked_sub(1)? as usize)?;
         let marker = Header {
-            kind: JOIN_LANE,
+            kind: JOIN_FAST_BOX,
             ..Header::default()
         };
         theirs
             .inbox
             .write(name, |body| cell::inline(body, marker, 0))?;
-        // SAFETY: its owner grants a lane to one peer at a time, and only when it is drained.
-        let writer = unsafe { LaneWriter::new(lane) };
-        self.lane = Some(OwnLane {
-            ring: lane.into(),
+        // SAFETY: its owner grants a fast box to one peer at a time, and only when it is drained.
+        let writer = unsafe { FastBoxWriter::new(fast_box) };
+        self.fast_box = Some(OwnFastBox {
+            ring: fast_box.into(),
             writer,
         });
         Some(())

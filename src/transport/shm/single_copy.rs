@@ -10,7 +10,7 @@ use super::segment::{COPY_SLOTS, Layout};
 use super::{LinkId, Shm, ShmAddress};
 use crate::engine::{Listener, Moved, Path, TransferId};
 use crate::region::Region;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 
 /// Below this, a system call costs more than a second copy.
 pub const SMALLEST: usize = 32 << 10;
@@ -46,7 +46,7 @@ struct Copy {
 
 /// A peer as the kernel knows it.
 pub struct Process {
-    node: NodeId,
+    worker: WorkerId,
     address: ShmAddress,
     /// `None` until tried.
     is_reachable: Option<bool>,
@@ -97,7 +97,7 @@ impl Shm {
             slot,
             generation,
         });
-        Path::Shared(u64::from(generation) << 32 | slot as u64)
+        Path::Cma(u64::from(generation) << 32 | slot as u64)
     }
 
     pub fn streamed(&mut self, id: LinkId) {
@@ -106,14 +106,14 @@ impl Shm {
         }
     }
 
-    pub fn help_bulk(&mut self, id: LinkId, from: Region, ticket: u64, into: u64) -> Option<()> {
+    pub fn join_cma(&mut self, id: LinkId, from: Region, ticket: u64, into: u64) -> Option<()> {
         let link = self.links[id.index()]
             .as_mut()
             .filter(|_| self.single_copy != Some(false))?;
         let theirs = link.segment.layout();
         let slot = theirs.copies.get(ticket as u32 as usize)?;
         // A dead peer's process id may pass to another process.
-        while !theirs.pulse.has_stopped() && link.process.is_reachable() {
+        while !theirs.liveness.has_stopped() && link.process.is_reachable() {
             slot.copy_chunk(
                 (ticket >> 32) as u32,
                 &mut link.process,
@@ -133,7 +133,7 @@ impl Shm {
                 return true;
             };
             while turns > 0
-                && !link.segment.layout().pulse.has_stopped()
+                && !link.segment.layout().liveness.has_stopped()
                 && slot
                     .copy_chunk(
                         copy.generation,
@@ -149,7 +149,7 @@ impl Shm {
             // Pairs with the additions to `over`: every chunk counted has landed.
             let over = slot.over.load(Ordering::Acquire);
             // A sender that closed by force has its buffer back, and may have changed it under us.
-            let has_left = link.segment.layout().pulse.has_stopped();
+            let has_left = link.segment.layout().liveness.has_stopped();
             if has_left || over & !REFUSED < chunks(copy.into.size()).1 {
                 return true;
             }
@@ -242,9 +242,9 @@ impl CopySlot {
 }
 
 impl Process {
-    pub fn new(node: NodeId, address: ShmAddress) -> Self {
+    pub fn new(worker: WorkerId, address: ShmAddress) -> Self {
         Self {
-            node,
+            worker,
             address,
             is_reachable: None,
         }
@@ -257,7 +257,7 @@ impl Process {
             // SAFETY: the bytes outlive the copy, which is their only user.
             let into = unsafe { Region::new(name.as_mut_ptr(), name.len()) };
             let is_read = self.copy(Direction::Read, into, self.address.mapped_at);
-            self.is_reachable = Some(is_read && u64::from_ne_bytes(name) == self.node.0);
+            self.is_reachable = Some(is_read && u64::from_ne_bytes(name) == self.worker.0);
         }
         self.is_reachable == Some(true)
     }

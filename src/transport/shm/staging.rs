@@ -13,7 +13,7 @@ pub const BLOCK: usize = 64 << 10;
 #[derive(Clone, Copy)]
 pub enum Mark {
     Inbox(u64),
-    Lane(u64),
+    FastBox(u64),
 }
 
 /// The blocks that one destination has yet to read, oldest first, with its last record in each.
@@ -43,8 +43,8 @@ pub struct Staging {
 /// On AMD processors, lines that have left the reader's own caches are the quickest to write again,
 /// which favours a long rotation. On a Xeon it must fit the core's own cache. Many ranks would
 /// rather have the memory, and those that share a core would rather keep its cache.
-pub fn rotation(local_ranks: usize, is_crowded: bool) -> usize {
-    let fewest_sharers = match (is_crowded, copy::is_amd()) {
+pub fn rotation(local_ranks: usize, is_oversubscribed: bool) -> usize {
+    let fewest_sharers = match (is_oversubscribed, copy::is_amd()) {
         (true, _) => 128,
         (false, true) => 16,
         (false, false) => 64,
@@ -170,7 +170,7 @@ mod tests {
 
         fn write(&mut self, staging: &mut Staging, offset: usize, len: usize) {
             self.unread.push_back((offset, offset + len));
-            self.pins.last_record = Some(Mark::Lane(self.consumed + self.unread.len() as u64));
+            self.pins.last_record = Some(Mark::FastBox(self.consumed + self.unread.len() as u64));
             staging.advance(len);
         }
     }
@@ -185,7 +185,7 @@ mod tests {
             && !staging.make_room(&mut all[to].pins, len, false)
         {
             for Destination { pins, consumed, .. } in all.iter_mut() {
-                staging.reclaim(pins, |(Mark::Lane(position) | Mark::Inbox(position))| {
+                staging.reclaim(pins, |(Mark::FastBox(position) | Mark::Inbox(position))| {
                     position <= *consumed
                 });
             }

@@ -6,7 +6,7 @@ use std::{env, fs};
 use super::library::{Library, Offer};
 use super::sys;
 use crate::settings::Settings;
-use crate::transport::network::Grade;
+use crate::transport::network::Priority;
 use crate::transport::{Fault, Kind};
 
 /// Best first. Each drives one kind of adapter, except `verbs` and `psm3`, which drive many.
@@ -29,7 +29,7 @@ pub fn candidates(settings: &Settings) -> Vec<Vec<String>> {
     rdma.retain(|name| named.contains(name) || has_adapter() && !(name == "psm2" && is_psm2_taken));
     let mut ip = Vec::from_iter(IP.map(String::from));
     for name in named {
-        let group = if grade(&name) == Grade::Rdma {
+        let group = if priority(&name) == Priority::Rdma {
             &mut rdma
         } else {
             &mut ip
@@ -41,11 +41,11 @@ pub fn candidates(settings: &Settings) -> Vec<Vec<String>> {
     vec![rdma, ip]
 }
 
-pub fn grade(provider: &str) -> Grade {
+pub fn priority(provider: &str) -> Priority {
     match core(provider) {
-        "udp" => Grade::Datagrams,
-        "net" | "tcp" | "sockets" | "shm" | "sm2" => Grade::Sockets,
-        _ => Grade::Rdma,
+        "udp" => Priority::Datagrams,
+        "net" | "tcp" | "sockets" | "shm" | "sm2" => Priority::Sockets,
+        _ => Priority::Rdma,
     }
 }
 
@@ -98,7 +98,7 @@ pub fn has_port_range(provider: &str) -> bool {
 /// What counts against an offer, worst first. The library's own order settles ties.
 pub fn drawbacks(offer: &Offer) -> [bool; 6] {
     let (provider, device) = (offer.provider(), offer.device());
-    let is_ip = grade(&provider) != Grade::Rdma;
+    let is_ip = priority(&provider) != Priority::Rdma;
     [
         provider.ends_with("ofi_rxd"),
         provider.contains(';'),

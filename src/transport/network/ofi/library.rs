@@ -75,8 +75,8 @@ impl Library {
             domain.threading = sys::FI_THREAD_DOMAIN;
             domain.resource_mgmt = sys::FI_RM_ENABLED;
             (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
-            let (node, service) = (ptr::null(), ptr::null());
-            (self.functions).fi_getinfo(self.version, node, service, 0, info, &mut list);
+            let (worker, service) = (ptr::null(), ptr::null());
+            (self.functions).fi_getinfo(self.version, worker, service, 0, info, &mut list);
         }
         // SAFETY: each entry lives until the list is freed, which is after its last use.
         unsafe {

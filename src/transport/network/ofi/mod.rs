@@ -24,8 +24,9 @@ use endpoint::Endpoint;
 use library::Library;
 use network::Ofi;
 
-use super::{Network, SavedProcess, with_signals_blocked};
+use super::Network;
 use crate::engine::PeerId;
+use crate::os::{SavedProcess, with_signals_blocked};
 use crate::transport::{Fault, Opening};
 
 /// What a posted operation is for.

@@ -12,8 +12,8 @@ use super::watch::{Health, Patients, Watch};
 use super::{Task, choice, sys};
 use crate::engine::{Handoff, Header, Limits, Listener, Loss, PeerId, TransferId};
 use crate::region::Region;
-use crate::transport::network::{Contact, Deaf, FRAME_LEN, Frame, Grade, Intake, Network};
-use crate::transport::{Fault, NodeId, Opening};
+use crate::transport::network::{Contact, Deaf, FRAME_LEN, Frame, Intake, Network, Priority};
+use crate::transport::{Fault, Opening, WorkerId};
 
 /// `ofi_rxm` sends no more than this without a rendezvous of its own.
 const PACKET_SIZE: usize = 16 << 10;
@@ -32,13 +32,13 @@ pub struct Ofi {
     // First, so that it closes before any buffer is freed, and before the door.
     endpoint: Endpoint<Task>,
     fabric: String,
-    grade: Grade,
+    priority: Priority,
     /// Whether `ofi_rxd` makes the endpoint reliable. It takes sends for any address at all, and
     /// never gives back a buffer whose peer has died.
     is_emulated: bool,
     /// Whether the provider writes straight to sockets. It ends all operations when one closes.
     is_plain_tcp: bool,
-    node: NodeId,
+    worker: WorkerId,
     packet_size: usize,
     chunk_size: usize,
     door_port: u16,
@@ -70,7 +70,7 @@ impl Ofi {
     pub fn new(endpoint: Endpoint<Task>, opening: &Opening<'_>) -> Self {
         let offer = endpoint.offer();
         let (provider, attributes) = (offer.provider(), offer.endpoint());
-        let grade = choice::grade(&provider);
+        let priority = choice::priority(&provider);
         let is_plain_tcp = matches!(&*provider, "net" | "tcp");
         let is_emulated = attributes.protocol == sys::FI_PROTO_RXD;
         let packet_size = if is_plain_tcp {
@@ -100,10 +100,10 @@ impl Ofi {
         let bulk_receives = MOST_BULK_RECEIVES.min(offer.receive_depth() / 2);
         let mut network = Self {
             fabric: format!("ofi/{provider}"),
-            grade,
+            priority,
             is_emulated,
             is_plain_tcp,
-            node: opening.node,
+            worker: opening.worker,
             packet_size,
             chunk_size: LARGEST_CHUNK.min(attributes.max_msg_size),
             door_port: door_port.unwrap_or(0),
@@ -137,7 +137,7 @@ impl Ofi {
         (chunk_size >= self.packet_size).then_some(())?;
         Some(Link {
             outbox: Outbox::new(contact.peer, self.endpoint.insert(name)?),
-            health: Health::new(door, self.grade != Grade::Rdma),
+            health: Health::new(door, self.priority != Priority::Rdma),
             chunk_size,
             is_waiting: false,
         })
@@ -267,8 +267,8 @@ impl Network for Ofi {
         &self.fabric
     }
 
-    fn grade(&self) -> Grade {
-        self.grade
+    fn priority(&self) -> Priority {
+        self.priority
     }
 
     fn address(&self) -> Vec<u8> {
@@ -282,10 +282,10 @@ impl Network for Ofi {
     }
 
     fn limits(&self) -> Limits {
-        let piece = self.packet_size - FRAME_LEN;
+        let fragment = self.packet_size - FRAME_LEN;
         Limits {
-            whole: piece,
-            piece,
+            short: fragment,
+            fragment,
             eager: EAGER,
         }
     }
@@ -302,7 +302,7 @@ impl Network for Ofi {
                 self.links.0.resize_with(index + 1, || None);
             }
             self.links.0[index] = Some(link);
-            self.intake.add(contact.node, contact.peer);
+            self.intake.add(contact.worker, contact.peer);
         }
         Ok(())
     }
@@ -317,10 +317,10 @@ impl Network for Ofi {
         let link = self.links.get(peer);
         self.watch.include(peer, &mut link.health);
         self.sending += usize::from(link.outbox.is_empty());
-        let has_full_packet = link.outbox.commit(self.node, header, len);
+        let has_full_packet = link.outbox.commit(self.worker, header, len);
         // Only a whole message has a request that is sure to be waited for. An adapter takes
         // small messages as fast as they come.
-        let may_wait = header.kind == 0 && self.grade != Grade::Rdma;
+        let may_wait = header.kind == 0 && self.priority != Priority::Rdma;
         if may_wait && self.burst.includes(peer) && !has_full_packet {
             self.flush_later(peer);
         } else {
@@ -329,7 +329,7 @@ impl Network for Ofi {
         if may_wait {
             self.burst.note(peer);
         }
-        Handoff::Held
+        Handoff::Pending
     }
 
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64> {

@@ -11,7 +11,7 @@ use super::endpoint::{Endpoint, Refusal, Verb};
 use super::sys::fi_addr_t;
 use crate::engine::{Header, PeerId};
 use crate::region::Region;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 use crate::transport::network::{FRAME_LEN, Frame};
 
 /// What one peer may have unsettled. The count is a small part of any provider's send queue,
@@ -101,7 +101,7 @@ impl Outbox {
 
     /// Returns whether a packet ahead of this record's own is still to be posted.
     #[inline]
-    pub fn commit(&mut self, sender: NodeId, header: Header, len: usize) -> bool {
+    pub fn commit(&mut self, sender: WorkerId, header: Header, len: usize) -> bool {
         let sequence = self.sequence;
         let packet = self.packets.back_mut().expect("space was reserved");
         let frame = Frame {

@@ -10,13 +10,13 @@ use super::*;
 use crate::engine::{Flow, Header, Listener, Loss, Moved, TransferId};
 use crate::region::Region;
 use crate::settings::Settings;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 use crate::transport::network::{Contact, Frame};
 
 const PEER: PeerId = PeerId(1);
 const TRANSFER: TransferId = TransferId(7);
-const SENDER: NodeId = NodeId(1);
-const RECEIVER: NodeId = NodeId(2);
+const SENDER: WorkerId = WorkerId(1);
+const RECEIVER: WorkerId = WorkerId(2);
 
 #[rstest]
 fn buffers_are_registered_for_a_provider_that_insists(#[values("net", "tcp")] provider: &str) {
@@ -98,18 +98,18 @@ impl Pair {
     /// With `chunk_size`, each end is told that the other can carry no more in one message.
     fn new([sender, receiver]: [Endpoint<Task>; 2], chunk_size: Option<u32>) -> Self {
         let settings = &Settings::default();
-        let mut ends = [(sender, SENDER), (receiver, RECEIVER)].map(|(endpoint, node)| {
+        let mut ends = [(sender, SENDER), (receiver, RECEIVER)].map(|(endpoint, worker)| {
             let opening = Opening {
                 settings,
-                node,
+                worker,
                 job_key: [0; 16],
                 local_rank: 0,
                 local_ranks: 1,
-                is_crowded: false,
+                is_oversubscribed: false,
             };
             Ofi::new(endpoint, &opening)
         });
-        for (end, node) in [(0, RECEIVER), (1, SENDER)] {
+        for (end, worker) in [(0, RECEIVER), (1, SENDER)] {
             let address = &mut ends[1 - end].address();
             if let Some(size) = chunk_size {
                 address[..4].copy_from_slice(&size.to_le_bytes());
@@ -117,7 +117,7 @@ impl Pair {
             ends[end]
                 .connect(&[Contact {
                     peer: PEER,
-                    node,
+                    worker,
                     address,
                 }])
                 .unwrap();

@@ -1,6 +1,6 @@
 //! What a rank publishes so that peers can connect to it.
 
-use crate::transport::{Fault, NodeId};
+use crate::transport::{Fault, WorkerId};
 
 /// Changes with this layout, with the envelopes' and with the rules of credit.
 const VERSION: u64 = u64::from_le_bytes(*b"tq-psm-1");
@@ -11,21 +11,21 @@ pub struct Address {
     pub endpoint: u64,
     /// The credit that each peer starts with.
     pub window: u32,
-    /// The process, and where it keeps its node id, for a local peer to try reading.
+    /// The process, and where it keeps its worker id, for a local peer to try reading.
     pub process: u32,
     pub landmark: u64,
 }
 
 impl Address {
-    pub fn encode(&self, node: NodeId) -> Vec<u8> {
+    pub fn encode(&self, worker: WorkerId) -> Vec<u8> {
         let both = u64::from(self.window) << 32 | u64::from(self.process);
         let fields = [VERSION, self.endpoint, both, self.landmark];
-        let words = fields.into_iter().chain([checksum(&fields, node)]);
+        let words = fields.into_iter().chain([checksum(&fields, worker)]);
         words.flat_map(u64::to_le_bytes).collect()
     }
 
     /// The libraries abort on an id that makes no sense, so a damaged one must not reach them.
-    pub fn decode(bytes: &[u8], node: NodeId) -> Result<Self, Fault> {
+    pub fn decode(bytes: &[u8], worker: WorkerId) -> Result<Self, Fault> {
         let (words, rest) = bytes.as_chunks();
         let words: Vec<_> = words.iter().copied().map(u64::from_le_bytes).collect();
         match words[..] {
@@ -34,7 +34,7 @@ impl Address {
                 "run the same version of tagmq on every host",
             )),
             [_, endpoint, both, landmark, sum]
-                if rest.is_empty() && sum == checksum(&words[..4], node) =>
+                if rest.is_empty() && sum == checksum(&words[..4], worker) =>
             {
                 Ok(Self {
                     endpoint,
@@ -52,7 +52,7 @@ impl Address {
 
     /// Whether the kernel lets us read the local process at this address. PSM2's shm device
     /// assumes so, and aborts if it is wrong.
-    pub fn is_readable(&self, node: NodeId) -> bool {
+    pub fn is_readable(&self, worker: WorkerId) -> bool {
         let mut found = 0_u64;
         let span = |iov_base| libc::iovec {
             iov_base,
@@ -62,22 +62,22 @@ impl Address {
         let from = span(std::ptr::without_provenance_mut(self.landmark as usize));
         // SAFETY: the call writes only to `found`, and the kernel checks the other side.
         unsafe { libc::process_vm_readv(self.process as libc::pid_t, &into, 1, &from, 1, 0) };
-        found == node.0
+        found == worker.0
     }
 }
 
 /// Each step is invertible, so a change to any one word changes the sum.
-fn checksum(words: &[u64], node: NodeId) -> u64 {
+fn checksum(words: &[u64], worker: WorkerId) -> u64 {
     let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let step = |sum, &word| mix(sum, word).rotate_left(29);
-    words.iter().fold(node.0, step)
+    words.iter().fold(worker.0, step)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const NODE: NodeId = NodeId(77);
+    const WORKER: WorkerId = WorkerId(77);
     const ADDRESS: Address = Address {
         endpoint: 0x1234_5678_9abc,
         window: 256,
@@ -86,43 +86,43 @@ mod tests {
     };
 
     #[test]
-    fn only_the_whole_address_of_the_right_node_is_accepted() {
-        let bytes = ADDRESS.encode(NODE);
-        assert_eq!(Address::decode(&bytes, NODE), Ok(ADDRESS));
-        assert!(Address::decode(&bytes, NodeId(78)).is_err());
-        assert!(Address::decode(&[&bytes[..], &[0]].concat(), NODE).is_err());
+    fn only_the_whole_address_of_the_right_worker_is_accepted() {
+        let bytes = ADDRESS.encode(WORKER);
+        assert_eq!(Address::decode(&bytes, WORKER), Ok(ADDRESS));
+        assert!(Address::decode(&bytes, WorkerId(78)).is_err());
+        assert!(Address::decode(&[&bytes[..], &[0]].concat(), WORKER).is_err());
         for at in 0..bytes.len() {
             let mut changed = bytes.clone();
             changed[at] ^= 0x10;
-            assert!(Address::decode(&changed, NODE).is_err());
-            assert!(Address::decode(&bytes[..at], NODE).is_err());
+            assert!(Address::decode(&changed, WORKER).is_err());
+            assert!(Address::decode(&bytes[..at], WORKER).is_err());
         }
     }
 
     #[test]
     fn another_version_is_named_as_such() {
-        let mut bytes = ADDRESS.encode(NODE);
+        let mut bytes = ADDRESS.encode(WORKER);
         bytes[7] += 1;
-        let fault = Address::decode(&bytes, NODE).unwrap_err();
+        let fault = Address::decode(&bytes, WORKER).unwrap_err();
         assert!(fault.cause.contains("protocol version"), "{fault}");
     }
 
     #[test]
-    fn a_process_is_readable_only_if_its_node_is_found_there() {
-        let node = std::hint::black_box(NODE.0);
+    fn a_process_is_readable_only_if_its_worker_is_found_there() {
+        let worker = std::hint::black_box(WORKER.0);
         let here = Address {
             process: std::process::id(),
-            landmark: (&raw const node).expose_provenance() as u64,
+            landmark: (&raw const worker).expose_provenance() as u64,
             ..ADDRESS
         };
-        assert!(here.is_readable(NODE));
-        assert!(!here.is_readable(NodeId(78)));
+        assert!(here.is_readable(WORKER));
+        assert!(!here.is_readable(WorkerId(78)));
         assert!(
             !Address {
                 landmark: 8,
                 ..here
             }
-            .is_readable(NODE)
+            .is_readable(WORKER)
         );
     }
 }

@@ -6,12 +6,12 @@ use super::envelope::{self, Bare, Envelope};
 use super::link::Links;
 use super::window::{self, Tally};
 use crate::engine::{Flow, Listener, PeerId};
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 use crate::transport::network::{Frame, Intake};
 
 pub struct Arrivals {
     /// What was received from peers before they were connected.
-    pub strangers: HashMap<NodeId, Tally>,
+    pub strangers: HashMap<WorkerId, Tally>,
     pub intake: Intake,
     /// A peer that is now owed credit, and the count to tell it.
     pub owed: Option<(PeerId, u32)>,
@@ -98,7 +98,7 @@ impl Arrivals {
             return Some(listener.record(peer, header, payload));
         }
         let frame = Frame {
-            sender: link.node,
+            sender: link.worker,
             sequence,
             header,
         };

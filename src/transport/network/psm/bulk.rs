@@ -1,7 +1,7 @@
 //! Bulk data, which goes straight between the users' buffers.
 //!
-//! The receiver posts every piece under one ticket before the sender hears of it. Messages from
-//! one peer match in order, so the pieces need no numbers.
+//! The receiver posts every fragment under one ticket before the sender hears of it. Messages from
+//! one peer match in order, so the fragments need no numbers.
 
 use std::collections::VecDeque;
 
@@ -14,30 +14,30 @@ use crate::region::Region;
 /// The library sends less than this eagerly, into slots that credit would not account for.
 const SMALLEST: usize = 16 << 10;
 
-/// What the pieces on their way to one peer may weigh. PSM has this many small staging slots.
+/// What the fragments on their way to one peer may weigh. PSM has this many small staging slots.
 const ROOM: usize = 16;
 const STAGING_SLOT: usize = 8128;
-/// Two pieces of this length can be on their way at once.
+/// Two fragments of this length can be on their way at once.
 const HALF_ROOM: usize = ROOM / 2 * STAGING_SLOT;
 /// PSM sends up to this much at once, in a slot of another kind.
 const TAIL: usize = 2048;
 
 /// How a transfer is cut up. The receiver chooses, and says so in the ticket's lowest bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pieces {
+pub enum Fragments {
     /// Lengths have 32 bits, and one cross-process copy stops short of 2 GiB.
     Large,
-    /// PSM's shm device stages a piece in the receiver's queue, and spins while that is full. It
-    /// has 4 MiB for pieces from 1 MiB up, and just under 128 KiB for the others.
+    /// PSM's shm device stages a fragment in the receiver's queue, and spins while that is full. It
+    /// has 4 MiB for fragments from 1 MiB up, and just under 128 KiB for the others.
     Staged,
 }
 
-impl Pieces {
+impl Fragments {
     fn of(ticket: u64) -> Self {
         [Self::Large, Self::Staged][ticket as usize & 1]
     }
 
-    /// Takes the next piece off the front of `rest`.
+    /// Takes the next fragment off the front of `rest`.
     fn cut(self, rest: &mut Region) -> Region {
         let len = match (self, rest.size()) {
             (Self::Large, _) => 1 << 30,
@@ -45,9 +45,9 @@ impl Pieces {
             (Self::Staged, size) if size > HALF_ROOM + TAIL && size <= 2 * HALF_ROOM => size,
             (Self::Staged, _) => HALF_ROOM,
         };
-        let piece = rest.part(0, len);
+        let fragment = rest.part(0, len);
         *rest = rest.part(len, usize::MAX);
-        piece
+        fragment
     }
 
     fn weight(self, len: usize) -> usize {
@@ -64,8 +64,8 @@ pub struct Transfer {
     id: TransferId,
     peer: PeerId,
     is_send: bool,
-    pieces: Pieces,
-    /// The pieces that the library holds, and one more while others are yet to be given to it.
+    fragments: Fragments,
+    /// The fragments that the library holds, and one more while others are yet to be given to it.
     parts: usize,
     moved: Moved,
 }
@@ -74,7 +74,7 @@ pub struct Transfer {
 #[derive(Default)]
 pub struct Outbox {
     waiting: VecDeque<Waiting>,
-    /// The weight of the pieces that the library holds.
+    /// The weight of the fragments that the library holds.
     load: usize,
 }
 
@@ -86,20 +86,20 @@ struct Waiting {
 
 impl<C: Calls> PsmNetwork<C> {
     pub(super) fn post_bulk(&mut self, peer: PeerId, id: TransferId, into: Region) -> Option<u64> {
-        let pieces = self.links.live(peer)?.pieces?;
+        let fragments = self.links.live(peer)?.fragments?;
         if into.size() < SMALLEST {
             return None;
         }
         self.tickets += 2;
-        let ticket = self.tickets | pieces as u64;
-        let key = self.begin(id, peer, false, pieces);
+        let ticket = self.tickets | fragments as u64;
+        let key = self.begin(id, peer, false, fragments);
         let mut rest = into;
         while rest.size() > 0 {
-            let piece = pieces.cut(&mut rest);
-            let note = Note::Piece(key, piece.size() as u32);
-            if let Err(error) = self.queue.receive_region(BULK | ticket, piece, note) {
+            let fragment = fragments.cut(&mut rest);
+            let note = Note::Fragment(key, fragment.size() as u32);
+            if let Err(error) = self.queue.receive_region(BULK | ticket, fragment, note) {
                 tracing::debug!(%error, "taking bulk data as records instead");
-                // Nobody has the ticket, so none of the pieces has been matched.
+                // Nobody has the ticket, so none of the fragments has been matched.
                 self.queue.cancel(|note| note.transfer() == Some(key));
                 self.transfers.remove(key);
                 return None;
@@ -111,19 +111,19 @@ impl<C: Calls> PsmNetwork<C> {
     }
 
     pub(super) fn queue_bulk(&mut self, peer: PeerId, id: TransferId, rest: Region, ticket: u64) {
-        let key = self.begin(id, peer, true, Pieces::of(ticket));
+        let key = self.begin(id, peer, true, Fragments::of(ticket));
         let Some(link) = self.links.live(peer) else {
             return self.end_part(key, Moved::Failed);
         };
         link.outbox.waiting.push_back(Waiting { key, ticket, rest });
-        self.send_pieces(peer);
+        self.send_fragments(peer);
     }
 
-    pub(super) fn piece_finished(&mut self, key: usize, len: u32, stored: Option<usize>) {
+    pub(super) fn fragment_finished(&mut self, key: usize, len: u32, stored: Option<usize>) {
         let Transfer {
             peer,
             is_send,
-            pieces,
+            fragments,
             ..
         } = self.transfers[key];
         let is_whole = stored.is_some_and(|stored| is_send || stored == len as usize);
@@ -141,12 +141,12 @@ impl<C: Calls> PsmNetwork<C> {
             // PSM2 leaves its word to the sender for the next poll, which may be long in coming.
             self.queue.poll();
         } else if let Some(link) = self.links.live(peer) {
-            link.outbox.load -= pieces.weight(len as usize);
-            self.send_pieces(peer);
+            link.outbox.load -= fragments.weight(len as usize);
+            self.send_fragments(peer);
         }
     }
 
-    /// Ends what can be taken back. Pieces already matched end when the library lets go of them.
+    /// Ends what can be taken back. Fragments already matched end when the library lets go of them.
     pub(super) fn fail_bulk(&mut self, peer: PeerId, outbox: Outbox) {
         let transfers = &self.transfers;
         let is_theirs = |note: &Note| {
@@ -170,30 +170,36 @@ impl<C: Calls> PsmNetwork<C> {
         }
     }
 
-    fn begin(&mut self, id: TransferId, peer: PeerId, is_send: bool, pieces: Pieces) -> usize {
+    fn begin(
+        &mut self,
+        id: TransferId,
+        peer: PeerId,
+        is_send: bool,
+        fragments: Fragments,
+    ) -> usize {
         self.transfers.insert(Transfer {
             id,
             peer,
             is_send,
-            pieces,
+            fragments,
             parts: 1,
             moved: Moved::Whole,
         })
     }
 
-    fn send_pieces(&mut self, peer: PeerId) {
+    fn send_fragments(&mut self, peer: PeerId) {
         while let Some(link) = self.links.live(peer)
             && let Some(Waiting { key, ticket, rest }) = link.outbox.waiting.front_mut()
         {
-            let (key, pieces, mut after) = (*key, Pieces::of(*ticket), *rest);
-            let piece = pieces.cut(&mut after);
-            let weight = pieces.weight(piece.size());
+            let (key, fragments, mut after) = (*key, Fragments::of(*ticket), *rest);
+            let fragment = fragments.cut(&mut after);
+            let weight = fragments.weight(fragment.size());
             if link.outbox.load + weight > ROOM {
                 return;
             }
             *rest = after;
-            let (tag, note) = (BULK | *ticket, Note::Piece(key, piece.size() as u32));
-            if let Err(error) = self.queue.send_region(link.remote, tag, piece, note) {
+            let (tag, note) = (BULK | *ticket, Note::Fragment(key, fragment.size() as u32));
+            if let Err(error) = self.queue.send_region(link.remote, tag, fragment, note) {
                 return self.lose(peer, &error);
             }
             link.outbox.load += weight;
@@ -221,7 +227,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn staged_pieces_fit_the_room_and_only_a_short_tail_is_split_off() {
+    fn staged_fragments_fit_the_room_and_only_a_short_tail_is_split_off() {
         let mut memory = vec![0_u8; 2 << 20];
         for (size, expected) in [
             (SMALLEST, &[SMALLEST][..]),
@@ -233,8 +239,8 @@ mod tests {
             // SAFETY: the memory outlives the region, through which nothing is read or written.
             let mut rest = unsafe { Region::new(memory.as_mut_ptr(), size) };
             for &len in expected {
-                assert_eq!(Pieces::Staged.cut(&mut rest).size(), len);
-                assert!(Pieces::Staged.weight(len) <= ROOM);
+                assert_eq!(Fragments::Staged.cut(&mut rest).size(), len);
+                assert!(Fragments::Staged.weight(len) <= ROOM);
             }
             assert_eq!(rest.size(), 0);
         }

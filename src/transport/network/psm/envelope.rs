@@ -11,13 +11,13 @@
 //! | Brief record | `000`, kind (5), alias (24), sequence (32) | first, second, payload |
 //! | Brief record whose `first` and `second` are 0 | `001`, kind, alias, sequence | payload |
 //! | Full record | `001`, unused (5), an alias of all ones | frame, payload |
-//! | Credit | `010`, unused (5), alias (24), consumed (32) | the giver's node |
+//! | Credit | `010`, unused (5), alias (24), consumed (32) | the giver's worker |
 //! | Bulk | `1`, ticket (63) | the user's |
 
 use std::ops::Range;
 
 use crate::engine::Header;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 use crate::transport::network::{FRAME_LEN, Frame};
 
 /// The bit that keeps bulk data out of the receives kept posted.
@@ -64,7 +64,7 @@ pub struct Bare {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credit {
-    pub giver: NodeId,
+    pub giver: WorkerId,
     /// The giver's number for the taker.
     pub alias: Option<u32>,
     /// The cost of all records received so far. It wraps.
@@ -202,7 +202,7 @@ impl<'a> Envelope<'a> {
                 payload: bytes,
             }),
             CREDIT => Some(Self::Credit(Credit {
-                giver: NodeId(u64::from_le_bytes(bytes.try_into().ok()?)),
+                giver: WorkerId(u64::from_le_bytes(bytes.try_into().ok()?)),
                 alias: (alias != NO_ALIAS).then_some(alias),
                 consumed: count,
             })),
@@ -235,7 +235,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..5000 {
             let sent = Frame {
-                sender: NodeId(random.u64(1..)),
+                sender: WorkerId(random.u64(1..)),
                 sequence: random.u32(..),
                 header: Header {
                     kind: random.u8(..32),
@@ -304,7 +304,7 @@ mod tests {
             (1, of_kind(0, 1), 8, false),
         ] {
             let frame = Frame {
-                sender: NodeId(1),
+                sender: WorkerId(1),
                 sequence: 5,
                 header: sent,
             };
@@ -331,7 +331,7 @@ mod tests {
     fn credit_drops_an_alias_too_large_for_the_tag() {
         for (alias, heard) in [(Some(5), Some(5)), (Some(1 << 24), None), (None, None)] {
             let credit = |alias| Credit {
-                giver: NodeId(9),
+                giver: WorkerId(9),
                 alias,
                 consumed: u32::MAX,
             };

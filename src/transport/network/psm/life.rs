@@ -6,16 +6,16 @@ use std::{fs, ptr};
 
 use super::address::Address;
 use super::arrivals::Arrivals;
-use super::bulk::Pieces;
+use super::bulk::Fragments;
 use super::depth::{DEEPEST, Depth};
 use super::envelope::BULK;
 use super::link::Link;
 use super::window::{self, Allowance};
-use super::{EAGER, PIECE, PsmNetwork, STAGED_EAGER, send_buffer};
+use super::{EAGER, FRAGMENT, PsmNetwork, STAGED_EAGER, send_buffer};
 use crate::engine::PeerId;
 use crate::psm::{Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue};
 use crate::transport::network::{Contact, Deaf, FRAME_LEN, Network};
-use crate::transport::{Fault, NodeId, Opening};
+use crate::transport::{Fault, Opening, WorkerId};
 
 pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     let settings = opening.settings;
@@ -27,7 +27,7 @@ pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fa
         local_ranks: opening.local_ranks,
     };
     let endpoint = Endpoint::open(Library::<C>::shared()?, options)?;
-    let node = Box::new(opening.node);
+    let worker = Box::new(opening.worker);
     let window = window::size(endpoint.devices(), opening.local_ranks);
     let mut network = PsmNetwork {
         fabric: fabric(C::GENERATION, endpoint.devices()),
@@ -35,14 +35,14 @@ pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fa
             endpoint: endpoint.id(),
             window,
             process: std::process::id(),
-            landmark: ptr::from_ref(&node.0).expose_provenance() as u64,
+            landmark: ptr::from_ref(&worker.0).expose_provenance() as u64,
         },
         eager: match endpoint.devices().adapter || C::GENERATION.shm_reads_sender {
             true => EAGER,
             false => STAGED_EAGER,
         },
-        queue: Queue::open(endpoint)?.with_inbox(0, BULK, DEEPEST, FRAME_LEN + PIECE),
-        node,
+        queue: Queue::open(endpoint)?.with_inbox(0, BULK, DEEPEST, FRAME_LEN + FRAGMENT),
+        worker,
         connect_timeout: settings.connect_timeout,
         single_copy: settings.single_copy != Some(false),
         links: Default::default(),
@@ -77,7 +77,7 @@ fn fabric(generation: &Generation, devices: Devices) -> String {
 impl<C: Calls> PsmNetwork<C> {
     pub(super) fn add_links(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
         let decode = |contact: &Contact<'_>| {
-            Address::decode(contact.address, contact.node).map_err(|fault| (contact.peer, fault))
+            Address::decode(contact.address, contact.worker).map_err(|fault| (contact.peer, fault))
         };
         let addresses: Vec<_> = contacts.iter().map(decode).collect::<Result<_, _>>()?;
         let ids: Vec<_> = addresses.iter().map(|address| address.endpoint).collect();
@@ -97,15 +97,15 @@ impl<C: Calls> PsmNetwork<C> {
             );
             (contacts[place].peer, fault)
         })?;
-        for ((&Contact { peer, node, .. }, address), remote) in
+        for ((&Contact { peer, worker, .. }, address), remote) in
             contacts.iter().zip(addresses).zip(remotes)
         {
-            let mut tally = self.arrivals.strangers.remove(&node).unwrap_or_default();
+            let mut tally = self.arrivals.strangers.remove(&worker).unwrap_or_default();
             let owed = tally.due(self.address.window);
             let is_local = self.queue.endpoint().shares_memory(address.endpoint);
             let link = Link {
-                node,
-                sender: self.arrivals.intake.add(node, peer),
+                worker,
+                sender: self.arrivals.intake.add(worker, peer),
                 address,
                 remote,
                 is_local,
@@ -114,7 +114,7 @@ impl<C: Calls> PsmNetwork<C> {
                 allowance: Allowance::new(address.window),
                 tally,
                 held: Default::default(),
-                pieces: self.pieces_from(&address, node, is_local),
+                fragments: self.fragments_from(&address, worker, is_local),
                 outbox: Default::default(),
                 is_lost: false,
             };
@@ -126,13 +126,18 @@ impl<C: Calls> PsmNetwork<C> {
         Ok(())
     }
 
-    fn pieces_from(&self, address: &Address, node: NodeId, is_local: bool) -> Option<Pieces> {
+    fn fragments_from(
+        &self,
+        address: &Address,
+        worker: WorkerId,
+        is_local: bool,
+    ) -> Option<Fragments> {
         if !is_local {
-            Some(Pieces::Large)
+            Some(Fragments::Large)
         } else if C::GENERATION.shm_reads_sender {
-            (self.single_copy && address.is_readable(node)).then_some(Pieces::Large)
+            (self.single_copy && address.is_readable(worker)).then_some(Fragments::Large)
         } else {
-            Some(Pieces::Staged)
+            Some(Fragments::Staged)
         }
     }
 

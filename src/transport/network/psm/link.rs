@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 
 use super::address::Address;
-use super::bulk::{Outbox, Pieces};
+use super::bulk::{Fragments, Outbox};
 use super::window::{Allowance, Tally};
 use crate::engine::PeerId;
 use crate::psm::Remote;
-use crate::transport::NodeId;
+use crate::transport::WorkerId;
 use crate::transport::network::SenderId;
 
 pub struct Link {
-    pub node: NodeId,
+    pub worker: WorkerId,
     pub sender: SenderId,
     pub address: Address,
     pub remote: Remote,
@@ -24,7 +24,7 @@ pub struct Link {
     pub tally: Tally,
     pub held: Held,
     /// How to take bulk data from this peer. `None` has it sent as records.
-    pub pieces: Option<Pieces>,
+    pub fragments: Option<Fragments>,
     pub outbox: Outbox,
     pub is_lost: bool,
 }

@@ -22,14 +22,14 @@ use self::depth::Depth;
 use self::envelope::{Credit, PAYLOAD_AT};
 pub use self::life::open;
 use self::link::Links;
-use super::{Contact, Frame, Grade, Network};
+use super::{Contact, Frame, Network, Priority};
 use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, PeerId, TransferId};
 use crate::psm::{Calls, Error, Event, Finished, Queue};
 use crate::region::Region;
-use crate::transport::{Fault, NodeId};
+use crate::transport::{Fault, WorkerId};
 
-/// With its prefix, a piece fits one slot of PSM2's shm device and one Omni-Path packet.
-const PIECE: usize = 8064;
+/// With its prefix, a fragment fits one slot of PSM2's shm device and one Omni-Path packet.
+const FRAGMENT: usize = 8064;
 /// About where the libraries themselves turn to rendezvous on the wire.
 const EAGER: usize = 64 << 10;
 /// Through PSM's small shm slots, 64 KiB took half as long again as records as it did in bulk.
@@ -42,7 +42,7 @@ struct PsmNetwork<C: Calls> {
     queue: Queue<C, Note>,
     fabric: String,
     /// Boxed, as it is also the landmark that local peers try to read.
-    node: Box<NodeId>,
+    worker: Box<WorkerId>,
     address: Address,
     connect_timeout: Duration,
     single_copy: bool,
@@ -70,14 +70,14 @@ enum Note {
     /// A record's peer and sequence number.
     Record(PeerId, u32),
     Credit(PeerId),
-    /// A transfer's key, and the piece's length.
-    Piece(usize, u32),
+    /// A transfer's key, and the fragment's length.
+    Fragment(usize, u32),
 }
 
 impl Note {
     fn transfer(&self) -> Option<usize> {
         match *self {
-            Self::Piece(key, _) => Some(key),
+            Self::Fragment(key, _) => Some(key),
             _ => None,
         }
     }
@@ -88,18 +88,18 @@ impl<C: Calls> Network for PsmNetwork<C> {
         &self.fabric
     }
 
-    fn grade(&self) -> Grade {
-        Grade::Native
+    fn priority(&self) -> Priority {
+        Priority::Native
     }
 
     fn address(&self) -> Vec<u8> {
-        self.address.encode(*self.node)
+        self.address.encode(*self.worker)
     }
 
     fn limits(&self) -> Limits {
         Limits {
-            whole: PIECE,
-            piece: PIECE,
+            short: FRAGMENT,
+            fragment: FRAGMENT,
             eager: self.eager,
         }
     }
@@ -115,11 +115,11 @@ impl<C: Calls> Network for PsmNetwork<C> {
 
     fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
         let Some(link) = self.links.live(peer) else {
-            return Handoff::Held;
+            return Handoff::Pending;
         };
         let sequence = link.sequence;
         let frame = Frame {
-            sender: *self.node,
+            sender: *self.worker,
             sequence,
             header,
         };
@@ -136,7 +136,7 @@ impl<C: Calls> Network for PsmNetwork<C> {
             self.queue.send(link.remote, tag, buffer, span, note)
         };
         match sent {
-            Ok(true) => return Handoff::Gone,
+            Ok(true) => return Handoff::Inline,
             Ok(false) => {
                 link.held.push(sequence);
                 self.held_records += 1;
@@ -144,16 +144,16 @@ impl<C: Calls> Network for PsmNetwork<C> {
             }
             Err(error) => self.lose(peer, &error),
         }
-        Handoff::Held
+        Handoff::Pending
     }
 
-    fn express(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
         self.send_unprefixed(peer, bytes, |alias, sequence| {
             envelope::kind_tag(alias, sequence, header)
         })
     }
 
-    fn express_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
+    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
         self.send_unprefixed(peer, bytes, |alias, sequence| {
             envelope::bare_tag(alias, sequence, first, second)
         })
@@ -250,8 +250,8 @@ impl<C: Calls> PsmNetwork<C> {
         };
         let succeeded = len.is_some();
         let peer = match note {
-            Note::Piece(key, wanted) => {
-                self.piece_finished(key, wanted, len);
+            Note::Fragment(key, wanted) => {
+                self.fragment_finished(key, wanted, len);
                 return self.report_bulk(listener);
             }
             Note::Record(peer, sequence) => {
@@ -286,7 +286,7 @@ impl<C: Calls> PsmNetwork<C> {
             return;
         };
         let credit = Credit {
-            giver: *self.node,
+            giver: *self.worker,
             alias: Some(peer.0),
             consumed,
         };
@@ -333,5 +333,5 @@ impl<C: Calls> PsmNetwork<C> {
 }
 
 fn send_buffer() -> Vec<u8> {
-    vec![0; PAYLOAD_AT + PIECE]
+    vec![0; PAYLOAD_AT + FRAGMENT]
 }

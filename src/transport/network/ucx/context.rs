@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::library::{Ucx, is_set, sys};
 use super::log::{Capture, take_complaint};
 use crate::transport::Fault;
-use crate::transport::network::Grade;
+use crate::transport::network::Priority;
 
 /// How the names of UCX's transports for RDMA devices begin.
 const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "ugni_", "srd"];
@@ -37,7 +37,7 @@ pub struct Context {
 
 impl Context {
     /// Opens a context tuned for the best devices that UCX finds.
-    pub fn open(ucx: Ucx, connect_timeout: Duration) -> Result<(Self, Grade), Fault> {
+    pub fn open(ucx: Ucx, connect_timeout: Duration) -> Result<(Self, Priority), Fault> {
         let retries = syn_retries(connect_timeout).to_string();
         let mut common = COMMON.to_vec();
         // In UCX 1.13, setting the retries overwrites the field after them.
@@ -46,8 +46,8 @@ impl Context {
             common.extend([("TCP_SYN_CNT", &*retries), repair]);
         }
         let context = Self::with(ucx, &[&common[..], &FOR_SOCKETS].concat())?;
-        match grade(&context.report()) {
-            Some(Grade::Sockets) => Ok((context, Grade::Sockets)),
+        match priority(&context.report()) {
+            Some(Priority::Sockets) => Ok((context, Priority::Sockets)),
             Some(better) => {
                 drop(context);
                 Ok((Self::with(ucx, &common)?, better))
@@ -155,19 +155,19 @@ fn syn_retries(timeout: Duration) -> u32 {
 }
 
 /// Reads lines such as `# resource 1 : md 1 dev 1 flags -- tcp/eth0`.
-fn grade(report: &str) -> Option<Grade> {
-    let grade = |line: &str| {
+fn priority(report: &str) -> Option<Priority> {
+    let priority = |line: &str| {
         let mut words = line.split_whitespace().skip_while(|word| *word != "flags");
         let (flags, resource) = (words.nth(1)?, words.next()?);
         let is_auxiliary = flags.contains('a');
         let is_rdma = RDMA_PREFIXES.iter().any(|name| resource.starts_with(name));
         match (is_auxiliary, is_rdma) {
             (true, _) => None,
-            (false, true) => Some(Grade::Rdma),
-            (false, false) => resource.starts_with("tcp/").then_some(Grade::Sockets),
+            (false, true) => Some(Priority::Rdma),
+            (false, false) => resource.starts_with("tcp/").then_some(Priority::Sockets),
         }
     };
-    report.lines().filter_map(grade).max()
+    report.lines().filter_map(priority).max()
 }
 
 #[cfg(test)]
@@ -178,15 +178,18 @@ mod tests {
 
     #[rstest]
     #[case(&["-- self/memory0", "-- posix/memory", "-- cuda_copy/cuda"], None)]
-    #[case(&["-- tcp/ib0", "-- tcp/rc_0"], Some(Grade::Sockets))]
-    #[case(&["a- ud_verbs/mlx4_0:1", "-- tcp/lo"], Some(Grade::Sockets))]
-    #[case(&["-- rc_verbs/mlx4_0:1", "-- tcp/lo"], Some(Grade::Rdma))]
-    #[case(&["-- tcp/lo", "-- ugni_smsg/aries:0"], Some(Grade::Rdma))]
-    fn only_an_rdma_device_makes_the_grade(#[case] found: &[&str], #[case] wanted: Option<Grade>) {
+    #[case(&["-- tcp/ib0", "-- tcp/rc_0"], Some(Priority::Sockets))]
+    #[case(&["a- ud_verbs/mlx4_0:1", "-- tcp/lo"], Some(Priority::Sockets))]
+    #[case(&["-- rc_verbs/mlx4_0:1", "-- tcp/lo"], Some(Priority::Rdma))]
+    #[case(&["-- tcp/lo", "-- ugni_smsg/aries:0"], Some(Priority::Rdma))]
+    fn only_an_rdma_device_makes_the_priority(
+        #[case] found: &[&str],
+        #[case] wanted: Option<Priority>,
+    ) {
         let line = |found| format!("#      resource 0  :  md 0  dev 0  flags {found}\n");
         let resources: String = found.iter().map(line).collect();
         let report = format!("#     component 4  :  ib\n{resources}");
-        assert_eq!(grade(&report), wanted);
+        assert_eq!(priority(&report), wanted);
     }
 
     #[rstest]

@@ -109,7 +109,7 @@ impl Link {
     /// Sends `record[..len]`. If UCX holds on to the buffer, an empty one is left in its place.
     pub fn send_record(&mut self, worker: &Worker, record: &mut Vec<u8>, len: usize) -> Handoff {
         let Some(endpoint) = self.connected(worker) else {
-            return Handoff::Held;
+            return Handoff::Pending;
         };
         // SAFETY: unless the send is over, the buffer joins `held`, which it leaves only when the
         // request has ended or the worker is gone.
@@ -118,13 +118,13 @@ impl Link {
         if matches!(started, Ok(None)) && self.held.is_empty() {
             self.was_reached = true;
             if self.has_room() && !self.tail.is_waiting() {
-                return Handoff::Gone;
+                return Handoff::Inline;
             }
             self.tail.unproven.records += 1;
-            return Handoff::Held;
+            return Handoff::Pending;
         }
         self.held.push_back((started, std::mem::take(record)));
-        Handoff::Held
+        Handoff::Pending
     }
 
     pub fn send_bulk(&mut self, worker: &Worker, transfer: TransferId, from: Region, ticket: u64) {

@@ -21,16 +21,16 @@ use self::library::Ucx;
 use self::link::Link;
 use self::request::outcome;
 use self::worker::Worker;
-use super::{Contact, Deaf, Frame, Grade, Intake, Network};
-use super::{SavedProcess, with_signals_blocked};
+use super::{Contact, Deaf, Frame, Intake, Network, Priority};
 use crate::engine::{Handoff, Header, Limits, Listener, PeerId, TransferId};
+use crate::os::{SavedProcess, with_signals_blocked};
 use crate::region::Region;
-use crate::transport::{Fault, NodeId, Opening};
+use crate::transport::{Fault, Opening, WorkerId};
 
-/// With our frame and UCX's headers, a piece fills one of UCX's segments: 64 KiB over TCP and
+/// With our frame and UCX's headers, a fragment fills one of UCX's segments: 64 KiB over TCP and
 /// 8 KiB on InfiniBand. A longer one would be reassembled in a buffer from `malloc`.
-const SOCKET_PIECE: usize = (64 << 10) - 256;
-const RDMA_PIECE: usize = (8 << 10) - 128;
+const SOCKET_FRAGMENT: usize = (64 << 10) - 256;
+const RDMA_FRAGMENT: usize = (8 << 10) - 128;
 
 /// Buffers kept for reuse.
 const SPARE_BUFFERS: usize = 64;
@@ -42,25 +42,25 @@ pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     // Opening changes and restores state that the whole process shares.
     static OPENING: Mutex<()> = Mutex::new(());
     let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
-    let (worker, grade) = with_signals_blocked(|| {
+    let (worker, priority) = with_signals_blocked(|| {
         let ucx = Ucx::load()?;
         let _process = SavedProcess::save();
         ucx.without_memory_hooks(|| {
-            let (context, grade) = Context::open(ucx, opening.settings.connect_timeout)?;
-            Ok((Worker::open(context)?, grade))
+            let (context, priority) = Context::open(ucx, opening.settings.connect_timeout)?;
+            Ok((Worker::open(context)?, priority))
         })
     })?;
     Ok(vec![Box::new(UcxNetwork {
         address: worker.address()?,
         worker,
-        grade,
-        node: opening.node,
+        priority,
+        id: opening.worker,
         peers: Peers::default(),
         intake: Intake::default(),
         record: Vec::new(),
         spare: Vec::new(),
         // A stranger cannot guess a ticket.
-        next_ticket: NodeId::random().0,
+        next_ticket: WorkerId::random().0,
     })])
 }
 
@@ -68,8 +68,8 @@ struct UcxNetwork {
     /// Dropped first, as UCX may point into the links' buffers until then.
     worker: Worker,
     address: Vec<u8>,
-    grade: Grade,
-    node: NodeId,
+    priority: Priority,
+    id: WorkerId,
     peers: Peers,
     intake: Intake,
     /// The buffer that `reserve` lends.
@@ -87,8 +87,8 @@ impl Network for UcxNetwork {
         "ucx"
     }
 
-    fn grade(&self) -> Grade {
-        self.grade
+    fn priority(&self) -> Priority {
+        self.priority
     }
 
     fn address(&self) -> Vec<u8> {
@@ -96,13 +96,13 @@ impl Network for UcxNetwork {
     }
 
     fn limits(&self) -> Limits {
-        let (piece, eager) = match self.grade {
-            Grade::Sockets => (SOCKET_PIECE, 256 << 10),
-            _ => (RDMA_PIECE, 64 << 10),
+        let (fragment, eager) = match self.priority {
+            Priority::Sockets => (SOCKET_FRAGMENT, 256 << 10),
+            _ => (RDMA_FRAGMENT, 64 << 10),
         };
         Limits {
-            whole: piece,
-            piece,
+            short: fragment,
+            fragment,
             eager,
         }
     }
@@ -119,9 +119,9 @@ impl Network for UcxNetwork {
             links[peer.index()] = Some(Box::new(Link::new(
                 peer,
                 address,
-                self.grade == Grade::Sockets,
+                self.priority == Priority::Sockets,
             )));
-            self.intake.add(contact.node, peer);
+            self.intake.add(contact.worker, peer);
         }
         Ok(())
     }
@@ -141,7 +141,7 @@ impl Network for UcxNetwork {
     fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
         let link = self.peers.link(peer);
         let frame = Frame {
-            sender: self.node,
+            sender: self.id,
             sequence: link.sequence,
             header,
         };
@@ -150,7 +150,7 @@ impl Network for UcxNetwork {
         received.copy_from_slice(&link.received.to_le_bytes());
         framed.copy_from_slice(&frame.encode(len));
         let handoff = link.send_record(&self.worker, &mut self.record, PREFIX_LEN + len);
-        if handoff == Handoff::Held {
+        if handoff == Handoff::Pending {
             self.peers.list(peer);
         }
         handoff

@@ -62,7 +62,7 @@ impl Worker {
             context,
         };
         worker.listen(RECORD, Some(on_record))?;
-        worker.listen(BULK, Some(on_offer))?;
+        worker.listen(BULK, Some(on_rts))?;
         Ok(worker)
     }
 
@@ -252,9 +252,9 @@ unsafe fn recipient<'a>(
 ) -> Option<&'a mut dyn Recipient> {
     // SAFETY: a recipient is set only while `progress` holds it exclusively.
     unsafe {
-        let is_offer = (*details).recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+        let is_rts = (*details).recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
         let mut recipient = (*mailbox.cast::<Mailbox>()).recipient.get()?;
-        (is_offer == of_offer).then_some(recipient.as_mut())
+        (is_rts == of_offer).then_some(recipient.as_mut())
     }
 }
 
@@ -277,7 +277,7 @@ unsafe extern "C" fn on_record(
     sys::UCS_OK
 }
 
-unsafe extern "C" fn on_offer(
+unsafe extern "C" fn on_rts(
     mailbox: *mut c_void,
     ticket: *const c_void,
     ticket_len: usize,

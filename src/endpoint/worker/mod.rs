@@ -6,27 +6,27 @@ use std::collections::HashMap;
 
 pub use close::Closing;
 
-use super::address::{Card, NetworkAddress};
+use super::address::{NetworkAddress, WorkerAddress};
 use super::pace::Pace;
 use super::place::Place;
 use super::router::{self, Choice, OpenNetwork, Route, Router};
-use crate::engine::{Engine, Host, Listener, Loss, Mode, PeerId, Started};
+use crate::engine::{Client, Engine, Listener, Loss, Mode, PeerId, Started};
 use crate::matching::Key;
 use crate::settings::Settings;
 use crate::transport::network::{self, Contact};
-use crate::transport::shm::{Doorbell, Shm};
-use crate::transport::{Fault, Kind, NodeId, Opening};
+use crate::transport::shm::{DoorbellHandle, Shm};
+use crate::transport::{Fault, Kind, Opening, WorkerId};
 
-pub struct Node<H: Host> {
-    pub engine: Engine<H>,
+pub struct Worker<C: Client> {
+    pub engine: Engine<C>,
     router: Router,
     pace: Pace,
     has_network_peers: bool,
     has_local_peers: bool,
     /// Set a few times a second, for the owner to clear.
     pub has_ticked: bool,
-    card: Card,
-    by_node: HashMap<NodeId, PeerId>,
+    address: WorkerAddress,
+    by_worker: HashMap<WorkerId, PeerId>,
     /// By peer: its host, and whether it is of our own job.
     peers: Vec<(Box<str>, bool)>,
     /// Why each network that was left out could not open.
@@ -42,7 +42,7 @@ pub struct Job {
     pub local_rank: u32,
     pub local_ranks: u32,
     /// Whether those are known to outnumber the host's cores.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
     /// Whether `transports=auto` should open the networks.
     pub spans_hosts: bool,
 }
@@ -56,21 +56,21 @@ pub struct OpenError {
 
 #[derive(Clone, Debug)]
 pub struct Unreachable {
-    /// Its place among the cards given.
+    /// Its place among the addresses given.
     pub index: usize,
     pub fault: Fault,
 }
 
-impl<H: Host> Node<H> {
-    pub fn open(host: H, settings: &Settings, job: Job) -> Result<Self, OpenError> {
-        let node = NodeId::random();
+impl<C: Client> Worker<C> {
+    pub fn open(client: C, settings: &Settings, job: Job) -> Result<Self, OpenError> {
+        let worker = WorkerId::random();
         let opening = Opening {
             settings,
-            node,
+            worker,
             job_key: job.key,
             local_rank: job.local_rank,
             local_ranks: job.local_ranks,
-            is_crowded: job.is_crowded,
+            is_oversubscribed: job.is_oversubscribed,
         };
         let mut router = Router {
             shm: None,
@@ -107,17 +107,17 @@ impl<H: Host> Node<H> {
                 }
             }
         }
-        let engine = Engine::new(host, settings.unexpected_limit, job.ranks as usize);
+        let engine = Engine::new(client, settings.unexpected_limit, job.ranks as usize);
         let networks = router
             .networks
             .iter()
             .map(|OpenNetwork { network, .. }| NetworkAddress {
                 fabric: network.fabric().into(),
-                grade: network.grade(),
+                priority: network.priority(),
                 address: network.address(),
             });
-        let card = Card {
-            node,
+        let address = WorkerAddress {
+            worker,
             job_key: job.key,
             place: Place::here(),
             credit: engine.first_credit() as u64,
@@ -131,16 +131,16 @@ impl<H: Host> Node<H> {
             has_network_peers: false,
             has_local_peers: false,
             has_ticked: false,
-            by_node: HashMap::from([(node, PeerId::SELF)]),
-            peers: vec![(card.place.host.as_str().into(), true)],
-            card,
+            by_worker: HashMap::from([(worker, PeerId::SELF)]),
+            peers: vec![(address.place.host.as_str().into(), true)],
+            address,
             absent,
             settings: settings.clone(),
         })
     }
 
-    pub fn card(&self) -> &Card {
-        &self.card
+    pub fn address(&self) -> &WorkerAddress {
+        &self.address
     }
 
     pub fn settings(&self) -> &Settings {
@@ -159,13 +159,13 @@ impl<H: Host> Node<H> {
     /// Numbers the peers, new or known. `is_sibling` says of each whether it closes when we do.
     pub fn connect(
         &mut self,
-        cards: &[Card],
+        addresses: &[WorkerAddress],
         is_sibling: impl Fn(usize) -> bool,
     ) -> Result<Vec<PeerId>, Unreachable> {
         let mut contacts = vec![Vec::new(); self.router.networks.len()];
         let (mut ids, mut result) = (Vec::new(), Ok(()));
-        for (index, card) in cards.iter().enumerate() {
-            match self.add_peer(card, is_sibling(index), &mut contacts) {
+        for (index, address) in addresses.iter().enumerate() {
+            match self.add_peer(address, is_sibling(index), &mut contacts) {
                 Ok(id) => ids.push(id),
                 Err(fault) => {
                     result = Err(Unreachable { index, fault });
@@ -180,7 +180,7 @@ impl<H: Host> Node<H> {
             (open.has_peers, self.has_network_peers) = (true, true);
             if let Err((peer, fault)) = open.network.connect(&contacts) {
                 for contact in contacts {
-                    self.by_node.remove(&contact.node);
+                    self.by_worker.remove(&contact.worker);
                     self.engine
                         .lost(contact.peer, Loss::Failed(fault.to_string()));
                 }
@@ -193,60 +193,67 @@ impl<H: Host> Node<H> {
 
     fn add_peer<'a>(
         &mut self,
-        card: &'a Card,
+        address: &'a WorkerAddress,
         is_sibling: bool,
         contacts: &mut [Vec<Contact<'a>>],
     ) -> Result<PeerId, Fault> {
-        if let Some(&id) = self.by_node.get(&card.node) {
+        if let Some(&id) = self.by_worker.get(&address.worker) {
             return Ok(id);
         }
-        let (peer, node) = (self.engine.next_peer(), card.node);
+        let (peer, worker) = (self.engine.next_peer(), address.worker);
         let (route, limits) = match (
-            router::choose(&self.card, card),
+            router::choose(&self.address, address),
             &mut self.router.shm,
-            card.shm,
+            address.shm,
         ) {
             (Some(Choice::Shm), Some(shm), Some(address)) => {
                 self.has_local_peers = true;
-                (Route::Shm(shm.connect(peer, node, address)?), shm.limits())
+                (
+                    Route::Shm(shm.connect(peer, worker, address)?),
+                    shm.limits(),
+                )
             }
             (Some(Choice::Network(ours, theirs)), ..) => {
                 contacts[ours].push(Contact {
                     peer,
-                    node,
-                    address: &card.networks[theirs].address,
+                    worker,
+                    address: &address.networks[theirs].address,
                 });
                 let open = &self.router.networks[ours];
                 (Route::Network(ours as u8, open.kind), open.network.limits())
             }
-            _ => return Err(self.no_route(card)),
+            _ => return Err(self.no_route(address)),
         };
-        self.engine.add_peer(limits, card.credit as usize);
+        self.engine.add_peer(limits, address.credit as usize);
         self.router.routes.push(route);
-        self.by_node.insert(node, peer);
+        self.by_worker.insert(worker, peer);
         self.peers
-            .push((card.place.host.as_str().into(), is_sibling));
+            .push((address.place.host.as_str().into(), is_sibling));
         let by = match route {
-            Route::Network(index, _) => self.card.networks[usize::from(index)].fabric.as_str(),
+            Route::Network(index, _) => self.address.networks[usize::from(index)].fabric.as_str(),
             _ => Kind::Shm.name(),
         };
-        tracing::info!("peer {} on {} is reached by {by}", peer.0, card.place.host);
+        tracing::info!(
+            "peer {} on {} is reached by {by}",
+            peer.0,
+            address.place.host
+        );
         Ok(peer)
     }
 
-    fn no_route(&self, theirs: &Card) -> Fault {
+    fn no_route(&self, theirs: &WorkerAddress) -> Fault {
         let mut cause = format!(
             "no transport joins them (this side has {}; that side has {})",
-            self.card.offers(),
+            self.address.offers(),
             theirs.offers()
         );
-        if theirs.place.host == self.card.place.host
+        if theirs.place.host == self.address.place.host
             && theirs.shm.is_some()
-            && self.card.shm.is_some()
+            && self.address.shm.is_some()
         {
             cause += ", as they share neither a PID nor a network namespace";
         }
-        if self.card.networks.is_empty() {
+        if self.address.networks.is_empty() {
             cause.extend(
                 self.absent
                     .iter()
@@ -259,14 +266,14 @@ impl<H: Host> Node<H> {
     }
 
     #[inline(always)]
-    pub fn send(&mut self, to: PeerId, key: Key, mode: Mode, request: H::Send) -> Started<H::Send> {
+    pub fn send(&mut self, to: PeerId, key: Key, mode: Mode, request: C::Send) -> Started<C::Send> {
         self.engine.send(&mut self.router, to, key, mode, request)
     }
 
-    /// As [`Engine::express`].
+    /// As [`Engine::inject`].
     #[inline(always)]
-    pub fn express(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Option<()> {
-        self.engine.express(&mut self.router, to, key, bytes)
+    pub fn inject(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Option<()> {
+        self.engine.inject(&mut self.router, to, key, bytes)
     }
 
     #[inline(always)]
@@ -327,7 +334,7 @@ impl<H: Host> Node<H> {
     }
 
     /// What local peers ring when they send, if there can be any.
-    pub fn doorbell(&self) -> Option<Doorbell> {
+    pub fn doorbell(&self) -> Option<DoorbellHandle> {
         self.router.shm.as_ref().map(Shm::doorbell)
     }
 

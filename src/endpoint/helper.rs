@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::transport::network::with_signals_blocked;
-use crate::transport::shm::{Bell, Doorbell};
+use crate::os::with_signals_blocked;
+use crate::transport::shm::{Doorbell, DoorbellHandle};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
@@ -19,7 +19,7 @@ const LINGER: Duration = Duration::from_micros(100);
 pub enum Pause {
     /// Something moved.
     None,
-    /// Something may move without ringing: a network has no bell, and nor has a draining ring.
+    /// Something may move without ringing: a network has no doorbell, and nor has a draining ring.
     Nap,
     UntilRung,
     /// The program is polling, and need not pay for waking us.
@@ -27,26 +27,26 @@ pub enum Pause {
 }
 
 /// Stops and joins the thread when dropped.
-pub struct Sleeper {
+pub struct Helper {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
 struct Shared {
-    doorbell: Option<Doorbell>,
+    doorbell: Option<DoorbellHandle>,
     /// Serves where there is no shared memory.
-    private_bell: Bell,
+    private_doorbell: Doorbell,
     should_stop: AtomicBool,
 }
 
-impl Sleeper {
+impl Helper {
     pub fn start(
-        doorbell: Option<Doorbell>,
+        doorbell: Option<DoorbellHandle>,
         turn: impl FnMut() -> Pause + Send + 'static,
     ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             doorbell,
-            private_bell: Bell::default(),
+            private_doorbell: Doorbell::default(),
             should_stop: AtomicBool::new(false),
         });
         let theirs = Arc::clone(&shared);
@@ -60,15 +60,15 @@ impl Sleeper {
 
     /// Call when leaving work behind.
     pub fn wake(&self) {
-        self.shared.bell().ring();
+        self.shared.doorbell().ring();
     }
 }
 
-impl Drop for Sleeper {
+impl Drop for Helper {
     fn drop(&mut self) {
         self.shared.should_stop.store(true, Ordering::Relaxed);
         self.wake();
-        // A turn may drop its own sleeper, and a thread cannot join itself.
+        // A turn may drop its own helper, and a thread cannot join itself.
         if let Some(thread) = self.thread.take()
             && thread.thread().id() != thread::current().id()
         {
@@ -78,8 +78,8 @@ impl Drop for Sleeper {
 }
 
 impl Shared {
-    fn bell(&self) -> &Bell {
-        self.doorbell.as_deref().unwrap_or(&self.private_bell)
+    fn doorbell(&self) -> &Doorbell {
+        self.doorbell.as_deref().unwrap_or(&self.private_doorbell)
     }
 
     fn run(&self, mut turn: impl FnMut() -> Pause) {
@@ -91,23 +91,23 @@ impl Shared {
             match pause {
                 Pause::None => last_moved = Instant::now(),
                 Pause::StandAside => {
-                    self.bell().disarm();
+                    self.doorbell().disarm();
                     thread::sleep(LONGEST_NAP / 2);
                 }
                 _ if idle < LINGER => continue,
                 // One more turn follows the arming, to find what came just before it.
                 _ if !is_armed => {
-                    self.bell().arm();
+                    self.doorbell().arm();
                     is_armed = true;
                     continue;
                 }
                 Pause::Nap => self
-                    .bell()
+                    .doorbell()
                     .sleep(Some((idle / 4).clamp(SHORTEST_NAP, LONGEST_NAP))),
-                Pause::UntilRung => self.bell().sleep(None),
+                Pause::UntilRung => self.doorbell().sleep(None),
             }
             if std::mem::take(&mut is_armed) {
-                self.bell().disarm();
+                self.doorbell().disarm();
             }
         }
     }

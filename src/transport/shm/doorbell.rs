@@ -10,10 +10,10 @@ const ASLEEP: u32 = 1;
 
 #[derive(Default)]
 #[repr(C, align(128))]
-pub struct Bell(AtomicU32);
+pub struct Doorbell(AtomicU32);
 
-impl Bell {
-    /// Call after publishing what the sleeper should see.
+impl Doorbell {
+    /// Call after publishing what the helper should see.
     #[inline(never)]
     pub fn ring(&self) {
         // With the fence in `arm`: either we see it asleep, or it sees what we published.
@@ -35,7 +35,7 @@ impl Bell {
         self.0.store(AWAKE, Ordering::Relaxed);
     }
 
-    /// Returns at once if the bell has rung since `arm`.
+    /// Returns at once if the doorbell has rung since `arm`.
     pub fn sleep(&self, longest: Option<Duration>) {
         let timeout = longest.and_then(|longest| Timespec::try_from(longest).ok());
         let _ = futex::wait(&self.0, Flags::empty(), ASLEEP, timeout.as_ref());

@@ -1,9 +1,9 @@
-//! Closing a node: gracefully, then by force.
+//! Closing a worker: gracefully, then by force.
 
 use std::time::{Duration, Instant};
 
-use super::{Node, Route};
-use crate::engine::{Host, PeerId};
+use super::{Route, Worker};
+use crate::engine::{Client, PeerId};
 use crate::transport::Kind;
 
 /// How long a running local peer, to which nothing is owed, gets to answer our farewell.
@@ -20,7 +20,7 @@ pub struct Closing {
     pub forced: Vec<Kind>,
 }
 
-impl<H: Host> Node<H> {
+impl<C: Client> Worker<C> {
     /// Delivers what is owed, waits up to `close_timeout`, then forces. The host still gets every
     /// request back, except those whose buffers can never be known to be free.
     pub fn close(&mut self) -> Closing {

@@ -57,7 +57,7 @@ pub struct Envelope {
 pub struct Claim(pub u32);
 
 /// Gets each request back when it is over. It cannot call the engine, so it queues what it must.
-pub trait Host {
+pub trait Client {
     type Send: Source;
     type Receive: Sink;
 
@@ -66,7 +66,7 @@ pub trait Host {
     /// The envelope means nothing if the receive never matched.
     fn received(&mut self, receive: Self::Receive, envelope: Envelope, outcome: Outcome);
 
-    /// The key to match an arrival by, for a host whose senders do not know their own names.
+    /// The key to match an arrival by, for a client whose senders do not know their own names.
     #[inline]
     fn localize(key: Key, _from: PeerId) -> Key {
         key

@@ -1,0 +1,5 @@
+//! What several layers need of the operating system.
+
+mod signals;
+
+pub use signals::{SavedProcess, with_signals_blocked};
