@@ -43,6 +43,8 @@ mod endpoint;
 #[allow(missing_docs)]
 mod engine;
 #[allow(missing_docs)]
+mod kind;
+#[allow(missing_docs)]
 mod matching;
 #[cfg(plugin)]
 mod mtl;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::transport::Kind;
+use crate::kind::Kind;
 
 /// How tagmq behaves. Start from the default and change it with [`Settings::set`].
 #[derive(Clone, Debug)]

@@ -3,40 +3,10 @@
 pub mod network;
 pub mod shm;
 
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
+pub use crate::kind::Kind;
 use crate::settings::Settings;
-
-/// A transport, as users name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Shm,
-    Psm2,
-    Psm,
-    Ofi,
-    Ucx,
-}
-
-impl Kind {
-    pub const ALL: [Self; 5] = [Self::Shm, Self::Psm2, Self::Psm, Self::Ofi, Self::Ucx];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Psm2 => "psm2",
-            Self::Psm => "psm",
-            Self::Ofi => "ofi",
-            Self::Ucx => "ucx",
-        }
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(self.name())
-    }
-}
 
 /// The random name of one open set of transports, known only to those given its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
