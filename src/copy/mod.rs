@@ -75,7 +75,7 @@ fn choose() -> Copier {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{
-        __cpuid, __cpuid_count, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+        __cpuid_count, __m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256, CpuidResult,
     };
 
     use once_cell::sync::Lazy;
@@ -84,14 +84,20 @@ mod x86 {
 
     /// `None` unless this is an AMD processor with AVX2.
     pub static AMD_FAMILY: Lazy<Option<u32>> = Lazy::new(|| {
-        let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
-        let signature = __cpuid(1).eax;
+        let is_amd = cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        let signature = cpuid(1).eax;
         let family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
         (is_amd && is_x86_feature_detected!("avx2")).then_some(family)
     });
 
     pub fn has_fast_short_string_move() -> bool {
-        __cpuid_count(7, 0).edx & 1 << 4 != 0
+        cpuid(7).edx & 1 << 4 != 0
+    }
+
+    #[allow(unused_unsafe, reason = "the intrinsic is safe only from Rust 1.94")]
+    fn cpuid(leaf: u32) -> CpuidResult {
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe { __cpuid_count(leaf, 0) }
     }
 
     /// On a Skylake, `rep movsb` overtakes the loop only after 16 KiB.
