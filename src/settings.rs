@@ -7,8 +7,7 @@ use crate::kind::Kind;
 /// How tagmq behaves. Start from the default and change it with [`Settings::set`].
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// `None` leaves the choice to tagmq.
-    pub(crate) transports: Option<Vec<Kind>>,
+    pub(crate) transports: Transports,
     pub(crate) ofi_provider: Option<String>,
     pub(crate) psm_unit: Option<u32>,
     pub(crate) psm_port: Option<u32>,
@@ -22,6 +21,38 @@ pub struct Settings {
     pub(crate) progress_thread: bool,
     pub(crate) stats: bool,
     pub(crate) verbose: u32,
+}
+
+/// Which transports to open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Transports {
+    /// Those that are needed and usable, apart from these.
+    AutoExcept(Vec<Kind>),
+    /// These, each of which must open.
+    Only(Vec<Kind>),
+}
+
+impl Transports {
+    pub fn allows(&self, kind: Kind) -> bool {
+        match self {
+            Self::AutoExcept(excluded) => !excluded.contains(&kind),
+            Self::Only(named) => named.contains(&kind),
+        }
+    }
+
+    /// Those to try, in order. A job on one host needs no network if it may share memory.
+    pub fn candidates(&self, spans_hosts: bool) -> Vec<Kind> {
+        match self {
+            Self::Only(named) => named.clone(),
+            _ if !spans_hosts && self.allows(Kind::Shm) => vec![Kind::Shm],
+            _ => Vec::from_iter(Kind::ALL.into_iter().filter(|&kind| self.allows(kind))),
+        }
+    }
+
+    /// Whether failing to open this candidate is an error.
+    pub fn requires(&self, kind: Kind) -> bool {
+        kind == Kind::Shm || matches!(self, Self::Only(_))
+    }
 }
 
 /// A setting that does not exist, or a value that makes no sense for it.
@@ -54,33 +85,34 @@ pub struct Setting {
     pub default: &'static str,
     pub accepts: &'static str,
     pub meaning: &'static str,
-    apply: fn(&mut Settings, &str) -> Option<()>,
+    /// Returns whether the text was accepted.
+    apply: fn(&mut Settings, &str) -> bool,
 }
 
-const SECONDS: &str = "a number of seconds, such as 5 or 0.5";
-const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes)";
+const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
+const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
 pub const TABLE: [Setting; 13] = [
     Setting {
         name: "transports",
         default: "auto",
-        accepts: "auto, or a list from shm, psm2, psm, ofi, ucx",
+        accepts: "auto, a list from shm, psm2, psm, ofi, ucx, or ^ and a list to leave out of auto",
         meaning: "The transports allowed. Without shm, local peers use the named one too.",
-        apply: |to, text| or_auto(text, transports).map(|value| to.transports = value),
+        apply: |to, text| store(&mut to.transports, transports(text)),
     },
     Setting {
         name: "ofi_provider",
         default: "auto",
         accepts: "auto, or one core provider, such as net, tcp, udp, verbs, efa or gni",
         meaning: "The libfabric provider. tagmq adds ofi_rxm or ofi_rxd where needed.",
-        apply: |to, text| or_auto(text, provider).map(|value| to.ofi_provider = value),
+        apply: |to, text| store(&mut to.ofi_provider, or_auto(text, provider)),
     },
     Setting {
         name: "psm_unit",
         default: "auto",
         accepts: "auto, or an adapter's number, from 0",
         meaning: "The PSM2 or PSM adapter. By default local ranks take them in turn.",
-        apply: |to, text| or_auto(text, small_number).map(|value| to.psm_unit = value),
+        apply: |to, text| store(&mut to.psm_unit, or_auto(text, small_number)),
     },
     Setting {
         name: "psm_port",
@@ -89,7 +121,7 @@ pub const TABLE: [Setting; 13] = [
         meaning: "The port of the PSM2 or PSM adapter. By default the library chooses.",
         apply: |to, text| {
             let port = |text: &str| small_number(text).filter(|&port| port > 0);
-            or_auto(text, port).map(|value| to.psm_port = value)
+            store(&mut to.psm_port, or_auto(text, port))
         },
     },
     Setting {
@@ -97,30 +129,30 @@ pub const TABLE: [Setting; 13] = [
         default: "256M",
         accepts: "a number of bytes, with an optional K, M or G",
         meaning: "Bytes of unmatched payload that a rank will hold.",
-        apply: |to, text| size(text).map(|value| to.unexpected_limit = value),
+        apply: |to, text| store(&mut to.unexpected_limit, size(text)),
     },
     Setting {
         name: "single_copy",
         default: "auto",
         accepts: "auto, on or off",
         meaning: "Cross-process copies of large messages. auto uses them where they prove faster.",
-        apply: |to, text| or_auto(text, switch).map(|value| to.single_copy = value),
+        apply: |to, text| store(&mut to.single_copy, or_auto(text, switch)),
     },
     Setting {
         name: "shortcut",
         default: "1",
         accepts: SWITCH,
         meaning: "Take contiguous messages before Open MPI's pml/cm builds its own request for them.",
-        apply: |to, text| switch(text).map(|value| to.shortcut = value),
+        apply: |to, text| store(&mut to.shortcut, switch(text)),
     },
     Setting {
         name: "connect_timeout",
         default: "30",
-        accepts: "a number of seconds above 0, such as 30 or 0.5",
+        accepts: "a number of seconds above 0, or a time such as 500ms or 2m",
         meaning: "Seconds before a peer that the network cannot reach becomes an error.",
         apply: |to, text| {
             let timeout = seconds(text).filter(|timeout| !timeout.is_zero());
-            timeout.map(|value| to.connect_timeout = value)
+            store(&mut to.connect_timeout, timeout)
         },
     },
     Setting {
@@ -128,28 +160,28 @@ pub const TABLE: [Setting; 13] = [
         default: "5",
         accepts: SECONDS,
         meaning: "Seconds of graceful closing before force; 0 forces at once.",
-        apply: |to, text| seconds(text).map(|value| to.close_timeout = value),
+        apply: |to, text| store(&mut to.close_timeout, seconds(text)),
     },
     Setting {
         name: "stall_report",
         default: "0",
         accepts: SECONDS,
         meaning: "Seconds without progress after which a rank prints what it waits for; 0 is off.",
-        apply: |to, text| seconds(text).map(|value| to.stall_report = value),
+        apply: |to, text| store(&mut to.stall_report, seconds(text)),
     },
     Setting {
         name: "progress_thread",
         default: "0",
         accepts: SWITCH,
         meaning: "Move data while the program computes.",
-        apply: |to, text| switch(text).map(|value| to.progress_thread = value),
+        apply: |to, text| store(&mut to.progress_thread, switch(text)),
     },
     Setting {
         name: "stats",
         default: "0",
         accepts: SWITCH,
         meaning: "Print counters at finalize.",
-        apply: |to, text| switch(text).map(|value| to.stats = value),
+        apply: |to, text| store(&mut to.stats, switch(text)),
     },
     Setting {
         name: "verbose",
@@ -158,13 +190,14 @@ pub const TABLE: [Setting; 13] = [
         meaning: "Log to standard error.",
         apply: |to, text| {
             let level = small_number(text).or_else(|| switch(text).map(u32::from));
-            level.map(|value| to.verbose = value)
+            store(&mut to.verbose, level)
         },
     },
 ];
 
 impl Settings {
-    /// Changes one setting. Letter case, spaces and a trailing comma make no difference.
+    /// Changes one setting. Letter case, spaces and a trailing comma make no difference, and
+    /// an empty value restores the default.
     ///
     /// ```
     /// let mut settings = tagmq::Settings::default();
@@ -179,7 +212,11 @@ impl Settings {
         let setting = found.ok_or_else(|| SettingError::Unknown { name: name.into() })?;
         let text = value.to_ascii_lowercase();
         let text = text.trim_matches(|c: char| c == ',' || c.is_whitespace());
-        (setting.apply)(self, text).ok_or_else(|| SettingError::Invalid {
+        let is_empty = text.is_empty();
+        if (setting.apply)(self, if is_empty { setting.default } else { text }) {
+            return Ok(());
+        }
+        Err(SettingError::Invalid {
             name: setting.name,
             value: value.into(),
             accepts: setting.accepts,
@@ -190,7 +227,7 @@ impl Settings {
 impl Default for Settings {
     fn default() -> Self {
         let mut settings = Self {
-            transports: None,
+            transports: Transports::AutoExcept(Vec::new()),
             ofi_provider: None,
             psm_unit: None,
             psm_port: None,
@@ -217,6 +254,10 @@ fn names() -> String {
     TABLE.map(|setting| setting.name).join(", ")
 }
 
+fn store<T>(field: &mut T, parsed: Option<T>) -> bool {
+    parsed.map(|value| *field = value).is_some()
+}
+
 fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
     match text {
         "auto" => Some(None),
@@ -224,9 +265,20 @@ fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Option<T>
     }
 }
 
-fn transports(text: &str) -> Option<Vec<Kind>> {
+fn transports(text: &str) -> Option<Transports> {
+    match text.strip_prefix('^') {
+        None if text == "auto" => Some(Transports::AutoExcept(Vec::new())),
+        None => kinds(text).map(Transports::Only),
+        Some(list) => {
+            let excluded = kinds(list).filter(|kinds| kinds.len() < Kind::ALL.len());
+            excluded.map(Transports::AutoExcept)
+        }
+    }
+}
+
+fn kinds(list: &str) -> Option<Vec<Kind>> {
     let mut kinds = Vec::new();
-    let names = text.split(|c: char| c == ',' || c.is_whitespace());
+    let names = list.split(|c: char| c == ',' || c.is_whitespace());
     for name in names.filter(|name| !name.is_empty()) {
         let kind = Kind::ALL.into_iter().find(|kind| kind.name() == name)?;
         if !kinds.contains(&kind) {
@@ -236,9 +288,14 @@ fn transports(text: &str) -> Option<Vec<Kind>> {
     (!kinds.is_empty()).then_some(kinds)
 }
 
+/// `fi_info` prints a core provider together with the one that makes it reliable.
 fn provider(text: &str) -> Option<String> {
-    let is_name = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    (is_name && !text.is_empty()).then(|| text.into())
+    let core = match text.split_once(';') {
+        Some((core, "ofi_rxm" | "ofi_rxd")) => core,
+        _ => text,
+    };
+    let is_name = core.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    (is_name && !core.is_empty()).then(|| core.into())
 }
 
 fn small_number(text: &str) -> Option<u32> {
@@ -246,34 +303,30 @@ fn small_number(text: &str) -> Option<u32> {
 }
 
 fn size(text: &str) -> Option<usize> {
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let unit: u64 = match &text[digits.len()..] {
-        "" | "b" => 1,
-        "k" | "kb" | "kib" => 1 << 10,
-        "m" | "mb" | "mib" => 1 << 20,
-        "g" | "gb" | "gib" => 1 << 30,
-        _ => return None,
-    };
-    let bytes = decimal(digits)? * unit as f64;
-    (bytes < (isize::MAX / 2) as f64).then_some(bytes as usize)
+    // The parser wants a digit before the point.
+    let is_fraction = matches!(text.as_bytes(), [b'.', b'0'..=b'9', ..]);
+    let text = format!("{}{text}", if is_fraction { "0" } else { "" });
+    let bytes = parse_size::Config::new().with_binary().parse_size(text);
+    // The bound leaves room to add sizes up.
+    let bytes = usize::try_from(bytes.ok()?).ok();
+    bytes.filter(|&bytes| bytes < usize::MAX / 4)
 }
 
 fn seconds(text: &str) -> Option<Duration> {
+    use fundu::TimeUnit::{Hour, MicroSecond, MilliSecond, Minute, Second};
+    let parser = fundu::DurationParser::builder()
+        .time_units(&[MicroSecond, MilliSecond, Second, Minute, Hour])
+        .allow_time_unit_delimiter()
+        .build();
+    let time = Duration::try_from(parser.parse(text).ok()?).ok();
     // The bound keeps `Instant + Duration` from overflowing.
-    let seconds = decimal(text.strip_suffix('s').unwrap_or(text)).filter(|&value| value <= 1e10)?;
-    Duration::try_from_secs_f64(seconds).ok()
-}
-
-fn decimal(text: &str) -> Option<f64> {
-    let text = text.trim();
-    let is_plain = text.chars().all(|c| c.is_ascii_digit() || c == '.');
-    text.parse().ok().filter(|_| is_plain)
+    time.filter(|time| time.as_secs() <= 10_000_000_000)
 }
 
 fn switch(text: &str) -> Option<bool> {
     match text {
-        "1" | "on" | "true" | "yes" => Some(true),
-        "0" | "off" | "false" | "no" => Some(false),
+        "1" | "on" | "true" | "yes" | "enabled" => Some(true),
+        "0" | "off" | "false" | "no" | "disabled" => Some(false),
         _ => None,
     }
 }

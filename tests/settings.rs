@@ -12,20 +12,23 @@ fn after(name: &str, value: &str) -> String {
 }
 
 #[rstest]
-#[case("transports", "Some([Shm, Ucx])", &["shm,ucx", "SHM, UCX", " shm ucx ", "shm,ucx,", "shm,,ucx,shm"])]
-#[case("transports", "None", &["auto", "Auto", "auto,"])]
-#[case("ofi_provider", "Some(\"tcp\")", &["tcp", "TCP", " tcp,"])]
+#[case("transports", "Only([Shm, Ucx])", &["shm,ucx", "SHM, UCX", " shm ucx ", "shm,ucx,", "shm,,ucx,shm"])]
+#[case("transports", "AutoExcept([])", &["auto", "Auto", "auto,"])]
+#[case("transports", "AutoExcept([Ucx, Psm])", &["^ucx,psm", "^ UCX psm,"])]
+#[case("ofi_provider", "Some(\"tcp\")", &["tcp", "TCP", " tcp,", "tcp;ofi_rxm", "tcp;ofi_rxd"])]
 #[case("psm_unit", "Some(0)", &["0", " 0 "])]
 #[case("psm_port", "Some(2)", &["2", "02"])]
 #[case("unexpected_limit", "1048576", &["1048576", "1024k", "1M", "1m", "1 M", "1MB", "1 MiB", "1M,"])]
 #[case("unexpected_limit", "6442450944", &["6G", "6gb", "6144M"])]
 #[case("unexpected_limit", "1536", &["1.5K", "1536B"])]
+#[case("unexpected_limit", "512", &["0.5k", ".5K", "512.", "512.0 b"])]
+#[case("unexpected_limit", "1000000", &["1e6", "1_000_000"])]
 #[case("unexpected_limit", "0", &["0", "0K"])]
-#[case("single_copy", "Some(true)", &["on", "ON", "1", "yes", "True"])]
-#[case("single_copy", "Some(false)", &["off", "0", "No", "false"])]
+#[case("single_copy", "Some(true)", &["on", "ON", "1", "yes", "True", "Enabled"])]
+#[case("single_copy", "Some(false)", &["off", "0", "No", "false", "disabled"])]
 #[case("single_copy", "None", &["auto", "AUTO"])]
-#[case("connect_timeout", "90s", &["90", "90s", "90 S", "90.0"])]
-#[case("close_timeout", "500ms", &["0.5", ".5", "0.5s"])]
+#[case("connect_timeout", "90s", &["90", "90s", "90 S", "90.0", "90.", "1.5m", "90000 ms"])]
+#[case("close_timeout", "500ms", &["0.5", ".5", "0.5s", "500ms", "500MS"])]
 #[case("close_timeout", "0ns", &["0", "0s", "0.0"])]
 #[case("stall_report", "10s", &["10", "\t10\n"])]
 #[case("progress_thread", "true", &["1", "on", "Yes"])]
@@ -43,16 +46,16 @@ fn spellings_agree(#[case] name: &str, #[case] parsed: &str, #[case] spellings: 
 }
 
 #[rstest]
-#[case("transports", &["", ",", "tcp", "shm;ucx", "^ucx", "auto,shm", "vader"])]
-#[case("ofi_provider", &["", "tcp;ofi_rxm", "tcp,udp", "^psm"])]
+#[case("transports", &["tcp", "shm;ucx", "^", "^tcp", "shm,^ucx", "^shm,psm2,psm,ofi,ucx", "auto,shm", "vader"])]
+#[case("ofi_provider", &[";ofi_rxm", "tcp;udp", "tcp,udp", "^psm"])]
 #[case("psm_unit", &["-1", "first", "1.5", "99999999999"])]
 #[case("psm_port", &["0", "one"])]
-#[case("unexpected_limit", &["", "M", "-1", "1X", "1,000", "1e6", "inf", "nan", "1.2.3", "99999999999G", "1é"])]
-#[case("single_copy", &["", "2", "cma"])]
+#[case("unexpected_limit", &["M", "-1", "1X", "1,000", "inf", "nan", "1.2.3", "99999999999G", "1é"])]
+#[case("single_copy", &["2", "cma"])]
 #[case("connect_timeout", &["0", "-3", "never"])]
-#[case("close_timeout", &["", "s", "-1", "5m", "500ms", "0,5", "inf", "99999999999999999999"])]
-#[case("stats", &["", "2", "auto"])]
-#[case("verbose", &["", "-1", "debug"])]
+#[case("close_timeout", &["s", "-1", "5x", "1m30", "0,5", "inf", "99999999999999999999"])]
+#[case("stats", &["2", "auto"])]
+#[case("verbose", &["-1", "debug"])]
 fn nonsense_is_refused_and_changes_nothing(#[case] name: &str, #[case] values: &[&str]) {
     let accepts = TABLE.iter().find(|row| row.name == name).unwrap().accepts;
     for value in values {
@@ -65,6 +68,25 @@ fn nonsense_is_refused_and_changes_nothing(#[case] name: &str, #[case] values: &
             format!("{:?}", Settings::default())
         );
     }
+}
+
+#[rstest]
+fn an_empty_value_restores_the_default(#[values("", " ", ",")] empty: &str) {
+    let mut settings = Settings::default();
+    for (name, value) in [
+        ("transports", "ucx"),
+        ("connect_timeout", "1"),
+        ("stats", "1"),
+    ] {
+        settings.set(name, value).unwrap();
+    }
+    for row in &TABLE {
+        settings.set(row.name, empty).unwrap();
+    }
+    assert_eq!(
+        format!("{settings:?}"),
+        format!("{:?}", Settings::default())
+    );
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub type Seat = Option<UnixDatagram>;
 /// All of one user's domains count as one job, since any of them may be given another's address.
 pub fn invent(settings: &Settings) -> (Job, Seat) {
     let user = rustix::process::getuid().as_raw();
-    let has_networks = settings.transports.as_deref() != Some(&[Kind::Shm]);
+    let has_networks = settings.transports.candidates(true) != [Kind::Shm];
     let (local_rank, seat) = has_networks.then(|| take_seat(user)).flatten().unzip();
     let local_rank = local_rank.unwrap_or(0);
     let local_ranks = (local_rank + 1).next_multiple_of(ROW);

@@ -78,13 +78,8 @@ impl<C: Client> Worker<C> {
             routes: vec![Route::None],
             has_used_network: false,
         };
-        let automatic = if job.spans_hosts {
-            &Kind::ALL[..]
-        } else {
-            &[Kind::Shm]
-        };
         let mut absent = Vec::new();
-        for &kind in settings.transports.as_deref().unwrap_or(automatic) {
+        for kind in settings.transports.candidates(job.spans_hosts) {
             let opened = match kind {
                 Kind::Shm => Shm::open(&opening).map(|shm| router.shm = Some(shm)),
                 _ => network::open(kind, &opening).map(|networks| {
@@ -98,7 +93,7 @@ impl<C: Client> Worker<C> {
             };
             match opened.map_err(|fault| OpenError { kind, fault }) {
                 Ok(()) => tracing::debug!("opened {kind}"),
-                Err(error) if kind == Kind::Shm || settings.transports.is_some() => {
+                Err(error) if settings.transports.requires(kind) => {
                     return Err(error);
                 }
                 Err(error) => {

@@ -23,7 +23,7 @@ pub fn candidates(settings: &Settings) -> Vec<Vec<String>> {
     }
     let named = named_in(&env::var("FI_PROVIDER").unwrap_or_default());
     // Two users of libpsm2 in one process would each start and stop it.
-    let is_psm2_taken = (settings.transports.as_ref()).is_none_or(|all| all.contains(&Kind::Psm2));
+    let is_psm2_taken = settings.transports.allows(Kind::Psm2);
     let mut rdma = Vec::from_iter(RDMA.map(String::from));
     // Without an adapter, `psm3` would run over sockets and pass for RDMA.
     rdma.retain(|name| named.contains(name) || has_adapter() && !(name == "psm2" && is_psm2_taken));
