@@ -1,7 +1,5 @@
-//! Generates the bindings for whatever is installed, and builds the plugin that the program carries.
+//! Generates the bindings for Open MPI, and builds the plugin that the program carries.
 
-#[path = "build/fabrics.rs"]
-mod fabrics;
 #[path = "build/openmpi.rs"]
 mod openmpi;
 #[path = "build/plugin.rs"]
@@ -27,7 +25,6 @@ fn build() -> Outcome {
     println!("cargo::rerun-if-changed=bindings");
     println!("cargo::rustc-check-cfg=cfg(plugin, ompi5)");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    fabrics::generate(&out)?;
     if env::var_os("CARGO_FEATURE_MTL").is_some() {
         openmpi::generate(&out)?;
     }

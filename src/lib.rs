@@ -49,7 +49,6 @@ mod matching;
 #[cfg(plugin)]
 mod mtl;
 mod os;
-#[cfg(any(has_psm2, has_psm))]
 mod psm;
 #[allow(missing_docs)]
 mod region;

@@ -27,7 +27,6 @@ const OFI_UDP: Fabric = Fabric {
 
 const UCX: Fabric = Fabric {
     kind: Kind::Ucx,
-    is_built: cfg!(has_ucx),
     settings: &[],
     environment: &[("UCX_NET_DEVICES", "lo")],
     rig: &[],
@@ -38,7 +37,6 @@ const UCX: Fabric = Fabric {
 const fn ofi(settings: &'static [(&str, &str)]) -> Fabric {
     Fabric {
         kind: Kind::Ofi,
-        is_built: cfg!(has_ofi),
         settings,
         environment: &[
             ("FI_NET_IFACE", "lo"),

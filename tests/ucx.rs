@@ -14,6 +14,9 @@ use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, Pee
 use tagmq::internals::transport::network::{self, Contact, Network, Priority};
 use tagmq::internals::transport::{Fault, Kind, Opening, WorkerId};
 
+#[path = "common/libraries.rs"]
+mod libraries;
+
 const PEER: PeerId = PeerId(1);
 
 #[test]
@@ -170,8 +173,8 @@ fn alone_under(rig: &str, variables: &[&str], case: impl FnOnce()) {
     if env::var_os(INSIDE).is_some() {
         return case();
     }
-    if cfg!(not(has_ucx)) || !succeeds(rig, &["true"]) {
-        let why = format!("libucx-dev is missing, or {rig} cannot run here");
+    if !libraries::is_installed("ucx") || !succeeds(rig, &["true"]) {
+        let why = format!("libucp is missing, or {rig} cannot run here");
         assert!(env::var_os("CI").is_none(), "{why}");
         return eprintln!("skipped: {why}");
     }

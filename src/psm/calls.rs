@@ -343,11 +343,10 @@ macro_rules! implement {
     };
 }
 
-#[cfg(has_psm2)]
 pub mod psm2 {
     #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
     pub mod sys {
-        include!(concat!(env!("OUT_DIR"), "/psm2.rs"));
+        include!(concat!(env!("CARGO_MANIFEST_DIR"), "/bindings/psm2.rs"));
     }
 
     pub use sys::Psm2 as Table;
@@ -371,11 +370,10 @@ pub mod psm2 {
     }
 }
 
-#[cfg(has_psm)]
 pub mod psm {
     #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
     mod sys {
-        include!(concat!(env!("OUT_DIR"), "/psm.rs"));
+        include!(concat!(env!("CARGO_MANIFEST_DIR"), "/bindings/psm.rs"));
     }
 
     pub use sys::Psm as Table;

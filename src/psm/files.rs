@@ -6,7 +6,6 @@ use std::path::PathBuf;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Naming {
     PerEndpoint,
-    #[cfg_attr(not(has_psm), allow(dead_code))]
     PerJob,
 }
 

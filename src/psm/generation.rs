@@ -35,7 +35,6 @@ pub struct Generation {
     pub shm_naming: Naming,
 }
 
-#[cfg(has_psm2)]
 pub const PSM2: Generation = Generation {
     kind: Kind::Psm2,
     hardware: "Omni-Path",
@@ -56,7 +55,6 @@ pub const PSM2: Generation = Generation {
     shm_naming: Naming::PerEndpoint,
 };
 
-#[cfg(has_psm)]
 pub const PSM: Generation = Generation {
     kind: Kind::Psm,
     hardware: "True Scale",

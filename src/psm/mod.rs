@@ -11,14 +11,12 @@ mod generation;
 mod inbox;
 mod library;
 mod queue;
-#[cfg(all(test, has_psm2))]
+#[cfg(test)]
 mod tests;
 mod units;
 
 pub use calls::Calls;
-#[cfg(has_psm)]
 pub use calls::psm::Table as Psm;
-#[cfg(has_psm2)]
 pub use calls::psm2::Table as Psm2;
 pub use endpoint::{Closing, Endpoint, Options, Remote};
 pub use generation::{Devices, Generation};

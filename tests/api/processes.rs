@@ -14,6 +14,9 @@ use tagmq::{Closing, Endpoint, Error, MemoryKey, Peer};
 use crate::active::collect;
 use crate::pair::{EXACT, LONG, PATIENCE, end, endpoint, pattern, until};
 
+#[path = "../common/libraries.rs"]
+mod libraries;
+
 const ROLE: &str = "TAGMQ_TEST_ROLE";
 
 const LOOPBACK: [&str; 4] = [
@@ -129,17 +132,14 @@ fn run(transports: &str, client: fn(&Endpoint, Peer, MemoryKey, Child)) {
 
 /// Passes if both processes succeed in silence.
 fn supervise(transports: &str) {
-    let (is_built, rig) = match transports {
-        "ofi" => (cfg!(has_ofi), &[][..]),
-        "ucx" => (cfg!(has_ucx), &[][..]),
-        "psm2" => (cfg!(has_psm2), &["rigs/psm-env", "psm2"][..]),
-        "psm" => (cfg!(has_psm), &["rigs/psm-env", "psm"][..]),
-        _ => (true, &[][..]),
+    let rig: &[&str] = match transports {
+        "psm2" | "psm" => &["rigs/psm-env", transports],
+        _ => &[],
     };
-    if !is_built {
-        assert!(env::var_os("CI").is_none(), "{transports} is not built");
+    if !libraries::is_installed(transports) {
+        assert!(env::var_os("CI").is_none(), "{transports} is not installed");
         // Unlike `eprintln!`, this is not captured.
-        let _ = writeln!(io::stderr(), "skipped: {transports} is not in this build");
+        let _ = writeln!(io::stderr(), "skipped: {transports} is not installed");
         return;
     }
     let limit = (2 * PATIENCE).as_secs().to_string();

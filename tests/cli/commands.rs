@@ -6,6 +6,9 @@ use tagmq::internals::transport::Kind;
 
 use crate::user::{TAGMQ, User};
 
+#[path = "../common/libraries.rs"]
+mod libraries;
+
 const HIDDEN: [&str; 3] = ["bench-rank", "print-plugin", "unpack"];
 
 #[test]
@@ -65,13 +68,9 @@ fn info_explains_each_transport_and_setting() {
         let has_remedy = verdict.starts_with("not usable: ") && verdict.contains("; ");
         assert!(verdict.starts_with("usable: ") || has_remedy, "{text}");
     }
-    let built = [
-        ("shm", true),
-        ("ofi", cfg!(has_ofi)),
-        ("ucx", cfg!(has_ucx)),
-    ];
-    for (transport, is_built) in built {
-        assert_eq!(line(transport).starts_with("usable"), is_built, "{text}");
+    for transport in ["shm", "ofi", "ucx"] {
+        let is_usable = line(transport).starts_with("usable");
+        assert_eq!(is_usable, libraries::is_installed(transport), "{text}");
     }
     for setting in TABLE.iter().filter(|setting| setting.name != "stats") {
         assert_eq!(line(setting.name), format!("= {}", setting.default));
@@ -80,8 +79,11 @@ fn info_explains_each_transport_and_setting() {
 }
 
 #[test]
-#[cfg(has_psm2)]
 fn info_really_opens_a_transport() {
+    if !libraries::is_installed("psm2") {
+        assert!(std::env::var_os("CI").is_none(), "libpsm2 is not installed");
+        return eprintln!("skipped: libpsm2 is not installed");
+    }
     let rig = format!("{}/rigs/psm-env", crate::user::REPOSITORY);
     let text = User::new()
         .sh_inside(&[&rig, "psm2"], "tagmq info")

@@ -12,6 +12,9 @@ use tagmq::internals::transport::Kind;
 
 use crate::rank::Rank;
 
+#[path = "../common/libraries.rs"]
+mod libraries;
+
 /// Only a test that is failing waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -22,7 +25,6 @@ const BOARD: &str = "TAGMQ_TEST_BOARD";
 #[derive(Clone, Copy)]
 pub struct Fabric {
     pub kind: Kind,
-    pub is_built: bool,
     pub settings: &'static [(&'static str, &'static str)],
     pub environment: &'static [(&'static str, &'static str)],
     /// A command that each rank runs under, from the package's root.
@@ -36,9 +38,10 @@ pub fn run(fabric: Fabric, size: usize, scenario: fn(Rank)) {
     if let Ok(index) = env::var(RANK) {
         return scenario(Rank::open(fabric, index.parse().unwrap(), size));
     }
-    if !fabric.is_built {
-        assert!(env::var_os("CI").is_none(), "{} is not built", fabric.kind);
-        return skip(&format!("{} was left out of this build", fabric.kind));
+    if !libraries::is_installed(fabric.kind.name()) {
+        let why = format!("the library for {} is not installed", fabric.kind);
+        assert!(env::var_os("CI").is_none(), "{why}");
+        return skip(&why);
     }
     let folder = tempfile::tempdir().unwrap();
     let start = |index| start(fabric, index, folder.path());

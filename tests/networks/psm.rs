@@ -12,7 +12,6 @@ use crate::rank::{Rank, pattern, peer};
 
 pub const PSM2: Fabric = Fabric {
     kind: Kind::Psm2,
-    is_built: cfg!(has_psm2),
     settings: &[],
     environment: &[],
     rig: &["rigs/psm-env", "psm2"],
@@ -22,7 +21,6 @@ pub const PSM2: Fabric = Fabric {
 
 pub const PSM: Fabric = Fabric {
     kind: Kind::Psm,
-    is_built: cfg!(has_psm),
     rig: &["rigs/psm-env", "psm"],
     ..PSM2
 };

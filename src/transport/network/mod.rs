@@ -2,11 +2,8 @@
 
 mod frame;
 mod intake;
-#[cfg(has_ofi)]
 mod ofi;
-#[cfg(any(has_psm2, has_psm))]
 mod psm;
-#[cfg(has_ucx)]
 mod ucx;
 
 use std::time::Instant;
@@ -20,39 +17,13 @@ use crate::region::Region;
 
 /// Opens the networks of one kind that this host has: at least one, or the reason for none.
 pub fn open(kind: Kind, opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
-    // Unused in a build with no fabric library.
-    let _ = opening;
     match kind {
         Kind::Shm => Ok(Vec::new()),
-
-        #[cfg(has_psm2)]
         Kind::Psm2 => psm::open::<crate::psm::Psm2>(opening),
-        #[cfg(not(has_psm2))]
-        Kind::Psm2 => Err(left_out("libpsm2-dev")),
-
-        #[cfg(has_psm)]
         Kind::Psm => psm::open::<crate::psm::Psm>(opening),
-        #[cfg(not(has_psm))]
-        Kind::Psm => Err(left_out("libpsm-infinipath1-dev")),
-
-        #[cfg(has_ofi)]
         Kind::Ofi => ofi::open(opening),
-        #[cfg(not(has_ofi))]
-        Kind::Ofi => Err(left_out("libfabric-dev")),
-
-        #[cfg(has_ucx)]
         Kind::Ucx => ucx::open(opening),
-        #[cfg(not(has_ucx))]
-        Kind::Ucx => Err(left_out("libucx-dev")),
     }
-}
-
-#[cfg(not(all(has_psm2, has_psm, has_ofi, has_ucx)))]
-fn left_out(package: &str) -> Fault {
-    Fault::new(
-        "its headers were missing when tagmq was built",
-        format!("install {package} and build tagmq again"),
-    )
 }
 
 /// How much a network is wanted. Two peers use the best one that they share.

@@ -17,7 +17,7 @@ mod watch;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys {
-    include!(concat!(env!("OUT_DIR"), "/ofi.rs"));
+    include!(concat!(env!("CARGO_MANIFEST_DIR"), "/bindings/ofi.rs"));
 }
 
 use endpoint::Endpoint;

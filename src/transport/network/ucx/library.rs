@@ -9,7 +9,7 @@ use crate::transport::Fault;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub mod sys {
-    include!(concat!(env!("OUT_DIR"), "/ucx.rs"));
+    include!(concat!(env!("CARGO_MANIFEST_DIR"), "/bindings/ucx.rs"));
 }
 
 /// The oldest release that has been tried.

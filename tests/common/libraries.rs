@@ -1,0 +1,16 @@
+//! Which fabric libraries this machine has.
+
+use std::process::Command;
+
+/// Asks the loader's cache and not tagmq, so that a fault in tagmq cannot turn into a skipped test.
+pub fn is_installed(transport: &str) -> bool {
+    let file = match transport {
+        "psm2" => "libpsm2.so.2",
+        "psm" => "libpsm_infinipath.so.1",
+        "ofi" => "libfabric.so.1",
+        "ucx" => "libucp.so.0",
+        _ => return true,
+    };
+    let listing = Command::new("/sbin/ldconfig").arg("-p").output();
+    listing.is_ok_and(|listing| String::from_utf8_lossy(&listing.stdout).contains(file))
+}
