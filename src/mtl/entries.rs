@@ -159,6 +159,8 @@ pub unsafe extern "C" fn improbe(
         };
         (message.comm, message.peer, message.count) =
             (comm, envelope.key.source() as c_int, envelope.len);
+        // The program may free the communicator before it receives the message.
+        ffi::tagmq_retain(comm.cast());
         message.req_ptr = std::ptr::without_provenance_mut(claim as usize);
         (*is_found, *handle) = (1, message);
     }
@@ -177,6 +179,8 @@ pub unsafe extern "C" fn imrecv(
         let message = handle.replace(ffi::tagmq_message_null());
         let (claim, comm) = (Claim((*message).req_ptr.addr() as u32), (*message).comm);
         ffi::tagmq_message_return(message);
+        // pml/cm's request holds it from here on.
+        ffi::tagmq_release(comm.cast());
         let request = Live::of_pml(request);
         turns::adopt_receive(request);
         (claim, request.into_receive(comm, Buffer::whole(convertor)))
