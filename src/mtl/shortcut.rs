@@ -247,10 +247,6 @@ unsafe extern "C" fn recv(
         if !status.is_null() {
             ((*status).MPI_SOURCE, (*status).MPI_TAG) = (result.MPI_SOURCE, result.MPI_TAG);
             ((*status)._ucount, (*status)._cancelled) = (result._ucount, 0);
-            // 4.1 writes this field too, although the standard leaves it to the program.
-            if cfg!(not(ompi5)) {
-                (*status).MPI_ERROR = result.MPI_ERROR;
-            }
         }
         result.MPI_ERROR
     }
