@@ -25,8 +25,8 @@ pub struct Plugin {
     pub empty_polls: u32,
     pub has_added_procs: bool,
     pub has_failed_peers: bool,
-    /// Why peers failed. The user is told once a request suffers from it.
-    causes: HashMap<PeerId, String>,
+    /// Why peers failed, or `None` for one that closed. The user is told once a request suffers from it.
+    causes: HashMap<PeerId, Option<String>>,
     told_of: HashSet<PeerId>,
 }
 
@@ -99,20 +99,11 @@ impl Plugin {
     }
 
     fn fail_receives_from_the_dead(&mut self) {
-        let failures = self
-            .worker
-            .engine
-            .take_losses()
-            .into_iter()
-            .filter_map(|(peer, loss)| match loss {
-                Loss::Failed(cause) => Some((peer, cause)),
-                Loss::Closed => None,
-            });
-        let known = self.causes.len();
-        self.causes.extend(failures);
-        if self.causes.len() == known {
-            return;
-        }
+        let losses = self.worker.engine.take_losses().into_iter();
+        self.causes.extend(losses.map(|(peer, loss)| match loss {
+            Loss::Failed(cause) => (peer, Some(cause)),
+            Loss::Closed => (peer, None),
+        }));
         self.has_failed_peers = true;
         self.worker
             .engine
@@ -131,7 +122,7 @@ impl Plugin {
         // SAFETY: the caller vouches for both.
         source >= 0
             && unsafe { peers::known(comm, source) }
-                .is_some_and(|peer| self.worker.engine.has_failed(peer))
+                .is_some_and(|peer| !self.worker.engine.is_open(peer))
     }
 
     pub fn tell_of_failures(&mut self) {
@@ -142,8 +133,9 @@ impl Plugin {
 
     fn tell_of(&mut self, peer: PeerId) {
         if self.told_of.insert(peer) {
-            report::lost_peer(self, peer, self.causes.get(&peer).map(String::as_str));
-            if self.told_of.len() == 1 && self.causes.contains_key(&peer) {
+            let cause = self.causes.get(&peer).and_then(Option::as_deref);
+            report::lost_peer(self, peer, cause);
+            if self.told_of.len() == 1 && cause.is_some() {
                 std::thread::sleep(HEAD_START);
             }
         }
