@@ -3,15 +3,13 @@
 use std::ffi::c_int;
 use std::{env, slice};
 
-use tracing::Level;
-
 use super::envelope::{self, ORPHANED};
 use super::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
 use super::lock::{self, lock};
 use super::names::{Names, ProcessName};
 use super::plugin::Plugin;
 use super::requests::Requests;
-use super::{SUCCESS, entries, launcher, peers, report, shortcut, turns, variables};
+use super::{SUCCESS, entries, launcher, log, peers, report, shortcut, turns, variables};
 use crate::endpoint::{Helper, Job, Pause, Worker};
 use crate::matching::Key;
 
@@ -19,7 +17,7 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     let settings = variables::settings().map_err(|error| error.to_string())?;
     // SAFETY: the launcher's details are in place before any component's init.
     let launched = unsafe { ffi::tagmq_job() };
-    start_logging(settings.verbose);
+    log::start(settings.verbose, launched.rank);
     // SAFETY: it only reads a figure. Our own affinity would not do, as ranks are often bound.
     let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
     let job = Job {
@@ -80,20 +78,6 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     // SAFETY: `finalize` removes it.
     unsafe { ffi::opal_progress_register(Some(entries::progress)) };
     Ok(())
-}
-
-fn start_logging(verbose: u32) {
-    let level = match verbose {
-        0 => return,
-        1 => Level::INFO,
-        2 => Level::DEBUG,
-        _ => Level::TRACE,
-    };
-    // This fails only when a second session finds the first one's logger in place.
-    let _ = tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(std::io::stderr)
-        .try_init();
 }
 
 /// A spawned job may fit on one host while its parents are on another. The launcher's count of

@@ -14,6 +14,7 @@ mod lifecycle;
 mod light;
 mod live;
 mod lock;
+mod log;
 mod names;
 mod peers;
 mod plugin;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use super::ffi::{self, ompi_communicator_t, ompi_proc_t};
 use super::lock::lock;
 use super::names::ProcessName;
-use super::{launcher, report};
+use super::{launcher, log, report};
 use crate::endpoint::WorkerAddress;
 use crate::engine::PeerId;
 
@@ -137,6 +137,9 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
         names.push(name);
     }
     let mut plugin = lock();
+    let others = names.iter().filter(|&&name| name != plugin.names.us);
+    let others = others.map(|&name| plugin.names.process(name));
+    log::name_peers(plugin.worker.engine.next_peer(), others);
     let our_job = plugin.names.us.job;
     let connected = plugin
         .worker

@@ -228,11 +228,7 @@ impl<C: Client> Worker<C> {
             Route::Network(index, _) => self.address.networks[usize::from(index)].fabric.as_str(),
             _ => Kind::Shm.name(),
         };
-        tracing::info!(
-            "peer {} on {} is reached by {by}",
-            peer.0,
-            address.place.host
-        );
+        tracing::info!(peer = peer.0, "reached by {by} on {}", address.place.host);
         Ok(peer)
     }
 
