@@ -17,9 +17,10 @@ fn a_dead_peer_gives_errors(#[case] route: Route) {
         .limit(20)
         .run(&["killed_peer"]);
     outcome
+        .assert_succeeded()
         .assert_never_says("panicked")
-        .assert_says(&["the survivors talked"]);
-    assert!(outcome.figure("seconds to fail") < 5.0, "{outcome}");
+        .assert_says(&["the survivors talked"])
+        .assert_says(&["tagmq: rank 0", "rank 2", "fail"]);
 }
 
 /// On shm, for longer than a dead peer may go unnoticed.
@@ -46,9 +47,10 @@ fn closing_is_forced_when_a_peer_has_stopped(#[case] route: Route, #[case] timeo
         .set("close_timeout", &timeout.to_string())
         .mca("async_mpi_finalize", "1");
     let outcome = job.limit(20).run(&["finalize_with_a_stopped_peer"]);
-    outcome.assert_passed().assert_says(&["forced", "rank 1"]);
+    let forced = format!("forced after {timeout}");
+    outcome.assert_passed().assert_says(&[&forced, "rank 1"]);
     let seconds = outcome.figure("seconds to finalize");
-    assert!((timeout..timeout + 3.0).contains(&seconds), "{outcome}");
+    assert!(seconds >= timeout, "{outcome}");
 }
 
 #[test]

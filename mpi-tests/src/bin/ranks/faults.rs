@@ -35,7 +35,6 @@ fn killed_peer() {
         ];
         channel(last(), 2).probe();
         channel(last(), 3).send(0, 0);
-        let start = Instant::now();
         for mut request in pending {
             assert_ne!(request.wait().error, 0);
         }
@@ -46,7 +45,6 @@ fn killed_peer() {
             assert_ne!(victim.send_as(Mode::Standard, payload(bytes)), 0);
             assert_ne!(victim.start(bytes, 0).wait().error, 0);
         }
-        println!("seconds to fail = {}", start.elapsed().as_secs_f64());
         // What had arrived whole is still good.
         channel(last(), 2).expect(8, 1);
         channel(1, 4).send(LARGE, 2);

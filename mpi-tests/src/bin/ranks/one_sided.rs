@@ -87,7 +87,7 @@ fn files() {
     let mut written = Payload::filled(Layout::Strided, BYTES, rank() as u64);
     let mut read = Payload::blank(Layout::Plain, BYTES);
     let (out, into) = (written.arguments(), read.arguments());
-    let mode = (ffi::MPI_MODE_CREATE | ffi::MPI_MODE_RDWR) as i32;
+    let mode = (ffi::MPI_MODE_CREATE | ffi::MPI_MODE_RDWR | ffi::MPI_MODE_DELETE_ON_CLOSE) as i32;
     // SAFETY: the arguments describe the payloads' memory, and the file is open while it is used.
     let status = unsafe {
         let (mut file, info) = (ffi::RSMPI_FILE_NULL, ffi::RSMPI_INFO_NULL);
