@@ -16,7 +16,8 @@ pub struct Settings {
     pub(crate) single_copy: Option<bool>,
     pub(crate) shortcut: bool,
     pub(crate) connect_timeout: Duration,
-    pub(crate) close_timeout: Duration,
+    /// `None` forces only against a peer that cannot answer.
+    pub(crate) close_timeout: Option<Duration>,
     pub(crate) stall_report: Duration,
     pub(crate) progress_thread: bool,
     pub(crate) stats: bool,
@@ -157,10 +158,10 @@ pub const TABLE: [Setting; 13] = [
     },
     Setting {
         name: "close_timeout",
-        default: "5",
-        accepts: SECONDS,
-        meaning: "Seconds of graceful closing before force; 0 forces at once.",
-        apply: |to, text| store(&mut to.close_timeout, seconds(text)),
+        default: "auto",
+        accepts: "auto, a number of seconds, or a time such as 500ms or 2m",
+        meaning: "Seconds of graceful closing before force; 0 forces at once. auto waits for as long as a peer is running.",
+        apply: |to, text| store(&mut to.close_timeout, or_auto(text, seconds)),
     },
     Setting {
         name: "stall_report",
@@ -235,7 +236,7 @@ impl Default for Settings {
             single_copy: None,
             shortcut: false,
             connect_timeout: Duration::ZERO,
-            close_timeout: Duration::ZERO,
+            close_timeout: None,
             stall_report: Duration::ZERO,
             progress_thread: false,
             stats: false,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::inner::{Effort, Shared};
+use super::inner::{Effort, Shared, say};
 use super::{Counter, Endpoint, Error};
 use crate::Settings;
 
@@ -10,7 +10,8 @@ use crate::Settings;
 ///
 /// Clones name the same domain, and any thread may use them. The domain closes when
 /// [`close`](Self::close) is called, or else when its last clone and its last endpoint have been
-/// dropped. Requests, counters and memory may outlive it.
+/// dropped. A drop waits as `close` does, and says on standard error if it had to force.
+/// Requests, counters and memory may outlive it.
 ///
 /// Data moves only while some thread waits, tests, probes or calls [`progress`](Self::progress),
 /// unless the setting `progress_thread` is on.
@@ -26,7 +27,7 @@ struct Owner(Arc<Shared>);
 pub enum Closing {
     /// Every transfer under way was delivered, or refused by a peer that had itself gone.
     Graceful,
-    /// `close_timeout` passed first, and what was unfinished was dropped.
+    /// A peer could not answer, or `close_timeout` passed. What was unfinished was dropped.
     Forced,
 }
 
@@ -69,9 +70,13 @@ impl Domain {
 
     /// Closes the domain for all its clones and endpoints.
     ///
-    /// It waits up to `close_timeout` for transfers under way, and other threads' calls wait with
-    /// it. Whatever is left, or is started later, fails with [`Error::Closed`]. Closing again
-    /// repeats the first answer.
+    /// It waits for transfers under way for as long as their peers are running, and other threads'
+    /// calls wait with it. It forces after five seconds without progress if those peers are dead,
+    /// stopped, out of reach, closing too, or in this process. A `close_timeout` other than `auto`
+    /// is a hard limit instead.
+    ///
+    /// Whatever is left, or is started later, fails with [`Error::Closed`]. Closing again repeats
+    /// the first answer.
     pub fn close(&self) -> Closing {
         self.shared().close()
     }
@@ -83,6 +88,12 @@ impl Domain {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.close();
+        // Whoever called `close` has had the answer.
+        if !self.0.is_closed() && self.0.close() == Closing::Forced {
+            say(
+                "a domain was dropped while a peer did not answer, and its unfinished messages \
+                 may be lost; wait for its requests first, or call Domain::close to handle this",
+            );
+        }
     }
 }

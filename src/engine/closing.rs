@@ -1,23 +1,30 @@
 //! The closing handshake, and what happens when a peer is lost.
 
-use super::peer::{Farewell, Incoming, Life, Peer, Place};
+use super::peer::{Handshake, Incoming, Life, Peer, Place};
 use super::receive::{Body, Phase};
 use super::send::Stage;
 use super::{Claim, Client, Engine, Loss, Outcome, PeerId, Record};
 
 impl<C: Client> Engine<C> {
-    /// Says farewell to every peer that we have dealt with. Nothing may be started afterwards,
+    /// Sends `Close` to every peer that we have dealt with. Nothing may be started afterwards,
     /// but what is under way still finishes. `flush` next.
     pub fn begin_close(&mut self) {
         self.is_closing = true;
         for place in self.places() {
             self.decline(place);
         }
+        let unfinished = self.unfinished_peers();
         for id in self.remote_peers() {
             let peer = self.peer(id);
             let is_known = peer.traffic.sent_messages() + peer.traffic.received_messages > 0;
-            if peer.life == Life::Open && (is_known || peer.has_queued()) {
-                self.busy_peer(id).farewell = Farewell::Queued(Record::Close);
+            // A peer that began to close first may have left, unless it still needs us.
+            let is_there = match peer.life {
+                Life::Open => is_known || peer.has_queued(),
+                Life::Closing => unfinished.binary_search(&id).is_ok(),
+                Life::Closed | Life::Failed => false,
+            };
+            if is_there {
+                self.busy_peer(id).handshake = Handshake::CloseQueued;
             }
         }
     }
@@ -46,13 +53,14 @@ impl<C: Client> Engine<C> {
         peers
     }
 
-    /// Whether our farewell is unanswered, so that messages from this peer may still be coming.
-    pub fn awaits_answer(&self, id: PeerId) -> bool {
+    /// Whether this peer may not yet have read all that we sent, or may still be sending. A peer
+    /// that is closing too does not acknowledge.
+    pub fn awaits_ack(&self, id: PeerId) -> bool {
         let peer = &self.peers[id.index()];
-        match peer.farewell {
-            Farewell::Queued(_) => true,
-            Farewell::Sent => peer.life == Life::Open,
-            Farewell::None | Farewell::Answered => false,
+        match peer.handshake {
+            Handshake::CloseQueued | Handshake::AckQueued => true,
+            Handshake::AwaitingAck { .. } => peer.life == Life::Open,
+            Handshake::Idle | Handshake::Acknowledged => false,
         }
     }
 
@@ -86,6 +94,21 @@ impl<C: Client> Engine<C> {
         self.peers[id.index()].life == Life::Failed
     }
 
+    /// Whether the transport has reported this peer closed or failed.
+    pub fn is_gone(&self, id: PeerId) -> bool {
+        self.peers[id.index()].is_gone()
+    }
+
+    /// Whether a transport is moving payload to or from this peer, out of the engine's sight.
+    pub fn has_bulk_with(&self, id: PeerId) -> bool {
+        let mut sends = self.sends.iter().map(|(_, send)| send);
+        let mut receives = self.receives.iter().map(|(_, receive)| receive);
+        sends.any(|send| send.peer == id && matches!(send.stage, Stage::Direct | Stage::Cma))
+            || receives.any(|receive| {
+                receive.peer == id && matches!(receive.phase, Phase::Direct | Phase::Cma { .. })
+            })
+    }
+
     /// Whether this peer still takes new messages.
     pub fn is_open(&self, id: PeerId) -> bool {
         self.peers[id.index()].life == Life::Open
@@ -96,25 +119,50 @@ impl<C: Client> Engine<C> {
         !self.losses.is_empty()
     }
 
-    /// The peers lost since the last call. Only the client knows which receives wait for them.
+    /// The peers that can send no new message, each once: they are lost, or their `Close` has
+    /// arrived. Only the client knows which receives wait for them.
     pub fn take_losses(&mut self) -> Vec<(PeerId, Loss)> {
         std::mem::take(&mut self.losses)
     }
 
     pub(super) fn on_close(&mut self, from: PeerId) {
         let peer = &mut self.peers[from.index()];
-        peer.life = Life::Closing;
-        // Its last envelope is behind us, and not every network will tell when it has gone.
-        self.budget.close_account(&mut peer.account);
-        // With no credit, new sends leave the fast path and are refused. Queued ones ask for more.
-        peer.allowance.bytes = 0;
-        if peer.farewell == Farewell::None {
-            self.busy_peer(from).farewell = Farewell::Queued(Record::CloseAnswer);
+        if peer.life == Life::Open {
+            peer.life = Life::Closing;
+            // No envelope follows a `Close`, and not every network tells when a peer has left.
+            self.budget.close_account(&mut peer.account);
+            // Without credit, new sends miss the fast path and so are refused.
+            peer.allowance.bytes = 0;
+            self.losses.push((from, Loss::Closed));
+        }
+        if peer.handshake == Handshake::Idle {
+            self.busy_peer(from).handshake = Handshake::AckQueued;
         }
     }
 
-    pub(super) fn on_close_answer(&mut self, from: PeerId) {
-        self.peer(from).farewell = Farewell::Answered;
+    pub(super) fn on_close_ack(&mut self, from: PeerId) {
+        if let Handshake::AwaitingAck { is_outdated } = self.peer(from).handshake {
+            self.peer(from).handshake = Handshake::Acknowledged;
+            if is_outdated {
+                self.renew_close(from);
+            }
+        }
+    }
+
+    /// A request has finished while we close, perhaps with records that followed our `Close`.
+    /// A network may discard what is unread when we leave, so they need an acknowledgement too.
+    #[cold]
+    pub(super) fn renew_close(&mut self, id: PeerId) {
+        let peer = self.peer(id);
+        match peer.handshake {
+            Handshake::AwaitingAck { .. } => {
+                peer.handshake = Handshake::AwaitingAck { is_outdated: true };
+            }
+            Handshake::Acknowledged if peer.life == Life::Open => {
+                self.busy_peer(id).handshake = Handshake::CloseQueued;
+            }
+            _ => {}
+        }
     }
 
     /// Releases a sender that waits for a match that cannot now come.
@@ -141,18 +189,15 @@ impl<C: Client> Engine<C> {
         if peer.is_gone() {
             return;
         }
-        // A network cannot tell a crash from an exit, but a farewell can.
-        let loss = if peer.life == Life::Closing {
-            Loss::Closed
-        } else {
-            loss
-        };
+        // A network cannot tell a crash from an exit, but a `Close` can.
+        let was_closing = peer.life == Life::Closing;
+        let loss = if was_closing { Loss::Closed } else { loss };
         peer.life = if loss == Loss::Closed {
             Life::Closed
         } else {
             Life::Failed
         };
-        peer.farewell = Farewell::Answered;
+        peer.handshake = Handshake::Idle;
         peer.allowance.bytes = 0;
         self.budget.close_account(&mut peer.account);
         (peer.envelopes, peer.streams, peer.notices, peer.held) = Default::default();
@@ -171,7 +216,9 @@ impl<C: Client> Engine<C> {
             }
         }
         self.end_requests_with(id, &loss);
-        self.losses.push((id, loss));
+        if !was_closing {
+            self.losses.push((id, loss));
+        }
     }
 
     /// Leaves out those whose buffers a transport has: it ends each of them itself.

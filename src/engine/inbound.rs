@@ -173,7 +173,7 @@ impl<C: Client> Engine<C> {
                 self.on_verdict(from, send, number, withdrawn);
             }
             Record::Close => self.on_close(from),
-            Record::CloseAnswer => self.on_close_answer(from),
+            Record::CloseAck => self.on_close_ack(from),
         }
         Some(Flow::Continue)
     }

@@ -1,7 +1,7 @@
 //! Hands queued work to the transports. `None` from any step means "not now".
 
 use super::credit::{Plea, cost};
-use super::peer::{Farewell, Request};
+use super::peer::{Handshake, Request};
 use super::receive::Phase;
 use super::send::Stage;
 use super::{
@@ -112,9 +112,16 @@ impl<C: Client> Engine<C> {
         let peer = self.peer(to);
         if peer.envelopes.is_empty() {
             peer.allowance.forget_refusal();
-            if let Farewell::Queued(record) = peer.farewell {
-                self.send_bare(wire, to, record)?;
-                self.peer(to).farewell = Farewell::Sent;
+            match peer.handshake {
+                Handshake::CloseQueued => {
+                    self.send_bare(wire, to, Record::Close)?;
+                    self.peer(to).handshake = Handshake::AwaitingAck { is_outdated: false };
+                }
+                Handshake::AckQueued => {
+                    self.send_bare(wire, to, Record::CloseAck)?;
+                    self.peer(to).handshake = Handshake::Idle;
+                }
+                _ => {}
             }
         }
         for _ in 0..FRAGMENTS_PER_TURN {

@@ -23,7 +23,7 @@ pub struct Peer {
     pub held: Held,
     pub is_busy: bool,
     pub life: Life,
-    pub farewell: Farewell,
+    pub handshake: Handshake,
 }
 
 /// Where the rest of a message that began with `EagerFirst` goes.
@@ -69,13 +69,19 @@ pub enum Life {
     Failed,
 }
 
-/// Our last word to it.
+/// Our side of the closing handshake.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Farewell {
-    None,
-    Queued(Record),
-    Sent,
-    Answered,
+pub enum Handshake {
+    Idle,
+    /// Each of these two leaves once the envelopes have.
+    CloseQueued,
+    AckQueued,
+    /// `is_outdated` if a request has finished since our `Close` left, so that the
+    /// acknowledgement will not cover its records.
+    AwaitingAck {
+        is_outdated: bool,
+    },
+    Acknowledged,
 }
 
 impl Peer {
@@ -92,7 +98,7 @@ impl Peer {
             held: Held::default(),
             is_busy: false,
             life: Life::Open,
-            farewell: Farewell::None,
+            handshake: Handshake::Idle,
         }
     }
 
@@ -115,7 +121,10 @@ impl Peer {
         !self.notices.is_empty()
             || !self.envelopes.is_empty()
             || !self.streams.is_empty()
-            || matches!(self.farewell, Farewell::Queued(_))
+            || matches!(
+                self.handshake,
+                Handshake::CloseQueued | Handshake::AckQueued
+            )
     }
 
     /// Small messages get small fragments, so that the receiver copies out while we copy in. They are

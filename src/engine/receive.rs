@@ -312,6 +312,9 @@ impl<C: Client> Engine<C> {
         let receive = self.receives.remove(id as usize);
         self.inflow = self.inflow.wrapping_sub(receive.wanted);
         self.is_flooded &= !self.receives.is_empty();
+        if self.is_closing {
+            self.renew_close(receive.peer);
+        }
         self.client
             .received(receive.request, receive.envelope, outcome);
     }

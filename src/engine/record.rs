@@ -65,10 +65,10 @@ pub enum Record {
         number: u64,
         withdrawn: bool,
     },
-    /// The sender will start nothing more.
+    /// The sender will start nothing more. It is repeated if more payload had to follow it.
     Close,
-    /// All that was sent before the peer's `Close` arrived is ahead of this.
-    CloseAnswer,
+    /// All that preceded the peer's `Close` has been read, and all our envelopes precede this.
+    CloseAck,
 }
 
 const EAGER: u8 = 0;
@@ -85,7 +85,7 @@ const NEED_CREDIT: u8 = 10;
 const CANCEL: u8 = 11;
 const VERDICT: u8 = 12;
 const CLOSE: u8 = 13;
-const CLOSE_ANSWER: u8 = 14;
+const CLOSE_ACK: u8 = 14;
 
 /// Fields that do not fit the header, and travel as the payload.
 pub type Extra = [u8; 16];
@@ -125,7 +125,7 @@ impl Record {
                 withdrawn,
             } => (VERDICT, send, number, withdrawn.into()),
             Self::Close => (CLOSE, 0, 0, 0),
-            Self::CloseAnswer => (CLOSE_ANSWER, 0, 0, 0),
+            Self::CloseAck => (CLOSE_ACK, 0, 0, 0),
         };
         Header {
             kind,
@@ -224,7 +224,7 @@ impl Record {
                 withdrawn: second != 0,
             },
             CLOSE => Self::Close,
-            CLOSE_ANSWER => Self::CloseAnswer,
+            CLOSE_ACK => Self::CloseAck,
             _ => return None,
         })
     }

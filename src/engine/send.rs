@@ -237,6 +237,9 @@ impl<C: Client> Engine<C> {
             Outcome::Failed if send.is_cancelling && never_matched => Outcome::Cancelled,
             _ => outcome,
         };
+        if self.is_closing {
+            self.renew_close(send.peer);
+        }
         if let Some(request) = send.request {
             self.client.sent(request, outcome);
         }

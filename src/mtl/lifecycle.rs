@@ -173,7 +173,9 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
     drop(helper);
     if let Some(mut plugin) = lock::replace(None, false) {
         plugin.names.forget_comms();
-        let closing = plugin.worker.close();
+        let closing = plugin
+            .worker
+            .close(|worker, peers| report::long_close(worker, &plugin.names, peers));
         report::closing(&plugin, &closing);
         report::unreceived(&plugin);
         if plugin.worker.settings().stats {

@@ -5,7 +5,8 @@ use std::io::Write;
 use super::envelope;
 use super::names::{self, Names, ProcessName};
 use super::plugin::Plugin;
-use crate::endpoint::{Closing, counters};
+use super::requests::Requests;
+use crate::endpoint::{Closing, Worker, counters};
 use crate::engine::{Envelope, PeerId, Unmatched};
 
 /// Longer lists are cut short, with a count of the rest.
@@ -89,21 +90,29 @@ pub fn unreachable(plugin: &Plugin, name: ProcessName, host: Option<&str>, cause
     ));
 }
 
+fn peers_and_hosts(worker: &Worker<Requests>, names: &Names, peers: &[PeerId]) -> Vec<String> {
+    let peer = |&peer: &PeerId| format!("{} on {}", names.peer(peer), worker.host_of(peer));
+    let mut list: Vec<_> = peers.iter().take(LONGEST_LIST).map(peer).collect();
+    if peers.len() > LONGEST_LIST {
+        list.push(format!("{} more", peers.len() - LONGEST_LIST));
+    }
+    list
+}
+
+pub fn long_close(worker: &Worker<Requests>, names: &Names, peers: &[PeerId]) {
+    let text = format!(
+        "closing has waited a minute for {} to take this rank's messages, and goes on waiting; \
+         check for a missing receive, or limit the wait with mtl_tagmq_close_timeout",
+        peers_and_hosts(worker, names, peers).join(", "),
+    );
+    say(names, &text);
+}
+
 pub fn closing(plugin: &Plugin, closing: &Closing) {
     if closing.is_graceful() {
         return;
     }
-    let peer = |&peer: &PeerId| {
-        format!(
-            "{} on {}",
-            plugin.names.peer(peer),
-            plugin.worker.host_of(peer)
-        )
-    };
-    let mut silent: Vec<_> = closing.silent.iter().take(LONGEST_LIST).map(peer).collect();
-    if closing.silent.len() > LONGEST_LIST {
-        silent.push(format!("{} more", closing.silent.len() - LONGEST_LIST));
-    }
+    let mut silent = peers_and_hosts(&plugin.worker, &plugin.names, &closing.silent);
     if silent.is_empty() {
         silent.extend(
             closing
@@ -112,7 +121,7 @@ pub fn closing(plugin: &Plugin, closing: &Closing) {
                 .map(|kind| format!("a peer on {kind}")),
         );
     }
-    let seconds = plugin.worker.settings().close_timeout.as_secs_f64();
+    let seconds = closing.waited.as_secs_f64();
     let cost = if closing.has_abandoned {
         ", and unfinished messages were dropped"
     } else {

@@ -6,13 +6,14 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 use std::{env, thread};
 
 use rstest::rstest;
 use tagmq::{Closing, Endpoint, Error, MemoryKey, Peer};
 
 use crate::active::collect;
-use crate::pair::{EXACT, LONG, PATIENCE, end, endpoint, pattern, until};
+use crate::pair::{EXACT, LONG, PATIENCE, Pair, end, endpoint, pattern, until};
 
 #[path = "../common/libraries.rs"]
 mod libraries;
@@ -29,6 +30,9 @@ const LOOPBACK: [&str; 4] = [
 /// The server echoes this tag, and closes on any other.
 const ECHO: u64 = 1;
 const KEY: u64 = 2;
+/// The server sleeps for longer than a close waits for a stopped peer, and then expects a long
+/// message under this tag.
+const NAP: u64 = 3;
 
 #[rstest]
 fn everything_works(#[values("auto", "ofi", "ucx", "psm2", "psm")] transports: &str) {
@@ -82,6 +86,34 @@ fn a_killed_peer_fails_what_names_it(#[values("shm", "ofi", "ucx")] transports: 
         assert_eq!(end(from_anyone), Ok(vec![1]));
         assert_eq!(ours.domain().close(), Closing::Graceful);
     });
+}
+
+#[test]
+fn a_close_waits_for_a_busy_peer() {
+    run("shm", |ours, server, _, mut child| {
+        end(ours.send(server, NAP, Vec::new())).unwrap();
+        ours.send(server, NAP, pattern(LONG));
+        assert_eq!(ours.domain().close(), Closing::Graceful);
+        assert!(child.wait().unwrap().success());
+    });
+}
+
+#[test]
+fn a_dropped_domain_that_has_to_force_says_so() {
+    if env::var_os(ROLE).is_some() {
+        // Nothing can receive this: the only thread is the one that is closing.
+        let Pair { a, b, to_b, .. } = Pair::new();
+        a.send(to_b, 0, pattern(LONG));
+        drop(a);
+        return drop(b);
+    }
+    let output = this_test_as("client", &["timeout", "60"]).output().unwrap();
+    let printed = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{printed}");
+    let [line] = printed.lines().collect::<Vec<_>>()[..] else {
+        panic!("expected one line: {printed}");
+    };
+    assert!(line.starts_with("tagmq: process") && line.contains("a domain was dropped"));
 }
 
 #[test]
@@ -182,6 +214,11 @@ fn serve(ours: &Endpoint, client: Peer) {
     ours.send(client, KEY, memory.key().to_bytes().into());
     loop {
         let (status, mut buffer) = ours.receive(None, 0, 0, vec![0; LONG]).wait().unwrap();
+        if status.tag == NAP {
+            thread::sleep(Duration::from_secs(6));
+            assert!(end(ours.receive(Some(client), NAP, EXACT, buffer)) == Ok(pattern(LONG)));
+            return assert_eq!(ours.domain().close(), Closing::Graceful);
+        }
         if status.tag != ECHO {
             return assert_eq!(ours.domain().close(), Closing::Graceful);
         }

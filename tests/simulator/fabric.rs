@@ -126,6 +126,12 @@ impl Fabric {
             && self.transfers.iter().all(|side| side.rank != rank)
     }
 
+    /// The bytes of payload that one rank has sent and the other has yet to read.
+    pub fn unread_payload(&self, from: usize, to: usize) -> usize {
+        let packets = self.channels[from][to].packets.iter();
+        packets.map(|packet| packet.payload.len()).sum()
+    }
+
     /// Closing a network drains it, whereas death loses what it held.
     pub fn depart(&mut self, rank: usize, life: Life) {
         self.ledger.borrow_mut().ranks[rank].life = life;

@@ -6,6 +6,7 @@
 mod buffering;
 mod buffers;
 mod chaos;
+mod closing;
 mod fabric;
 mod hostile;
 mod ledger;

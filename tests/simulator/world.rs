@@ -209,7 +209,7 @@ impl World {
         self.flush(rank);
         let engine = &mut self.engines[rank];
         assert!(engine.counters().held_peak <= self.limit);
-        let is_answered = engine.remote_peers().all(|id| !engine.awaits_answer(id));
+        let is_answered = engine.remote_peers().all(|id| !engine.awaits_ack(id));
         if is_answered && engine.is_quiet() && self.life(rank) == Life::Closing {
             self.fabric.depart(rank, Life::Closed);
             let (sends, receives) = self.engines[rank].abandon();

@@ -55,17 +55,6 @@ impl State {
         }
     }
 
-    /// Some networks never report a peer's leaving, but its farewell is its last message.
-    pub fn notice_closing_peers(&mut self) {
-        self.notice_losses();
-        for worker in self.worker.engine.remote_peers() {
-            if !self.worker.engine.is_open(worker) && !self.departures.domains.contains_key(&worker)
-            {
-                self.notice_domain_gone(worker, Error::PeerClosed);
-            }
-        }
-    }
-
     fn notice_domain_gone(&mut self, worker: PeerId, error: Error) {
         self.withdraw_all(&error, |operation| {
             let is_answer = matches!(operation.action, Action::Answer { .. });
@@ -164,7 +153,18 @@ impl State {
             self.withdraw(id, Error::Closed);
         }
         self.is_closed = true;
-        let closing = self.worker.close();
+        let closing = self.worker.close(|worker, peers| {
+            let mut hosts: Vec<_> = peers.iter().map(|&peer| worker.host_of(peer)).collect();
+            hosts.sort_unstable();
+            hosts.dedup();
+            say(&format!(
+                "closing a domain has waited a minute for {} of its peers, on {}, to take its \
+                 messages, and goes on waiting; check for a missing receive, or limit the wait \
+                 with close_timeout",
+                peers.len(),
+                hosts.join(", "),
+            ));
+        });
         self.worker.engine.take_losses();
         self.settle();
         // These are deferred, or have buffers that a transport never let go of.
@@ -187,15 +187,19 @@ impl State {
         for counter in counters() {
             let value = counter.read(&self.worker);
             if value > 0 || !counter.is_traffic() {
-                let process = std::process::id();
-                lines += &format!(
-                    "tagmq: process {process}: stats: {} {value}\n",
-                    counter.name
-                );
+                lines += &format!("stats: {} {value}\n", counter.name);
             }
         }
-        let _ = std::io::stderr().write_all(lines.as_bytes());
+        say(&lines);
     }
+}
+
+/// For what a user must see even without a `tracing` subscriber. It is one write, so that
+/// processes do not interleave.
+pub fn say(text: &str) {
+    let process = std::process::id();
+    let line = |line| format!("tagmq: process {process}: {line}\n");
+    let _ = std::io::stderr().write_all(text.lines().map(line).collect::<String>().as_bytes());
 }
 
 /// A deferred operation learns of its peer's going when it starts.

@@ -14,6 +14,7 @@ mod tally;
 pub mod wire;
 
 pub use buffer::Buffer;
+pub use departure::say;
 pub use operation::{Action, Operation};
 pub use service::{Area, Handler};
 pub use shared::{Effort, Shared};

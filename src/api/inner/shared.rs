@@ -142,6 +142,10 @@ impl Shared {
         }
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closing.get().is_some()
+    }
+
     pub fn close(&self) -> Closing {
         let closing = *self.closing.get_or_init(|| self.lock().close());
         let mut state = self.lock();

@@ -135,7 +135,6 @@ impl State {
             Effort::Full => self.worker.progress_fully(),
         };
         if std::mem::take(&mut self.worker.has_ticked) {
-            self.notice_closing_peers();
             self.turn_away_strays();
         }
         self.settle();

@@ -32,6 +32,7 @@ pub struct Worker<C: Client> {
     /// Why each network that was left out could not open.
     absent: Vec<OpenError>,
     settings: Settings,
+    _enrolment: close::Enrolment,
 }
 
 /// What the launcher knows.
@@ -131,6 +132,7 @@ impl<C: Client> Worker<C> {
             address,
             absent,
             settings: settings.clone(),
+            _enrolment: close::Enrolment::new(worker),
         })
     }
 

@@ -22,6 +22,7 @@ mod payload;
 mod request;
 mod session;
 
+mod closing;
 mod collectives;
 mod communicators;
 mod confinement;
@@ -42,6 +43,7 @@ mod stuck;
 type Case = (&'static str, fn());
 
 const CASES: &[&[Case]] = &[
+    closing::CASES,
     collectives::CASES,
     communicators::CASES,
     confinement::CASES,
