@@ -33,13 +33,13 @@ fn opening_and_traffic_leave_the_process_as_found() {
 }
 
 #[test]
-fn the_user_can_ask_for_signal_handlers_and_memory_hooks() {
+fn the_user_can_ask_for_signal_handlers_but_not_for_memory_hooks() {
     alone(&["UCX_HANDLE_ERRORS=bt", "UCX_MEM_EVENTS=y"], || {
         let (handlers, code) = (signal_handlers(), mapping_code());
         let _open = Side::pair();
         let kept = |signal: i32| handlers[signal as usize] == signal_handlers()[signal as usize];
         assert!(!kept(libc::SIGSEGV) && kept(libc::SIGHUP));
-        assert_ne!(code, mapping_code());
+        assert_eq!(code, mapping_code());
     });
 }
 

@@ -1,5 +1,8 @@
 //! What several layers need of the operating system.
 
+mod loading;
+pub mod memory_hooks;
 mod signals;
 
-pub use signals::{SavedProcess, with_signals_blocked};
+pub use loading::{Variables, start_library};
+pub use signals::with_signals_blocked;

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use std::{env, mem, ptr, thread};
 
 use super::calls::{Calls, Handle, OK, Place, Trouble};
-use super::environment::Defaults;
 use super::files::ShmFiles;
 use super::generation::Devices;
 use super::library::{Error, Library};
 use super::units;
-use crate::os::{SavedProcess, with_signals_blocked};
+use crate::os::{Variables, start_library, with_signals_blocked};
 use crate::transport::Fault;
 
 /// The device worker is known to exist, so this only bounds a wait for the driver.
@@ -89,11 +88,11 @@ impl<C: Calls> Endpoint<C> {
             devices.adapter && units::is_down(adapter.as_ref())
         };
         let unit = units::choose(&options, library.units()?, is_down)?;
-        let defaults = local_ranks(&options, devices)
-            .with(generation.devices_variable, list)
-            .with(generation.no_affinity_variable, 1);
-        // The shm device swaps the handlers of SIGSEGV and SIGBUS, and an adapter starts a thread.
-        let _process = SavedProcess::save();
+        let variables = || {
+            local_ranks(&options, devices)
+                .unless_set(generation.devices_variable, &list)
+                .unless_set(generation.no_affinity_variable, 1)
+        };
         let open = |unit| {
             let place = Place {
                 unit,
@@ -101,8 +100,10 @@ impl<C: Calls> Endpoint<C> {
                 timeout_ns: nanoseconds(OPEN_TIMEOUT),
             };
             // SAFETY: the library has started.
-            with_signals_blocked(|| unsafe { library.calls.ep_open(&options.job_key, place) })
-                .map_err(|code| Error::new(&library.calls, code))
+            start_library(variables(), || unsafe {
+                library.calls.ep_open(&options.job_key, place)
+            })
+            .map_err(|code| Error::new(&library.calls, code))
         };
         let opened = open(Some(unit)).or_else(|error| {
             if options.unit.is_some() || error.trouble == Trouble::SecondEndpoint {
@@ -113,7 +114,7 @@ impl<C: Calls> Endpoint<C> {
         });
         let (handle, id) = opened.map_err(|error| explain::<C>(&error))?;
         *endpoints += 1;
-        drop((defaults, endpoints));
+        drop(endpoints);
         Ok(Self {
             library,
             handle,
@@ -238,15 +239,16 @@ impl<C: Calls> Drop for Endpoint<C> {
 
 /// Ranks share hardware contexts by these numbers. Without an adapter PSM makes the rank its
 /// address, so it must differ from a spawned job's too, as Open MPI's rank on the worker does.
-fn local_ranks(options: &Options, devices: Devices) -> Defaults {
+fn local_ranks(options: &Options, devices: Devices) -> Variables {
     let (mut rank, mut ranks) = (options.local_rank, options.local_ranks);
     if !devices.adapter {
         let on_worker = env::var("OMPI_COMM_WORLD_NODE_RANK").unwrap_or_default();
         rank = on_worker.parse().unwrap_or(rank);
         ranks += SPAWN_ROOM;
     }
-    let defaults = Defaults::default().with("MPI_LOCALRANKID", rank);
-    defaults.with("MPI_LOCALNRANKS", ranks)
+    Variables::default()
+        .unless_set("MPI_LOCALRANKID", rank)
+        .unless_set("MPI_LOCALNRANKS", ranks)
 }
 
 fn explain<C: Calls>(error: &Error) -> Fault {

@@ -8,13 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::calls::{Calls, Code, OK, Trouble};
-use super::environment::Defaults;
-use crate::os::SavedProcess;
+use crate::os::{Variables, start_library};
 use crate::transport::Fault;
 
 pub struct Library<C: Calls> {
     pub(super) calls: C,
-    /// How many are open. Opening holds the lock, as it changes the environment.
+    /// How many are open. Opening holds the lock.
     endpoints: Mutex<usize>,
     /// Set while a close that was given up on may still hold the library's lock.
     pub(super) is_stuck: AtomicBool,
@@ -63,20 +62,19 @@ impl<C: Calls> Library<C> {
     fn start(load: impl FnOnce() -> Result<C, String>) -> Result<Self, Fault> {
         let generation = C::GENERATION;
         let (file, package) = (generation.file, generation.package);
-        // Merely loading PSM takes six signals, and both libraries visit CPU 0 to time the clock.
-        let _process = SavedProcess::save();
-        let _defaults = Defaults::default()
-            .with("IPATH_NO_BACKTRACE", 1)
-            .with(generation.devices_variable, generation.device_list());
-        let calls = load().map_err(|error| {
+        let (mut major, mut minor) = C::VERSION;
+        let devices = generation.device_list();
+        let variables = Variables::for_loading().unless_set(generation.devices_variable, devices);
+        let started = start_library(variables, || {
+            // SAFETY: this is the first call, and the slot sees that it is made once.
+            load().map(|calls| (unsafe { calls.init(&mut major, &mut minor) }, calls))
+        });
+        let (code, calls) = started.map_err(|error| {
             Fault::new(
                 format!("the library {file} could not be loaded ({error})"),
                 format!("install {package}, or add its folder to LD_LIBRARY_PATH"),
             )
         })?;
-        let (mut major, mut minor) = C::VERSION;
-        // SAFETY: this is the first call, and the slot sees that it is made once.
-        let code = unsafe { calls.init(&mut major, &mut minor) };
         if code != OK {
             // PSM2 counts even a failed start, and crashes if it is then finalized.
             return Err(Fault::new(

@@ -5,7 +5,6 @@
 
 mod calls;
 mod endpoint;
-mod environment;
 mod files;
 mod generation;
 mod inbox;

@@ -1,12 +1,13 @@
 //! Loads libfabric, and asks it what a provider offers.
 
-use std::env;
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::{self, NonNull};
 
 use once_cell::sync::OnceCell;
 
+use super::monitor::{self, Monitor};
 use super::sys::{self, fi_info};
+use crate::os::{Variables, start_library};
 use crate::transport::Fault;
 
 /// When a socket is full, the TCP providers keep a message in a buffer of their own and call it
@@ -33,8 +34,9 @@ impl Library {
                 let cause = format!("libfabric cannot be loaded ({error})");
                 Fault::new(cause, "install libfabric1, or add it to LD_LIBRARY_PATH")
             };
-            // SAFETY: the caller undoes what the initialisers do to the process.
-            let functions = unsafe { sys::Fabric::new("libfabric.so.1") };
+            // SAFETY: this is the library that the bindings describe.
+            let load = || unsafe { sys::Fabric::new("libfabric.so.1") };
+            let functions = start_library(Variables::for_loading(), load);
             let functions = functions.map_err(|error| unusable(&error))?;
             // The other functions used here are as old as this one.
             functions.fi_getinfo.as_ref().map_err(unusable)?;
@@ -92,18 +94,26 @@ impl Library {
         unsafe { text(self.functions.fi_strerror(error.abs())) }.to_lowercase()
     }
 
-    /// Has the library read its variables, with our defaults in place of those that are unset.
+    /// Has the library read its variables, with our defaults in place of those that are unset, and
+    /// settles who watches the memory that it caches.
     fn start(&self) {
-        let unset = Vec::from_iter(STAGING.iter().filter(|name| env::var_os(name).is_none()));
-        // SAFETY: libfabric takes these settings in no other way. They are changed once, while
-        // the job starts, as Open MPI's own components do. The list is freed as it was given.
-        unsafe {
-            unset.iter().for_each(|name| env::set_var(name, "0"));
+        let monitor = Monitor::choose(self.version);
+        let mut variables = Variables::for_loading();
+        for name in STAGING {
+            variables = variables.unless_set(name, 0);
+        }
+        if monitor == Monitor::Missing {
+            variables = variables.forced("FI_MR_CACHE_MAX_COUNT", 0);
+        }
+        // SAFETY: the list is freed as it was given.
+        start_library(variables, || unsafe {
             let (mut list, mut count) = (ptr::null_mut(), 0);
             if self.functions.fi_getparams(&mut list, &mut count) == 0 {
                 self.functions.fi_freeparams(list);
             }
-            unset.iter().for_each(|name| env::remove_var(name));
+        });
+        if monitor == Monitor::Imported {
+            monitor::import(&self.functions);
         }
     }
 

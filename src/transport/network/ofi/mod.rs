@@ -9,6 +9,7 @@ mod door;
 mod endpoint;
 mod inbox;
 mod library;
+mod monitor;
 mod network;
 mod outbox;
 #[cfg(test)]
@@ -26,7 +27,7 @@ use network::Ofi;
 
 use super::Network;
 use crate::engine::PeerId;
-use crate::os::{SavedProcess, with_signals_blocked};
+use crate::os::{Variables, start_library};
 use crate::transport::{Fault, Opening};
 
 /// What a posted operation is for.
@@ -42,10 +43,8 @@ enum Task {
 
 /// Opens the provider that the settings name, or else the best for RDMA and the best for IP.
 pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
-    // Loading libfabric loads every provider's library, and PSM's takes over several signals.
-    let _process = SavedProcess::save();
-    with_signals_blocked(|| {
-        let library = Library::load()?;
+    let library = Library::load()?;
+    start_library(Variables::default(), || {
         let mut networks: Vec<Box<dyn Network>> = Vec::new();
         let mut reason = None;
         for group in choice::candidates(opening.settings) {

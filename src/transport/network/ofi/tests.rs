@@ -182,7 +182,6 @@ fn open(provider: &str) -> Endpoint<Task> {
 }
 
 fn loopback(provider: &str, will_register: bool) -> Offer {
-    let _process = SavedProcess::save();
     let mut offers = Library::load().unwrap().offers(provider, will_register);
     if offers.is_empty() && provider == "net" {
         // Its name from libfabric 1.18 on.

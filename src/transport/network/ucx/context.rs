@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::library::{Ucx, is_set, sys};
 use super::log::{Capture, take_complaint};
+use crate::os::memory_hooks::Hooks;
 use crate::transport::Fault;
 use crate::transport::network::Priority;
 
@@ -32,6 +33,8 @@ const FOR_SOCKETS: [(&str, &str); 4] = [
 pub struct Context {
     pub ucx: Ucx,
     pub handle: sys::ucp_context_h,
+    /// What feeds the registration cache, if there is one.
+    pub hooks: Option<Hooks>,
     _log: Capture,
 }
 
@@ -45,12 +48,12 @@ impl Context {
         if !spellings(repair).is_empty() {
             common.extend([("TCP_SYN_CNT", &*retries), repair]);
         }
-        let context = Self::with(ucx, &[&common[..], &FOR_SOCKETS].concat())?;
+        let context = Self::with(ucx, &[&common[..], &FOR_SOCKETS].concat(), None)?;
         match priority(&context.report()) {
             Some(Priority::Sockets) => Ok((context, Priority::Sockets)),
             Some(better) => {
                 drop(context);
-                Ok((Self::with(ucx, &common)?, better))
+                Ok((Self::with(ucx, &common, Hooks::start())?, better))
             }
             None => Err(Fault::new(
                 with_complaint("UCX has no network device".into()),
@@ -59,7 +62,7 @@ impl Context {
         }
     }
 
-    fn with(ucx: Ucx, defaults: &[(&str, &str)]) -> Result<Self, Fault> {
+    fn with(ucx: Ucx, defaults: &[(&str, &str)], hooks: Option<Hooks>) -> Result<Self, Fault> {
         let log = Capture::start(ucx);
         take_complaint();
         let parameters = sys::ucp_params_t {
@@ -76,7 +79,8 @@ impl Context {
             for (name, value) in defaults.iter().flat_map(|&default| spellings(default)) {
                 ucx.ucp_config_modify(config, name.as_ptr(), value.as_ptr());
             }
-            let status = ucx.ucp_init_version(major, minor, &parameters, config, &mut handle);
+            let start = || ucx.ucp_init_version(major, minor, &parameters, config, &mut handle);
+            let status = ucx.with_cache(hooks, start);
             ucx.ucp_config_release(config);
             status
         };
@@ -84,6 +88,7 @@ impl Context {
         Ok(Self {
             ucx,
             handle,
+            hooks,
             _log: log,
         })
     }

@@ -11,7 +11,6 @@ mod request;
 mod tail;
 mod worker;
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use self::address::Address;
@@ -23,7 +22,7 @@ use self::request::outcome;
 use self::worker::Worker;
 use super::{Contact, Deaf, Frame, Intake, Network, Priority};
 use crate::engine::{Handoff, Header, Limits, Listener, PeerId, TransferId};
-use crate::os::{SavedProcess, with_signals_blocked};
+use crate::os::{Variables, start_library};
 use crate::region::Region;
 use crate::transport::{Fault, Opening, WorkerId};
 
@@ -39,16 +38,13 @@ const SPARE_BUFFERS: usize = 64;
 const COURTESY: Duration = Duration::from_millis(100);
 
 pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
-    // Opening changes and restores state that the whole process shares.
-    static OPENING: Mutex<()> = Mutex::new(());
-    let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
-    let (worker, priority) = with_signals_blocked(|| {
-        let ucx = Ucx::load()?;
-        let _process = SavedProcess::save();
-        ucx.without_memory_hooks(|| {
-            let (context, priority) = Context::open(ucx, opening.settings.connect_timeout)?;
-            Ok((Worker::open(context)?, priority))
-        })
+    let ucx = Ucx::load()?;
+    let (worker, priority) = start_library(Variables::default(), || {
+        let (context, priority) = Context::open(ucx, opening.settings.connect_timeout)?;
+        Ok((
+            ucx.with_cache(context.hooks, || Worker::open(context))?,
+            priority,
+        ))
     })?;
     Ok(vec![Box::new(UcxNetwork {
         address: worker.address()?,

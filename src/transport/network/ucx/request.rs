@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use super::context::Context;
 use super::library::{Ucx, sys};
+use crate::os::memory_hooks::Hooks;
 use crate::region::Region;
 
 /// What UCX said went wrong.
@@ -91,6 +92,7 @@ pub fn on_host(flags: u32) -> sys::ucp_request_param_t {
 pub struct Registry {
     ucx: Ucx,
     context: sys::ucp_context_h,
+    hooks: Option<Hooks>,
     /// Those of requests that were given up, which the worker may still look at.
     orphans: RefCell<Vec<Registration>>,
 }
@@ -106,6 +108,7 @@ impl Registry {
         Rc::new(Self {
             ucx: context.ucx,
             context: context.handle,
+            hooks: context.hooks,
             orphans: RefCell::default(),
         })
     }
@@ -129,6 +132,9 @@ impl Registry {
     }
 
     fn register(&self, buffer: Region) -> Result<Registration, Failure> {
+        if let Some(hooks) = &self.hooks {
+            hooks.before_use(buffer.start(), buffer.size());
+        }
         let fields = sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
             | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
             | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
