@@ -6,6 +6,7 @@ mod ofi;
 mod psm;
 mod ucx;
 
+use std::os::fd::RawFd;
 use std::time::Instant;
 
 pub use frame::{FRAME_LEN, Frame};
@@ -43,6 +44,18 @@ pub struct Contact<'a> {
     pub worker: WorkerId,
     /// What its [`Network::address`] returned. It may have been damaged on the way.
     pub address: &'a [u8],
+}
+
+/// How a thread that wants to sleep can learn that a network has something for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wakeup {
+    /// There is work to do now: poll instead of sleeping.
+    Busy,
+    /// It becomes readable when a poll would find something. Timers still need a poll about
+    /// every tenth of a second.
+    Descriptor(RawFd),
+    /// The library has no wait object, so sleep briefly and poll again.
+    None,
 }
 
 /// One open endpoint of a fabric library. Calls never overlap, but may come from any thread.
@@ -86,6 +99,20 @@ pub trait Network: Send {
     /// Makes progress without blocking. Returns whether it found anything, or still holds
     /// records or transfers that need polling.
     fn poll(&mut self, listener: &mut dyn Listener) -> bool;
+
+    /// Call it just before sleeping. The answer holds until the next call of any other method.
+    fn arm(&mut self) -> Wakeup {
+        Wakeup::None
+    }
+
+    /// Whether records or transfers are under way that need this side to poll.
+    fn has_unfinished(&self) -> bool {
+        false
+    }
+
+    /// Says that a pending operation names `peer`, which is therefore probed if it is silent.
+    /// It lapses after two seconds, so repeat it while the operation is pending.
+    fn watch(&mut self, _peer: PeerId) {}
 
     /// Drains until `deadline` at the latest, then releases everything. A deadline in the past
     /// forces at once. Returns whether nothing had to be forced; peers that have already left
