@@ -49,7 +49,6 @@ mod matching;
 #[cfg(plugin)]
 mod mtl;
 mod os;
-mod psm;
 #[allow(missing_docs)]
 mod region;
 #[allow(missing_docs)]

@@ -20,8 +20,8 @@ use crate::region::Region;
 pub fn open(kind: Kind, opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     match kind {
         Kind::Shm => Ok(Vec::new()),
-        Kind::Psm2 => psm::open::<crate::psm::Psm2>(opening),
-        Kind::Psm => psm::open::<crate::psm::Psm>(opening),
+        Kind::Psm2 => psm::open::<psm::Psm2>(opening),
+        Kind::Psm => psm::open::<psm::Psm>(opening),
         Kind::Ofi => ofi::open(opening),
         Kind::Ucx => ucx::open(opening),
     }

@@ -6,9 +6,9 @@
 use std::collections::VecDeque;
 
 use super::envelope::BULK;
+use super::library::Calls;
 use super::{Note, PsmNetwork};
 use crate::engine::{Listener, Moved, PeerId, TransferId};
-use crate::psm::Calls;
 use crate::region::Region;
 
 /// The library sends less than this eagerly, into slots that credit would not account for.

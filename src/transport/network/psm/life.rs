@@ -9,15 +9,17 @@ use super::arrivals::Arrivals;
 use super::bulk::Fragments;
 use super::depth::{DEEPEST, Depth};
 use super::envelope::BULK;
+use super::library::{
+    Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue, Shared,
+};
 use super::link::Link;
 use super::window::{self, Allowance};
 use super::{EAGER, FRAGMENT, PsmNetwork, STAGED_EAGER, send_buffer};
 use crate::engine::PeerId;
-use crate::psm::{Calls, Closing, Devices, Endpoint, Generation, Library, Options, Queue};
 use crate::transport::network::{Contact, Deaf, FRAME_LEN, Network};
 use crate::transport::{Fault, Opening, WorkerId};
 
-pub fn open<C: Calls>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
+pub fn open<C: Shared>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     let settings = opening.settings;
     let options = Options {
         job_key: opening.job_key,

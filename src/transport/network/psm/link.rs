@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::address::Address;
 use super::bulk::{Fragments, Outbox};
+use super::library::Remote;
 use super::window::{Allowance, Tally};
 use crate::engine::PeerId;
-use crate::psm::Remote;
 use crate::transport::WorkerId;
 use crate::transport::network::SenderId;
 

@@ -5,6 +5,7 @@ mod arrivals;
 mod bulk;
 mod depth;
 mod envelope;
+mod library;
 mod life;
 mod link;
 mod window;
@@ -20,11 +21,12 @@ use self::arrivals::Arrivals;
 use self::bulk::Transfer;
 use self::depth::Depth;
 use self::envelope::{Credit, PAYLOAD_AT};
+use self::library::{Calls, Event, Finished, Queue};
+pub use self::library::{Psm, Psm2};
 pub use self::life::open;
 use self::link::Links;
 use super::{Contact, Frame, Network, Priority};
 use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, PeerId, TransferId};
-use crate::psm::{Calls, Error, Event, Finished, Queue};
 use crate::region::Region;
 use crate::transport::{Fault, WorkerId};
 
@@ -202,6 +204,9 @@ impl<C: Calls> Network for PsmNetwork<C> {
                 }
             }
         }
+        if let Some(fault) = self.queue.endpoint().take_failure() {
+            self.lose_all(&fault);
+        }
         if !self.ended.is_empty() || !self.losses.is_empty() {
             self.report(listener);
             found = true;
@@ -317,7 +322,7 @@ impl<C: Calls> PsmNetwork<C> {
     }
 
     #[cold]
-    fn lose_all(&mut self, error: &Error) {
+    fn lose_all(&mut self, error: &dyn Display) {
         for peer in self.arrivals.intake.peers().collect::<Vec<_>>() {
             self.lose(peer, error);
         }

@@ -5,7 +5,7 @@
 //! message takes a short slot, and all but the smallest take long ones too. So a short slot costs
 //! 1 and a long one 4, and the peers' windows together stay under 1,024.
 
-use crate::psm::Devices;
+use super::library::Devices;
 
 const SHORT_SLOTS: u32 = 1024;
 const LONG_SLOT_COST: u32 = 4;

@@ -1,29 +1,26 @@
-//! Which of a host's adapters a rank tries first.
+//! Whether a host's adapters are worth trying to open.
 
 use std::fs;
 use std::path::Path;
 
-use super::endpoint::Options;
 use crate::transport::Fault;
 
-/// Local ranks take in turn the units that are not known to be down. The libraries print an error
-/// for each unit that they fail to open, even if another then opens.
-pub fn choose(options: &Options, units: u32, is_down: impl Fn(u32) -> bool) -> Result<u32, Fault> {
-    if let Some(unit) = options.unit.filter(|&unit| unit >= units) {
+/// Checks the unit that the user chose, or else that some unit is up. The choice among them is the
+/// library's, which knows the rank's NUMA node and the free contexts.
+pub fn check(chosen: Option<u32>, units: u32, is_down: impl Fn(u32) -> bool) -> Result<(), Fault> {
+    if let Some(unit) = chosen.filter(|&unit| unit >= units) {
         return Err(Fault::new(
             format!("the setting psm_unit is {unit}, but this host has no such adapter"),
             format!("set it to auto, or to a number below {units}"),
         ));
     }
-    let allowed = options.unit.map_or(0..units, |unit| unit..unit + 1);
-    let usable: Vec<_> = allowed.filter(|&unit| !is_down(unit)).collect();
-    let turn = (options.local_rank as usize).checked_rem(usable.len());
-    turn.map(|turn| usable[turn]).ok_or_else(|| {
-        Fault::new(
+    match chosen.map_or(0..units, |unit| unit..unit + 1).all(is_down) {
+        true => Err(Fault::new(
             "the adapter has no active port",
             "check its cable, the fabric's manager and the setting psm_unit",
-        )
-    })
+        )),
+        false => Ok(()),
+    }
 }
 
 /// Whether the adapter with this folder in sysfs shows ports, and none of them active.
@@ -38,27 +35,12 @@ pub fn is_down(adapter: &Path) -> bool {
 mod tests {
     use super::*;
 
-    fn options(local_rank: u32, unit: Option<u32>) -> Options {
-        Options {
-            job_key: [0; 16],
-            unit,
-            port: None,
-            local_rank,
-            local_ranks: 4,
-        }
-    }
-
-    #[test]
-    fn ranks_take_the_live_units_in_turn() {
-        let unit_of = |rank| choose(&options(rank, None), 3, |unit| unit == 1).unwrap();
-        assert_eq!([0, 1, 2, 3].map(unit_of), [0, 2, 0, 2]);
-    }
-
     #[test]
     fn units_that_are_down_are_refused() {
-        let all = choose(&options(0, None), 2, |_| true).unwrap_err();
+        assert_eq!(check(None, 2, |unit| unit == 0), Ok(()));
+        let all = check(None, 2, |_| true).unwrap_err();
         assert!(all.cause.contains("no active port"));
-        assert_eq!(choose(&options(0, Some(1)), 2, |unit| unit == 1), Err(all));
+        assert_eq!(check(Some(1), 2, |unit| unit == 1), Err(all));
     }
 
     #[test]

@@ -9,8 +9,8 @@ use std::{env, mem, thread};
 use super::calls::psm2::sys::*;
 use super::calls::{Calls, Code};
 use super::endpoint::Closing;
-use super::library::Slot;
-use super::{Endpoint, Library, Options, Queue};
+use super::process::Slot;
+use super::{Endpoint, Library, Options, Psm2, Queue};
 use crate::transport::Fault;
 
 /// What the injected functions will answer, and what they have been asked.
@@ -179,7 +179,7 @@ fn the_library_starts_once_and_is_finalized_after_its_last_user() {
     let rig = Rig::new(Script::default());
     let variable = env::var_os("PSM2_DEVICES");
     assert_eq!(rig.open().close(soon()), Closing::Graceful);
-    let opened = ["open 1:0", "mq_init"];
+    let opened = ["open -1:0", "mq_init"];
     assert_eq!(
         calls(),
         ["init", opened[0], opened[1], "mq_finalize", "close"]
@@ -219,13 +219,6 @@ fn a_stand_in_for_the_other_generation_is_refused() {
 }
 
 #[test]
-fn a_busy_unit_leaves_the_choice_to_the_library() {
-    let rig = failing_opens(&[PSM2_EP_DEVICE_FAILURE]);
-    let _queue = rig.open();
-    assert_eq!(calls(), ["init", "open 1:0", "open -1:0", "mq_init"]);
-}
-
-#[test]
 fn a_unit_that_the_user_chose_is_the_only_one_tried() {
     let rig = failing_opens(&[PSM2_EP_NO_NETWORK]);
     let on_unit = |unit| Options {
@@ -240,12 +233,12 @@ fn a_unit_that_the_user_chose_is_the_only_one_tried() {
 
 #[test]
 fn running_out_of_contexts_names_the_remedy() {
-    let rig = failing_opens(&[PSM2_EP_NO_PORTS_AVAIL; 2]);
+    let rig = failing_opens(&[PSM2_EP_NO_PORTS_AVAIL]);
     let fault = rig.fault(FOURTH_RANK);
     assert!(fault.contains("no hardware context"), "{fault}");
     assert!(fault.contains("run fewer ranks"), "{fault}");
     rig.slot.release();
-    assert_eq!(calls(), ["init", "open 1:0", "open -1:0", "finalize"]);
+    assert_eq!(calls(), ["init", "open -1:0", "finalize"]);
 }
 
 #[test]
@@ -258,7 +251,7 @@ fn a_queue_that_fails_to_open_releases_the_rest_in_reverse() {
     rig.slot.release();
     assert_eq!(
         calls(),
-        ["init", "open 1:0", "mq_init", "force", "finalize"]
+        ["init", "open -1:0", "mq_init", "force", "finalize"]
     );
 }
 

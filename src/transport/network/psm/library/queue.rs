@@ -9,7 +9,7 @@ use slab::Slab;
 use super::calls::{Calls, Handle, OK, Status};
 use super::endpoint::{Closing, Endpoint, Remote};
 use super::inbox::Inbox;
-use super::library::Error;
+use super::process::Error;
 use crate::region::Region;
 use crate::transport::Fault;
 

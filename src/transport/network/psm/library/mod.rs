@@ -4,11 +4,12 @@
 //! generic over [`Calls`], the table of functions loaded from either generation of the library.
 
 mod calls;
+mod complaint;
 mod endpoint;
 mod files;
 mod generation;
 mod inbox;
-mod library;
+mod process;
 mod queue;
 #[cfg(test)]
 mod tests;
@@ -19,5 +20,5 @@ pub use calls::psm::Table as Psm;
 pub use calls::psm2::Table as Psm2;
 pub use endpoint::{Closing, Endpoint, Options, Remote};
 pub use generation::{Devices, Generation};
-pub use library::{Error, Library};
+pub use process::{Library, Shared};
 pub use queue::{Event, Finished, Queue};

@@ -12,7 +12,7 @@ pub struct Generation {
     pub kind: Kind,
     pub hardware: &'static str,
     pub driver: &'static str,
-    pub device_worker: &'static CStr,
+    pub device_node: &'static CStr,
     /// With a unit's number, the adapter's folder.
     pub sysfs_prefix: &'static str,
     pub file: &'static str,
@@ -39,7 +39,7 @@ pub const PSM2: Generation = Generation {
     kind: Kind::Psm2,
     hardware: "Omni-Path",
     driver: "hfi1",
-    device_worker: c"/dev/hfi1_0",
+    device_node: c"/dev/hfi1_0",
     sysfs_prefix: "/sys/class/infiniband/hfi1_",
     file: "libpsm2.so.2",
     package: "libpsm2-2",
@@ -59,7 +59,7 @@ pub const PSM: Generation = Generation {
     kind: Kind::Psm,
     hardware: "True Scale",
     driver: "ib_qib",
-    device_worker: c"/dev/ipath",
+    device_node: c"/dev/ipath",
     sysfs_prefix: "/sys/class/infiniband/qib",
     file: "libpsm_infinipath.so.1",
     package: "libpsm-infinipath1",
@@ -83,11 +83,11 @@ pub struct Devices {
 }
 
 impl Generation {
-    /// Asks as the libraries do, but at once: PSM would wait half a minute for the worker to appear.
+    /// Asks as the libraries do, but at once: PSM would wait half a minute for the node to appear.
     pub fn has_adapter(&self) -> bool {
         let mut status = MaybeUninit::uninit();
         // SAFETY: the path is a C string, and the call only fills in `status`.
-        unsafe { libc::stat(self.device_worker.as_ptr(), status.as_mut_ptr()) == 0 }
+        unsafe { libc::stat(self.device_node.as_ptr(), status.as_mut_ptr()) == 0 }
     }
 
     /// The user's list, or the adapter alone. tagmq has its own shared memory, and the library's

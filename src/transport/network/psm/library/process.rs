@@ -3,11 +3,11 @@
 //! Neither generation can start again after it has been finalized. So the process keeps a count
 //! of its own until it exits, and the library is finalized when that and every endpoint's are gone.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::calls::{Calls, Code, OK, Trouble};
+use super::calls::{Calls, Code, OK, Trouble, psm, psm2};
+use super::complaint;
 use crate::os::{Variables, start_library};
 use crate::transport::Fault;
 
@@ -33,20 +33,29 @@ pub struct Slot<C: Calls> {
     process: AtomicU32,
 }
 
-thread_local! {
-    static LAST_ERROR: Cell<String> = const { Cell::new(String::new()) };
+/// A table of functions whose library the whole process shares.
+pub trait Shared: Calls {
+    fn slot() -> &'static Slot<Self>;
 }
 
-/// Keeps what the library told its error handler, which says more than the code that it returns.
-pub(super) fn note_error(text: String) {
-    // A thread that is ending has nobody left to tell.
-    let _ = LAST_ERROR.try_with(|last| last.set(text));
+impl Shared for psm2::Table {
+    fn slot() -> &'static Slot<Self> {
+        static SLOT: Slot<psm2::Table> = Slot::new();
+        &SLOT
+    }
 }
 
-impl<C: Calls> Library<C> {
+impl Shared for psm::Table {
+    fn slot() -> &'static Slot<Self> {
+        static SLOT: Slot<psm::Table> = Slot::new();
+        &SLOT
+    }
+}
+
+impl<C: Shared> Library<C> {
     /// The process's library. Without an adapter it is not even loaded.
     pub fn shared() -> Result<Arc<Self>, Fault> {
-        extern "C" fn at_exit<C: Calls>() {
+        extern "C" fn at_exit<C: Shared>() {
             C::slot().release();
         }
         if !C::GENERATION.has_adapter() {
@@ -58,7 +67,9 @@ impl<C: Calls> Library<C> {
             C::load()
         })
     }
+}
 
+impl<C: Calls> Library<C> {
     fn start(load: impl FnOnce() -> Result<C, String>) -> Result<Self, Fault> {
         let generation = C::GENERATION;
         let (file, package) = (generation.file, generation.package);
@@ -163,8 +174,7 @@ impl Error {
 
     #[cold]
     pub(super) fn new<C: Calls>(calls: &C, code: Code) -> Self {
-        let noted = LAST_ERROR.try_with(Cell::take).unwrap_or_default();
-        let noted = noted.split_whitespace().collect::<Vec<_>>().join(" ");
+        let noted = complaint::take();
         Self {
             trouble: C::trouble(code),
             text: match noted.is_empty() {
@@ -182,7 +192,7 @@ fn no_adapter<C: Calls>() -> Fault {
         format!(
             "check that the {} driver is loaded and {} exists, or choose another transport",
             generation.driver,
-            generation.device_worker.to_string_lossy(),
+            generation.device_node.to_string_lossy(),
         ),
     )
 }

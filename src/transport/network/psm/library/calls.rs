@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use super::generation::Generation;
-use super::library::Slot;
+use super::complaint;
+use super::generation::{self, Generation};
 
 /// An endpoint, queue, remote address or request, owned by the library.
 pub type Handle = *mut c_void;
@@ -49,15 +49,13 @@ pub trait Calls: Sized + Send + Sync + 'static {
     /// The major and minor version of the headers.
     const VERSION: (c_int, c_int);
 
-    /// Where this process keeps the started library.
-    fn slot() -> &'static Slot<Self>;
     /// Loads the library for good. It has exit handlers, and PSM's undoes others' signal handlers.
     fn load() -> Result<Self, String>;
     fn trouble(code: Code) -> Trouble;
     fn describe(&self, code: Code) -> String;
 
     unsafe fn init(&self, major: &mut c_int, minor: &mut c_int) -> Code;
-    /// Has errors returned to the caller, and their text kept by [`super::library::note_error`].
+    /// Has errors returned to the caller, and their text kept by [`complaint::note`].
     unsafe fn register_handler(&self) -> Code;
     unsafe fn finalize(&self) -> Code;
     unsafe fn num_devunits(&self, units: &mut u32) -> Code;
@@ -135,11 +133,19 @@ macro_rules! implement {
         use std::mem::MaybeUninit;
         use std::ptr::{null, null_mut, without_provenance_mut};
 
-        use super::{Calls, Code, Generation, Handle, OK, Place, Slot, Status, Trouble};
-        use super::{checked, text};
+        use super::{Calls, Code, Generation, Handle, OK, Place, Status, Trouble};
+        use super::{checked, complaint, text};
 
-        extern "C" fn on_error<E, T>(_: E, code: Code, message: *const c_char, _: T) -> Code {
-            crate::psm::library::note_error(text(message));
+        extern "C" fn on_error<E, T>(
+            endpoint: *mut E,
+            code: Code,
+            message: *const c_char,
+            _: T,
+        ) -> Code {
+            if matches!(code, DEVICE_FAILURE | NO_NETWORK) {
+                complaint::note_adapter_failure(endpoint.addr(), text(message));
+            }
+            complaint::note(text(message));
             code
         }
 
@@ -148,11 +154,6 @@ macro_rules! implement {
         impl Calls for Table {
             const GENERATION: &'static Generation = &GENERATION;
             const VERSION: (c_int, c_int) = (MAJOR as c_int, MINOR as c_int);
-
-            fn slot() -> &'static Slot<Self> {
-                static SLOT: Slot<Table> = Slot::new();
-                &SLOT
-            }
 
             fn load() -> Result<Self, String> {
                 // PSM exports hundreds of unversioned internals, so it stays local.
@@ -360,7 +361,7 @@ pub mod psm2 {
         PSM2_VERNO_MINOR as MINOR, psm2_ep_open_opts as OpenOptions,
     };
 
-    use crate::psm::generation::PSM2 as GENERATION;
+    use super::generation::PSM2 as GENERATION;
 
     implement! {
         psm2_init, psm2_error_register_handler, psm2_error_get_string, psm2_finalize,
@@ -387,7 +388,7 @@ pub mod psm {
         PSM_VERNO_MINOR as MINOR, psm_ep_open_opts as OpenOptions,
     };
 
-    use crate::psm::generation::PSM as GENERATION;
+    use super::generation::PSM as GENERATION;
 
     implement! {
         psm_init, psm_error_register_handler, psm_error_get_string, psm_finalize,

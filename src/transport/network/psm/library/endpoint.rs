@@ -7,13 +7,13 @@ use std::{env, mem, ptr, thread};
 
 use super::calls::{Calls, Handle, OK, Place, Trouble};
 use super::files::ShmFiles;
-use super::generation::Devices;
-use super::library::{Error, Library};
-use super::units;
+use super::generation::{Devices, Generation};
+use super::process::{Error, Library};
+use super::{complaint, units};
 use crate::os::{Variables, start_library, with_signals_blocked};
 use crate::transport::Fault;
 
-/// The device worker is known to exist, so this only bounds a wait for the driver.
+/// The device node is known to exist, so this only bounds a wait for the driver.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
 /// The shortest close that PSM2 allows.
 const FORCED_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ const SPAWN_ROOM: u32 = 32;
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub job_key: [u8; 16],
-    /// `None` has local ranks take the units in turn.
+    /// `None` leaves the choice to the library.
     pub unit: Option<u32>,
     pub port: Option<u32>,
     pub local_rank: u32,
@@ -87,32 +87,21 @@ impl<C: Calls> Endpoint<C> {
             let adapter = format!("{}{unit}", generation.sysfs_prefix);
             devices.adapter && units::is_down(adapter.as_ref())
         };
-        let unit = units::choose(&options, library.units()?, is_down)?;
-        let variables = || {
-            local_ranks(&options, devices)
-                .unless_set(generation.devices_variable, &list)
-                .unless_set(generation.no_affinity_variable, 1)
+        units::check(options.unit, library.units()?, is_down)?;
+        let variables = local_ranks(&options, devices)
+            .unless_set(generation.devices_variable, &list)
+            .unless_set(generation.no_affinity_variable, 1);
+        let place = Place {
+            unit: options.unit,
+            port: options.port,
+            timeout_ns: nanoseconds(OPEN_TIMEOUT),
         };
-        let open = |unit| {
-            let place = Place {
-                unit,
-                port: options.port,
-                timeout_ns: nanoseconds(OPEN_TIMEOUT),
-            };
-            // SAFETY: the library has started.
-            start_library(variables(), || unsafe {
-                library.calls.ep_open(&options.job_key, place)
-            })
-            .map_err(|code| Error::new(&library.calls, code))
-        };
-        let opened = open(Some(unit)).or_else(|error| {
-            if options.unit.is_some() || error.trouble == Trouble::SecondEndpoint {
-                return Err(error);
-            }
-            tracing::debug!(unit, %error, "leaving the choice of unit to the library");
-            open(None)
-        });
-        let (handle, id) = opened.map_err(|error| explain::<C>(&error))?;
+        // SAFETY: the library has started.
+        let open = || unsafe { library.calls.ep_open(&options.job_key, place) };
+        let (handle, id) = start_library(variables, open)
+            .map_err(|code| explain::<C>(&Error::new(&library.calls, code)))?;
+        // Such news would be of an earlier endpoint that had this address.
+        complaint::take_adapter_failure(handle.addr());
         *endpoints += 1;
         drop(endpoints);
         Ok(Self {
@@ -137,6 +126,22 @@ impl<C: Calls> Endpoint<C> {
     /// `None` without the shm device.
     pub fn files(&self) -> Option<ShmFiles> {
         self.files
+    }
+
+    /// Said once, if the library has found its adapter dead or its link down for good.
+    #[inline]
+    pub fn take_failure(&mut self) -> Option<Fault> {
+        let text = complaint::take_adapter_failure(self.handle.addr())?;
+        let Generation {
+            hardware, driver, ..
+        } = C::GENERATION;
+        Some(Fault::new(
+            format!("this host's {hardware} adapter has failed ({text})"),
+            format!(
+                "check its cable, the fabric's manager and what {driver} says in dmesg, \
+                 or set transports to shm,ofi to run without it"
+            ),
+        ))
     }
 
     /// Whether the library reaches `id` through its shm device.
@@ -238,12 +243,12 @@ impl<C: Calls> Drop for Endpoint<C> {
 }
 
 /// Ranks share hardware contexts by these numbers. Without an adapter PSM makes the rank its
-/// address, so it must differ from a spawned job's too, as Open MPI's rank on the worker does.
+/// address, so it must differ from a spawned job's too, as Open MPI's rank on the node does.
 fn local_ranks(options: &Options, devices: Devices) -> Variables {
     let (mut rank, mut ranks) = (options.local_rank, options.local_ranks);
     if !devices.adapter {
-        let on_worker = env::var("OMPI_COMM_WORLD_NODE_RANK").unwrap_or_default();
-        rank = on_worker.parse().unwrap_or(rank);
+        let on_node = env::var("OMPI_COMM_WORLD_NODE_RANK").unwrap_or_default();
+        rank = on_node.parse().unwrap_or(rank);
         ranks += SPAWN_ROOM;
     }
     Variables::default()
