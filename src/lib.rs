@@ -37,6 +37,8 @@
 #![warn(missing_docs)]
 
 mod api;
+#[allow(missing_docs)]
+mod coll;
 mod copy;
 #[allow(missing_docs)]
 mod endpoint;
@@ -67,6 +69,9 @@ pub use settings::{SettingError, Settings};
 pub mod internals {
     pub use crate::region::Region;
 
+    pub mod coll {
+        pub use crate::coll::*;
+    }
     pub mod endpoint {
         pub use crate::endpoint::*;
     }
