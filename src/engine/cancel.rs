@@ -74,9 +74,9 @@ impl<C: Client> Engine<C> {
 
     /// For a send that would now be finished, had it not been cancelled on its way out.
     #[cold]
-    pub(super) fn ask_verdict(&mut self, id: u32) {
+    pub(super) fn send_cancel(&mut self, id: u32) {
         let send = &mut self.sends[id as usize];
-        send.stage = Stage::AwaitingVerdict;
+        send.stage = Stage::AwaitingCancelAck;
         let (to, number) = (send.peer, send.number);
         self.notify(to, Record::Cancel { send: id, number });
     }
@@ -94,7 +94,7 @@ impl<C: Client> Engine<C> {
                 return None;
             }
             let (_, arrival) = self.take_unexpected(handle)?;
-            if let Body::Small(_) | Body::Stashed(_) = arrival.body {
+            if let Body::Small(_) | Body::Buffered(_) = arrival.body {
                 self.release_held(arrival.len);
             }
         }
@@ -103,7 +103,7 @@ impl<C: Client> Engine<C> {
         }
         self.notify(
             from,
-            Record::Verdict {
+            Record::CancelAck {
                 send,
                 number,
                 withdrawn: found.is_some(),
@@ -113,15 +113,15 @@ impl<C: Client> Engine<C> {
     }
 
     /// The send may have finished first, and its number gone to another.
-    pub(super) fn on_verdict(&mut self, from: PeerId, id: u32, number: u64, withdrawn: bool) {
+    pub(super) fn on_cancel_ack(&mut self, from: PeerId, id: u32, number: u64, withdrawn: bool) {
         let send = self
             .send_to(from, id)
             .filter(|send| send.is_cancelling && send.number == number);
         match (send.map(|send| send.stage), withdrawn) {
-            (Some(Stage::AwaitingVerdict | Stage::AwaitingMatch { .. }), true) => {
+            (Some(Stage::AwaitingCancelAck | Stage::AwaitingMatch { .. }), true) => {
                 self.finish_send(id, Outcome::Cancelled);
             }
-            (Some(Stage::AwaitingVerdict), false) => self.finish_send(id, Outcome::Done),
+            (Some(Stage::AwaitingCancelAck), false) => self.finish_send(id, Outcome::Done),
             _ => {}
         }
     }

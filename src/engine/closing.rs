@@ -70,7 +70,7 @@ impl<C: Client> Engine<C> {
         // Losing a peer in good order would count these as delivered.
         let sends = self.sends.iter();
         let unsure = sends
-            .filter(|(_, send)| matches!(send.stage, Stage::Settling | Stage::AwaitingVerdict));
+            .filter(|(_, send)| matches!(send.stage, Stage::Settling | Stage::AwaitingCancelAck));
         for id in unsure.map(|(id, _)| id).collect::<Vec<_>>() {
             self.sends[id].is_cancelling = false;
             self.finish_send(id as u32, Outcome::Failed);
@@ -132,7 +132,7 @@ impl<C: Client> Engine<C> {
             // No envelope follows a `Close`, and not every network tells when a peer has left.
             self.budget.close_account(&mut peer.account);
             // Without credit, new sends miss the fast path and so are refused.
-            peer.allowance.bytes = 0;
+            peer.credit.bytes = 0;
             self.losses.push((from, Loss::Closed));
         }
         if peer.handshake == Handshake::Idle {
@@ -174,7 +174,7 @@ impl<C: Client> Engine<C> {
         let Some(send) = arrival.send.take() else {
             return;
         };
-        if let Body::Offered(_) = arrival.body {
+        if let Body::AtSender(_) = arrival.body {
             arrival.body = Body::Unavailable;
         }
         match arrival.peer {
@@ -198,10 +198,10 @@ impl<C: Client> Engine<C> {
             Life::Failed
         };
         peer.handshake = Handshake::Idle;
-        peer.allowance.bytes = 0;
+        peer.credit.bytes = 0;
         self.budget.close_account(&mut peer.account);
-        (peer.envelopes, peer.streams, peer.notices, peer.held) = Default::default();
-        if let Incoming::Stash { place, len, .. } = std::mem::take(&mut peer.incoming) {
+        (peer.envelopes, peer.streams, peer.notices, peer.unsettled) = Default::default();
+        if let Incoming::Buffer { place, len, .. } = std::mem::take(&mut peer.incoming) {
             self.release_held(len);
             if let Some(arrival) = self.arrival_at(place) {
                 arrival.body = Body::Unavailable;
@@ -233,7 +233,7 @@ impl<C: Client> Engine<C> {
                 // It would not have left in good order while still waiting for this.
                 Stage::Settling if *loss == Loss::Closed => self.finish_send(id, Outcome::Done),
                 // It left without reading the cancel, and may well have received the message.
-                Stage::AwaitingVerdict if *loss == Loss::Closed => {
+                Stage::AwaitingCancelAck if *loss == Loss::Closed => {
                     self.finish_send(id, Outcome::Done)
                 }
                 _ => self.finish_send(id, Outcome::Failed),

@@ -115,13 +115,13 @@ impl Account {
 }
 
 /// The sender's side.
-pub struct Allowance {
+pub struct SendCredit {
     pub bytes: usize,
-    pub plea: Plea,
+    pub inquiry: Inquiry,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Plea {
+pub enum Inquiry {
     None,
     /// Envelopes wait for the answer. Sending an RTS instead would hang a program that relies
     /// on buffering, although the receiver has room.
@@ -130,28 +130,28 @@ pub enum Plea {
     Refused,
 }
 
-impl Allowance {
+impl SendCredit {
     pub fn new(bytes: usize) -> Self {
         Self {
             bytes,
-            plea: Plea::None,
+            inquiry: Inquiry::None,
         }
     }
 
     pub fn add(&mut self, bytes: usize, is_answer: bool) {
         self.bytes = self.bytes.saturating_add(bytes);
         if is_answer && bytes == 0 {
-            self.plea = Plea::Refused;
-        } else if is_answer || self.plea == Plea::Refused {
-            self.plea = Plea::None;
+            self.inquiry = Inquiry::Refused;
+        } else if is_answer || self.inquiry == Inquiry::Refused {
+            self.inquiry = Inquiry::None;
         }
     }
 
     /// Call when no envelope is queued.
     #[inline]
     pub fn forget_refusal(&mut self) {
-        if self.plea == Plea::Refused {
-            self.plea = Plea::None;
+        if self.inquiry == Inquiry::Refused {
+            self.inquiry = Inquiry::None;
         }
     }
 }
@@ -216,15 +216,15 @@ mod tests {
     }
 
     #[test]
-    fn only_an_answer_ends_a_plea() {
-        let mut allowance = Allowance::new(0);
-        allowance.plea = Plea::Unanswered;
-        allowance.add(10, false);
-        allowance.forget_refusal();
-        assert!(allowance.plea == Plea::Unanswered);
-        allowance.add(0, true);
-        assert!(allowance.plea == Plea::Refused);
-        allowance.add(usize::MAX, false);
-        assert!(allowance.plea == Plea::None);
+    fn only_an_answer_ends_an_inquiry() {
+        let mut credit = SendCredit::new(0);
+        credit.inquiry = Inquiry::Unanswered;
+        credit.add(10, false);
+        credit.forget_refusal();
+        assert!(credit.inquiry == Inquiry::Unanswered);
+        credit.add(0, true);
+        assert!(credit.inquiry == Inquiry::Refused);
+        credit.add(usize::MAX, false);
+        assert!(credit.inquiry == Inquiry::None);
     }
 }

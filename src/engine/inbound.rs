@@ -20,11 +20,11 @@ impl<C: Client> Listener for Engine<C> {
     }
 
     fn settled(&mut self, peer: PeerId, count: usize) {
-        self.peer(peer).held.settled += count as u64;
-        while let Some(&(needed, request)) = self.peer(peer).held.waiting.front()
-            && needed <= self.peer(peer).held.settled
+        self.peer(peer).unsettled.settled += count as u64;
+        while let Some(&(needed, request)) = self.peer(peer).unsettled.waiting.front()
+            && needed <= self.peer(peer).unsettled.settled
         {
-            self.peer(peer).held.waiting.pop_front();
+            self.peer(peer).unsettled.waiting.pop_front();
             self.finish(request);
         }
     }
@@ -84,7 +84,7 @@ impl<C: Client> Engine<C> {
         let (key, len) = (C::localize(key, from), payload.len());
         self.admit_eager(from, len)?;
         let Some(mut request) = self.posted.take(key) else {
-            self.stash(from, key, None, payload);
+            self.buffer(from, key, None, payload);
             return Some(Flow::Continue);
         };
         self.budget.release(len);
@@ -148,12 +148,12 @@ impl<C: Client> Engine<C> {
             Record::Decline { send } => self.on_answer(from, send, Outcome::Failed)?,
             Record::Credit { bytes, is_answer } => {
                 let peer = self.peer(from);
-                peer.allowance.add(bytes as usize, is_answer);
+                peer.credit.add(bytes as usize, is_answer);
                 if peer.envelopes.is_empty() {
-                    peer.allowance.forget_refusal();
+                    peer.credit.forget_refusal();
                 }
             }
-            Record::NeedCredit { bytes } => {
+            Record::CreditRequest { bytes } => {
                 let account = &mut self.peers[from.index()].account;
                 let bytes = self.budget.answer(account, bytes as usize) as u64;
                 self.notify(
@@ -165,12 +165,12 @@ impl<C: Client> Engine<C> {
                 );
             }
             Record::Cancel { send, number } => self.on_cancel(from, send, number)?,
-            Record::Verdict {
+            Record::CancelAck {
                 send,
                 number,
                 withdrawn,
             } => {
-                self.on_verdict(from, send, number, withdrawn);
+                self.on_cancel_ack(from, send, number, withdrawn);
             }
             Record::Close => self.on_close(from),
             Record::CloseAck => self.on_close_ack(from),
@@ -219,13 +219,13 @@ impl<C: Client> Engine<C> {
     }
 
     #[inline(never)]
-    pub(super) fn stash(&mut self, from: PeerId, key: Key, send: Option<u32>, payload: &[u8]) {
+    pub(super) fn buffer(&mut self, from: PeerId, key: Key, send: Option<u32>, payload: &[u8]) {
         let len = payload.len();
         self.count_held(len);
         if len > SMALL_BODY {
             let mut bytes = self.pool.take(len);
             bytes.extend_from_slice(payload);
-            self.keep(from, Envelope { key, len }, send, Body::Stashed(bytes));
+            self.keep(from, Envelope { key, len }, send, Body::Buffered(bytes));
             return;
         }
         // Filled in place: a word that is loaded just after its bytes were stored stalls.
@@ -268,7 +268,7 @@ impl<C: Client> Engine<C> {
         let len = payload.len();
         self.admit_eager(from, len)?;
         let Some(mut request) = self.posted.take(key) else {
-            self.stash(from, key, Some(send), payload);
+            self.buffer(from, key, Some(send), payload);
             return Some(());
         };
         self.budget.release(len);
@@ -291,7 +291,7 @@ impl<C: Client> Engine<C> {
             bytes.extend_from_slice(start);
             self.count_held(len);
             let place = Place::Unexpected(self.keep(from, envelope, None, Body::Arriving));
-            self.peer(from).incoming = Incoming::Stash { place, bytes, len };
+            self.peer(from).incoming = Incoming::Buffer { place, bytes, len };
         }
         Some(())
     }
@@ -311,11 +311,11 @@ impl<C: Client> Engine<C> {
                 self.finish_receive(id, Outcome::Done);
                 Some(self.flow_after_receive())
             }
-            Incoming::Stash { place, bytes, len } => {
+            Incoming::Buffer { place, bytes, len } => {
                 let left = (*len - bytes.len()).checked_sub(fragment.len())?;
                 bytes.extend_from_slice(fragment);
                 if left == 0 {
-                    let (place, body) = (*place, Body::Stashed(std::mem::take(bytes)));
+                    let (place, body) = (*place, Body::Buffered(std::mem::take(bytes)));
                     *incoming = Incoming::Nothing;
                     self.arrival_at(place)?.body = body;
                 }
@@ -328,7 +328,7 @@ impl<C: Client> Engine<C> {
         self.peer(from).traffic.count_received(envelope.len);
         match self.posted.take(envelope.key) {
             Some(request) => self.deliver_rts(from, envelope, Some(send), address, request),
-            None => _ = self.keep(from, envelope, Some(send), Body::Offered(address)),
+            None => _ = self.keep(from, envelope, Some(send), Body::AtSender(address)),
         }
     }
 

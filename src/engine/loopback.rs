@@ -5,7 +5,7 @@ use super::send::Stage;
 use super::{Client, Engine, Envelope, Mode, Outcome, PeerId, Sink, Source};
 
 /// Larger messages wait for their receive, and are then copied once.
-const LARGEST_STASHED: usize = 256 << 10;
+const LARGEST_BUFFERED: usize = 256 << 10;
 
 /// Scattered data passes through a buffer that stays in the first-level cache.
 const BOUNCE: usize = 16 << 10;
@@ -22,8 +22,8 @@ impl<C: Client> Engine<C> {
             return self.copy_within(id, request);
         }
         let envelope = Envelope { key, len };
-        if mode == Mode::Synchronous || len > LARGEST_STASHED || !self.budget.take(len) {
-            let handle = self.keep(PeerId::SELF, envelope, Some(id), Body::Offered(0));
+        if mode == Mode::Synchronous || len > LARGEST_BUFFERED || !self.budget.take(len) {
+            let handle = self.keep(PeerId::SELF, envelope, Some(id), Body::AtSender(0));
             // A closing engine has declined it already.
             if let Some(send) = self.sends.get_mut(id as usize) {
                 send.stage = Stage::Local(handle);
@@ -41,7 +41,7 @@ impl<C: Client> Engine<C> {
             }
         }
         self.count_held(len);
-        self.keep(PeerId::SELF, envelope, None, Body::Stashed(bytes));
+        self.keep(PeerId::SELF, envelope, None, Body::Buffered(bytes));
         self.finish_send(id, Outcome::Done);
     }
 

@@ -16,10 +16,10 @@ mod inbound;
 mod loopback;
 mod outbound;
 mod peer;
+mod pool;
 mod receive;
 mod record;
 mod send;
-mod stash;
 mod survey;
 mod wire;
 
@@ -36,9 +36,9 @@ pub use wire::*;
 use crate::matching::{Handle, Key, Posted, Unexpected};
 use credit::Budget;
 use peer::Peer;
+use pool::Pool;
 use receive::{Arrival, Receiving};
 use send::Sending;
-use stash::Pool;
 
 pub struct Engine<C: Client> {
     pub client: C,
@@ -71,7 +71,7 @@ enum Task {
     /// Choose a path for this matched receive and tell its sender.
     Cts(u32),
     /// Start this send's part of a direct or shared transfer.
-    Move(u32),
+    Bulk(u32),
     /// Tell the transport that a stream which it chose has ended.
     Streamed(PeerId),
 }

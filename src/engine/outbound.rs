@@ -1,6 +1,6 @@
 //! Hands queued work to the transports. `None` from any step means "not now".
 
-use super::credit::{Plea, cost};
+use super::credit::{Inquiry, cost};
 use super::peer::{Handshake, Request};
 use super::receive::Phase;
 use super::send::Stage;
@@ -25,8 +25,8 @@ impl<C: Client> Engine<C> {
         while let Some(task) = self.tasks.pop_front() {
             // A task whose request has since failed finds nothing, or finds the wrong stage.
             match task {
-                Task::Cts(id) => _ = self.accept(wire, id),
-                Task::Move(id) => _ = self.start_moving(wire, id),
+                Task::Cts(id) => _ = self.send_cts(wire, id),
+                Task::Bulk(id) => _ = self.start_bulk(wire, id),
                 Task::Streamed(peer) => wire.streamed(peer),
             }
         }
@@ -42,9 +42,9 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    fn accept(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
+    fn send_cts(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
         let receive = self.receives.get_mut(id as usize)?;
-        let Phase::Offered { send, address } = receive.phase else {
+        let Phase::Matched { send, address } = receive.phase else {
             return None;
         };
         let (from, wanted) = (receive.peer, receive.wanted);
@@ -74,7 +74,7 @@ impl<C: Client> Engine<C> {
         Some(())
     }
 
-    fn start_moving(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
+    fn start_bulk(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
         let send = self.sends.get_mut(id as usize)?;
         let Stage::Accepted {
             path,
@@ -111,7 +111,7 @@ impl<C: Client> Engine<C> {
         self.flush_notices(wire, to)?;
         let peer = self.peer(to);
         if peer.envelopes.is_empty() {
-            peer.allowance.forget_refusal();
+            peer.credit.forget_refusal();
             match peer.handshake {
                 Handshake::CloseQueued => {
                     self.send_bare(wire, to, Record::Close)?;
@@ -152,7 +152,7 @@ impl<C: Client> Engine<C> {
             into.copy_from_slice(payload);
             payload.len()
         })?;
-        self.peer(to).held.note(handoff);
+        self.peer(to).unsettled.note(handoff);
         Some(())
     }
 
@@ -181,7 +181,7 @@ impl<C: Client> Engine<C> {
                     sent
                 },
             )?;
-            self.peers[send.peer.index()].held.note(handoff);
+            self.peers[send.peer.index()].unsettled.note(handoff);
         }
         self.counters.fragments_sent = self.counters.fragments_sent.wrapping_add(1);
         Some(offset + sent)
@@ -218,12 +218,17 @@ impl<C: Client> Engine<C> {
             Mode::Standard => len <= peer.limits.eager.max(peer.limits.short),
             Mode::Synchronous => len <= peer.limits.short,
         };
-        let is_eager = is_small && cost(len) <= peer.allowance.bytes;
-        if is_small && !is_eager && mode == Mode::Standard && peer.allowance.plea != Plea::Refused {
-            if peer.allowance.plea == Plea::None {
-                peer.allowance.plea = Plea::Unanswered;
-                let bytes = (cost(len) - peer.allowance.bytes) as u64;
-                peer.notices.push_back((Record::NeedCredit { bytes }, None));
+        let is_eager = is_small && cost(len) <= peer.credit.bytes;
+        if is_small
+            && !is_eager
+            && mode == Mode::Standard
+            && peer.credit.inquiry != Inquiry::Refused
+        {
+            if peer.credit.inquiry == Inquiry::None {
+                peer.credit.inquiry = Inquiry::Unanswered;
+                let bytes = (cost(len) - peer.credit.bytes) as u64;
+                peer.notices
+                    .push_back((Record::CreditRequest { bytes }, None));
                 self.counters.credit_stalls += 1;
             }
             return None;
@@ -241,7 +246,7 @@ impl<C: Client> Engine<C> {
                 ),
             };
             let offset = self.send_part(wire, id, record, (0, first, len))?;
-            self.peer(to).allowance.bytes -= cost(len);
+            self.peer(to).credit.bytes -= cost(len);
             self.peer(to).traffic.count_eager(len);
             match mode {
                 Mode::Standard => Stage::Leaving { offset },
@@ -301,7 +306,7 @@ impl<C: Client> Engine<C> {
 
     /// A finished request must need no more polling: the program may block elsewhere next.
     pub(super) fn finish_once_settled(&mut self, to: PeerId, request: Request) {
-        let held = &mut self.peer(to).held;
+        let held = &mut self.peer(to).unsettled;
         if held.settled >= held.taken {
             return self.finish(request);
         }
@@ -313,7 +318,7 @@ impl<C: Client> Engine<C> {
 
     pub(super) fn finish(&mut self, request: Request) {
         match request {
-            Request::Send(id) if self.sends[id as usize].is_cancelling => self.ask_verdict(id),
+            Request::Send(id) if self.sends[id as usize].is_cancelling => self.send_cancel(id),
             Request::Send(id) => self.finish_send(id, Outcome::Done),
             Request::Receive(id) => self.finish_receive(id, Outcome::Done),
         }

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::credit::{Account, Allowance};
+use super::credit::{Account, SendCredit};
 use super::{Claim, Handoff, Limits, Record, Traffic};
 use crate::matching::Handle;
 
 pub struct Peer {
     pub limits: Limits,
     /// What we may send it eagerly.
-    pub allowance: Allowance,
+    pub credit: SendCredit,
     /// What it may send us eagerly.
     pub account: Account,
     pub traffic: Traffic,
@@ -20,7 +20,7 @@ pub struct Peer {
     /// Records that need no credit, each with the matched receive that is finished once it has left.
     pub notices: VecDeque<(Record, Option<u32>)>,
     pub incoming: Incoming,
-    pub held: Held,
+    pub unsettled: Unsettled,
     pub is_busy: bool,
     pub life: Life,
     pub handshake: Handshake,
@@ -32,7 +32,7 @@ pub enum Incoming {
     #[default]
     Nothing,
     Receive(u32),
-    Stash {
+    Buffer {
         place: Place,
         bytes: Vec<u8>,
         len: usize,
@@ -47,7 +47,7 @@ pub enum Place {
 
 /// Requests that would be finished, but whose records the transport still holds.
 #[derive(Default)]
-pub struct Held {
+pub struct Unsettled {
     pub taken: u64,
     pub settled: u64,
     /// Each is finished once `settled` reaches its figure.
@@ -88,14 +88,14 @@ impl Peer {
     pub fn new(limits: Limits, credit: usize, account: Account) -> Self {
         Self {
             limits,
-            allowance: Allowance::new(credit),
+            credit: SendCredit::new(credit),
             account,
             traffic: Traffic::default(),
             envelopes: VecDeque::new(),
             streams: VecDeque::new(),
             notices: VecDeque::new(),
             incoming: Incoming::Nothing,
-            held: Held::default(),
+            unsettled: Unsettled::default(),
             is_busy: false,
             life: Life::Open,
             handshake: Handshake::Idle,
@@ -140,7 +140,7 @@ impl Peer {
     }
 }
 
-impl Held {
+impl Unsettled {
     #[inline]
     pub fn note(&mut self, handoff: Handoff) {
         if handoff == Handoff::Pending {

@@ -28,11 +28,11 @@ pub struct Arrival {
 
 pub enum Body {
     Small(Small),
-    Stashed(Vec<u8>),
+    Buffered(Vec<u8>),
     /// Still arriving, into its peer's `Incoming`.
     Arriving,
     /// Still with its sender, at this address unless that is 0.
-    Offered(u64),
+    AtSender(u64),
     /// Its sender has gone, or been told that we are closing.
     Unavailable,
 }
@@ -53,7 +53,7 @@ pub struct Receiving<R> {
 pub enum Phase {
     Eager,
     /// Waits for its `Task::Cts`.
-    Offered {
+    Matched {
         send: u32,
         address: u64,
     },
@@ -127,7 +127,7 @@ impl<C: Client> Engine<C> {
         let handle = self.unexpected.find(&pattern)?;
         let (key, arrival) = self.take_unexpected(handle)?;
         let claim = Claim(self.claimed.vacant_key() as u32);
-        if let (Body::Arriving, Incoming::Stash { place, .. }) =
+        if let (Body::Arriving, Incoming::Buffer { place, .. }) =
             (&arrival.body, &mut self.peer(arrival.peer).incoming)
         {
             *place = Place::Claimed(claim);
@@ -158,7 +158,7 @@ impl<C: Client> Engine<C> {
             let (peer, send) = (arrival.peer, arrival.send);
             let is_arriving = matches!(arrival.body, Body::Arriving);
             let handle = self.add_unexpected(new_key(key), arrival);
-            if is_arriving && let Incoming::Stash { place, .. } = &mut self.peer(peer).incoming {
+            if is_arriving && let Incoming::Buffer { place, .. } = &mut self.peer(peer).incoming {
                 *place = Place::Unexpected(handle);
             }
             if let (PeerId::SELF, Some(send)) = (peer, send) {
@@ -201,12 +201,12 @@ impl<C: Client> Engine<C> {
         let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
         match body {
             Body::Small(Small(bytes)) => request.write(0, &bytes[..wanted]),
-            Body::Stashed(bytes) => {
+            Body::Buffered(bytes) => {
                 request.write(0, &bytes[..wanted]);
                 self.pool.give_back(bytes);
             }
             Body::Arriving => return self.deliver_arriving(peer, envelope, request),
-            Body::Offered(address) => {
+            Body::AtSender(address) => {
                 return self.deliver_rts(peer, envelope, send, address, request);
             }
             Body::Unavailable => return self.client.received(request, envelope, Outcome::Failed),
@@ -220,7 +220,7 @@ impl<C: Client> Engine<C> {
 
     #[inline(never)]
     fn deliver_arriving(&mut self, from: PeerId, envelope: Envelope, request: C::Receive) {
-        let Incoming::Stash { bytes, .. } = std::mem::take(&mut self.peer(from).incoming) else {
+        let Incoming::Buffer { bytes, .. } = std::mem::take(&mut self.peer(from).incoming) else {
             return self.client.received(request, envelope, Outcome::Failed);
         };
         self.release_held(envelope.len);
@@ -271,7 +271,7 @@ impl<C: Client> Engine<C> {
             }
             Some(send) => {
                 let id =
-                    self.add_receive(from, envelope, Phase::Offered { send, address }, request);
+                    self.add_receive(from, envelope, Phase::Matched { send, address }, request);
                 self.tasks.push_back(Task::Cts(id));
             }
         }

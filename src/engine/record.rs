@@ -53,14 +53,14 @@ pub enum Record {
         bytes: u64,
         is_answer: bool,
     },
-    NeedCredit {
+    CreditRequest {
         bytes: u64,
     },
     Cancel {
         send: u32,
         number: u64,
     },
-    Verdict {
+    CancelAck {
         send: u32,
         number: u64,
         withdrawn: bool,
@@ -81,9 +81,9 @@ const DATA: u8 = 6;
 const FIN: u8 = 7;
 const DECLINE: u8 = 8;
 const CREDIT: u8 = 9;
-const NEED_CREDIT: u8 = 10;
+const CREDIT_REQUEST: u8 = 10;
 const CANCEL: u8 = 11;
-const VERDICT: u8 = 12;
+const CANCEL_ACK: u8 = 12;
 const CLOSE: u8 = 13;
 const CLOSE_ACK: u8 = 14;
 
@@ -117,13 +117,13 @@ impl Record {
             Self::Fin { send } => (FIN, send, 0, 0),
             Self::Decline { send } => (DECLINE, send, 0, 0),
             Self::Credit { bytes, is_answer } => (CREDIT, is_answer.into(), bytes, 0),
-            Self::NeedCredit { bytes } => (NEED_CREDIT, 0, bytes, 0),
+            Self::CreditRequest { bytes } => (CREDIT_REQUEST, 0, bytes, 0),
             Self::Cancel { send, number } => (CANCEL, send, number, 0),
-            Self::Verdict {
+            Self::CancelAck {
                 send,
                 number,
                 withdrawn,
-            } => (VERDICT, send, number, withdrawn.into()),
+            } => (CANCEL_ACK, send, number, withdrawn.into()),
             Self::Close => (CLOSE, 0, 0, 0),
             Self::CloseAck => (CLOSE_ACK, 0, 0, 0),
         };
@@ -213,12 +213,12 @@ impl Record {
                 bytes: first,
                 is_answer: word != 0,
             },
-            NEED_CREDIT => Self::NeedCredit { bytes: first },
+            CREDIT_REQUEST => Self::CreditRequest { bytes: first },
             CANCEL => Self::Cancel {
                 send: word,
                 number: first,
             },
-            VERDICT => Self::Verdict {
+            CANCEL_ACK => Self::CancelAck {
                 send: word,
                 number: first,
                 withdrawn: second != 0,

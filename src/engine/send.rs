@@ -41,7 +41,7 @@ pub enum Stage {
         offset: usize,
     },
     /// An eager message that has left, with a cancel behind it.
-    AwaitingVerdict,
+    AwaitingCancelAck,
     /// A synchronous message or an RTS that has left.
     AwaitingMatch {
         is_rts: bool,
@@ -51,7 +51,7 @@ pub enum Stage {
         offset: usize,
         wanted: usize,
     },
-    /// Waits for its `Task::Move`.
+    /// Waits for its `Task::Bulk`.
     Accepted {
         path: Path,
         wanted: usize,
@@ -120,20 +120,19 @@ impl<C: Client> Engine<C> {
         write: impl FnOnce(Header) -> Option<T>,
     ) -> Option<T> {
         let peer = self.peer(to);
-        if len > peer.limits.short || cost(len) > peer.allowance.bytes || !peer.envelopes.is_empty()
-        {
+        if len > peer.limits.short || cost(len) > peer.credit.bytes || !peer.envelopes.is_empty() {
             return None;
         }
         let handoff = write(Record::Eager { key }.header())?;
-        peer.allowance.bytes -= cost(len);
+        peer.credit.bytes -= cost(len);
         peer.traffic.count_eager(len);
         Some(handoff)
     }
 
-    /// Keeps a request until the record that has just been `Held` settles.
+    /// Keeps a request until the record that has just been `Unsettled` settles.
     #[inline(never)]
     fn hold(&mut self, to: PeerId, key: Key, request: C::Send) -> Handle {
-        self.peer(to).held.note(Handoff::Pending);
+        self.peer(to).unsettled.note(Handoff::Pending);
         let id = self.add_send(to, key, Mode::Standard, request);
         self.sends[id as usize].number = self.peer(to).traffic.sent_messages();
         self.finish_once_settled(to, Request::Send(id));
@@ -198,21 +197,21 @@ impl<C: Client> Engine<C> {
             .send_to(from, id)
             .filter(|send| (1..=send.len).contains(&wanted))?;
         send.is_cancelling = false;
-        let is_offered = send.stage == Stage::AwaitingMatch { is_rts: true };
-        if path == Path::Stream && (is_offered || send.stage.is_cma()) {
+        let awaits_cts = send.stage == Stage::AwaitingMatch { is_rts: true };
+        if path == Path::Stream && (awaits_cts || send.stage.is_cma()) {
             send.stage = Stage::Streaming {
                 receive,
                 offset: 0,
                 wanted,
             };
             self.busy_peer(from).streams.push_back(id);
-        } else if is_offered && send.request.as_ref()?.region().is_some() {
+        } else if awaits_cts && send.request.as_ref()?.region().is_some() {
             send.stage = Stage::Accepted {
                 path,
                 wanted,
                 address,
             };
-            self.tasks.push_back(Task::Move(id));
+            self.tasks.push_back(Task::Bulk(id));
         } else {
             return None;
         }
@@ -231,7 +230,7 @@ impl<C: Client> Engine<C> {
         let send = self.sends.remove(id as usize);
         let never_matched = matches!(
             send.stage,
-            Stage::AwaitingMatch { .. } | Stage::AwaitingVerdict
+            Stage::AwaitingMatch { .. } | Stage::AwaitingCancelAck
         );
         let outcome = match outcome {
             Outcome::Failed if send.is_cancelling && never_matched => Outcome::Cancelled,

@@ -1,6 +1,6 @@
 //! Counters, and views of the queues for reports.
 
-use super::credit::Plea;
+use super::credit::Inquiry;
 use super::send::Stage;
 use super::{Client, Engine, Envelope, Mode, PeerId};
 use crate::matching::Pattern;
@@ -132,7 +132,7 @@ impl<C: Client> Engine<C> {
             let is_small = send.mode == Mode::Standard && send.len <= peer.limits.eager;
             let waiting = match send.stage {
                 Stage::AwaitingMatch { .. } if is_small => Waiting::MatchForLackOfCredit,
-                Stage::Queued if peer.allowance.plea == Plea::Refused => {
+                Stage::Queued if peer.credit.inquiry == Inquiry::Refused => {
                     Waiting::MatchForLackOfCredit
                 }
                 Stage::AwaitingMatch { .. } | Stage::Local(_) => Waiting::Match,
