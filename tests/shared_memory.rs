@@ -168,7 +168,7 @@ impl Ranks {
     fn send(&mut self, from: usize, to: usize, mode: Mode, bytes: &'static [u8]) {
         let (worker, key) = (&mut self.workers[from], Key::new(0, from as u32, 0));
         let peer = self.peers[from][to];
-        if mode == Mode::Standard && worker.inject(peer, key, bytes).is_some() {
+        if mode == Mode::Standard && worker.inject(peer, key, bytes).is_sent() {
             return;
         }
         worker.engine.client.unfinished += 1;

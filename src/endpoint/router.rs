@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::address::WorkerAddress;
-use crate::engine::{Handoff, Header, Listener, Path, PeerId, TransferId, Wire};
+use crate::engine::{Handoff, Header, Injection, Listener, Path, PeerId, TransferId, Wire};
 use crate::region::Region;
 use crate::transport::Kind;
 use crate::transport::network::Network;
@@ -129,14 +129,16 @@ impl Wire for Router {
     }
 
     #[inline(always)]
-    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
-        match self.shm_link(peer) {
-            Some((shm, link)) => shm.inject(link, header, bytes),
-            None if header.is_plain() => {
-                let network = self.network(peer)?;
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            return shm.inject(link, header, bytes).is_some().into();
+        }
+        match self.network(peer) {
+            Some(network) if header.is_plain() => {
                 network.inject_plain(peer, header.first, header.second, bytes)
             }
-            None => self.network(peer)?.inject(peer, header, bytes),
+            Some(network) => network.inject(peer, header, bytes),
+            None => Injection::Declined,
         }
     }
 

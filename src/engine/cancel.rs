@@ -2,6 +2,7 @@
 
 use super::peer::Life;
 use super::receive::Body;
+use super::record::Malformed;
 use super::send::Stage;
 use super::{Client, Engine, Envelope, Outcome, PeerId, Record};
 use crate::matching::{Handle, Pattern};
@@ -49,6 +50,7 @@ impl<C: Client> Engine<C> {
             Stage::Queued => {
                 if let Some(request) = send.request.take() {
                     self.client.sent(request, Outcome::Cancelled);
+                    self.ready_peer(to);
                 }
             }
             Stage::Leaving { .. } | Stage::Settling => send.is_cancelling = can_ask,
@@ -81,7 +83,12 @@ impl<C: Client> Engine<C> {
         self.notify(to, Record::Cancel { send: id, number });
     }
 
-    pub(super) fn on_cancel(&mut self, from: PeerId, send: u32, number: u64) -> Option<()> {
+    pub(super) fn on_cancel(
+        &mut self,
+        from: PeerId,
+        send: u32,
+        number: u64,
+    ) -> Result<(), Malformed> {
         let by_number = self.by_number.get_or_insert_with(|| {
             let entries = self.unexpected.entries();
             entries
@@ -90,10 +97,10 @@ impl<C: Client> Engine<C> {
         });
         let found = by_number.get(&(from, number)).copied();
         if let Some(handle) = found {
-            if let Body::Arriving = self.unexpected.get(handle)?.1.body {
-                return None;
+            if let Body::Arriving = self.unexpected.get(handle).ok_or(Malformed)?.1.body {
+                return Err(Malformed);
             }
-            let (_, arrival) = self.take_unexpected(handle)?;
+            let (_, arrival) = self.take_unexpected(handle).ok_or(Malformed)?;
             if let Body::Small(_) | Body::Buffered(_) = arrival.body {
                 self.release_held(arrival.len);
             }
@@ -109,7 +116,7 @@ impl<C: Client> Engine<C> {
                 withdrawn: found.is_some(),
             },
         );
-        Some(())
+        Ok(())
     }
 
     /// The send may have finished first, and its number gone to another.

@@ -24,30 +24,27 @@ impl<C: Client> Engine<C> {
                 Life::Closed | Life::Failed => false,
             };
             if is_there {
-                self.busy_peer(id).handshake = Handshake::CloseQueued;
+                self.ready_peer(id).handshake = Handshake::CloseQueued;
             }
         }
     }
 
     /// Whether everything that we owe has been delivered.
     pub fn is_quiet(&self) -> bool {
-        self.sends.is_empty()
-            && self.receives.is_empty()
-            && !self
-                .busy
-                .iter()
-                .any(|id| owes_notice(&self.peers[id.index()]))
+        !self.has_unfinished() && self.owed_notices().next().is_none()
+    }
+
+    /// The peers that wait for a control record of ours, some of them twice.
+    fn owed_notices(&self) -> impl Iterator<Item = PeerId> {
+        let peers = self.ready.iter().chain(&self.backlog).copied();
+        peers.filter(|id| owes_notice(&self.peers[id.index()]))
     }
 
     /// The peers that keep us from being quiet.
     pub fn unfinished_peers(&self) -> Vec<PeerId> {
         let sends = self.sends.iter().map(|(_, send)| send.peer);
         let receives = self.receives.iter().map(|(_, receive)| receive.peer);
-        let notices = self
-            .busy
-            .iter()
-            .filter(|id| owes_notice(&self.peers[id.index()]));
-        let mut peers: Vec<_> = sends.chain(receives).chain(notices.copied()).collect();
+        let mut peers: Vec<_> = sends.chain(receives).chain(self.owed_notices()).collect();
         peers.sort_unstable();
         peers.dedup();
         peers
@@ -67,7 +64,7 @@ impl<C: Client> Engine<C> {
     /// Fails whatever is left once the transports have closed. Returns the requests whose
     /// buffers a library or a peer may still be using, which must never be freed.
     pub fn abandon(&mut self) -> (Vec<C::Send>, Vec<C::Receive>) {
-        // Losing a peer in good order would count these as delivered.
+        // These may not have arrived. Fail them now, as `Loss::Closed` below would report success.
         let sends = self.sends.iter();
         let unsure = sends
             .filter(|(_, send)| matches!(send.stage, Stage::Settling | Stage::AwaitingCancelAck));
@@ -78,6 +75,8 @@ impl<C: Client> Engine<C> {
         for id in self.remote_peers() {
             self.lose(id, Loss::Closed);
         }
+        self.peer(PeerId::SELF).streams.clear();
+        self.end_requests_with(PeerId::SELF, &Loss::Closed);
         self.end_receives(Outcome::Failed, |_, _| true);
         let sends = self.sends.drain().filter_map(|send| send.request).collect();
         (
@@ -136,7 +135,7 @@ impl<C: Client> Engine<C> {
             self.losses.push((from, Loss::Closed));
         }
         if peer.handshake == Handshake::Idle {
-            self.busy_peer(from).handshake = Handshake::AckQueued;
+            self.ready_peer(from).handshake = Handshake::AckQueued;
         }
     }
 
@@ -159,7 +158,7 @@ impl<C: Client> Engine<C> {
                 peer.handshake = Handshake::AwaitingAck { is_outdated: true };
             }
             Handshake::Acknowledged if peer.life == Life::Open => {
-                self.busy_peer(id).handshake = Handshake::CloseQueued;
+                self.ready_peer(id).handshake = Handshake::CloseQueued;
             }
             _ => {}
         }
@@ -230,7 +229,7 @@ impl<C: Client> Engine<C> {
         {
             match stage {
                 Stage::Direct => {}
-                // It would not have left in good order while still waiting for this.
+                // The whole message had left, and the peer closed without asking for more.
                 Stage::Settling if *loss == Loss::Closed => self.finish_send(id, Outcome::Done),
                 // It left without reading the cancel, and may well have received the message.
                 Stage::AwaitingCancelAck if *loss == Loss::Closed => {

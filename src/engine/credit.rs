@@ -1,6 +1,8 @@
 //! Bounds unmatched payload. A receiver grants credit from one budget, and a sender spends it on
 //! eager messages. A sender that is refused more sends envelopes alone, which need none.
 
+use super::record::Malformed;
+
 /// Charged beside the payload, for the entry that holds it. Empty messages count too.
 const ENTRY_COST: usize = 128;
 
@@ -101,11 +103,11 @@ impl Budget {
 }
 
 impl Account {
-    /// Charges for an eager message. `None` if the sender did not have the credit.
+    /// Charges for an eager message. A correct sender always has the credit.
     #[inline]
-    pub fn spend(&mut self, len: usize) -> Option<()> {
-        self.unspent = self.unspent.checked_sub(cost(len))?;
-        Some(())
+    pub fn spend(&mut self, len: usize) -> Result<(), Malformed> {
+        self.unspent = self.unspent.checked_sub(cost(len)).ok_or(Malformed)?;
+        Ok(())
     }
 
     #[inline]
@@ -174,7 +176,7 @@ mod tests {
                     0 => budget.close_account(account),
                     1 => held.extend(budget.take(len).then_some(len)),
                     2..7 => held.pop().into_iter().for_each(|len| budget.release(len)),
-                    _ if account.spend(len).is_some() => held.push(len),
+                    _ if account.spend(len).is_ok() => held.push(len),
                     _ if account.is_low() && rng.bool() => _ = budget.top_up(account),
                     _ => {
                         let needed = cost(len) - account.unspent;

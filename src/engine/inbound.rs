@@ -1,7 +1,8 @@
-//! Acts on what the transports find. `None` from any step means that the peer broke the protocol.
+//! Acts on what the transports find.
 
 use super::peer::{Incoming, Place};
 use super::receive::{Arrival, Body, Phase, SMALL_BODY, Small};
+use super::record::Malformed;
 use super::send::Stage;
 use super::{
     Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
@@ -16,7 +17,7 @@ impl<C: Client> Listener for Engine<C> {
             Some(key) => self.on_eager(from, key, payload),
             None => self.on_other(from, header, payload),
         };
-        flow.unwrap_or_else(|| self.on_malformed(from))
+        flow.unwrap_or_else(|Malformed| self.on_malformed(from))
     }
 
     fn settled(&mut self, peer: PeerId, count: usize) {
@@ -80,28 +81,33 @@ impl<C: Client> Listener for Engine<C> {
 
 impl<C: Client> Engine<C> {
     #[inline(always)]
-    fn on_eager(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Option<Flow> {
+    fn on_eager(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Result<Flow, Malformed> {
         let (key, len) = (C::localize(key, from), payload.len());
         self.admit_eager(from, len)?;
         let Some(mut request) = self.posted.take(key) else {
             self.buffer(from, key, None, payload);
-            return Some(Flow::Continue);
+            return Ok(Flow::Continue);
         };
         self.budget.release(len);
         request.write(0, &payload[..len.min(request.capacity())]);
         self.client
             .received(request, Envelope { key, len }, Outcome::Done);
-        Some(self.flow_after_receive())
+        Ok(self.flow_after_receive())
     }
 
     #[inline(never)]
-    fn on_other(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Option<Flow> {
+    fn on_other(
+        &mut self,
+        from: PeerId,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<Flow, Malformed> {
         if self.peer(from).is_gone() {
-            return Some(Flow::Continue);
+            return Ok(Flow::Continue);
         }
         let local = |key| C::localize(key, from);
-        match Record::decode(header, payload)? {
-            Record::Eager { .. } => return None,
+        match Record::decode(header, payload).ok_or(Malformed)? {
+            Record::Eager { .. } => return Err(Malformed),
             Record::EagerMore => return self.on_more(from, payload),
             Record::Data { receive, offset } => {
                 return self.on_data(from, receive, offset, payload);
@@ -151,6 +157,8 @@ impl<C: Client> Engine<C> {
                 peer.credit.add(bytes as usize, is_answer);
                 if peer.envelopes.is_empty() {
                     peer.credit.forget_refusal();
+                } else {
+                    self.ready_peer(from);
                 }
             }
             Record::CreditRequest { bytes } => {
@@ -175,7 +183,7 @@ impl<C: Client> Engine<C> {
             Record::Close => self.on_close(from),
             Record::CloseAck => self.on_close_ack(from),
         }
-        Some(Flow::Continue)
+        Ok(Flow::Continue)
     }
 
     #[cold]
@@ -195,14 +203,14 @@ impl<C: Client> Engine<C> {
     }
 
     #[inline(always)]
-    fn admit_eager(&mut self, from: PeerId, len: usize) -> Option<()> {
+    fn admit_eager(&mut self, from: PeerId, len: usize) -> Result<(), Malformed> {
         let peer = self.peer(from);
         peer.account.spend(len)?;
         peer.traffic.count_received(len);
         if peer.account.is_low() {
             self.top_up(from);
         }
-        Some(())
+        Ok(())
     }
 
     #[cold]
@@ -264,22 +272,33 @@ impl<C: Client> Engine<C> {
         handle
     }
 
-    fn on_synchronous(&mut self, from: PeerId, key: Key, send: u32, payload: &[u8]) -> Option<()> {
+    fn on_synchronous(
+        &mut self,
+        from: PeerId,
+        key: Key,
+        send: u32,
+        payload: &[u8],
+    ) -> Result<(), Malformed> {
         let len = payload.len();
         self.admit_eager(from, len)?;
         let Some(mut request) = self.posted.take(key) else {
             self.buffer(from, key, Some(send), payload);
-            return Some(());
+            return Ok(());
         };
         self.budget.release(len);
         request.write(0, &payload[..len.min(request.capacity())]);
         self.deliver_synchronous(from, Envelope { key, len }, send, request);
-        Some(())
+        Ok(())
     }
 
-    fn on_first(&mut self, from: PeerId, envelope: Envelope, start: &[u8]) -> Option<()> {
+    fn on_first(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        start: &[u8],
+    ) -> Result<(), Malformed> {
         let Incoming::Nothing = self.peer(from).incoming else {
-            return None;
+            return Err(Malformed);
         };
         let len = envelope.len;
         self.admit_eager(from, len)?;
@@ -293,33 +312,37 @@ impl<C: Client> Engine<C> {
             let place = Place::Unexpected(self.keep(from, envelope, None, Body::Arriving));
             self.peer(from).incoming = Incoming::Buffer { place, bytes, len };
         }
-        Some(())
+        Ok(())
     }
 
-    fn on_more(&mut self, from: PeerId, fragment: &[u8]) -> Option<Flow> {
+    fn on_more(&mut self, from: PeerId, fragment: &[u8]) -> Result<Flow, Malformed> {
         let incoming = &mut self.peers[from.index()].incoming;
         match incoming {
-            Incoming::Nothing => None,
+            Incoming::Nothing => Err(Malformed),
             &mut Incoming::Receive(id) => {
                 let receive = &mut self.receives[id as usize];
-                let left = (receive.envelope.len - receive.offset).checked_sub(fragment.len())?;
+                let left = (receive.envelope.len - receive.offset)
+                    .checked_sub(fragment.len())
+                    .ok_or(Malformed)?;
                 receive.append(fragment);
                 if left > 0 {
-                    return Some(Flow::Continue);
+                    return Ok(Flow::Continue);
                 }
                 *incoming = Incoming::Nothing;
                 self.finish_receive(id, Outcome::Done);
-                Some(self.flow_after_receive())
+                Ok(self.flow_after_receive())
             }
             Incoming::Buffer { place, bytes, len } => {
-                let left = (*len - bytes.len()).checked_sub(fragment.len())?;
+                let left = (*len - bytes.len())
+                    .checked_sub(fragment.len())
+                    .ok_or(Malformed)?;
                 bytes.extend_from_slice(fragment);
                 if left == 0 {
                     let (place, body) = (*place, Body::Buffered(std::mem::take(bytes)));
                     *incoming = Incoming::Nothing;
-                    self.arrival_at(place)?.body = body;
+                    self.arrival_at(place).ok_or(Malformed)?.body = body;
                 }
-                Some(Flow::Continue)
+                Ok(Flow::Continue)
             }
         }
     }
@@ -332,26 +355,38 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    fn on_data(&mut self, from: PeerId, id: u32, offset: u64, fragment: &[u8]) -> Option<Flow> {
-        let receive = self.receives.get_mut(id as usize).filter(|receive| {
-            receive.peer == from
-                && matches!(receive.phase, Phase::Streaming { .. })
-                && receive.offset as u64 == offset
-        })?;
-        let left = (receive.wanted - receive.offset).checked_sub(fragment.len())?;
+    fn on_data(
+        &mut self,
+        from: PeerId,
+        id: u32,
+        offset: u64,
+        fragment: &[u8],
+    ) -> Result<Flow, Malformed> {
+        let receive = self
+            .receives
+            .get_mut(id as usize)
+            .filter(|receive| {
+                receive.peer == from
+                    && matches!(receive.phase, Phase::Streaming { .. })
+                    && receive.offset as u64 == offset
+            })
+            .ok_or(Malformed)?;
+        let left = (receive.wanted - receive.offset)
+            .checked_sub(fragment.len())
+            .ok_or(Malformed)?;
         match self.is_flooded {
             true => receive.request.write_in_flood(receive.offset, fragment),
             false => receive.request.write(receive.offset, fragment),
         }
         receive.offset += fragment.len();
         if left > 0 {
-            return Some(Flow::Continue);
+            return Ok(Flow::Continue);
         }
         if receive.phase == (Phase::Streaming { is_chosen: true }) {
             self.tasks.push_back(Task::Streamed(from));
         }
         self.finish_receive(id, Outcome::Done);
-        Some(self.flow_after_receive())
+        Ok(self.flow_after_receive())
     }
 
     pub(super) fn arrival_at(&mut self, place: Place) -> Option<&mut Arrival> {

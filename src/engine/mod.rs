@@ -1,8 +1,9 @@
 //! Requests and protocols. No I/O and no clock, so that a simulator can drive it.
 //!
 //! The owner starts requests with [`Engine::send`] and [`Engine::receive`], lets its transports
-//! poll into the engine as their [`Listener`], and calls [`Engine::flush`] after anything that
-//! may have left work. Every request comes back exactly once, through the [`Client`].
+//! poll into the engine as their [`Listener`], and calls [`Engine::resume`] after each poll and
+//! [`Engine::flush`] after any other call. Every request comes back exactly once, through the
+//! [`Client`].
 //!
 //! Envelopes to a peer leave in the order sent, and everything that arrives is taken at once.
 //! So order holds, and nothing waits behind an unwanted message.
@@ -53,11 +54,15 @@ pub struct Engine<C: Client> {
     /// What the matched receives will store in all, and whether that has passed `FLOOD` since there were none.
     inflow: usize,
     is_flooded: bool,
-    /// Peers with something queued.
-    busy: Vec<PeerId>,
+    /// Peers with work that has not been tried yet.
+    ready: Vec<PeerId>,
+    /// Peers with work that has been tried, and that only `resume` tries again.
+    backlog: Vec<PeerId>,
     tasks: VecDeque<Task>,
     budget: Budget,
     pool: Pool,
+    /// For scattered sends to this process.
+    bounce: Vec<u8>,
     /// Finds unexpected messages by sender and number. Kept only once a peer has cancelled one.
     by_number: Option<HashMap<(PeerId, u64), Handle>>,
     losses: Vec<(PeerId, Loss)>,
@@ -89,10 +94,12 @@ impl<C: Client> Engine<C> {
             receives: Slab::new(),
             inflow: 0,
             is_flooded: false,
-            busy: Vec::new(),
+            ready: Vec::new(),
+            backlog: Vec::new(),
             tasks: VecDeque::new(),
             budget: Budget::new(unexpected_limit, expected_peers),
             pool: Pool::default(),
+            bounce: Vec::new(),
             by_number: None,
             losses: Vec::new(),
             is_closing: false,
@@ -118,10 +125,31 @@ impl<C: Client> Engine<C> {
         id
     }
 
-    /// Whether `flush` has anything to do.
+    /// Whether `resume` has anything to do.
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.busy.is_empty() || !self.tasks.is_empty()
+        !self.ready.is_empty() || !self.backlog.is_empty() || !self.tasks.is_empty()
+    }
+
+    /// Whether we wait for an act of this peer: a CTS, a FIN, an acknowledgement, credit, the rest
+    /// of a message, or room in its transport. A receive that has not matched does not count.
+    #[inline]
+    pub fn depends_on(&self, id: PeerId) -> bool {
+        let peer = &self.peers[id.index()];
+        let is_awaited = peer.requests > 0 || peer.has_queued() || peer.incoming.is_expected();
+        id != PeerId::SELF && !peer.is_gone() && (is_awaited || self.awaits_ack(id))
+    }
+
+    /// Whether we hold records for this peer that its transport has not taken yet.
+    #[inline]
+    pub fn has_backlog(&self, id: PeerId) -> bool {
+        id != PeerId::SELF && self.peers[id.index()].is_in_backlog
+    }
+
+    /// The peers for which `has_backlog` holds.
+    pub fn backlog(&self) -> impl Iterator<Item = PeerId> {
+        let peers = self.backlog.iter().copied();
+        peers.filter(|&id| id != PeerId::SELF)
     }
 
     #[inline]
@@ -131,18 +159,19 @@ impl<C: Client> Engine<C> {
 
     /// The peer, marked for the next flush.
     #[inline]
-    fn busy_peer(&mut self, id: PeerId) -> &mut Peer {
+    fn ready_peer(&mut self, id: PeerId) -> &mut Peer {
         let peer = &mut self.peers[id.index()];
-        if !peer.is_busy {
-            peer.is_busy = true;
-            self.busy.push(id);
+        if !peer.is_ready {
+            peer.is_ready = true;
+            self.ready.push(id);
         }
         peer
     }
 
+    /// Queues a control record. It needs no credit, and passes the sends that are queued.
     fn notify(&mut self, id: PeerId, record: Record) {
         if !self.peer(id).is_gone() {
-            self.busy_peer(id).notices.push_back((record, None));
+            self.ready_peer(id).notices.push_back((record, None));
         }
     }
 }

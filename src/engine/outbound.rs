@@ -1,4 +1,4 @@
-//! Hands queued work to the transports. `None` from any step means "not now".
+//! Hands queued work to the transports.
 
 use super::credit::{Inquiry, cost};
 use super::peer::{Handshake, Request};
@@ -11,41 +11,66 @@ use super::{
 /// Fragments streamed to one peer before the others, and polling, get a turn.
 const FRAGMENTS_PER_TURN: usize = 16;
 
+/// Why work for a peer stays queued.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Blocked {
+    /// The transport is full, or the peer has had its turn. The next `resume` tries again.
+    ForNow,
+    /// Nothing can be done until the peer answers our request for credit.
+    OnCredit,
+}
+
 impl<C: Client> Engine<C> {
-    /// Sends what it can without blocking.
+    /// Sends what has been queued since the last flush. Its cost does not depend on how many
+    /// peers are backed up.
     #[inline]
     pub fn flush(&mut self, wire: &mut impl Wire) {
-        if self.has_work() {
-            self.flush_all(wire);
+        if !self.ready.is_empty() || !self.tasks.is_empty() {
+            self.flush_ready(wire);
         }
     }
 
+    /// Flushes, and gives every backed-up peer a turn. Returns whether any payload moved.
+    #[inline]
+    pub fn resume(&mut self, wire: &mut impl Wire) -> bool {
+        self.has_work() && self.resume_all(wire)
+    }
+
     #[inline(never)]
-    fn flush_all(&mut self, wire: &mut impl Wire) {
+    fn resume_all(&mut self, wire: &mut impl Wire) -> bool {
+        let fragments = self.counters.fragments_sent;
+        while let Some(id) = self.backlog.pop() {
+            self.ready_peer(id).is_in_backlog = false;
+        }
+        self.flush_ready(wire);
+        self.counters.fragments_sent != fragments
+    }
+
+    #[inline(never)]
+    fn flush_ready(&mut self, wire: &mut impl Wire) {
         while let Some(task) = self.tasks.pop_front() {
             // A task whose request has since failed finds nothing, or finds the wrong stage.
             match task {
-                Task::Cts(id) => _ = self.send_cts(wire, id),
-                Task::Bulk(id) => _ = self.start_bulk(wire, id),
+                Task::Cts(id) => self.send_cts(wire, id),
+                Task::Bulk(id) => self.start_bulk(wire, id),
                 Task::Streamed(peer) => wire.streamed(peer),
             }
         }
         let mut at = 0;
-        while let Some(&id) = self.busy.get(at) {
+        while let Some(&id) = self.ready.get(at) {
+            self.peer(id).is_ready = false;
             self.flush_peer(wire, id);
-            if self.peer(id).has_queued() {
-                at += 1;
-            } else {
-                self.peer(id).is_busy = false;
-                self.busy.swap_remove(at);
-            }
+            at += 1;
         }
+        self.ready.clear();
     }
 
-    fn send_cts(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
-        let receive = self.receives.get_mut(id as usize)?;
+    fn send_cts(&mut self, wire: &mut impl Wire, id: u32) {
+        let Some(receive) = self.receives.get_mut(id as usize) else {
+            return;
+        };
         let Phase::Matched { send, address } = receive.phase else {
-            return None;
+            return;
         };
         let (from, wanted) = (receive.peer, receive.wanted);
         let region = receive.request.region().filter(|_| address != 0);
@@ -71,89 +96,129 @@ impl<C: Client> Engine<C> {
                 address,
             },
         );
-        Some(())
     }
 
-    fn start_bulk(&mut self, wire: &mut impl Wire, id: u32) -> Option<()> {
-        let send = self.sends.get_mut(id as usize)?;
-        let Stage::Accepted {
-            path,
-            wanted,
-            address,
-        } = send.stage
-        else {
-            return None;
+    fn start_bulk(&mut self, wire: &mut impl Wire, id: u32) {
+        if let Some(send) = self.sends.get_mut(id as usize)
+            && let Stage::Accepted {
+                path,
+                wanted,
+                address,
+            } = send.stage
+            && let Some(region) = send.request.as_ref().and_then(Source::region)
+        {
+            let region = region.part(0, wanted);
+            match path {
+                Path::Direct(ticket) => {
+                    send.stage = Stage::Direct;
+                    wire.send_bulk(send.peer, TransferId(id), region, ticket);
+                }
+                Path::Cma(ticket) => {
+                    send.stage = Stage::Cma;
+                    wire.join_cma(send.peer, region, ticket, address);
+                }
+                Path::Stream => {}
+            }
+        }
+    }
+
+    /// Gives a peer one turn, and puts it in the backlog if it needs another.
+    pub(super) fn flush_peer(&mut self, wire: &mut impl Wire, to: PeerId) {
+        let turn = match to {
+            PeerId::SELF => self.continue_local_copy(),
+            _ => self.take_turn(wire, to),
         };
-        let region = send.request.as_ref()?.region()?.part(0, wanted);
-        match path {
-            Path::Direct(ticket) => {
-                send.stage = Stage::Direct;
-                wire.send_bulk(send.peer, TransferId(id), region, ticket);
-            }
-            Path::Cma(ticket) => {
-                send.stage = Stage::Cma;
-                wire.join_cma(send.peer, region, ticket, address);
-            }
-            Path::Stream => return None,
+        if turn == Err(Blocked::ForNow)
+            && !std::mem::replace(&mut self.peer(to).is_in_backlog, true)
+        {
+            self.backlog.push(to);
         }
-        Some(())
     }
 
-    pub(super) fn flush_peer(&mut self, wire: &mut impl Wire, to: PeerId) -> Option<()> {
+    fn take_turn(&mut self, wire: &mut impl Wire, to: PeerId) -> Result<(), Blocked> {
         self.flush_notices(wire, to)?;
-        while let Some(&id) = self.peer(to).envelopes.front() {
-            if self.flush_envelope(wire, to, id).is_none() {
-                break;
-            }
-            self.peer(to).envelopes.pop_front();
-        }
-        // The envelopes may have left a plea for credit, or a cancel.
+        let envelopes = self.flush_envelopes(wire, to);
+        // The envelopes may have queued a request for credit, or a cancel.
         self.flush_notices(wire, to)?;
-        let peer = self.peer(to);
-        if peer.envelopes.is_empty() {
-            peer.credit.forget_refusal();
-            match peer.handshake {
-                Handshake::CloseQueued => {
-                    self.send_bare(wire, to, Record::Close)?;
-                    self.peer(to).handshake = Handshake::AwaitingAck { is_outdated: false };
-                }
-                Handshake::AckQueued => {
-                    self.send_bare(wire, to, Record::CloseAck)?;
-                    self.peer(to).handshake = Handshake::Idle;
-                }
-                _ => {}
-            }
+        if envelopes.is_ok() {
+            self.flush_handshake(wire, to)?;
         }
         for _ in 0..FRAGMENTS_PER_TURN {
-            let &id = self.peer(to).streams.front()?;
-            self.flush_fragment(wire, to, id)?;
+            match self.peer(to).streams.front() {
+                Some(&id) => self.flush_fragment(wire, to, id)?,
+                None => return envelopes,
+            }
         }
-        Some(())
+        Err(Blocked::ForNow)
+    }
+
+    fn flush_envelopes(&mut self, wire: &mut impl Wire, to: PeerId) -> Result<(), Blocked> {
+        while let Some(&id) = self.peer(to).envelopes.front() {
+            self.flush_envelope(wire, to, id)?;
+            self.peer(to).envelopes.pop_front();
+        }
+        self.peer(to).credit.forget_refusal();
+        Ok(())
+    }
+
+    fn flush_handshake(&mut self, wire: &mut impl Wire, to: PeerId) -> Result<(), Blocked> {
+        let (record, next) = match self.peer(to).handshake {
+            Handshake::CloseQueued => {
+                (Record::Close, Handshake::AwaitingAck { is_outdated: false })
+            }
+            Handshake::AckQueued => (Record::CloseAck, Handshake::Idle),
+            _ => return Ok(()),
+        };
+        self.send_bare(wire, to, record)?;
+        self.peer(to).handshake = next;
+        Ok(())
     }
 
     #[inline]
-    fn flush_notices(&mut self, wire: &mut impl Wire, to: PeerId) -> Option<()> {
+    fn flush_notices(&mut self, wire: &mut impl Wire, to: PeerId) -> Result<(), Blocked> {
         while let Some(&(record, receive)) = self.peer(to).notices.front() {
-            self.send_bare(wire, to, record)?;
-            self.peer(to).notices.pop_front();
+            self.send_bare(wire, to, record)
+                .inspect_err(|_| self.finish_unanswered(to))?;
+            let peer = self.peer(to);
+            peer.notices.pop_front();
+            peer.refused_notices = peer.refused_notices.saturating_sub(1);
             if let Some(id) = receive {
                 self.finish_once_settled(to, Request::Receive(id));
             }
         }
-        Some(())
+        Ok(())
+    }
+
+    /// A receive that has all its bytes does not wait for room for its `Fin`, which stays queued.
+    #[cold]
+    fn finish_unanswered(&mut self, to: PeerId) {
+        let peer = self.peer(to);
+        let queued = peer.notices.len();
+        for at in std::mem::replace(&mut peer.refused_notices, queued)..queued {
+            if let Some(id) = self.peer(to).notices[at].1.take() {
+                self.finish_receive(id, Outcome::Done);
+            }
+        }
     }
 
     /// Sends a record that carries none of the user's bytes.
     #[inline(never)]
-    fn send_bare(&mut self, wire: &mut impl Wire, to: PeerId, record: Record) -> Option<()> {
+    fn send_bare(
+        &mut self,
+        wire: &mut impl Wire,
+        to: PeerId,
+        record: Record,
+    ) -> Result<(), Blocked> {
         let extra = record.extra();
         let payload = extra.as_ref().map_or(&[][..], |extra| extra);
-        let handoff = wire.send(to, record.header(), payload.len(), |into| {
-            into.copy_from_slice(payload);
-            payload.len()
-        })?;
+        let handoff = wire
+            .send(to, record.header(), payload.len(), |into| {
+                into.copy_from_slice(payload);
+                payload.len()
+            })
+            .ok_or(Blocked::ForNow)?;
         self.peer(to).unsettled.note(handoff);
-        Some(())
+        Ok(())
     }
 
     /// Sends up to `len` of a send's bytes from `offset`, but none at or past `end`.
@@ -164,35 +229,41 @@ impl<C: Client> Engine<C> {
         id: u32,
         record: Record,
         (offset, len, end): (usize, usize, usize),
-    ) -> Option<usize> {
+    ) -> Result<usize, Blocked> {
         let send = &mut self.sends[id as usize];
-        let request = send.request.as_mut()?;
+        let Some(request) = &mut send.request else {
+            unreachable!("only a send that has not begun loses its request");
+        };
         let mut sent = len.min(end - offset);
-        let inject =
-            |bytes: &[u8]| wire.inject(send.peer, record.header(), &bytes[offset..][..sent]);
-        if request.bytes().and_then(inject).is_none() {
+        let inject = |bytes: &[u8]| {
+            wire.inject(send.peer, record.header(), &bytes[offset..][..sent])
+                .is_sent()
+        };
+        if !request.bytes().is_some_and(inject) {
             // Scattered data is packed in whole elements, so it is read past `end` and then cut.
-            let handoff = wire.send(
-                send.peer,
-                record.header(),
-                len.min(send.len - offset),
-                |into| {
-                    sent = request.read(offset, into).min(end - offset);
-                    sent
-                },
-            )?;
+            let handoff = wire
+                .send(
+                    send.peer,
+                    record.header(),
+                    len.min(send.len - offset),
+                    |into| {
+                        sent = request.read(offset, into).min(end - offset);
+                        sent
+                    },
+                )
+                .ok_or(Blocked::ForNow)?;
             self.peers[send.peer.index()].unsettled.note(handoff);
         }
         self.counters.fragments_sent = self.counters.fragments_sent.wrapping_add(1);
-        Some(offset + sent)
+        Ok(offset + sent)
     }
 
-    /// `Some` once the send at the head of the queue can be taken off it.
-    fn flush_envelope(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+    /// Succeeds once the send at the head of the queue can be taken off it.
+    fn flush_envelope(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Result<(), Blocked> {
         let send = &self.sends[id as usize];
         if send.request.is_none() {
             self.finish_send(id, Outcome::Cancelled);
-            return Some(());
+            return Ok(());
         }
         let len = send.len;
         if send.stage == Stage::Queued {
@@ -207,11 +278,11 @@ impl<C: Client> Engine<C> {
             let offset = self.send_part(wire, id, Record::EagerMore, (offset, fragment, len))?;
             self.sends[id as usize].stage = Stage::Leaving { offset };
         }
-        Some(())
+        Ok(())
     }
 
     /// Chooses a queued send's protocol, and sends its first record.
-    fn begin(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+    fn begin(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Result<(), Blocked> {
         let (send, peer) = (&self.sends[id as usize], &mut self.peers[to.index()]);
         let (key, len, mode) = (send.key, send.len, send.mode);
         let is_small = match mode {
@@ -231,7 +302,7 @@ impl<C: Client> Engine<C> {
                     .push_back((Record::CreditRequest { bytes }, None));
                 self.counters.credit_stalls += 1;
             }
-            return None;
+            return Err(Blocked::OnCredit);
         }
         let stage = if is_eager {
             let (record, first) = match mode {
@@ -255,8 +326,8 @@ impl<C: Client> Engine<C> {
         } else {
             let address = send
                 .request
-                .as_ref()?
-                .region()
+                .as_ref()
+                .and_then(Source::region)
                 .map_or(0, |region| region.address());
             self.send_bare(
                 wire,
@@ -274,17 +345,17 @@ impl<C: Client> Engine<C> {
         let number = self.peer(to).traffic.sent_messages();
         let send = &mut self.sends[id as usize];
         (send.stage, send.number) = (stage, number);
-        Some(())
+        Ok(())
     }
 
-    fn flush_fragment(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Option<()> {
+    fn flush_fragment(&mut self, wire: &mut impl Wire, to: PeerId, id: u32) -> Result<(), Blocked> {
         let Stage::Streaming {
             receive,
             offset,
             wanted,
         } = self.sends[id as usize].stage
         else {
-            return None;
+            unreachable!("a send leaves `streams` before its stage changes");
         };
         let record = Record::Data {
             receive,
@@ -301,7 +372,7 @@ impl<C: Client> Engine<C> {
             self.peer(to).streams.pop_front();
             self.finish_once_settled(to, Request::Send(id));
         }
-        Some(())
+        Ok(())
     }
 
     /// A finished request must need no more polling: the program may block elsewhere next.

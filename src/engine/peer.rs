@@ -17,11 +17,17 @@ pub struct Peer {
     pub envelopes: VecDeque<u32>,
     /// Accepted sends whose payload has not wholly left.
     pub streams: VecDeque<u32>,
-    /// Records that need no credit, each with the matched receive that is finished once it has left.
+    /// Control records. A `Fin` may come with the receive that it ends, until the next flush.
     pub notices: VecDeque<(Record, Option<u32>)>,
+    /// How many of them were queued when the transport last refused one.
+    pub refused_notices: usize,
     pub incoming: Incoming,
     pub unsettled: Unsettled,
-    pub is_busy: bool,
+    /// Its sends and matched receives that are not over.
+    pub requests: u32,
+    /// Whether it is in the engine's lists of those names.
+    pub is_ready: bool,
+    pub is_in_backlog: bool,
     pub life: Life,
     pub handshake: Handshake,
 }
@@ -94,15 +100,18 @@ impl Peer {
             envelopes: VecDeque::new(),
             streams: VecDeque::new(),
             notices: VecDeque::new(),
+            refused_notices: 0,
             incoming: Incoming::Nothing,
             unsettled: Unsettled::default(),
-            is_busy: false,
+            requests: 0,
+            is_ready: false,
+            is_in_backlog: false,
             life: Life::Open,
             handshake: Handshake::Idle,
         }
     }
 
-    /// Having no credit keeps it off the fast path.
+    /// It has no credit, so that the fast path needs no test to leave out sends to self.
     pub fn this_process() -> Self {
         let limits = Limits {
             short: 0,
@@ -137,6 +146,12 @@ impl Peer {
             .max(self.limits.short);
         let even = len.div_ceil(len.div_ceil(longest).max(1));
         even.next_multiple_of(64).min(longest)
+    }
+}
+
+impl Incoming {
+    pub fn is_expected(&self) -> bool {
+        !matches!(self, Self::Nothing)
     }
 }
 

@@ -66,7 +66,7 @@ pub enum Phase {
     Cma {
         send: u32,
     },
-    /// Has all its bytes, and waits for its `Fin` to leave.
+    /// Has all its bytes, and waits for one attempt to send its `Fin`.
     Answering,
 }
 
@@ -241,7 +241,7 @@ impl<C: Client> Engine<C> {
         self.peer(from).incoming = Incoming::Receive(id);
     }
 
-    /// The request has its bytes, but is not finished until the sender has been told.
+    /// The request has its bytes, but the sender has yet to be told.
     #[inline(never)]
     pub(super) fn deliver_synchronous(
         &mut self,
@@ -282,12 +282,12 @@ impl<C: Client> Engine<C> {
             return self.finish_receive(receive, Outcome::Done);
         }
         self.receives[receive as usize].phase = Phase::Answering;
-        self.busy_peer(to)
+        self.ready_peer(to)
             .notices
             .push_back((Record::Fin { send }, Some(receive)));
     }
 
-    fn add_receive(
+    pub(super) fn add_receive(
         &mut self,
         peer: PeerId,
         envelope: Envelope,
@@ -295,6 +295,7 @@ impl<C: Client> Engine<C> {
         request: C::Receive,
     ) -> u32 {
         let wanted = envelope.len.min(request.capacity());
+        self.peer(peer).requests += 1;
         self.inflow = self.inflow.wrapping_add(wanted);
         self.is_flooded |= self.inflow >= FLOOD;
         self.receives.insert(Receiving {
@@ -310,6 +311,7 @@ impl<C: Client> Engine<C> {
     #[inline]
     pub(super) fn finish_receive(&mut self, id: u32, outcome: Outcome) {
         let receive = self.receives.remove(id as usize);
+        self.peer(receive.peer).requests -= 1;
         self.inflow = self.inflow.wrapping_sub(receive.wanted);
         self.is_flooded &= !self.receives.is_empty();
         if self.is_closing {

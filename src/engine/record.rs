@@ -71,6 +71,10 @@ pub enum Record {
     CloseAck,
 }
 
+/// A peer sent a record that no correct engine would have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed;
+
 const EAGER: u8 = 0;
 const EAGER_SYNC: u8 = 1;
 const EAGER_FIRST: u8 = 2;
@@ -147,7 +151,7 @@ impl Record {
         Some((u128::from(high) << 64 | u128::from(low)).to_le_bytes())
     }
 
-    /// The key of a `Eager` record, which is too common to go through `decode`.
+    /// The key of an `Eager` record, which is too common to go through `decode`.
     #[inline(always)]
     pub fn eager(header: Header) -> Option<Key> {
         (header.kind == EAGER).then_some(Key {

@@ -2,7 +2,10 @@
 
 use super::credit::cost;
 use super::peer::{Life, Request};
-use super::{Client, Engine, Handoff, Header, Outcome, Path, PeerId, Record, Source, Task, Wire};
+use super::record::Malformed;
+use super::{
+    Client, Engine, Handoff, Header, Injection, Outcome, Path, PeerId, Record, Source, Task, Wire,
+};
 use crate::matching::{Handle, Key};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +96,7 @@ impl<C: Client> Engine<C> {
     }
 
     /// A standard send that finishes at once, with no request, and with all its arguments in
-    /// registers. After `None`, use `send`.
+    /// registers. If it is declined, use `send`.
     #[inline(always)]
     pub fn inject(
         &mut self,
@@ -101,24 +104,29 @@ impl<C: Client> Engine<C> {
         to: PeerId,
         key: Key,
         bytes: &[u8],
-    ) -> Option<()> {
-        self.send_short(
+    ) -> Injection {
+        let handoff = self.send_short(
             to,
             key,
             bytes.len(),
             #[inline(always)]
-            move |header| wire.inject(to, header, bytes),
-        )
+            move |header| {
+                wire.inject(to, header, bytes)
+                    .is_sent()
+                    .then_some(Handoff::Inline)
+            },
+        );
+        handoff.is_some().into()
     }
 
     #[inline(always)]
-    fn send_short<T>(
+    fn send_short(
         &mut self,
         to: PeerId,
         key: Key,
         len: usize,
-        write: impl FnOnce(Header) -> Option<T>,
-    ) -> Option<T> {
+        write: impl FnOnce(Header) -> Option<Handoff>,
+    ) -> Option<Handoff> {
         let peer = self.peer(to);
         if len > peer.limits.short || cost(len) > peer.credit.bytes || !peer.envelopes.is_empty() {
             return None;
@@ -129,7 +137,7 @@ impl<C: Client> Engine<C> {
         Some(handoff)
     }
 
-    /// Keeps a request until the record that has just been `Unsettled` settles.
+    /// Keeps a request until the record that the transport has just taken settles.
     #[inline(never)]
     fn hold(&mut self, to: PeerId, key: Key, request: C::Send) -> Handle {
         self.peer(to).unsettled.note(Handoff::Pending);
@@ -158,15 +166,13 @@ impl<C: Client> Engine<C> {
         } else {
             self.peer(to).envelopes.push_back(id);
             self.flush_peer(wire, to);
-            if self.peer(to).has_queued() {
-                self.busy_peer(to);
-            }
         }
         Handle(id)
     }
 
     #[inline]
     fn add_send(&mut self, peer: PeerId, key: Key, mode: Mode, request: C::Send) -> u32 {
+        self.peer(peer).requests += 1;
         self.sends.insert(Sending {
             len: request.size(),
             request: Some(request),
@@ -192,10 +198,11 @@ impl<C: Client> Engine<C> {
         id: u32,
         receive: u32,
         (wanted, path, address): (usize, Path, u64),
-    ) -> Option<()> {
+    ) -> Result<(), Malformed> {
         let send = self
             .send_to(from, id)
-            .filter(|send| (1..=send.len).contains(&wanted))?;
+            .filter(|send| (1..=send.len).contains(&wanted))
+            .ok_or(Malformed)?;
         send.is_cancelling = false;
         let awaits_cts = send.stage == Stage::AwaitingMatch { is_rts: true };
         if path == Path::Stream && (awaits_cts || send.stage.is_cma()) {
@@ -204,8 +211,8 @@ impl<C: Client> Engine<C> {
                 offset: 0,
                 wanted,
             };
-            self.busy_peer(from).streams.push_back(id);
-        } else if awaits_cts && send.request.as_ref()?.region().is_some() {
+            self.ready_peer(from).streams.push_back(id);
+        } else if awaits_cts && send.request.as_ref().and_then(Source::region).is_some() {
             send.stage = Stage::Accepted {
                 path,
                 wanted,
@@ -213,21 +220,31 @@ impl<C: Client> Engine<C> {
             };
             self.tasks.push_back(Task::Bulk(id));
         } else {
-            return None;
+            return Err(Malformed);
         }
-        Some(())
+        Ok(())
     }
 
     /// Handles `Fin` and `Decline`.
-    pub(super) fn on_answer(&mut self, from: PeerId, id: u32, outcome: Outcome) -> Option<()> {
-        let stage = self.send_to(from, id)?.stage;
+    pub(super) fn on_answer(
+        &mut self,
+        from: PeerId,
+        id: u32,
+        outcome: Outcome,
+    ) -> Result<(), Malformed> {
+        let stage = self.send_to(from, id).ok_or(Malformed)?.stage;
         let is_awaited = matches!(stage, Stage::AwaitingMatch { .. }) || stage.is_cma();
-        is_awaited.then(|| self.finish_send(id, outcome))
+        if !is_awaited {
+            return Err(Malformed);
+        }
+        self.finish_send(id, outcome);
+        Ok(())
     }
 
     #[inline]
     pub(super) fn finish_send(&mut self, id: u32, outcome: Outcome) {
         let send = self.sends.remove(id as usize);
+        self.peer(send.peer).requests -= 1;
         let never_matched = matches!(
             send.stage,
             Stage::AwaitingMatch { .. } | Stage::AwaitingCancelAck

@@ -21,7 +21,7 @@ pub struct TransferId(pub u32);
 
 /// The fixed part of a record. Transports carry it unchanged and do not interpret it.
 ///
-/// `kind` is below 32. In the commonest record, a whole message, `kind` and `word` are 0.
+/// `kind` is below 32. In the commonest record, a short eager message, `kind` and `word` are 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     pub kind: u8,
@@ -66,6 +66,30 @@ pub enum Handoff {
     Inline,
     /// It needs more polling here. [`Listener::settled`] will tell when it no longer does.
     Pending,
+}
+
+/// What became of an attempt to send bytes at once, with no request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Injection {
+    /// They will arrive even if this process never polls again.
+    Sent,
+    /// Nothing was done. The caller takes the general path.
+    Declined,
+}
+
+impl Injection {
+    #[inline(always)]
+    pub fn is_sent(self) -> bool {
+        self == Self::Sent
+    }
+}
+
+impl From<bool> for Injection {
+    #[inline(always)]
+    fn from(is_sent: bool) -> Self {
+        if is_sent { Self::Sent } else { Self::Declined }
+    }
 }
 
 /// How a matched message's payload will move.
@@ -134,10 +158,9 @@ pub trait Wire {
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<Handoff>;
 
-    /// A short cut for bytes that are at hand. The record is [`Handoff::Inline`], or else nothing
-    /// has been done. It may decline whenever it likes.
-    fn inject(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
-        None
+    /// A short cut for contiguous bytes. It may decline for any reason.
+    fn inject(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Injection {
+        Injection::Declined
     }
 
     /// Chooses the path into `into`, for a payload that starts at `from` in the peer's memory.

@@ -128,7 +128,7 @@ fn attempt(comm: &Comm, peer: PeerId, tag: c_int, buffer: Buffer, mode: SendMode
     let mut plugin = lock();
     if mode == Mode::Standard
         && let Some(bytes) = buffer.bytes()
-        && plugin.worker.inject(peer, key, bytes).is_some()
+        && plugin.worker.inject(peer, key, bytes).is_sent()
     {
         return Attempt::Finished(plugin);
     }

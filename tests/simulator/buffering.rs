@@ -73,10 +73,11 @@ fn a_sender_gives_back_its_credit_with_its_farewell() {
 fn long_scattered_messages_to_self_are_whole() {
     for_each_seed(16, |mut rng| {
         let mut world = World::new(rng.fork(), 1, 1 << 20);
-        for len in [40_000, 300_000] {
+        for len in [40_000, 300_000, 5 << 20] {
             world.send(0, Key::default(), len, Mode::Standard);
         }
-        world.drain(rng.usize(30_000..400_000));
+        let most = [400_000, 6 << 20][rng.usize(..2)];
+        world.drain(rng.usize(30_000..most));
         world.assert_all_ended();
     });
 }

@@ -6,7 +6,8 @@ use std::ptr;
 use fastrand::Rng;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{
-    Handoff, Header, Limits, Listener, Loss, Moved, Path, PeerId, Record, TransferId, Wire,
+    Handoff, Header, Injection, Limits, Listener, Loss, Moved, Path, PeerId, Record, TransferId,
+    Wire,
 };
 
 use crate::ledger::{Fate, Life, SharedLedger};
@@ -246,17 +247,18 @@ impl Port<'_> {
 }
 
 impl Wire for Port<'_> {
-    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
         if self.0.weather.held_odds != 0 {
-            return None;
+            return Injection::Declined;
         }
         let handoff = self.send(peer, header, bytes.len(), |into| {
             into.copy_from_slice(bytes);
             bytes.len()
-        })?;
-        assert_eq!(handoff, Handoff::Inline);
-        Some(())
+        });
+        assert_ne!(handoff, Some(Handoff::Pending));
+        handoff.is_some().into()
     }
+
     fn send(
         &mut self,
         peer: PeerId,

@@ -72,7 +72,8 @@ fn act(engine: &mut Engine<Tally>, wire: &mut Drain, script: &mut Script<'_>) {
         150..180 => engine.cancel_send(handle, |_| true),
         180..190 => engine.cancel_receive(handle, |_| true),
         190 => engine.begin_close(),
-        _ => engine.flush(wire),
+        191..210 => engine.flush(wire),
+        _ => _ = engine.resume(wire),
     }
 }
 

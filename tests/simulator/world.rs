@@ -100,10 +100,11 @@ impl World {
         let bytes = request
             .bytes()
             .filter(|_| mode == Mode::Standard && self.rng.bool());
-        let started = match bytes.and_then(|bytes| engine.inject(port, peer, key, bytes)) {
-            Some(()) => Started::Finished(request),
-            None => engine.send(port, peer, key, mode, request),
-        };
+        let started =
+            match bytes.is_some_and(|bytes| engine.inject(port, peer, key, bytes).is_sent()) {
+                true => Started::Finished(request),
+                false => engine.send(port, peer, key, mode, request),
+            };
         let handle = match started {
             Started::Pending(handle) => Some(handle),
             Started::Finished(request) => {
@@ -206,8 +207,8 @@ impl World {
             return;
         }
         self.fabric.poll(rank, &mut self.engines[rank]);
-        self.flush(rank);
         let engine = &mut self.engines[rank];
+        engine.resume(&mut Port(&mut self.fabric, rank));
         assert!(engine.counters().held_peak <= self.limit);
         let is_answered = engine.remote_peers().all(|id| !engine.awaits_ack(id));
         if is_answered && engine.is_quiet() && self.life(rank) == Life::Closing {

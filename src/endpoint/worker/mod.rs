@@ -10,7 +10,7 @@ use super::address::{NetworkAddress, WorkerAddress};
 use super::pace::Pace;
 use super::place::Place;
 use super::router::{self, Choice, OpenNetwork, Route, Router};
-use crate::engine::{Client, Engine, Listener, Loss, Mode, PeerId, Started};
+use crate::engine::{Client, Engine, Injection, Listener, Loss, Mode, PeerId, Started};
 use crate::matching::Key;
 use crate::settings::Settings;
 use crate::transport::network::{self, Contact};
@@ -265,7 +265,7 @@ impl<C: Client> Worker<C> {
 
     /// As [`Engine::inject`].
     #[inline(always)]
-    pub fn inject(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Option<()> {
+    pub fn inject(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Injection {
         self.engine.inject(&mut self.router, to, key, bytes)
     }
 
@@ -274,7 +274,7 @@ impl<C: Client> Worker<C> {
         self.engine.flush(&mut self.router);
     }
 
-    /// Polls every transport once, and sends what it can. Returns whether anything was found.
+    /// Polls every transport once, and sends what it can. Returns whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
         let mut is_active = self.router.shm.as_ref().is_some_and(Shm::is_ready);
@@ -287,8 +287,7 @@ impl<C: Client> Worker<C> {
         if self.pace.count_poll() {
             self.watch_clock();
         }
-        self.flush();
-        is_active
+        self.engine.resume(&mut self.router) | is_active
     }
 
     /// The same, skipping nothing, for a caller that polls seldom.

@@ -13,7 +13,9 @@ pub use frame::{FRAME_LEN, Frame};
 pub use intake::{Intake, SenderId};
 
 use super::{Fault, Kind, Opening, WorkerId};
-use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, Moved, PeerId, TransferId};
+use crate::engine::{
+    Flow, Handoff, Header, Injection, Limits, Listener, Loss, Moved, PeerId, TransferId,
+};
 use crate::region::Region;
 
 /// Opens the networks of one kind that this host has: at least one, or the reason for none.
@@ -80,12 +82,12 @@ pub trait Network: Send {
     fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff;
 
     /// As [`Wire::inject`](crate::engine::Wire::inject).
-    fn inject(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Option<()> {
-        None
+    fn inject(&mut self, _peer: PeerId, _header: Header, _bytes: &[u8]) -> Injection {
+        Injection::Declined
     }
 
     /// The same for a [plain](Header::plain) header, which then needs no trip through memory.
-    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
+    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Injection {
         self.inject(peer, Header::plain(first, second), bytes)
     }
 

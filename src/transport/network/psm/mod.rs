@@ -26,7 +26,7 @@ pub use self::library::{Psm, Psm2};
 pub use self::life::open;
 use self::link::Links;
 use super::{Contact, Frame, Network, Priority};
-use crate::engine::{Flow, Handoff, Header, Limits, Listener, Loss, PeerId, TransferId};
+use crate::engine::{Flow, Handoff, Header, Injection, Limits, Listener, Loss, PeerId, TransferId};
 use crate::region::Region;
 use crate::transport::{Fault, WorkerId};
 
@@ -149,16 +149,20 @@ impl<C: Calls> Network for PsmNetwork<C> {
         Handoff::Pending
     }
 
-    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Option<()> {
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
         self.send_unprefixed(peer, bytes, |alias, sequence| {
             envelope::kind_tag(alias, sequence, header)
         })
+        .is_some()
+        .into()
     }
 
-    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Option<()> {
+    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Injection {
         self.send_unprefixed(peer, bytes, |alias, sequence| {
             envelope::bare_tag(alias, sequence, first, second)
         })
+        .is_some()
+        .into()
     }
 
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64> {
