@@ -203,6 +203,7 @@ fn open(worker: WorkerId) -> Result<Box<dyn Network>, Fault> {
         settings: &settings,
         worker,
         job_key: [1; 16],
+        ranks: 2,
         local_rank: 0,
         local_ranks: 1,
         is_oversubscribed: false,

@@ -28,6 +28,8 @@ pub struct Opening<'a> {
     pub worker: WorkerId,
     /// Equal on all ranks of a job.
     pub job_key: [u8; 16],
+    /// How many processes the job has.
+    pub ranks: u32,
     /// This process's place among the job's processes on this host, and their number.
     pub local_rank: u32,
     pub local_ranks: u32,

@@ -87,6 +87,7 @@ fn a_second_endpoint_is_refused(rank: Rank) {
         settings: &Settings::default(),
         worker: WorkerId::random(),
         job_key: [7; 16],
+        ranks: 1,
         local_rank: 0,
         local_ranks: 1,
         is_oversubscribed: false,

@@ -50,6 +50,7 @@ impl Rank {
             settings: &settings,
             worker: worker(index),
             job_key: job_key(),
+            ranks: size as u32,
             local_rank: index as u32,
             local_ranks: size as u32,
             is_oversubscribed: false,

@@ -26,6 +26,7 @@ pub fn print() -> Result<(), Fault> {
         settings: &settings,
         worker,
         job_key: u128::from(worker.0).to_le_bytes(),
+        ranks: 1,
         local_rank: 0,
         local_ranks: 1,
         is_oversubscribed: false,

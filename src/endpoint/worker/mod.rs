@@ -69,6 +69,7 @@ impl<C: Client> Worker<C> {
             settings,
             worker,
             job_key: job.key,
+            ranks: job.ranks,
             local_rank: job.local_rank,
             local_ranks: job.local_ranks,
             is_oversubscribed: job.is_oversubscribed,

@@ -103,6 +103,7 @@ impl Pair {
                 settings,
                 worker,
                 job_key: [0; 16],
+                ranks: 2,
                 local_rank: 0,
                 local_ranks: 1,
                 is_oversubscribed: false,

@@ -1,33 +1,23 @@
-//! Configures UCX and finds out what devices it has.
+//! Starts UCX and finds out what devices it has.
 
-use std::ffi::{CStr, CString};
-use std::ptr;
-use std::time::Duration;
+use std::ffi::CStr;
+use std::{fs, ptr};
 
-use super::library::{Ucx, is_set, sys};
+use super::library::{Ucx, sys};
 use super::log::{Capture, take_complaint};
+use super::tuning;
 use crate::os::memory_hooks::Hooks;
-use crate::transport::Fault;
-use crate::transport::network::Priority;
+use crate::os::{locked_memory_limit, start_library};
+use crate::transport::{Fault, Opening};
 
-/// How the names of UCX's transports for RDMA devices begin.
-const RDMA_PREFIXES: [&str; 5] = ["rc_", "dc_", "ud_", "ugni_", "srd"];
-
-const COMMON: [(&str, &str); 3] = [
-    // UCX's shared memory cannot report a dead peer, and would need room in /dev/shm.
-    ("TLS", "^sm,self"),
-    ("KEEPALIVE_INTERVAL", "2s"),
-    // Otherwise connecting to a silent host blocks for two minutes.
-    ("TCP_CONN_NB", "y"),
-];
-
-const FOR_SOCKETS: [(&str, &str); 4] = [
-    // UCX 1.13 aborts if a connection breaks in the middle of a message that it has not copied.
-    ("ZCOPY_THRESH", "inf"),
-    ("TCP_TX_SEG_SIZE", "64k"),
-    // A second interface is more often a container bridge than a second way to the peer.
-    ("MAX_RNDV_RAILS", "1"),
-    ("MAX_EAGER_RAILS", "1"),
+/// How the names of UCX's transports for RDMA devices begin, and whether each can signal a
+/// descriptor. UCX passes over those that cannot, if it is asked for one.
+const RDMA: [(&str, bool); 5] = [
+    ("rc_", true),
+    ("dc_", true),
+    ("ud_", true),
+    ("ugni_", false),
+    ("srd", false),
 ];
 
 pub struct Context {
@@ -35,62 +25,82 @@ pub struct Context {
     pub handle: sys::ucp_context_h,
     /// What feeds the registration cache, if there is one.
     pub hooks: Option<Hooks>,
+    pub devices: Devices,
+    pub locked_memory: Option<usize>,
     _log: Capture,
 }
 
+/// The interfaces that UCX's configuration leaves it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Devices {
+    /// Those on adapters, counting the ones that only help others to connect.
+    pub rdma_interfaces: usize,
+    pub has_rdma: bool,
+    pub has_tcp: bool,
+    pub lacks_wakeup: bool,
+}
+
 impl Context {
-    /// Opens a context tuned for the best devices that UCX finds.
-    pub fn open(ucx: Ucx, connect_timeout: Duration) -> Result<(Self, Priority), Fault> {
-        let retries = syn_retries(connect_timeout).to_string();
-        let mut common = COMMON.to_vec();
-        // In UCX 1.13, setting the retries overwrites the field after them.
-        let repair = ("TCP_TX_MAX_BUFS", "-1");
-        if !spellings(repair).is_empty() {
-            common.extend([("TCP_SYN_CNT", &*retries), repair]);
+    /// Opens a context tuned for the best devices that UCX finds. Only a context lists them, so a
+    /// wrong guess costs a second one.
+    pub fn open(ucx: Ucx, opening: &Opening<'_>) -> Result<Self, Fault> {
+        let adapters = fs::read_dir("/sys/class/infiniband");
+        let guess = Devices {
+            has_rdma: adapters.is_ok_and(|mut adapters| adapters.next().is_some()),
+            ..Devices::default()
+        };
+        let context = Self::tuned_for(guess, ucx, opening)?;
+        let found = context.devices;
+        if !found.has_rdma && !found.has_tcp {
+            let cause = with_complaint("UCX has no network device".into());
+            return Err(Fault::new(cause, CHECK_DEVICES));
         }
-        let context = Self::with(ucx, &[&common[..], &FOR_SOCKETS].concat(), None)?;
-        match priority(&context.report()) {
-            Some(Priority::Sockets) => Ok((context, Priority::Sockets)),
-            Some(better) => {
-                drop(context);
-                Ok((Self::with(ucx, &common, Hooks::start())?, better))
-            }
-            None => Err(Fault::new(
-                with_complaint("UCX has no network device".into()),
-                CHECK_DEVICES,
-            )),
+        if found.has_rdma == guess.has_rdma && !found.lacks_wakeup {
+            return Ok(context);
         }
+        drop(context);
+        Self::tuned_for(found, ucx, opening)
     }
 
-    fn with(ucx: Ucx, defaults: &[(&str, &str)], hooks: Option<Hooks>) -> Result<Self, Fault> {
+    fn tuned_for(expected: Devices, ucx: Ucx, opening: &Opening<'_>) -> Result<Self, Fault> {
         let log = Capture::start(ucx);
         take_complaint();
+        let hooks = expected.has_rdma.then(Hooks::start).flatten();
+        let locked_memory = expected.has_rdma.then(locked_memory_limit).flatten();
+        // By the job's size UCX chooses between a queue pair for each peer and a shared one.
+        let fields = sys::UCP_PARAM_FIELD_FEATURES
+            | sys::UCP_PARAM_FIELD_ESTIMATED_NUM_EPS
+            | sys::UCP_PARAM_FIELD_ESTIMATED_NUM_PPN;
+        let wakeup = sys::UCP_FEATURE_WAKEUP * u32::from(!expected.lacks_wakeup);
         let parameters = sys::ucp_params_t {
-            field_mask: sys::UCP_PARAM_FIELD_FEATURES.into(),
-            features: sys::UCP_FEATURE_AM.into(),
+            field_mask: fields.into(),
+            features: (sys::UCP_FEATURE_AM | wakeup).into(),
+            estimated_num_eps: opening.ranks.max(1) as usize,
+            estimated_num_ppn: opening.local_ranks.max(1) as usize,
             ..Default::default()
         };
         let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
         let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
         // SAFETY: the configuration is used only between being read and being released.
-        let status = unsafe {
+        let start = || unsafe {
             let status = ucx.ucp_config_read(ptr::null(), ptr::null(), &mut config);
             check(ucx, status, "read its configuration")?;
-            for (name, value) in defaults.iter().flat_map(|&default| spellings(default)) {
-                ucx.ucp_config_modify(config, name.as_ptr(), value.as_ptr());
-            }
-            let start = || ucx.ucp_init_version(major, minor, &parameters, config, &mut handle);
-            let status = ucx.with_cache(hooks, start);
+            let init = || ucx.ucp_init_version(major, minor, &parameters, config, &mut handle);
+            let status = ucx.with_cache(hooks, init);
             ucx.ucp_config_release(config);
-            status
+            check(ucx, status, "start")
         };
-        check(ucx, status, "start")?;
-        Ok(Self {
+        start_library(tuning::for_context(expected.has_rdma, locked_memory), start)?;
+        let mut context = Self {
             ucx,
             handle,
             hooks,
+            devices: expected,
+            locked_memory,
             _log: log,
-        })
+        };
+        context.devices = Devices::listed_in(&context.report());
+        Ok(context)
     }
 
     /// UCX lists the transports that its configuration leaves only in this text.
@@ -136,43 +146,25 @@ pub fn with_complaint(cause: String) -> String {
     }
 }
 
-/// The names under which to set one of our defaults: none if the user has set it. Older releases
-/// know a transport's settings only without their prefix, and newer ones only with it.
-fn spellings((name, value): (&str, &str)) -> Vec<(CString, CString)> {
-    let names = [Some(name), name.strip_prefix("TCP_")];
-    let names = names.into_iter().flatten();
-    if names.clone().any(|name| is_set(&format!("UCX_{name}"))) {
-        return Vec::new();
-    }
-    let pair = |name| Some((CString::new(name).ok()?, CString::new(value).ok()?));
-    names.filter_map(pair).collect()
-}
-
-/// The most retries after which the kernel gives up connecting within `timeout`.
-///
-/// Only the kernel can keep this deadline. It hears from the host of a busy or stopped peer,
-/// whereas UCX hears nothing until the peer polls.
-fn syn_retries(timeout: Duration) -> u32 {
-    // Up to five waits of a second come first, then waits that double, up to two minutes.
-    let seconds = |retries: u32| (1..=retries).map(|n| 120.min(1 << n.min(7))).sum::<u64>() + 5;
-    let in_time = (1..=127).take_while(|&retries| seconds(retries) <= timeout.as_secs());
-    in_time.last().unwrap_or(1)
-}
-
-/// Reads lines such as `# resource 1 : md 1 dev 1 flags -- tcp/eth0`.
-fn priority(report: &str) -> Option<Priority> {
-    let priority = |line: &str| {
-        let mut words = line.split_whitespace().skip_while(|word| *word != "flags");
-        let (flags, resource) = (words.nth(1)?, words.next()?);
-        let is_auxiliary = flags.contains('a');
-        let is_rdma = RDMA_PREFIXES.iter().any(|name| resource.starts_with(name));
-        match (is_auxiliary, is_rdma) {
-            (true, _) => None,
-            (false, true) => Some(Priority::Rdma),
-            (false, false) => resource.starts_with("tcp/").then_some(Priority::Sockets),
+impl Devices {
+    /// Reads lines such as `# resource 1 : md 1 dev 1 flags -- tcp/eth0`.
+    fn listed_in(report: &str) -> Self {
+        let mut devices = Self::default();
+        for line in report.lines() {
+            let mut words = line.split_whitespace().skip_while(|word| *word != "flags");
+            let (Some(flags), Some(resource)) = (words.nth(1), words.next()) else {
+                continue;
+            };
+            let carries_data = !flags.contains('a');
+            devices.has_tcp |= carries_data && resource.starts_with("tcp/");
+            if let Some((_, has_wakeup)) = RDMA.iter().find(|rdma| resource.starts_with(rdma.0)) {
+                devices.rdma_interfaces += 1;
+                devices.has_rdma |= carries_data;
+                devices.lacks_wakeup |= !has_wakeup;
+            }
         }
-    };
-    report.lines().filter_map(priority).max()
+        devices
+    }
 }
 
 #[cfg(test)]
@@ -182,28 +174,24 @@ mod tests {
     use super::*;
 
     #[rstest]
-    #[case(&["-- self/memory0", "-- posix/memory", "-- cuda_copy/cuda"], None)]
-    #[case(&["-- tcp/ib0", "-- tcp/rc_0"], Some(Priority::Sockets))]
-    #[case(&["a- ud_verbs/mlx4_0:1", "-- tcp/lo"], Some(Priority::Sockets))]
-    #[case(&["-- rc_verbs/mlx4_0:1", "-- tcp/lo"], Some(Priority::Rdma))]
-    #[case(&["-- tcp/lo", "-- ugni_smsg/aries:0"], Some(Priority::Rdma))]
-    fn only_an_rdma_device_makes_the_priority(
+    #[case(&["-- self/memory0", "-- posix/memory", "-- cuda_copy/cuda"], (0, false, false, false))]
+    #[case(&["-- tcp/ib0", "-- tcp/rc_0"], (0, false, true, false))]
+    #[case(&["a- ud_verbs/mlx4_0:1", "-- tcp/lo"], (1, false, true, false))]
+    #[case(&["-- rc_verbs/mlx4_0:1", "a- ud_verbs/mlx4_0:1"], (2, true, false, false))]
+    #[case(&["-- tcp/lo", "-- ugni_smsg/aries:0"], (1, true, true, true))]
+    fn only_a_device_that_carries_data_counts(
         #[case] found: &[&str],
-        #[case] wanted: Option<Priority>,
+        #[case] wanted: (usize, bool, bool, bool),
     ) {
         let line = |found| format!("#      resource 0  :  md 0  dev 0  flags {found}\n");
         let resources: String = found.iter().map(line).collect();
-        let report = format!("#     component 4  :  ib\n{resources}");
-        assert_eq!(priority(&report), wanted);
-    }
-
-    #[rstest]
-    #[case(0, 1)]
-    #[case(11, 2)]
-    #[case(30, 3)]
-    #[case(35, 4)]
-    #[case(10_000_000_000, 127)]
-    fn the_kernel_gives_up_in_time(#[case] seconds: u64, #[case] retries: u32) {
-        assert_eq!(syn_retries(Duration::from_secs(seconds)), retries);
+        let found = Devices::listed_in(&format!("#     component 4  :  ib\n{resources}"));
+        let Devices {
+            rdma_interfaces,
+            has_rdma,
+            has_tcp,
+            lacks_wakeup,
+        } = found;
+        assert_eq!((rdma_interfaces, has_rdma, has_tcp, lacks_wakeup), wanted);
     }
 }

@@ -1,15 +1,19 @@
 //! Diverts UCX's log, which goes to the program's standard output, into `tracing`.
 //!
-//! UCX logs as errors things that are routine here, such as a peer having left first.
+//! UCX logs as errors things that are routine here, such as a peer having left first. It also has
+//! no way but its log to say that it has run short of something.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::library::{Ucx, is_set, sys};
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+static IS_USERS: AtomicBool = AtomicBool::new(false);
+/// UCX's own thread accepts connections and fills pools too, so these count for the process.
+static SHORTAGES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
 thread_local! {
     static COMPLAINT: Cell<Option<String>> = const { Cell::new(None) };
@@ -22,12 +26,12 @@ impl Capture {
     pub fn start(ucx: Ucx) -> Self {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(|| {
-            if !is_set("UCX_LOG_LEVEL") && !is_set("UCX_LOG_FILE") {
-                // SAFETY: the two types differ only in how they spell pointers and `va_list`.
-                unsafe {
-                    let handler = std::mem::transmute::<Handler, sys::ucs_log_func_t>(divert);
-                    ucx.ucs_log_push_handler(handler);
-                }
+            let is_users = is_set("UCX_LOG_LEVEL") || is_set("UCX_LOG_FILE");
+            IS_USERS.store(is_users, Ordering::Relaxed);
+            // SAFETY: the two types differ only in how they spell pointers and `va_list`.
+            unsafe {
+                let handler = std::mem::transmute::<Handler, sys::ucs_log_func_t>(divert);
+                ucx.ucs_log_push_handler(handler);
             }
         });
         CAPTURES.fetch_add(1, Ordering::Relaxed);
@@ -45,6 +49,27 @@ impl Drop for Capture {
 /// usually says more than the status does.
 pub fn take_complaint() -> Option<String> {
     COMPLAINT.take()
+}
+
+/// What UCX can lack without failing any call.
+#[derive(Clone, Copy)]
+pub enum Shortage {
+    /// One of its pools of packets could not grow.
+    Buffers,
+    /// It could not make a socket. If that was to accept a connection, it has stopped listening.
+    Descriptors,
+}
+
+impl Shortage {
+    /// How often it has been logged. The count only rises.
+    #[inline]
+    pub fn count(self) -> usize {
+        SHORTAGES[self as usize].load(Ordering::Relaxed)
+    }
+
+    fn note(self) {
+        SHORTAGES[self as usize].fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 /// Each platform defines `va_list` in its own way, but every 64-bit one passes it as a pointer.
@@ -75,6 +100,17 @@ unsafe extern "C" fn divert(
 ) -> sys::ucs_log_func_rc_t {
     let is_complaint = matches!(level, sys::UCS_LOG_LEVEL_ERROR | sys::UCS_LOG_LEVEL_WARN);
     if !is_complaint || CAPTURES.load(Ordering::Relaxed) == 0 {
+        return sys::UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    // SAFETY: the format is a C string.
+    let pattern = unsafe { CStr::from_ptr(format) }.to_string_lossy();
+    if pattern.starts_with("Failed to allocate memory pool") {
+        Shortage::Buffers.note();
+    } else if pattern.contains("ulimit -n") {
+        Shortage::Descriptors.note();
+    }
+    // The arguments can be read only once.
+    if IS_USERS.load(Ordering::Relaxed) {
         return sys::UCS_LOG_FUNC_RC_CONTINUE;
     }
     let mut buffer = [0; 512];

@@ -9,6 +9,7 @@ mod link;
 mod log;
 mod request;
 mod tail;
+mod tuning;
 mod worker;
 
 use std::time::{Duration, Instant};
@@ -22,7 +23,7 @@ use self::request::outcome;
 use self::worker::Worker;
 use super::{Contact, Deaf, Frame, Intake, Network, Priority};
 use crate::engine::{Handoff, Header, Limits, Listener, PeerId, TransferId};
-use crate::os::{Variables, start_library};
+use crate::os::start_library;
 use crate::region::Region;
 use crate::transport::{Fault, Opening, WorkerId};
 
@@ -39,12 +40,18 @@ const COURTESY: Duration = Duration::from_millis(100);
 
 pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     let ucx = Ucx::load()?;
-    let (worker, priority) = start_library(Variables::default(), || {
-        let (context, priority) = Context::open(ucx, opening.settings.connect_timeout)?;
-        Ok((
-            ucx.with_cache(context.hooks, || Worker::open(context))?,
-            priority,
-        ))
+    let context = Context::open(ucx, opening)?;
+    let priority = match context.devices.has_rdma {
+        true => Priority::Rdma,
+        false => Priority::Sockets,
+    };
+    let (rdma, timeout) = (
+        context.devices.rdma_interfaces,
+        opening.settings.connect_timeout,
+    );
+    let variables = tuning::for_worker(rdma, context.locked_memory, timeout)?;
+    let worker = start_library(variables, || {
+        ucx.with_cache(context.hooks, || Worker::open(context))
     })?;
     Ok(vec![Box::new(UcxNetwork {
         address: worker.address()?,
