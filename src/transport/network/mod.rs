@@ -1,5 +1,6 @@
 //! What every fabric library's transport provides, and the parts that they share.
 
+mod fabric;
 mod frame;
 mod intake;
 mod ofi;
@@ -9,6 +10,9 @@ mod ucx;
 use std::os::fd::RawFd;
 use std::time::Instant;
 
+pub use fabric::{
+    Abilities, Chunk, Events, Fabric, Injected, Packing, Refusal, Sent, Token, Wiring,
+};
 pub use frame::{FRAME_LEN, Frame};
 pub use intake::{Intake, SenderId};
 
