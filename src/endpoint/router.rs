@@ -6,7 +6,7 @@ use super::address::WorkerAddress;
 use crate::engine::{Handoff, Header, Injection, Listener, Path, PeerId, TransferId, Wire};
 use crate::region::Region;
 use crate::transport::Kind;
-use crate::transport::network::Network;
+use crate::transport::network::{Network, Priority};
 use crate::transport::shm::{LinkId, Shm};
 
 pub struct Router {
@@ -56,10 +56,13 @@ pub fn choose(ours: &WorkerAddress, theirs: &WorkerAddress) -> Option<Choice> {
                 .iter()
                 .position(|other| other.fabric == network.fabric)?;
             let priority = network.priority.min(theirs.networks[at].priority);
-            Some((priority, Reverse(&network.fabric), index, at))
+            // PSM2 and PSM do not connect two processes through one adapter.
+            let is_likely = priority != Priority::Native || ours.place.boot != theirs.place.boot;
+            Some((is_likely, priority, Reverse(&network.fabric), index, at))
         });
     let best = shared
         .max()
+        .filter(|&(is_likely, ..)| is_likely || !can_share)
         .map(|(.., index, at)| Choice::Network(index, at));
     // Containers on one machine have names of their own, and may have no network open.
     best.or(can_share.then_some(Choice::Shm))
