@@ -116,7 +116,14 @@ fn bench_compares_two_layers_on_one_core() {
     assert_eq!([selected("cm"), selected("ob1")], [2, 2], "{outcome:#?}");
 
     let table = outcome.passed();
-    for measure in ["latency", "bandwidth", "matching"] {
+    for measure in [
+        "latency",
+        "bandwidth",
+        "matching",
+        "exchange",
+        "halo",
+        "allreduce",
+    ] {
         let row = table
             .lines()
             .find(|row| row.starts_with(measure))

@@ -16,7 +16,7 @@ pub enum Unit {
 pub struct Case {
     pub name: &'static str,
     pub unit: Unit,
-    /// Bytes in a message, or the depth of a queue.
+    /// Bytes in a message, the depth of a queue, or the rows of a grid.
     pub size: usize,
     run: Run,
 }
@@ -25,7 +25,7 @@ pub struct Case {
 type Run = fn(&Mpi, usize, u64) -> Option<f64>;
 
 #[rustfmt::skip]
-pub const CASES: [Case; 8] = [
+pub const CASES: [Case; 11] = [
     case("latency, 8 B",                         Unit::Time,      8,        ping_pong),
     case("latency, 4 KiB",                       Unit::Time,      4 << 10,  ping_pong),
     case("gap between messages, 8 B",            Unit::Time,      8,        stream),
@@ -34,6 +34,9 @@ pub const CASES: [Case; 8] = [
     case("matching, 4096 posted",                Unit::Time,      4096,     posted),
     case("matching, 4096 posted to any source",  Unit::Time,      4096,     posted_to_any),
     case("matching, 4096 unexpected",            Unit::Time,      4096,     unexpected),
+    case("exchange, 8 KiB each way",             Unit::Time,      8 << 10,  exchange),
+    case("halo, a column of 256 words",          Unit::Time,      256,      halo),
+    case("allreduce, 8 B",                       Unit::Time,      8,        allreduce),
 ];
 
 const fn case(name: &'static str, unit: Unit, size: usize, run: Run) -> Case {
@@ -47,6 +50,7 @@ const fn case(name: &'static str, unit: Unit, size: usize, run: Run) -> Case {
 
 /// Above every tag of the cases, and within what any MPI allows.
 const CONTROL: c_int = 32767;
+const WORDS_PER_LINE: usize = 8;
 const SAMPLES: usize = 5;
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(20);
 
@@ -180,6 +184,46 @@ fn deep_queue(mpi: &Mpi, depth: usize, rounds: u64, source: c_int, early: bool) 
         is_pattern(data)
     })?;
     Some(seconds / depth as f64)
+}
+
+/// Both ranks send at once. Each writes its data afresh, and reads what arrived.
+fn exchange(mpi: &Mpi, bytes: usize, rounds: u64) -> Option<f64> {
+    let (mut ours, mut theirs) = (vec![0; bytes / 8], vec![0; bytes / 8]);
+    timed(mpi, rounds, |round| {
+        let lines = ours.iter_mut().step_by(WORDS_PER_LINE);
+        lines.for_each(|word| *word = mark(mpi.rank, round));
+        mpi.batch(|batch| {
+            batch.receive(&mut theirs, mpi.peer, 0);
+            batch.send(&ours, 0);
+        });
+        let mut lines = theirs.iter().step_by(WORDS_PER_LINE);
+        lines.all(|&word| word == mark(mpi.peer, round))
+    })
+}
+
+/// Each rank sends its grid's second column, as a derived datatype, to the other's first.
+fn halo(mpi: &Mpi, rows: usize, rounds: u64) -> Option<f64> {
+    const WIDTH: usize = 34;
+    let (mut grid, column) = (vec![0; rows * WIDTH], mpi.column(rows, WIDTH));
+    timed(mpi, rounds, |round| {
+        for row in grid.chunks_mut(WIDTH) {
+            row[1] = mark(mpi.rank, round);
+        }
+        mpi.batch(|batch| batch.swap(&mut grid, &column, 1, 0));
+        grid.chunks(WIDTH)
+            .all(|row| row[0] == mark(mpi.peer, round))
+    })
+}
+
+fn allreduce(mpi: &Mpi, _: usize, rounds: u64) -> Option<f64> {
+    timed(mpi, rounds, |round| {
+        mpi.sum(mark(mpi.rank, round)) == mark(0, round) + mark(1, round)
+    })
+}
+
+/// Differs from rank to rank, from round to round, and from zero.
+fn mark(rank: c_int, round: u64) -> u64 {
+    2 * round + rank as u64 + 1
 }
 
 /// Returns the seconds per round, unless a round returns false.

@@ -18,6 +18,7 @@ pub const ANY_SOURCE: c_int = -1;
 type Handle = *mut c_void;
 type Buffer = *mut c_void;
 type Query = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
+type OnType = unsafe extern "C" fn(*mut Handle) -> c_int;
 type Post = unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle, *mut Handle) -> c_int;
 
 /// One of the two ranks of a job. Messages are slices of words.
@@ -26,11 +27,16 @@ pub struct Mpi {
     pub peer: c_int,
     world: Handle,
     word: Handle,
+    sum: Handle,
     send: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle) -> c_int,
     receive: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle, Handle) -> c_int,
     post_send: Post,
     post_receive: Post,
     wait_all: unsafe extern "C" fn(c_int, *mut Handle, Handle) -> c_int,
+    allreduce: unsafe extern "C" fn(Buffer, Buffer, c_int, Handle, Handle, Handle) -> c_int,
+    vector: unsafe extern "C" fn(c_int, c_int, c_int, Handle, *mut Handle) -> c_int,
+    commit: OnType,
+    free: OnType,
     finalize: unsafe extern "C" fn() -> c_int,
 }
 
@@ -73,11 +79,16 @@ impl Mpi {
                 peer: 1 - rank,
                 world,
                 word: library.get::<Handle>(b"ompi_mpi_uint64_t")?.into_raw(),
+                sum: library.get::<Handle>(b"ompi_mpi_op_sum")?.into_raw(),
                 send: *library.get(b"MPI_Send")?,
                 receive: *library.get(b"MPI_Recv")?,
                 post_send: *library.get(b"MPI_Isend")?,
                 post_receive: *library.get(b"MPI_Irecv")?,
                 wait_all: *library.get(b"MPI_Waitall")?,
+                allreduce: *library.get(b"MPI_Allreduce")?,
+                vector: *library.get(b"MPI_Type_vector")?,
+                commit: *library.get(b"MPI_Type_commit")?,
+                free: *library.get(b"MPI_Type_free")?,
                 finalize: *library.get(b"MPI_Finalize")?,
             };
             Ok((mpi, ranks))
@@ -106,6 +117,30 @@ impl Mpi {
         };
     }
 
+    /// Adds up one word from each rank.
+    pub fn sum(&self, mut word: u64) -> u64 {
+        let mut sum = 0_u64;
+        let (from, into) = ((&raw mut word).cast(), (&raw mut sum).cast());
+        // SAFETY: MPI reads one word and writes the other, and only during the call.
+        unsafe { (self.allreduce)(from, into, 1, self.word, self.sum, self.world) };
+        sum
+    }
+
+    /// The first word of each of `rows` rows of `width` words.
+    pub fn column(&self, rows: usize, width: usize) -> Column<'_> {
+        let mut datatype = null_mut();
+        // SAFETY: the first call makes the type that the second commits.
+        unsafe {
+            (self.vector)(rows as c_int, 1, width as c_int, self.word, &mut datatype);
+            (self.commit)(&mut datatype);
+        }
+        Column {
+            mpi: self,
+            datatype,
+            span: (rows - 1) * width + 1,
+        }
+    }
+
     /// Lets `post` start transfers, then waits for them all.
     pub fn batch<'data>(&self, post: impl FnOnce(&mut Batch<'_, 'data>)) {
         post(&mut Batch {
@@ -118,6 +153,21 @@ impl Mpi {
     pub fn finalize(self) {
         // SAFETY: no batch outlives `self`, so no request is pending.
         unsafe { (self.finalize)() };
+    }
+}
+
+/// A derived datatype.
+pub struct Column<'mpi> {
+    mpi: &'mpi Mpi,
+    datatype: Handle,
+    /// Words from its first to its last.
+    span: usize,
+}
+
+impl Drop for Column<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the type is ours, and MPI keeps it for any transfer that still uses it.
+        unsafe { (self.mpi.free)(&mut self.datatype) };
     }
 }
 
@@ -138,21 +188,24 @@ impl<'data> Batch<'_, 'data> {
         self.post(self.mpi.post_receive, data, source, tag);
     }
 
+    /// Sends the column at `from` in the grid, and receives another one at `into`.
+    pub fn swap(&mut self, grid: &'data mut [u64], column: &Column<'_>, from: usize, into: usize) {
+        assert!(from != into && from.max(into) + column.span <= grid.len());
+        let (grid, peer) = (grid.as_mut_ptr(), self.mpi.peer);
+        for (call, at) in [(self.mpi.post_receive, into), (self.mpi.post_send, from)] {
+            self.post_typed(call, (grid.wrapping_add(at), 1, column.datatype), peer, 0);
+        }
+    }
+
     fn post(&mut self, call: Post, data: *mut [u64], rank: c_int, tag: c_int) {
-        let Mpi { word, world, .. } = *self.mpi;
-        let mut request = null_mut();
-        // SAFETY: `data` is borrowed, mutably for a receive, until `drop` has waited.
-        unsafe {
-            call(
-                data.cast(),
-                data.len() as c_int,
-                word,
-                rank,
-                tag,
-                world,
-                &mut request,
-            )
-        };
+        self.post_typed(call, (data.cast(), data.len(), self.mpi.word), rank, tag);
+    }
+
+    fn post_typed(&mut self, call: Post, data: (*mut u64, usize, Handle), rank: c_int, tag: c_int) {
+        let (start, count, datatype) = (data.0.cast(), data.1 as c_int, data.2);
+        let (world, mut request) = (self.mpi.world, null_mut());
+        // SAFETY: the data is borrowed, mutably for a receive, until `drop` has waited.
+        unsafe { call(start, count, datatype, rank, tag, world, &mut request) };
         self.requests.push(request);
     }
 }
