@@ -14,5 +14,7 @@ mod nonsense;
 mod pair;
 #[path = "api/processes.rs"]
 mod processes;
+#[path = "api/scarcity.rs"]
+mod scarcity;
 #[path = "api/tagged.rs"]
 mod tagged;

@@ -1,6 +1,6 @@
 //! Active messages.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::inner::{Action, Handler};
 use super::{Endpoint, Peer, Request};
@@ -53,11 +53,18 @@ impl Endpoint {
     /// assert_eq!(answered.try_recv()?, b"HELLO");
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn set_handler(&self, id: u32, handler: impl FnMut(ActiveMessage) + Send + 'static) {
-        let handler = Handler {
-            identity: Arc::downgrade(&self.identity),
-            call: Arc::new(Mutex::new(handler)),
-        };
+    pub fn set_handler(&self, id: u32, mut handler: impl FnMut(ActiveMessage) + Send + 'static) {
+        // A strong reference would keep the endpoint open for as long as it has a handler.
+        let identity = Arc::downgrade(&self.identity);
+        let handler = Handler::new(move |peer, data| {
+            if let Some(endpoint) = identity.upgrade().map(Endpoint::plain) {
+                handler(ActiveMessage {
+                    endpoint,
+                    peer,
+                    data,
+                });
+            }
+        });
         // The one displaced may own anything, so it is dropped after the lock.
         let shared = self.shared();
         drop(shared.act(|state| state.set_handler(self.identity.id, id, handler)));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Endpoint;
-use super::inner::{Shared, Tally};
+use super::inner::{Count, Shared};
 
 /// Counts completions for [`Endpoint::counting`], and starts the operations that
 /// [`Endpoint::after`] has deferred. Clones name the same counter.
@@ -27,30 +27,30 @@ use super::inner::{Shared, Tally};
 #[derive(Clone, Debug)]
 pub struct Counter {
     shared: Arc<Shared>,
-    tally: Arc<Tally>,
+    count: Arc<Count>,
 }
 
 impl Counter {
     pub(super) fn new(shared: &Arc<Shared>) -> Self {
         Self {
-            tally: Arc::new(Tally::new(shared.lock().id())),
+            count: Arc::new(Count::new(shared.lock().id())),
             shared: Arc::clone(shared),
         }
     }
 
     /// The number of operations that have succeeded, plus whatever was [added](Self::add).
     pub fn value(&self) -> u64 {
-        self.tally.value()
+        self.count.value()
     }
 
     /// The number of operations that have failed or been cancelled. They start nothing.
     pub fn failures(&self) -> u64 {
-        self.tally.failures()
+        self.count.failures()
     }
 
     /// Raises the value, which stops at `u64::MAX`, and starts what was waiting for that.
     pub fn add(&self, amount: u64) {
-        self.shared.act(|state| state.count(&self.tally, amount));
+        self.shared.act(|state| state.count(&self.count, amount));
     }
 
     /// Makes progress for up to `timeout`, and says whether the value has reached `threshold`.
@@ -61,8 +61,8 @@ impl Counter {
         (self.shared).wait_timeout(timeout, |state| is_reached() || state.is_closed) && is_reached()
     }
 
-    pub(super) fn tally(&self) -> Arc<Tally> {
-        Arc::clone(&self.tally)
+    pub(super) fn count(&self) -> Arc<Count> {
+        Arc::clone(&self.count)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::inner::{Effort, Shared, say};
-use super::{Counter, Endpoint, Error};
+use super::{Closing, Counter, Endpoint, Error};
 use crate::Settings;
 
 /// Owns the transports, and the queues of every [`Endpoint`] made from it.
@@ -20,16 +20,6 @@ pub struct Domain(Arc<Owner>);
 
 #[derive(Debug)]
 struct Owner(Arc<Shared>);
-
-/// How a domain closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Closing {
-    /// Every transfer under way was delivered, or refused by a peer that had itself gone.
-    Graceful,
-    /// A peer could not answer, or `close_timeout` passed. What was unfinished was dropped.
-    Forced,
-}
 
 impl Domain {
     /// Opens the transports that `settings` allow.

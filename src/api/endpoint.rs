@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::inner::{Action, Buffer, Effort, Name, Operation, Shared, wire};
-use super::{Counter, Domain, Error, Request, Status};
-use crate::transport::WorkerId;
+use super::inner::{Action, Buffer, Effort, Operation, Shared, wire};
+use super::{Counter, Domain, Error, Peer, Request, Status};
 
 /// Sends and receives under one address.
 ///
@@ -23,13 +22,6 @@ pub struct Endpoint {
 pub(super) struct Identity {
     domain: Domain,
     pub id: u32,
-}
-
-/// An endpoint, as one domain knows it. Every endpoint of that domain may use it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Peer {
-    pub(super) domain: WorkerId,
-    pub(super) name: Name,
 }
 
 impl Endpoint {
@@ -119,9 +111,9 @@ impl Endpoint {
 
     fn submit(&self, peer: Option<Peer>, action: Action, buffer: Buffer) -> usize {
         let mut operation = Operation::new(self.identity.id, peer, action, buffer);
-        operation.counter = self.counter.as_ref().map(Counter::tally);
+        operation.counter = self.counter.as_ref().map(Counter::count);
         let trigger = self.trigger.as_ref();
-        let trigger = trigger.map(|(counter, threshold)| (counter.tally(), *threshold));
+        let trigger = trigger.map(|(counter, threshold)| (counter.count(), *threshold));
         self.shared().act(|state| state.submit(operation, trigger))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Status;
+use super::values::Status;
 
 /// Why a call or an operation failed. Its text names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -111,7 +111,7 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Closed`], or [`Error::OtherDomain`] for the counter of [`counting`](Self::counting).
     pub fn register(&self, bytes: Vec<u8>) -> Result<Memory, Error> {
-        let counter = self.counter.as_ref().map(Counter::tally);
+        let counter = self.counter.as_ref().map(Counter::count);
         let area = Arc::new(Area::new(self.identity.id, bytes, counter));
         let key = self.shared().lock().register(Arc::clone(&area))?;
         Ok(Memory {

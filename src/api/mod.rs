@@ -9,11 +9,13 @@ mod error;
 mod inner;
 mod memory;
 mod request;
+mod values;
 
 pub use active::ActiveMessage;
 pub use counter::Counter;
-pub use domain::{Closing, Domain};
-pub use endpoint::{Endpoint, Peer};
+pub use domain::Domain;
+pub use endpoint::Endpoint;
 pub use error::{Error, Failure};
 pub use memory::{Memory, MemoryKey};
-pub use request::{Request, Status};
+pub use request::Request;
+pub use values::{Closing, Peer, Status};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::inner::{Buffer, Effort, Shared};
-use super::{Failure, Peer};
+use super::{Failure, Status};
 
 /// An operation under way. It owns its buffer, of type `B`, until [`wait`](Self::wait) gives it
 /// back, so dropping or forgetting a request is safe.
@@ -16,18 +16,6 @@ pub struct Request<B = Vec<u8>> {
     /// `None` once the result has been taken.
     id: Option<usize>,
     unpack: fn(Buffer) -> B,
-}
-
-/// Describes a message, or a put or get.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The other side.
-    pub peer: Peer,
-    /// The message's tag. It is 0 for operations that have none.
-    pub tag: u64,
-    /// The number of bytes.
-    pub len: usize,
 }
 
 impl<B> Request<B> {

@@ -184,9 +184,8 @@ fn threads_share_two_domains() {
     });
 }
 
-/// Shared memory has 16 fast boxes. The pause lets idle ones pass to other senders.
 #[test]
-fn more_senders_than_fast_boxes_each_keep_their_order() {
+fn many_senders_each_keep_their_order() {
     let receiver = endpoint(&[]);
     let pairs = Vec::from_iter((0..24).map(|_| Pair::of(endpoint(&[]), receiver.clone())));
     let mut domains = Vec::from_iter(pairs.iter().map(|pair| pair.a.domain()));
@@ -206,10 +205,5 @@ fn more_senders_than_fast_boxes_each_keep_their_order() {
         }
     };
     burst(&Vec::from_iter(&pairs));
-    let start = Instant::now();
-    until(&domains, || {
-        thread::sleep(Duration::from_millis(10));
-        start.elapsed() > Duration::from_millis(1500)
-    });
     burst(&Vec::from_iter(pairs.iter().rev()));
 }

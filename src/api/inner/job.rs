@@ -9,21 +9,24 @@ use crate::endpoint::Job;
 use crate::transport::Kind;
 
 /// PSM's limit on a host's ranks.
-const SEATS: u32 = 256;
+const MOST_LOCAL_RANKS: u32 = 256;
 
 /// Domains announce the host's ranks in steps of this, so that most of them agree on the number.
-const ROW: u32 = 8;
+const LOCAL_RANKS_STEP: u32 = 8;
 
 /// Holds a local rank. The kernel frees it however the process ends.
-pub type Seat = Option<UnixDatagram>;
+pub type LocalRankLock = Option<UnixDatagram>;
 
 /// All of one user's domains count as one job, since any of them may be given another's address.
-pub fn invent(settings: &Settings) -> (Job, Seat) {
+pub fn invent(settings: &Settings) -> (Job, LocalRankLock) {
     let user = rustix::process::getuid().as_raw();
     let has_networks = settings.transports.candidates(true) != [Kind::Shm];
-    let (local_rank, seat) = has_networks.then(|| take_seat(user)).flatten().unzip();
+    let (local_rank, local_rank_lock) = has_networks
+        .then(|| lock_local_rank(user))
+        .flatten()
+        .unzip();
     let local_rank = local_rank.unwrap_or(0);
-    let local_ranks = (local_rank + 1).next_multiple_of(ROW);
+    let local_ranks = (local_rank + 1).next_multiple_of(LOCAL_RANKS_STEP);
     let mut key = *b"tagmq-domain\0\0\0\0";
     key[12..].copy_from_slice(&user.to_be_bytes());
     let job = Job {
@@ -34,12 +37,12 @@ pub fn invent(settings: &Settings) -> (Job, Seat) {
         is_oversubscribed: false,
         spans_hosts: true,
     };
-    (job, seat)
+    (job, local_rank_lock)
 }
 
 /// The lowest rank that no other domain of this user has. Adapters are shared out by it.
-fn take_seat(user: u32) -> Option<(u32, UnixDatagram)> {
-    for rank in 0..SEATS {
+fn lock_local_rank(user: u32) -> Option<(u32, UnixDatagram)> {
+    for rank in 0..MOST_LOCAL_RANKS {
         let name = SocketAddr::from_abstract_name(format!("tagmq-seat-{user}-{rank}")).ok()?;
         match UnixDatagram::bind_addr(&name) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => {}

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
+use super::progress::Effort;
 use super::state::State;
 use crate::Settings;
-use crate::api::{Closing, Error};
+use crate::api::error::Error;
+use crate::api::values::Closing;
 use crate::endpoint::{Helper, Pause};
 
 /// A waiter polls this many times between offers of its core to others.
@@ -19,13 +21,6 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 pub struct Shared {
     state: Mutex<State>,
     closing: OnceLock<Closing>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Effort {
-    /// For a caller that will poll again at once.
-    Quick,
-    Full,
 }
 
 impl Shared {
@@ -134,7 +129,7 @@ impl Shared {
             return Pause::StandAside;
         }
         let has_moved = state.turn(Effort::Full);
-        let needs_polling = state.worker.needs_polling() || state.may_have_strays();
+        let needs_polling = state.worker.needs_polling() || state.needs_ticks();
         match has_moved | self.run_handlers(state) {
             true => Pause::None,
             false if needs_polling => Pause::Nap,

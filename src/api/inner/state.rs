@@ -1,21 +1,20 @@
-//! All that a domain holds, and one turn of progress.
+//! All that a domain holds.
 
 use std::collections::{HashMap, HashSet};
 
 use slab::Slab;
 
-use super::Effort;
 use super::buffer::Events;
-use super::departure::Departures;
-use super::job::{self, Seat};
+use super::count::Deferred;
+use super::job::{self, LocalRankLock};
 use super::operation::Operation;
 use super::service::{Handler, Service};
-use super::tally::Deferred;
-use super::wire::{self, Channel, LAST_ENDPOINT, LAST_PEER, Name};
+use super::wire::{self, Class, LAST_ENDPOINT, LAST_PEER};
 use crate::Settings;
-use crate::api::{Error, Peer, Status};
+use crate::api::error::Error;
+use crate::api::values::{EndpointId, Peer, Status};
 use crate::endpoint::{Helper, Worker, WorkerAddress};
-use crate::engine::Envelope;
+use crate::engine::{Envelope, PeerId};
 use crate::transport::WorkerId;
 
 pub struct State {
@@ -35,12 +34,21 @@ pub struct State {
     /// Whether the program has made progress since the thread last looked.
     pub is_polled: bool,
     pub is_closed: bool,
-    pub seat: Seat,
+    pub local_rank_lock: LocalRankLock,
+}
+
+/// The peers that have gone.
+#[derive(Default)]
+pub struct Departures {
+    pub domains: HashMap<PeerId, Error>,
+    pub endpoints: HashSet<EndpointId>,
+    /// The domains that the last tick told of a dropped endpoint of ours.
+    pub told: HashSet<(PeerId, u32)>,
 }
 
 impl State {
     pub fn open(settings: &Settings) -> Result<Self, Error> {
-        let (job, seat) = job::invent(settings);
+        let (job, local_rank_lock) = job::invent(settings);
         let worker =
             Worker::open(Events::default(), settings, job).map_err(|error| Error::Open {
                 cause: error.to_string(),
@@ -58,7 +66,7 @@ impl State {
             helper: None,
             is_polled: false,
             is_closed: false,
-            seat,
+            local_rank_lock,
         })
     }
 
@@ -66,7 +74,7 @@ impl State {
         self.worker.address().worker
     }
 
-    pub fn peer(&self, name: Name) -> Peer {
+    pub fn peer(&self, name: EndpointId) -> Peer {
         let domain = self.id();
         Peer { domain, name }
     }
@@ -105,7 +113,7 @@ impl State {
         let worker = connected.map_err(|error| Error::Unreachable {
             cause: error.fault.to_string(),
         })?[0];
-        Ok(self.peer(Name { worker, endpoint }))
+        Ok(self.peer(EndpointId { worker, endpoint }))
     }
 
     pub fn probe(
@@ -117,46 +125,32 @@ impl State {
     ) -> Result<Option<Status>, Error> {
         self.admit(from.map(|peer| peer.domain))?;
         let from = from.map(|peer| peer.name);
-        let pattern = Channel::Tagged.pattern(from, endpoint, tag, mask);
+        let pattern = Class::Tagged.pattern(from, endpoint, tag, mask);
         match self.worker.engine.probe(pattern) {
             Some(envelope) => Ok(Some(self.status(envelope))),
             None => (from.and_then(|name| self.departure_of(name))).map_or(Ok(None), Err),
         }
     }
 
-    /// Does all that needs no handler. Returns whether anything moved.
-    pub fn turn(&mut self, effort: Effort) -> bool {
-        if self.is_closed {
-            return false;
+    /// Why nothing more can come from this peer, if that is so.
+    #[inline]
+    pub fn departure_of(&self, name: EndpointId) -> Option<Error> {
+        if !self.worker.engine.is_open(name.worker) {
+            let known = self.departures.domains.get(&name.worker);
+            return Some(known.cloned().unwrap_or(Error::PeerClosed));
         }
-        let fragments = self.worker.engine.counters().fragments_sent;
-        let has_found = match effort {
-            Effort::Quick => self.worker.progress(),
-            Effort::Full => self.worker.progress_fully(),
-        };
-        if std::mem::take(&mut self.worker.has_ticked) {
-            self.turn_away_strays();
-        }
-        self.settle();
-        self.serve() | has_found | (self.worker.engine.counters().fragments_sent != fragments)
+        let is_dropped = self.departures.endpoints.contains(&name);
+        is_dropped.then_some(Error::PeerClosed)
     }
 
-    /// Acts on all that the engine has given back, and on all that follows from that.
-    pub fn settle(&mut self) {
-        loop {
-            if !self.is_closed {
-                self.worker.flush();
-            }
-            if !self.worker.engine.has_losses() && self.worker.engine.client.0.is_empty() {
-                return;
-            }
-            // Losses come first, as they explain the failures.
-            if self.worker.engine.has_losses() {
-                self.notice_losses();
-            }
-            while let Some(event) = self.worker.engine.client.0.pop_front() {
-                self.on_event(event);
-            }
+    /// Why the engine failed an operation with this peer.
+    pub fn cause_of_failure(&self, peer: Option<Peer>) -> Error {
+        match peer.map(|peer| self.departure_of(peer.name)) {
+            _ if self.is_closed => Error::Closed,
+            Some(Some(error)) => error,
+            _ => Error::PeerFailed {
+                cause: "a transfer broke off; check that the peer is running".into(),
+            },
         }
     }
 }

@@ -1,9 +1,10 @@
-//! How addresses, and the library's messages, are spelt.
+//! How addresses, and the library's messages, are encoded.
 //!
-//! A key's scope holds, from the top: the channel (2 bits), the receiving endpoint (20), the
+//! A key's `context_source` holds, from the top: the class (2 bits), the receiving endpoint (20), the
 //! sending endpoint (20), and the sender's number (22), which the receiver stamps in.
 
-use crate::api::Error;
+use crate::api::error::Error;
+use crate::api::values::EndpointId;
 use crate::endpoint::{AddressError, WorkerAddress};
 use crate::engine::PeerId;
 use crate::matching::{Key, Pattern};
@@ -18,27 +19,20 @@ const PEER_BITS: u64 = LAST_PEER as u64;
 const NAME_BITS: u64 = (1 << RECEIVER_SHIFT) - 1;
 const CHANNEL_BITS: u64 = u64::MAX << CHANNEL_SHIFT;
 
-/// An endpoint of some domain. Endpoints are numbered from 1, and no number is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Name {
-    pub worker: PeerId,
-    pub endpoint: u32,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channel {
+pub enum Class {
     Tagged,
-    /// The tag is an [`Errand`].
+    /// The tag is an [`Opcode`].
     Service,
-    /// The tag is a ticket and a [`Verdict`].
+    /// The tag is a ticket and an [`AnswerCode`].
     Answer,
     /// Active messages are moved here until they have a handler.
     Parked,
 }
 
-/// What a message on the service channel asks for.
+/// What a message of the service class asks for.
 #[derive(Clone, Copy, Debug)]
-pub enum Errand {
+pub enum Opcode {
     Active {
         handler: u32,
     },
@@ -51,12 +45,12 @@ pub enum Errand {
         ticket: u64,
     },
     /// The sending endpoint has been dropped.
-    Farewell,
+    EndpointDropped,
 }
 
 /// How a put or a get went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum AnswerCode {
     Done,
     StaleKey,
     OutOfRange,
@@ -91,7 +85,7 @@ pub fn decode_address(bytes: &[u8]) -> Result<(WorkerAddress, u32), Error> {
         .ok_or(Error::MalformedAddress)
 }
 
-impl Channel {
+impl Class {
     pub fn of(key: Key) -> Self {
         let all = [Self::Tagged, Self::Service, Self::Answer, Self::Parked];
         all[(key.context_source >> CHANNEL_SHIFT) as usize]
@@ -105,7 +99,7 @@ impl Channel {
         })
     }
 
-    /// The same key, on this channel.
+    /// The same key, of this class.
     pub fn adopt(self, key: Key) -> Key {
         let context_source = key.context_source & !CHANNEL_BITS | (self as u64) << CHANNEL_SHIFT;
         Key {
@@ -114,7 +108,7 @@ impl Channel {
         }
     }
 
-    pub fn pattern(self, from: Option<Name>, to: u32, tag: u64, mask: u64) -> Pattern {
+    pub fn pattern(self, from: Option<EndpointId>, to: u32, tag: u64, mask: u64) -> Pattern {
         let (key, context_source) = match from {
             Some(from) => (
                 stamp(self.key(from.endpoint, to, tag), from.worker),
@@ -129,7 +123,7 @@ impl Channel {
         Pattern { key, mask }
     }
 
-    /// Accepts all that is on this channel, or all of it that comes from one domain.
+    /// Accepts all that is of this class, or all of it that comes from one domain.
     pub fn everything(self, from: Option<PeerId>) -> Pattern {
         let context_source = CHANNEL_BITS | from.map_or(0, |_| PEER_BITS);
         Pattern {
@@ -156,8 +150,8 @@ pub fn stamp(key: Key, from: PeerId) -> Key {
     }
 }
 
-pub fn sender(key: Key) -> Name {
-    Name {
+pub fn sender(key: Key) -> EndpointId {
+    EndpointId {
         worker: PeerId((key.context_source & PEER_BITS) as u32),
         endpoint: (key.context_source >> SENDER_SHIFT) as u32 & LAST_ENDPOINT,
     }
@@ -167,13 +161,13 @@ pub fn receiver(key: Key) -> u32 {
     (key.context_source >> RECEIVER_SHIFT) as u32 & LAST_ENDPOINT
 }
 
-impl Errand {
+impl Opcode {
     pub fn tag(self) -> u64 {
         match self {
             Self::Active { handler } => u64::from(handler) << 2,
             Self::Put { ticket } => ticket << 2 | 1,
             Self::Get { ticket } => ticket << 2 | 2,
-            Self::Farewell => 3,
+            Self::EndpointDropped => 3,
         }
     }
 
@@ -185,13 +179,13 @@ impl Errand {
                 .map(|handler| Self::Active { handler }),
             (ticket, 1) => Some(Self::Put { ticket }),
             (ticket, 2) => Some(Self::Get { ticket }),
-            (rest, _) => (rest == 0).then_some(Self::Farewell),
+            (rest, _) => (rest == 0).then_some(Self::EndpointDropped),
         }
     }
 }
 
-impl Verdict {
-    /// Compares an answer's ticket, and not its verdict.
+impl AnswerCode {
+    /// Compares an answer's ticket, and not its code.
     pub const TICKET_MASK: u64 = !7;
 
     pub fn tag(self, ticket: u64) -> u64 {
@@ -199,7 +193,7 @@ impl Verdict {
     }
 
     pub fn of(tag: u64) -> Option<Self> {
-        use Verdict::*;
+        use AnswerCode::*;
         let all = [Done, StaleKey, OutOfRange, NoEndpoint, NoRoom];
         all.get((tag & !Self::TICKET_MASK) as usize).copied()
     }
