@@ -9,7 +9,13 @@ use crate::user::{TAGMQ, User};
 #[path = "../common/libraries.rs"]
 mod libraries;
 
-const HIDDEN: [&str; 3] = ["bench-rank", "print-plugin", "unpack"];
+const HIDDEN: [&str; 5] = [
+    "bench-rank",
+    "print-plugin",
+    "print-manual",
+    "read-parameters",
+    "unpack",
+];
 
 #[test]
 fn version_is_the_packages() {
@@ -20,11 +26,12 @@ fn version_is_the_packages() {
 #[rstest]
 #[case("tagmq --help")]
 #[case("tagmq completions bash >script; bash -n script; cat script")]
+#[case("tagmq print-manual | tr -d '\\\\'")]
 #[case("tagmq completions zsh")]
 #[case("tagmq completions fish")]
 fn only_public_commands_are_offered(#[case] script: &str) {
     let text = User::new().sh(script).passed();
-    for command in ["run", "env", "info", "bench", "completions"] {
+    for command in ["run", "srun", "env", "info", "bench", "completions"] {
         assert!(text.contains(command), "no {command} in {text}");
     }
     assert!(
@@ -62,7 +69,7 @@ fn info_explains_each_transport_and_setting() {
             .1
             .trim()
     };
-    assert!(text.contains(concat!("built for Open MPI ", env!("TAGMQ_OMPI_VERSION"))));
+    assert!(line("mpirun").starts_with("usable: Open MPI "), "{text}");
     for kind in Kind::ALL {
         let verdict = line(kind.name());
         let has_remedy = verdict.starts_with("not usable: ") && verdict.contains("; ");

@@ -35,11 +35,7 @@ fn fabric_variables_travel(#[case] launcher: &str, #[case] middle: &str) {
 }
 
 #[rstest]
-// Debian 13's mpirun crashes on any command line with a colon.
-#[cfg_attr(
-    not(ompi5),
-    case::in_arguments("tagmq run --bind-to none --host host2:2 -n 1 sh show : -n 1 sh show")
-)]
+#[case::in_arguments("tagmq run --bind-to none --host host2:2 -n 1 sh show : -n 1 sh show")]
 #[case::in_a_file("echo --host host2:2 -n 2 sh show >apps; tagmq run --bind-to none --app apps")]
 fn every_app_context_gets_them(#[case] script: &str) {
     if may_unshare() {

@@ -2,7 +2,7 @@
 
 use rstest::rstest;
 
-use crate::user::{TAGMQ, User};
+use crate::user::{TAGMQ, User, is_open_mpi_5};
 
 const SHOW_LAYER: &str = "-n 1 printenv OMPI_MCA_pml OMPI_MCA_mtl";
 
@@ -10,6 +10,7 @@ const SHOW_LAYER: &str = "-n 1 printenv OMPI_MCA_pml OMPI_MCA_mtl";
 #[case::by_default("tagmq run")]
 #[case::over_the_environment("OMPI_MCA_pml=ob1 OMPI_MCA_mtl=psm2 tagmq run")]
 #[case::among_those_allowed("tagmq run --mca pml ^ucx -mca mtl psm2,tagmq")]
+#[case::under_its_long_name("OMPI_MCA_ompi_pml=ob1 tagmq run -x OMPI_MCA_ompi_mtl=^ofi")]
 #[case::among_those_exported("tagmq run -x OMPI_MCA_pml=ob1,cm")]
 #[case::over_a_tuning_file("echo --mca pml ob1 >tuning; tagmq run --tune tuning")]
 #[case::over_the_users_file("mkdir .openmpi; echo pml=ob1 >.openmpi/mca-params.conf; tagmq run")]
@@ -39,7 +40,7 @@ fn another_layer_is_refused(#[case] script: &str, #[case] cause: &str) {
 #[case::in_the_arguments(r#"tagmq run --mca mca_base_component_path "/gone:$HOME/own""#)]
 fn the_users_component_path_follows_the_plugin(#[case] launcher: &str) {
     let user = User::new();
-    let project = if cfg!(ompi5) { "opal_" } else { "" };
+    let project = if is_open_mpi_5() { "opal_" } else { "" };
     let show = format!("-n 1 printenv OMPI_MCA_{project}mca_base_component_path");
     let path = user.sh(&format!("mkdir own; {launcher} {show}")).passed();
     let (ours, home) = (user.plugin_folder(), user.home());
@@ -55,7 +56,7 @@ fn the_users_choice_of_osc_is_kept() {
     let user = User::new();
     assert_eq!(
         user.sh(show).passed(),
-        if cfg!(ompi5) { "\n" } else { "^ucx\n" }
+        if is_open_mpi_5() { "\n" } else { "^ucx\n" }
     );
     assert_eq!(
         user.sh(&format!("export OMPI_MCA_osc=sm; {show}")).passed(),
@@ -63,6 +64,14 @@ fn the_users_choice_of_osc_is_kept() {
     );
     user.write(".openmpi/mca-params.conf", "osc = sm\n");
     assert_eq!(user.sh(show).passed(), "\n");
+}
+
+/// mpirun 4.1 itself obeys a `--mca` wherever it stands.
+#[test]
+fn the_programs_arguments_are_its_own() {
+    let arguments = "--mca pml ob1 --mca mtl_TAGMQ_stat 2 -x OMPI_MCA_mtl=^ofi";
+    let job = format!(r#"tagmq run -n 1 sh -c 'echo $OMPI_MCA_pml "$@"' - {arguments}"#);
+    assert_eq!(User::new().sh(&job).passed(), format!("cm {arguments}\n"));
 }
 
 #[test]
@@ -115,4 +124,20 @@ fn a_foreign_mpirun_is_refused(#[case] behaviour: &str, #[case] cause: &str) {
     // A copy, as a file that this process has just written may still be busy.
     let script = r#"mkdir other; cp bin/mpirun other; PATH="$HOME/other:$PATH" tagmq run hostname"#;
     user.sh(script).refused(&[cause, "first in PATH"]);
+}
+
+#[rstest]
+#[case::directly("cc main.c -Wl,--no-as-needed ./libmpi.so.12 -o program")]
+#[case::through_a_library(
+    "cc -shared empty.c -Wl,--no-as-needed,-rpath,. ./libmpi.so.12 -o libsolver.so
+     cc main.c -Wl,--no-as-needed ./libsolver.so -o program"
+)]
+fn a_program_of_another_mpi_is_refused(#[case] link: &str, #[values("run", "srun")] action: &str) {
+    let script = format!(
+        "echo 'int main() {{}}' >main.c; touch empty.c
+         cc -shared empty.c -Wl,-soname,libmpi.so.12 -o libmpi.so.12
+         {link}; tagmq {action} -n 2 program"
+    );
+    let parts = ["program is linked with libmpi.so.12", "build it again"];
+    User::new().sh(&script).refused(&parts);
 }

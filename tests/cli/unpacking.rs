@@ -127,3 +127,29 @@ fn an_installed_copy_is_used_while_it_is_the_same() {
     let outdate = format!("echo >>lib/tagmq/{PLUGIN}; bin/tagmq env");
     assert_holds_only_the_plugin(&folder_in(&user.sh(&outdate).passed()));
 }
+
+#[test]
+fn old_copies_go_unless_they_are_recent_or_in_use() {
+    let user = User::new();
+    let folder = user.plugin_folder();
+    let script = format!(
+        r#"cd '{}/..'
+           for days in 1 2 3 4 50 60; do
+               mkdir $days; touch $days/{PLUGIN}; touch -d "$days days ago" $days
+           done
+           flock --shared 50/{PLUGIN} tagmq env >/dev/null; ls -d ? ??"#,
+        folder.display()
+    );
+    assert_eq!(user.sh(&script).sorted_lines(), ["1", "2", "50"]);
+    assert_holds_only_the_plugin(&folder);
+}
+
+#[test]
+fn a_running_job_holds_its_copy() {
+    let user = User::new();
+    let file = user.plugin_folder().join(PLUGIN);
+    let probe = format!("flock --nonblock '{}' echo free", file.display());
+    user.write("probe", &format!("{probe} || echo held"));
+    let seen = user.sh("tagmq run -n 1 sh probe; sh probe").passed();
+    assert_eq!(seen, "held\nfree\n");
+}

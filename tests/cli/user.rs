@@ -88,7 +88,7 @@ impl User {
 
 /// The plugin's folder, from the output of `tagmq env`.
 pub fn folder_in(exports: &str) -> PathBuf {
-    let mut entries = exports.split([':', '\'']);
+    let mut entries = exports.split([':', '\'', '=', '\n']);
     entries
         .find(|entry| entry.starts_with('/'))
         .expect(exports)
@@ -132,6 +132,12 @@ impl Outcome {
             "no {parts:?} in {self:#?}"
         );
     }
+}
+
+/// Whether the `mpirun` in `PATH` is Open MPI 5's.
+pub fn is_open_mpi_5() -> bool {
+    let version = User::new().sh("mpirun --version").passed();
+    version.contains("(Open MPI) 5.")
 }
 
 /// Whether tests may mount and make hosts. If not, says so, or fails when `CI` is set.

@@ -7,17 +7,21 @@ use tagmq::internals::transport::network::{self, Priority};
 use tagmq::internals::transport::shm::Shm;
 use tagmq::internals::transport::{Fault, Kind, Opening, WorkerId};
 
-use crate::mca::{Configuration, Variables};
-use crate::{choices, mpirun, plugin};
+use crate::launch::Selection;
+use crate::openmpi::OpenMpi;
+use crate::parameters::{Parameters, SETTING_PREFIX};
 
 pub fn print() -> Result<(), Fault> {
-    let (settings, given) = choices::read(&Configuration::read(&[]))?;
-    let version = env!("CARGO_PKG_VERSION");
-    println!("tagmq {version}, built for Open MPI {}", mpirun::BUILT_FOR);
-    report("mpirun", mpirun::check().map(|it| format!("Open MPI {it}")));
+    let found = OpenMpi::find();
+    let open_mpi = found.as_ref().ok();
+    let (settings, given) = Parameters::read(open_mpi, &[]).settings()?;
+    let selection = Selection::new(open_mpi, &[]);
+    println!("tagmq {}", env!("CARGO_PKG_VERSION"));
+    let describe = |it: OpenMpi| format!("Open MPI {}, {}", it.version, it.mpirun.display());
+    report("mpirun", found.map(describe));
     report(
         "plugin",
-        plugin::folder().map(|it| it.display().to_string()),
+        selection.map(|it| it.plugin_folder.display().to_string()),
     );
 
     println!("\nTransports");
@@ -34,7 +38,16 @@ pub fn print() -> Result<(), Fault> {
     for kind in Kind::ALL {
         report(kind.name(), probe(kind, &opening));
     }
-    print_settings(&given);
+
+    println!("\nSettings (--mca {SETTING_PREFIX}NAME VALUE)");
+    for row in &TABLE {
+        let (name, default) = (row.name, row.default);
+        match given.get(&format!("{SETTING_PREFIX}{name}")) {
+            Some((value, _)) => println!("  {name} = {value} (default: {default})"),
+            None => println!("  {name} = {default}"),
+        }
+        println!("      {}\n      Accepts {}.", row.meaning, row.accepts);
+    }
     Ok(())
 }
 
@@ -62,19 +75,4 @@ fn probe(kind: Kind, opening: &Opening<'_>) -> Result<String, Fault> {
         network.close(Instant::now() + Duration::from_secs(1));
     }
     Ok(found.join(", "))
-}
-
-fn print_settings(given: &Variables) {
-    println!("\nSettings (--mca {}NAME VALUE)", choices::PREFIX);
-    for setting in &TABLE {
-        let (name, default) = (setting.name, setting.default);
-        match given.get(&format!("{}{name}", choices::PREFIX)) {
-            Some(value) => println!("  {name} = {value} (default: {default})"),
-            None => println!("  {name} = {default}"),
-        }
-        println!(
-            "      {}\n      Accepts {}.",
-            setting.meaning, setting.accepts
-        );
-    }
 }

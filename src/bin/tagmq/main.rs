@@ -1,15 +1,17 @@
 //! The command line.
 
 mod bench;
-mod choices;
 mod info;
 mod launch;
-mod mca;
-mod mpirun;
+mod manual;
+mod openmpi;
+mod options;
+mod parameters;
 mod plugin;
+mod slurm;
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,7 +20,8 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 use tagmq::internals::transport::Fault;
 
-use crate::launch::Launch;
+use crate::launch::Selection;
+use crate::openmpi::OpenMpi;
 
 /// Runs unchanged MPI programs on tagmq, a point-to-point layer for Open MPI.
 #[derive(Parser)]
@@ -30,9 +33,15 @@ enum Action {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         mpirun_arguments: Vec<OsString>,
     },
+    /// Run a job under Slurm: srun, with tagmq forced on every task and PMIx chosen
+    Srun {
+        /// What you would give srun, such as: -N 2 -n 8 ./program
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        srun_arguments: Vec<OsString>,
+    },
     /// Print the shell variables that put plain mpirun, srun or a singleton on tagmq
     Env,
-    /// Show the Open MPI that tagmq was built for, the usable transports and the settings
+    /// Show the Open MPI in use, the usable transports and the settings
     Info,
     /// Measure latency, bandwidth and matching beside Open MPI's default layer
     Bench {
@@ -44,10 +53,16 @@ enum Action {
     Completions { shell: Shell },
     /// One rank of `bench`
     #[command(hide = true)]
-    BenchRank,
+    BenchRank { libmpi: PathBuf },
     /// Write the plugin to standard output, for `make install`
     #[command(hide = true)]
     PrintPlugin,
+    /// Write the manual page to standard output, for `make install`
+    #[command(hide = true)]
+    PrintManual,
+    /// Have Open MPI's library read its parameter files
+    #[command(hide = true)]
+    ReadParameters { libopen_pal: PathBuf },
     /// Prepare another host of a job
     #[command(hide = true)]
     Unpack { folder: PathBuf },
@@ -57,7 +72,7 @@ const EXAMPLES: &str = "\
 Examples:
   tagmq run -n 4 ./program
   tagmq run --mca mtl_tagmq_transports shm,ucx --hostfile hosts ./program
-  eval \"$(tagmq env)\" && srun ./program";
+  tagmq srun -N 2 -n 8 ./program";
 
 fn main() -> ExitCode {
     // SAFETY: no handler is installed. `tagmq info | head` should end quietly, not panic.
@@ -76,26 +91,42 @@ fn main() -> ExitCode {
 fn perform(action: Action) -> Result<(), Fault> {
     match action {
         Action::Run { mpirun_arguments } => {
-            let error = Launch::new(mpirun_arguments)?.into_mpirun()?.exec();
-            return Err(mpirun::cannot_start(&error));
+            slurm::check_not_a_task("run")?;
+            let error = launch::mpirun(&OpenMpi::find()?, mpirun_arguments)?.exec();
+            return Err(openmpi::cannot_start("mpirun", &error));
         }
-        Action::Env => print!("{}", Launch::new(Vec::new())?.exports()),
+        Action::Srun { srun_arguments } => {
+            slurm::check_not_a_task("srun")?;
+            let error = slurm::srun(&srun_arguments)?.exec();
+            return Err(openmpi::cannot_start("srun", &error));
+        }
+        Action::Env => {
+            for (name, value) in Selection::new(OpenMpi::find().ok().as_ref(), &[])?.environment() {
+                println!("export {name}={}", plugin::quote(value));
+            }
+        }
         Action::Info => info::print()?,
-        Action::Bench { mpirun_options } => bench::compare(&mpirun_options)?,
-        Action::Completions { shell } => print_completions(shell),
-        Action::BenchRank => bench::rank()?,
-        Action::PrintPlugin => plugin::print()?,
+        Action::Bench { mpirun_options } => {
+            slurm::check_not_a_task("bench")?;
+            bench::compare(&mpirun_options)?;
+        }
+        Action::Completions { shell } => manual::print_completions(&Action::command(), shell),
+        Action::BenchRank { libmpi } => bench::rank(&libmpi)?,
+        Action::PrintPlugin => {
+            let mut output = io::stdout();
+            let written = output.write_all(plugin::CONTENT);
+            written
+                .and_then(|()| output.flush())
+                .map_err(cannot_write)?;
+        }
+        Action::PrintManual => manual::print_page(Action::command()).map_err(cannot_write)?,
+        Action::ReadParameters { libopen_pal } => parameters::print(&libopen_pal)?,
         Action::Unpack { folder } => plugin::replicate(&folder)?,
     }
     Ok(())
 }
 
-fn print_completions(shell: Shell) {
-    // The generator would offer hidden subcommands too.
-    let all = Action::command();
-    let public = all.get_subcommands().filter(|action| !action.is_hide_set());
-    let mut command = clap::Command::new("tagmq")
-        .version(env!("CARGO_PKG_VERSION"))
-        .subcommands(public.cloned());
-    clap_complete::generate(shell, &mut command, "tagmq", &mut io::stdout());
+fn cannot_write(error: io::Error) -> Fault {
+    let cause = format!("cannot write the output: {error}");
+    Fault::new(cause, "make room for it, or choose another place")
 }

@@ -1,16 +1,18 @@
 //! Puts the plugin that this program carries where Open MPI can load it.
 
-use std::fs::{self, DirBuilder, OpenOptions, Permissions};
+use std::env;
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::{env, process};
+use std::time::{Duration, SystemTime};
 
-use rustix::fs::{StatVfsMountFlags, statvfs};
-use tagmq::internals::transport::{Fault, WorkerId};
+use rustix::fs::{FlockOperation, Mode, OFlags, StatVfsMountFlags, flock, statvfs};
+use tagmq::internals::transport::Fault;
+use tempfile::NamedTempFile;
 
 pub const FILE_NAME: &str = "mca_mtl_tagmq.so";
-const CONTENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mca_mtl_tagmq.so"));
+pub const CONTENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mca_mtl_tagmq.so"));
 const DIGEST: &str = env!("TAGMQ_PLUGIN_DIGEST");
 const PRIVATE: u32 = 0o700;
 
@@ -22,7 +24,10 @@ pub fn folder() -> Result<PathBuf, Fault> {
     let mut failures = Vec::new();
     for store in stores() {
         match unpack(&store) {
-            Ok(folder) => return Ok(folder),
+            Ok(folder) => {
+                hold(&folder);
+                return Ok(folder);
+            }
             Err(error) => failures.push(format!("{}: {error}", store.display())),
         }
     }
@@ -50,13 +55,30 @@ pub fn replicate(folder: &Path) -> Result<(), Fault> {
     })
 }
 
-pub fn print() -> Result<(), Fault> {
-    let mut output = io::stdout();
-    let written = output.write_all(CONTENT).and_then(|()| output.flush());
-    written.map_err(|error| {
-        let cause = format!("cannot write the plugin: {error}");
-        Fault::new(cause, "make room for it, or choose another place")
-    })
+/// Shell commands that unpack the plugin on another host, or name that host and exit.
+///
+/// They suit any login shell, csh included. Open MPI passes them between double quotes, so they
+/// have none of those and no dollar sign.
+pub fn host_script(folder: &Path) -> Option<String> {
+    let program = env::current_exe().ok().filter(|it| survives_launch(it))?;
+    let complaint = quote(&format!(
+        "tagmq: the host @HOST@ cannot see the plugin in {}; install tagmq there as {}, \
+         or set XDG_CACHE_HOME to a folder that all hosts share",
+        folder.display(),
+        program.display(),
+    ));
+    let paths = [&program, folder, &folder.join(FILE_NAME)];
+    let [program, folder, file] = paths.map(|it| quote(&it.to_string_lossy()));
+    Some(format!(
+        "test -x {program} && {program} unpack {folder} ; test -r {file} || \
+         uname -n | xargs -I @HOST@ echo {complaint} | sh -c 'cat >&2; exit 1' || exit 1"
+    ))
+}
+
+/// For a POSIX shell.
+pub fn quote(text: &str) -> String {
+    let quoted = shlex::Quoter::new().allow_nul(true).quote(text);
+    quoted.unwrap_or_default().into()
 }
 
 /// The copy that `make install` left beside the program.
@@ -102,15 +124,66 @@ fn unpack(store: &Path) -> io::Result<PathBuf> {
     remove_strays(&folder)?;
     if !holds_plugin(&folder) {
         // Staged outside the folder: a file that vanishes while Open MPI lists it ends the scan.
-        let staged = store.join(format!("{}.{:x}", process::id(), WorkerId::random().0));
-        let placed = write(&staged).and_then(|()| fs::rename(&staged, folder.join(FILE_NAME)));
-        placed.inspect_err(|_| drop(fs::remove_file(&staged)))?;
+        let mut staged = NamedTempFile::new_in(store)?;
+        staged.write_all(CONTENT)?;
+        // A network file system may report a full quota no sooner than this.
+        staged.as_file().sync_data()?;
+        staged.persist(folder.join(FILE_NAME))?;
     }
+    // Tidying is no reason to stop a job.
+    let _ = File::open(&folder).and_then(|it| it.set_modified(SystemTime::now()));
+    let _ = remove_old_copies(store);
     Ok(folder)
 }
 
+/// Marks the plugin as in use for as long as this process, or the launcher that it becomes, lives.
+fn hold(folder: &Path) {
+    if let Ok(file) = rustix::fs::open(folder.join(FILE_NAME), OFlags::RDONLY, Mode::empty()) {
+        let _ = flock(&file, FlockOperation::NonBlockingLockShared);
+        std::mem::forget(file);
+    }
+}
+
+/// Other builds' copies go, unless a job holds them. The two that were used last stay for a month,
+/// since a shell may have named one by `tagmq env`.
+fn remove_old_copies(store: &Path) -> io::Result<()> {
+    const MONTH: Duration = Duration::from_secs(30 * 24 * 3600);
+    let mut others = Vec::new();
+    for entry in fs::read_dir(store)?
+        .flatten()
+        .filter(|it| it.file_name() != DIGEST)
+    {
+        let found = entry.metadata()?;
+        let age = found.modified()?.elapsed().unwrap_or_default();
+        if found.is_dir() {
+            others.push((age, entry.path()));
+        } else if age > MONTH {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    others.sort();
+    for (index, (age, folder)) in others.into_iter().enumerate() {
+        // Over NFS, only a file that is open for writing can be locked so.
+        let try_lock = |file| flock::<File>(file, FlockOperation::NonBlockingLockExclusive);
+        let lock = File::options()
+            .write(true)
+            .open(folder.join(FILE_NAME))
+            .map(try_lock);
+        let is_needed = match lock {
+            Ok(Err(rustix::io::Errno::WOULDBLOCK)) => true,
+            // The file system has no locks, so a job may be using it.
+            Ok(Err(_)) => age < MONTH,
+            _ => index < 2 && age < MONTH,
+        };
+        if !is_needed {
+            fs::remove_dir_all(folder)?;
+        }
+    }
+    Ok(())
+}
+
 /// Open MPI splits its path at colons, and sends it to other hosts, word by word, through a shell.
-pub fn survives_launch(path: &Path) -> bool {
+fn survives_launch(path: &Path) -> bool {
     let is_special = |c: char| c.is_control() || ":\"'`$\\!".contains(c);
     path.to_str()
         .is_some_and(|text| !text.contains(is_special) && !text.contains("  "))
@@ -150,18 +223,6 @@ fn remove_strays(folder: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn write(file: &Path) -> io::Result<()> {
-    let mut options = OpenOptions::new();
-    let mut file = options
-        .write(true)
-        .create_new(true)
-        .mode(PRIVATE)
-        .open(file)?;
-    file.write_all(CONTENT)?;
-    // A network file system may report a full quota no sooner than this.
-    file.sync_data()
 }
 
 fn user() -> u32 {

@@ -54,8 +54,8 @@ const WORDS_PER_LINE: usize = 8;
 const SAMPLES: usize = 5;
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(20);
 
-pub fn rank() -> Result<(), Fault> {
-    let mpi = Mpi::init()?;
+pub fn rank(libmpi: &std::path::Path) -> Result<(), Fault> {
+    let mpi = Mpi::init(libmpi)?;
     for case in &CASES {
         let seconds = median(&mpi, case).ok_or_else(|| {
             Fault::new(

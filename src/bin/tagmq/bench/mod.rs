@@ -9,9 +9,10 @@ use std::{env, thread};
 
 use tagmq::internals::transport::Fault;
 
-use crate::launch::Launch;
-use crate::mca::{self, Configuration};
-use crate::mpirun;
+use crate::launch;
+use crate::openmpi::{self, LIBMPI, OpenMpi};
+use crate::options::Options;
+use crate::parameters::{self, Parameters};
 use cases::{CASES, Unit};
 
 pub use cases::rank;
@@ -20,11 +21,13 @@ pub use cases::rank;
 const MARK: &str = "seconds per message:";
 
 pub fn compare(options: &[OsString]) -> Result<(), Fault> {
-    let arguments = arguments(options)?;
-    let ours = measure("tagmq", Launch::new(arguments.clone())?.into_mpirun()?)?;
-    let theirs = measure("the default layer", default_layer(&arguments))?;
+    let open_mpi = OpenMpi::find()?;
+    let mut arguments = arguments(options)?;
+    arguments.push(open_mpi.library(LIBMPI).into());
+    let ours = measure("tagmq", launch::mpirun(&open_mpi, arguments.clone())?)?;
+    let theirs = measure("the default layer", default_layer(&open_mpi, &arguments))?;
 
-    let version = mpirun::BUILT_FOR;
+    let version = &open_mpi.version;
     println!("Two ranks under Open MPI {version}, on tagmq and on the default layer\n");
     println!(
         "{:38}{:>14}{:>14}{:>10}",
@@ -63,16 +66,16 @@ fn arguments(options: &[OsString]) -> Result<Vec<OsString>, Fault> {
 }
 
 /// Plain mpirun, kept off tagmq even where that has been made the default.
-fn default_layer(arguments: &[OsString]) -> Command {
-    let mut command = mpirun::command();
+fn default_layer(open_mpi: &OpenMpi, arguments: &[OsString]) -> Command {
+    let mut command = Command::new(&open_mpi.mpirun);
     command.args(arguments);
     let mut set = |name: &str, value: &str| {
-        command.env(format!("{}{name}", mca::PREFIX), value);
+        command.env(format!("{}{name}", parameters::PREFIX), value);
     };
-    match Configuration::read(arguments).value("mtl") {
+    match Parameters::read(Some(open_mpi), &Options::read(arguments).assignments).value("mtl") {
         None | Some("") => set("mtl", "^tagmq"),
         Some(excluded) if excluded.starts_with('^') => set("mtl", &format!("{excluded},tagmq")),
-        Some(named) if mca::allows(named, "tagmq") => set("pml", "ob1"),
+        Some(named) if parameters::allows(named, "tagmq") => set("pml", "ob1"),
         Some(_) => {}
     }
     command
@@ -81,7 +84,7 @@ fn default_layer(arguments: &[OsString]) -> Command {
 /// Returns the seconds per message of each case.
 fn measure(layer: &str, mut job: Command) -> Result<Vec<f64>, Fault> {
     let output = job.stdin(Stdio::null()).stderr(Stdio::inherit()).output();
-    let output = output.map_err(|error| mpirun::cannot_start(&error))?;
+    let output = output.map_err(|error| openmpi::cannot_start("mpirun", &error))?;
     let text = String::from_utf8_lossy(&output.stdout);
     let figure = |line: &str| line.split_once(MARK)?.1.trim().parse().ok();
     let figures = Vec::from_iter(text.lines().filter_map(figure));

@@ -5,7 +5,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::marker::PhantomData;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::null_mut;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -41,8 +41,8 @@ pub struct Mpi {
 }
 
 impl Mpi {
-    pub fn init() -> Result<Self, Fault> {
-        let loaded = Self::load().map_err(|error| {
+    pub fn init(libmpi: &Path) -> Result<Self, Fault> {
+        let loaded = Self::load(libmpi).map_err(|error| {
             let cause = format!("cannot load Open MPI's library: {error}");
             Fault::new(
                 cause,
@@ -59,12 +59,8 @@ impl Mpi {
     }
 
     /// Also returns the number of ranks.
-    fn load() -> Result<(Self, c_int), libloading::Error> {
+    fn load(file: &Path) -> Result<(Self, c_int), libloading::Error> {
         type Init = unsafe extern "C" fn(*mut c_int, *mut *mut *mut c_char) -> c_int;
-        let folders = env!("TAGMQ_OMPI_LIBDIRS").split(':');
-        let mut files = folders.map(|folder| Path::new(folder).join("libmpi.so"));
-        let file = files.find(|file| file.exists());
-        let file = file.unwrap_or_else(|| PathBuf::from("libmpi.so.40"));
         // SAFETY: each symbol is given the type that mpi.h declares, and the library is leaked,
         // so they stay valid. Open MPI's components need its symbols to be global.
         unsafe {

@@ -1,0 +1,111 @@
+//! The Open MPI whose `mpirun` is first in `PATH`.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tagmq::internals::transport::Fault;
+
+/// The same in both series.
+pub const LIBMPI: &str = "libmpi.so.40";
+const PUT_FIRST: &str = "put the bin folder of Open MPI 4.1 or 5.0 first in PATH";
+
+pub struct OpenMpi {
+    pub mpirun: PathBuf,
+    pub version: String,
+}
+
+impl OpenMpi {
+    pub fn find() -> Result<Self, Fault> {
+        let mpirun = which::which("mpirun").map_err(|_| {
+            Fault::new(
+                "mpirun was not found in PATH",
+                "install Open MPI (Debian: openmpi-bin), or add its bin folder to PATH",
+            )
+        })?;
+        let mut question = Command::new(&mpirun);
+        // With a component path that lacks Open MPI's own folder, it does not know this option.
+        question.env_remove("OMPI_MCA_mca_base_component_path");
+        let output = question.arg("--version").stdin(Stdio::null()).output();
+        let output = output.map_err(|error| cannot_start("mpirun", &error))?;
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let mut makers = ["(Open MPI)", "(OpenRTE)"].iter();
+        let version = makers.find_map(|it| text.split_once(it)?.1.split_whitespace().next());
+        let cause = match version {
+            Some(version) if version.starts_with("4.1.") || version.starts_with("5.0.") => {
+                let version = version.into();
+                return Ok(Self { mpirun, version });
+            }
+            Some(version) => format!("mpirun is from Open MPI {version}"),
+            None => {
+                let said = text.lines().find(|line| line.contains(char::is_alphabetic));
+                let said = said.unwrap_or_default().trim();
+                format!("mpirun is not a working Open MPI: asked for its version, it says {said:?}")
+            }
+        };
+        Err(Fault::new(cause, PUT_FIRST))
+    }
+
+    pub fn is_4(&self) -> bool {
+        self.version.starts_with("4.")
+    }
+
+    /// What to give `dlopen`: the copy under mpirun's prefix, or else the system's.
+    pub fn library(&self, name: &str) -> PathBuf {
+        let program = self.mpirun.canonicalize().unwrap_or_default();
+        let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/"));
+        let mut files = ["lib", "lib64"]
+            .map(|it| prefix.join(it).join(name))
+            .into_iter();
+        files.find(|file| file.exists()).unwrap_or(name.into())
+    }
+
+    /// The library that reads parameter files and loads plugins.
+    pub fn libopen_pal(&self) -> PathBuf {
+        self.library(match self.is_4() {
+            true => "libopen-pal.so.40",
+            false => "libopen-pal.so.80",
+        })
+    }
+}
+
+/// Another MPI's program would start as separate jobs of one rank, and never load the plugin.
+pub fn check_linkage(program: &OsStr) -> Result<(), Fault> {
+    const MPI_LIBRARIES: [&str; 5] = [
+        "libmpi.so",
+        "libmpich",
+        "libmpi_cray",
+        "libmpi_gnu",
+        "libmpi_intel",
+    ];
+    let file = which::which(program).unwrap_or_else(|_| Path::new(".").join(program));
+    // It also sees an MPI that only one of the program's libraries asks for.
+    let listing = Command::new("ldd").arg(file).stdin(Stdio::null()).output();
+    let listing = listing.map(|output| output.stdout).unwrap_or_default();
+    let listing = String::from_utf8_lossy(&listing);
+    let names = listing
+        .lines()
+        .filter_map(|it| it.split_whitespace().next());
+    let names = names.filter_map(|path| path.rsplit('/').next());
+    let mpis = Vec::from_iter(names.filter(|it| MPI_LIBRARIES.iter().any(|m| it.starts_with(m))));
+    if mpis.is_empty() || mpis.contains(&LIBMPI) {
+        return Ok(());
+    }
+    Err(Fault::new(
+        format!(
+            "{} is linked with {}, which is another MPI's, such as MPICH or Intel MPI",
+            program.display(),
+            mpis[0]
+        ),
+        "build it again with the mpicc of Open MPI 4.1 or 5.0, or start it with its own mpirun",
+    ))
+}
+
+pub fn cannot_start(program: &str, error: &io::Error) -> Fault {
+    let cause = match error.kind() {
+        io::ErrorKind::NotFound => format!("{program} was not found in PATH"),
+        _ => format!("{program} cannot be started: {error}"),
+    };
+    Fault::new(cause, "install it, or add its folder to PATH")
+}
