@@ -1,9 +1,11 @@
 # make            builds target/release/tagmq
 # make run        measures a two-rank job on tagmq and on Open MPI's default layer
 # make test       runs the tests; test-rust, test-examples and test-jobs are its parts
-# make test-long  runs those that need slow rigs, and tries each way of installing; it needs root
+# make test-long  runs those that need slow rigs; it needs root
 # make lint       checks format and style in every language
-# make install    copies the program and the plugin under $(DESTDIR)$(PREFIX); uninstall removes them
+# make install    copies the program, the plugin, the manual page and completions under
+#                 $(DESTDIR)$(PREFIX); uninstall removes them
+# make deb        builds a Debian package in target/debian
 
 PREFIX ?= /usr/local
 CARGO_TARGET_DIR ?= target
@@ -18,11 +20,16 @@ program := $(CARGO_TARGET_DIR)/release/tagmq
 # Some shells do not expand the tilde of PREFIX=~/DIR.
 root := $(DESTDIR)$(PREFIX:~/%=$(HOME)/%)
 plugin := $(root)/lib/tagmq/mca_mtl_tagmq.so
+page := $(root)/share/man/man1/tagmq.1
+for_bash := $(root)/share/bash-completion/completions/tagmq
+for_zsh := $(root)/share/zsh/site-functions/_tagmq
+for_fish := $(root)/share/fish/vendor_completions.d/tagmq.fish
+packages := $(CARGO_TARGET_DIR)/debian
 job_tests := $(basename $(notdir $(wildcard mpi-tests/tests/*.rs)))
 test_jobs = TAGMQ="$$(realpath "$(program)")" cargo test --locked --manifest-path mpi-tests/Cargo.toml
 
-.PHONY: build run test test-rust test-examples test-jobs test-long lint install uninstall clean
-.PHONY: build-tools test-tools long-tools
+.PHONY: build run test test-rust test-examples test-jobs test-long lint install install-built
+.PHONY: uninstall deb clean build-tools test-tools long-tools
 # Ranks spin, so two jobs at once would starve each other.
 .NOTPARALLEL:
 
@@ -53,16 +60,30 @@ lint:
 	scripts/lint
 
 # After `make`, `sudo make install` must not build again as root, who may have no Rust.
-install: $(if $(and $(SUDO_USER),$(wildcard $(program))),,build)
-	install -d "$(root)/lib/tagmq"
+install: $(if $(and $(SUDO_USER),$(wildcard $(program))),,build) install-built
+
+# $(call place,ARGUMENTS,FILE) saves what the program prints. Renaming spares running jobs, and the
+# draft stays out of the plugin's folder, where Open MPI would look at it.
+place = "$(program)" $(1) >"$(root)/bin/.tagmq-draft" && chmod 644 "$(root)/bin/.tagmq-draft" && \
+    (umask 022 && mkdir -p "$$(dirname "$(2)")") && mv -f "$(root)/bin/.tagmq-draft" "$(2)"
+
+install-built:
 	install -D -m 755 "$(program)" "$(root)/bin/tagmq"
-	"$(program)" print-plugin >"$(root)/lib/.tagmq-plugin"
-	chmod 644 "$(root)/lib/.tagmq-plugin"
-	mv -f "$(root)/lib/.tagmq-plugin" "$(plugin)"
+	@$(call place,print-plugin,$(plugin))
+	@$(call place,print-manual,$(page))
+	@$(call place,completions bash,$(for_bash))
+	@$(call place,completions zsh,$(for_zsh))
+	@$(call place,completions fish,$(for_fish))
 
 uninstall:
-	rm -f "$(root)/bin/tagmq" "$(plugin)"
+	rm -f "$(root)/bin/tagmq" "$(plugin)" "$(page)" "$(for_bash)" "$(for_zsh)" "$(for_fish)"
 	[ ! -d "$(root)/lib/tagmq" ] || rmdir --ignore-fail-on-non-empty "$(root)/lib/tagmq"
+
+deb: build
+	rm -rf "$(packages)"
+	$(MAKE) --no-print-directory install-built DESTDIR="$(packages)/root" PREFIX=/usr
+	packaging/build-deb "$(packages)/root" "$(packages)"
+	rm -rf "$(packages)/root"
 
 clean:
 	cargo clean
