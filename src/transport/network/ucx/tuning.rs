@@ -46,6 +46,8 @@ pub fn for_worker(
         // Otherwise connecting to a silent host blocks for two minutes.
         .unless_set("UCX_TCP_CONN_NB", "y")
         .unless_set("UCX_TCP_SYN_CNT", syn_retries(connect_timeout))
+        // In UCX 1.13, setting the retries overwrites this field, which is read after them.
+        .unless_set("UCX_TCP_TX_MAX_BUFS", -1)
         .unless_set("UCX_TCP_TX_SEG_SIZE", "64k");
     if rdma == 0 {
         return Ok(variables);
