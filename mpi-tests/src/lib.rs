@@ -14,12 +14,14 @@
 //! `TAGMQ` names the program; the default is the main package's release build. A test that cannot
 //! run here says why and passes, unless `CI` is set.
 
+mod compile;
 mod job;
 mod machine;
 mod outcome;
 mod route;
 mod running;
 
+pub use compile::compile;
 pub use job::Job;
 pub use machine::{
     is_root, may_unshare, ranks_program, require, rig, scratch_folder, succeeds, tagmq,
