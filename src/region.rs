@@ -30,6 +30,20 @@ impl Region {
         self.len
     }
 
+    /// Copies a send's bytes into `into`, which is as long.
+    pub(crate) fn copy_to(self, into: &mut [u8]) {
+        assert_eq!(into.len(), self.len);
+        // SAFETY: the span is valid while its request lasts, and `into` is borrowed apart from it.
+        unsafe { std::ptr::copy_nonoverlapping(self.start(), into.as_mut_ptr(), self.len) };
+    }
+
+    /// Fills a receive's span from `from`, which is as long.
+    pub(crate) fn copy_from(self, from: &[u8]) {
+        assert_eq!(from.len(), self.len);
+        // SAFETY: a receive's span is writable while its request lasts, and nothing else uses it.
+        unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), self.start(), self.len) };
+    }
+
     /// At most `len` bytes from `offset` on.
     pub fn part(self, offset: usize, len: usize) -> Self {
         let offset = offset.min(self.len);

@@ -6,7 +6,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use super::{Contact, Priority, Wakeup};
+use super::interface::{Contact, Priority, Wakeup};
 use crate::engine::{Flow, Header, PeerId};
 use crate::region::Region;
 use crate::transport::Fault;

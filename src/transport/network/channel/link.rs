@@ -1,0 +1,164 @@
+//! What is known of each peer.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use super::liveness::Health;
+use super::outbox::Outbox;
+use crate::engine::{Header, PeerId};
+use crate::transport::{Fault, WorkerId};
+
+pub struct Link {
+    pub peer: PeerId,
+    pub life: Life,
+    /// Whether anything has been sent, heard or waited for.
+    pub is_used: bool,
+    pub queue: Queue,
+    pub next_out: u32,
+    pub next_in: u32,
+    pub outbox: Outbox,
+    /// Records that have settled, which the listener has yet to hear.
+    pub settled: usize,
+    /// Records that have overtaken one that is still missing.
+    pub early: HashMap<u32, (Header, Vec<u8>)>,
+    pub early_bytes: usize,
+    /// The keys of all its transfers, and of the sends that are not wholly handed over.
+    pub transfers: Vec<usize>,
+    pub unsent: VecDeque<usize>,
+    /// The transfers that may have ended since the listener was last told.
+    pub changed: Vec<usize>,
+    pub health: Health,
+}
+
+/// A link only moves down this list.
+pub enum Life {
+    Open,
+    /// Nothing new is sent, but the peer's last records are still delivered.
+    Failing(Box<Failure>),
+    /// The listener was told at this time.
+    Lost(Duration),
+}
+
+pub struct Failure {
+    pub cause: Cause,
+    /// When a poll first saw it.
+    pub since: Option<Duration>,
+}
+
+pub enum Cause {
+    /// The peer said goodbye.
+    Closed,
+    /// The library reported an error, for which there may be a better explanation.
+    Library(Fault),
+    /// The fault is known and lies here. The peer may be running, and so is told.
+    Here(Fault),
+    /// The fault is known and lies elsewhere.
+    There(String),
+}
+
+/// Which of the channel's queues will flush a link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Queue {
+    None,
+    Ready,
+    Blocked,
+}
+
+/// Indexed by peer, with holes for the peers on other routes.
+#[derive(Default)]
+pub struct Links {
+    by_peer: Vec<Option<Box<Link>>>,
+    by_worker: HashMap<WorkerId, PeerId>,
+    /// The last sender, which saves hashing in a run from one peer.
+    latest: Option<(WorkerId, PeerId)>,
+}
+
+impl Link {
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        matches!(self.life, Life::Open)
+    }
+
+    #[inline(always)]
+    pub fn is_lost(&self) -> bool {
+        matches!(self.life, Life::Lost(_))
+    }
+
+    #[inline(always)]
+    pub fn take_sequence(&mut self) -> u32 {
+        let sequence = self.next_out;
+        self.next_out = sequence.wrapping_add(1);
+        sequence
+    }
+}
+
+impl Links {
+    pub fn insert(&mut self, worker: WorkerId, peer: PeerId, probe_port: Option<SocketAddr>) {
+        if self.by_peer.len() <= peer.index() {
+            self.by_peer.resize_with(peer.index() + 1, || None);
+        }
+        self.by_worker.insert(worker, peer);
+        self.latest = None;
+        self.by_peer[peer.index()] = Some(Box::new(Link {
+            peer,
+            life: Life::Open,
+            is_used: false,
+            queue: Queue::None,
+            next_out: 0,
+            next_in: 0,
+            outbox: Outbox::default(),
+            settled: 0,
+            early: HashMap::new(),
+            early_bytes: 0,
+            transfers: Vec::new(),
+            unsent: VecDeque::new(),
+            changed: Vec::new(),
+            health: Health::new(probe_port),
+        }));
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.by_peer.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, peer: PeerId) -> Option<&Link> {
+        self.by_peer.get(peer.index())?.as_deref()
+    }
+
+    #[inline]
+    pub fn peer_of(&mut self, worker: WorkerId) -> Option<PeerId> {
+        if self.latest.is_none_or(|(latest, _)| latest != worker) {
+            self.latest = Some((worker, *self.by_worker.get(&worker)?));
+        }
+        self.latest.map(|(_, peer)| peer)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        self.by_peer.iter().filter_map(Option::as_deref)
+    }
+
+    pub fn peers_where(&self, is_wanted: impl Fn(&Link) -> bool) -> Vec<PeerId> {
+        let wanted = self.iter().filter(|link| is_wanted(link));
+        wanted.map(|link| link.peer).collect()
+    }
+}
+
+impl Index<PeerId> for Links {
+    type Output = Link;
+
+    #[inline(always)]
+    fn index(&self, peer: PeerId) -> &Link {
+        self.get(peer).expect("the peer was connected")
+    }
+}
+
+impl IndexMut<PeerId> for Links {
+    #[inline(always)]
+    fn index_mut(&mut self, peer: PeerId) -> &mut Link {
+        self.get_mut(peer).expect("the peer was connected")
+    }
+}
