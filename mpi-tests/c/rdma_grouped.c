@@ -29,6 +29,34 @@ static void cached_and_fresh(void) {
     new_pages_at_old_addresses();
 }
 
+/* No adapter registers a file's read-only pages for writing, and some refuse its writable ones. */
+static void mapped_from_a_file(void) {
+    FILE *file = tmpfile();
+    unsigned char *data = SENDER ? patterned(MiB, 5) : guarded(MiB);
+    CHECK(file && fwrite(data, 1, MiB, file) == MiB && fflush(file) == 0);
+    free(data);
+    data = mmap(NULL, MiB, SENDER ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED, fileno(file), 0);
+    CHECK(data != MAP_FAILED);
+    transfer(data, MiB, 5);
+    munmap(data, MiB), fclose(file);
+}
+
+/* The limit on locked memory cannot be raised again, so that case comes last. */
+static void every_buffer(void) {
+    cached_and_fresh();
+    read_only_send();
+    mapped_from_a_file();
+    little_lockable_memory();
+}
+
+/* For a ulimit -l of 8 MiB. The buffers together are more than that, and the last one alone is. */
+static void under_a_low_limit(void) {
+    for (int round = 0; round < 13; round++) {
+        size_t bytes = round < 12 ? MiB : 9 * MiB;
+        transfer(SENDER ? patterned(bytes, round) : guarded(bytes), bytes, round);
+    }
+}
+
 /* Loading UCX overwrites whichever memory hooks are in place. */
 static void fresh_after_ucx_loads(void) {
     cached_and_fresh();
@@ -38,6 +66,6 @@ static void fresh_after_ucx_loads(void) {
 }
 
 int main(int argc, char **argv) {
-    struct test_case jobs[] = {CASE(cached_and_fresh), CASE(fresh_after_ucx_loads)};
+    struct test_case jobs[] = {CASE(every_buffer), CASE(under_a_low_limit), CASE(fresh_after_ucx_loads)};
     return run_cases(argc, argv, jobs, COUNT(jobs));
 }
