@@ -3,13 +3,13 @@
 use crate::transport::{Fault, WorkerId};
 
 /// Changes with this layout, with the envelopes' and with the rules of credit.
-const VERSION: u64 = u64::from_le_bytes(*b"tq-psm-1");
+const VERSION: u64 = u64::from_le_bytes(*b"tq-psm-2");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     /// The library's id for the endpoint.
     pub endpoint: u64,
-    /// The credit that each peer starts with.
+    /// The credit that each peer on the shm device starts with.
     pub window: u32,
     /// The process, and where it keeps its worker id, for a local peer to try reading.
     pub process: u32,
@@ -17,35 +17,24 @@ pub struct Address {
 }
 
 impl Address {
-    pub fn encode(&self, worker: WorkerId) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let both = u64::from(self.window) << 32 | u64::from(self.process);
-        let fields = [VERSION, self.endpoint, both, self.landmark];
-        let words = fields.into_iter().chain([checksum(&fields, worker)]);
-        words.flat_map(u64::to_le_bytes).collect()
+        let words = [VERSION, self.endpoint, both, self.landmark];
+        words.into_iter().flat_map(u64::to_le_bytes).collect()
     }
 
-    /// The libraries abort on an id that makes no sense, so a damaged one must not reach them.
-    pub fn decode(bytes: &[u8], worker: WorkerId) -> Result<Self, Fault> {
+    pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
         let (words, rest) = bytes.as_chunks();
-        let words: Vec<_> = words.iter().copied().map(u64::from_le_bytes).collect();
-        match words[..] {
-            [version, ..] if version != VERSION => Err(Fault::new(
+        match Vec::from_iter(words.iter().copied().map(u64::from_le_bytes))[..] {
+            [VERSION, endpoint, both, landmark] if rest.is_empty() => Ok(Self {
+                endpoint,
+                window: (both >> 32) as u32,
+                process: both as u32,
+                landmark,
+            }),
+            _ => Err(Fault::new(
                 "its address is of another protocol version",
                 "run the same version of tagmq on every host",
-            )),
-            [_, endpoint, both, landmark, sum]
-                if rest.is_empty() && sum == checksum(&words[..4], worker) =>
-            {
-                Ok(Self {
-                    endpoint,
-                    window: (both >> 32) as u32,
-                    process: both as u32,
-                    landmark,
-                })
-            }
-            _ => Err(Fault::new(
-                "its address is damaged",
-                "pass addresses on whole and unchanged",
             )),
         }
     }
@@ -66,13 +55,6 @@ impl Address {
     }
 }
 
-/// Each step is invertible, so a change to any one word changes the sum.
-fn checksum(words: &[u64], worker: WorkerId) -> u64 {
-    let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let step = |sum, &word| mix(sum, word).rotate_left(29);
-    words.iter().fold(worker.0, step)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -86,24 +68,13 @@ mod tests {
     };
 
     #[test]
-    fn only_the_whole_address_of_the_right_worker_is_accepted() {
-        let bytes = ADDRESS.encode(WORKER);
-        assert_eq!(Address::decode(&bytes, WORKER), Ok(ADDRESS));
-        assert!(Address::decode(&bytes, WorkerId(78)).is_err());
-        assert!(Address::decode(&[&bytes[..], &[0]].concat(), WORKER).is_err());
-        for at in 0..bytes.len() {
-            let mut changed = bytes.clone();
-            changed[at] ^= 0x10;
-            assert!(Address::decode(&changed, WORKER).is_err());
-            assert!(Address::decode(&bytes[..at], WORKER).is_err());
-        }
-    }
-
-    #[test]
-    fn another_version_is_named_as_such() {
-        let mut bytes = ADDRESS.encode(WORKER);
+    fn only_a_whole_address_of_this_version_is_accepted() {
+        let mut bytes = ADDRESS.encode();
+        assert_eq!(Address::decode(&bytes), Ok(ADDRESS));
+        assert!(Address::decode(&[&bytes[..], &[0]].concat()).is_err());
+        assert!((0..bytes.len()).all(|len| Address::decode(&bytes[..len]).is_err()));
         bytes[7] += 1;
-        let fault = Address::decode(&bytes, WORKER).unwrap_err();
+        let fault = Address::decode(&bytes).unwrap_err();
         assert!(fault.cause.contains("protocol version"), "{fault}");
     }
 

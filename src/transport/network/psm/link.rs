@@ -1,93 +1,209 @@
-//! What is kept for each peer.
+//! What is kept for each peer, and the credit that all of them share.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use super::address::Address;
-use super::bulk::{Fragments, Outbox};
+use super::credit::{Allowance, Tally};
+use super::device::{Device, PACKET_SIZE};
+use super::envelope::{Credit, Envelope, Name, Plain};
 use super::library::Remote;
-use super::window::{Allowance, Tally};
-use crate::engine::PeerId;
-use crate::transport::WorkerId;
-use crate::transport::network::SenderId;
+use crate::engine::{Flow, Header, PeerId};
+use crate::transport::network::Events;
+
+/// How many unacknowledged packets the blocking call may have left in the library, for all peers
+/// together. It has 1,024 bounce buffers, and spins when they run out.
+const BOUNCE_BUFFERS: u32 = 896;
 
 pub struct Link {
-    pub worker: WorkerId,
-    pub sender: SenderId,
     pub address: Address,
-    pub remote: Remote,
-    /// Whether the library reaches it through its shm device.
-    pub is_local: bool,
+    pub device: Device,
+    /// `None` until it is connected, and once it is lost.
+    pub remote: Option<Remote>,
     /// The peer's number for us, once it has told us.
     pub alias: Option<u32>,
-    pub sequence: u32,
     pub allowance: Allowance,
     pub tally: Tally,
-    pub held: Held,
-    /// How to take bulk data from this peer. `None` has it sent as records.
-    pub fragments: Option<Fragments>,
-    pub outbox: Outbox,
-    pub is_lost: bool,
+    /// The packets that the library has not finished sending.
+    pub pending: u32,
+    /// The weight of the chunks that the library is sending.
+    pub load: usize,
+    /// Whether the library can move a chunk from this peer into our memory.
+    pub takes_chunks: bool,
+    is_creditor: bool,
 }
 
-/// Indexed by peer, with gaps for peers on other routes.
 #[derive(Default)]
-pub struct Links(Vec<Option<Link>>);
+pub struct Links {
+    /// Indexed by peer, with gaps for peers on other routes.
+    all: Vec<Option<Link>>,
+    by_name: HashMap<Name, PeerId>,
+    /// The latest packet's sender, which saves hashing in a run from one peer.
+    latest: Option<(Name, PeerId)>,
+    /// The lengths of the packets that came from peers before they were added.
+    strangers: HashMap<Name, Vec<u16>>,
+    /// The peers to which credit is due.
+    pub owed: Vec<PeerId>,
+    /// The credit that is out on links with acknowledgements, and the peers that may have it.
+    unacknowledged: u32,
+    creditors: VecDeque<PeerId>,
+}
+
+impl Link {
+    /// `window` is the peer's, and the device has ours.
+    pub fn new(address: Address, device: Device, window: u32, takes_chunks: bool) -> Self {
+        Self {
+            address,
+            device,
+            remote: None,
+            alias: None,
+            allowance: Allowance::new(window),
+            tally: Tally::new(device.window),
+            pending: 0,
+            load: 0,
+            takes_chunks,
+            is_creditor: false,
+        }
+    }
+}
 
 impl Links {
-    pub fn insert(&mut self, peer: PeerId, link: Link) {
-        if self.0.len() <= peer.index() {
-            self.0.resize_with(peer.index() + 1, || None);
+    pub fn insert(&mut self, peer: PeerId, name: Name, mut link: Link) {
+        let early = self.strangers.remove(&name).unwrap_or_default();
+        let cost = early.iter().map(|&len| link.device.cost(len.into())).sum();
+        if link.tally.consume(cost) {
+            self.owed.push(peer);
         }
-        self.0[peer.index()] = Some(link);
+        if self.all.len() <= peer.index() {
+            self.all.resize_with(peer.index() + 1, || None);
+        }
+        self.all[peer.index()] = Some(link);
+        self.by_name.insert(name, peer);
     }
 
-    /// `None` if the peer is unknown or lost.
-    #[inline]
-    pub fn live(&mut self, peer: PeerId) -> Option<&mut Link> {
-        let link = self.0.get_mut(peer.index())?.as_mut();
-        link.filter(|link| !link.is_lost)
+    pub fn get(&self, peer: PeerId) -> Option<&Link> {
+        self.all.get(peer.index())?.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.all.get_mut(peer.index())?.as_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Link> {
-        self.0.iter().flatten()
-    }
-}
-
-/// The records that the library has not finished sending, oldest first. It may finish them in any
-/// order, but the engine hears of them in this one.
-#[derive(Default)]
-pub struct Held(VecDeque<(u32, bool)>);
-
-impl Held {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.all.iter().flatten()
     }
 
-    pub fn push(&mut self, sequence: u32) {
-        self.0.push_back((sequence, false));
+    /// Whether the blocking call is sure to find a bounce buffer.
+    #[inline(always)]
+    pub fn has_bounce_buffers(&self) -> bool {
+        self.unacknowledged < BOUNCE_BUFFERS
     }
 
-    /// Returns how many of the oldest are now settled.
-    pub fn finish(&mut self, sequence: u32) -> usize {
-        if let Some((_, is_over)) = self.0.iter_mut().find(|(held, _)| *held == sequence) {
-            *is_over = true;
+    /// Takes the credit for a message of `len` bytes, and says where to send it.
+    #[inline(always)]
+    pub fn spend(&mut self, peer: PeerId, len: usize) -> Option<Remote> {
+        let link = self.all.get_mut(peer.index())?.as_mut()?;
+        let cost = link.device.cost(len);
+        let remote = link.remote.filter(|_| link.allowance.has_room(cost))?;
+        link.allowance.spend(cost);
+        if link.device.is_acknowledged {
+            self.unacknowledged += cost;
+            if !std::mem::replace(&mut link.is_creditor, true) {
+                self.creditors.push_back(peer);
+            }
         }
-        let count = self.0.iter().take_while(|(_, is_over)| *is_over).count();
-        self.0.drain(..count);
-        count
+        Some(remote)
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::Held;
+    /// A peer to ask for its credit. One that has gone quiet would otherwise withhold a little
+    /// for ever, and in a large job that adds up to all the bounce buffers.
+    pub fn next_creditor(&mut self) -> Option<PeerId> {
+        while let Some(peer) = self.creditors.pop_front() {
+            let link = self.get_mut(peer)?;
+            link.is_creditor = false;
+            if link.allowance.outstanding() > 0 {
+                return Some(peer);
+            }
+        }
+        None
+    }
 
-    #[test]
-    fn records_settle_in_the_order_sent() {
-        let mut held = Held::default();
-        [4, 6, 7]
-            .into_iter()
-            .for_each(|sequence| held.push(sequence));
-        assert_eq!([6, 4, 7].map(|sequence| held.finish(sequence)), [0, 2, 1]);
+    /// Counts a message that has landed in a posted receive, and reports it unless it is credit.
+    #[inline(always)]
+    pub fn accept(&mut self, tag: u64, bytes: &[u8], events: &mut impl Events) -> Flow {
+        match Plain::of(tag) {
+            Some(plain) if self.count(PeerId(plain.alias), bytes.len()) => {
+                let peer = PeerId(plain.alias);
+                let sequence = plain.sequence(events.next_sequence(peer));
+                events.record(peer, sequence, plain.header, bytes)
+            }
+            _ => self.accept_other(tag, bytes, events),
+        }
+    }
+
+    #[inline(never)]
+    fn accept_other(&mut self, tag: u64, bytes: &[u8], events: &mut impl Events) -> Flow {
+        match Envelope::open(tag, bytes) {
+            Some(Envelope::Packet(name)) => {
+                match self.peer(name) {
+                    Some(peer) => _ = self.count(peer, bytes.len()),
+                    None => self.note_stranger(name, bytes.len()),
+                }
+                return events.packet(bytes);
+            }
+            Some(Envelope::KindOnly {
+                alias,
+                sequence,
+                kind,
+            }) if self.count(PeerId(alias), bytes.len()) => {
+                let header = Header {
+                    kind,
+                    ..Header::default()
+                };
+                return events.record(PeerId(alias), sequence, header, bytes);
+            }
+            Some(Envelope::Credit(credit)) => self.renew(credit),
+            _ => events.dropped(),
+        }
+        Flow::Continue
+    }
+
+    /// Returns whether the peer is known.
+    #[inline(always)]
+    fn count(&mut self, peer: PeerId, len: usize) -> bool {
+        let Some(link) = self.get_mut(peer) else {
+            return false;
+        };
+        if link.tally.consume(link.device.cost(len)) {
+            self.owed.push(peer);
+        }
+        true
+    }
+
+    /// A stranger gets no credit, so it sends no more than a window.
+    #[cold]
+    fn note_stranger(&mut self, name: Name, len: usize) {
+        let len = len.min(PACKET_SIZE) as u16;
+        self.strangers.entry(name).or_default().push(len);
+    }
+
+    fn renew(&mut self, credit: Credit) {
+        let Some(peer) = self.peer(credit.giver) else {
+            return;
+        };
+        self.owed.extend(credit.asks.then_some(peer));
+        if let Some(link) = self.get_mut(peer) {
+            link.alias = credit.alias;
+            let gain = link.allowance.renew(credit.consumed);
+            self.unacknowledged -= gain * u32::from(link.device.is_acknowledged);
+        }
+    }
+
+    #[inline]
+    fn peer(&mut self, name: Name) -> Option<PeerId> {
+        if self.latest.is_none_or(|latest| latest.0 != name) {
+            self.latest = Some((name, *self.by_name.get(&name)?));
+        }
+        self.latest.map(|latest| latest.1)
     }
 }

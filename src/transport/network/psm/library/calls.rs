@@ -19,6 +19,8 @@ pub enum Trouble {
     NoContext,
     NoLink,
     Timeout,
+    /// No device reaches the peer, which with an adapter means that the two share it.
+    SameAdapter,
     Other,
 }
 
@@ -198,6 +200,7 @@ macro_rules! implement {
                     NO_PORTS_AVAIL | NO_RESOURCES | DEVICE_FAILURE => Trouble::NoContext,
                     NO_NETWORK | NO_DEVICE => Trouble::NoLink,
                     TIMEOUT | CLOSE_TIMEOUT => Trouble::Timeout,
+                    UNREACHABLE => Trouble::SameAdapter,
                     _ => Trouble::Other,
                 }
             }
@@ -356,7 +359,7 @@ pub mod psm2 {
         PSM2_EP_CLOSE_TIMEOUT as CLOSE_TIMEOUT, PSM2_EP_DEVICE_FAILURE as DEVICE_FAILURE,
         PSM2_EP_NO_DEVICE as NO_DEVICE, PSM2_EP_NO_NETWORK as NO_NETWORK,
         PSM2_EP_NO_PORTS_AVAIL as NO_PORTS_AVAIL, PSM2_EP_NO_RESOURCES as NO_RESOURCES,
-        PSM2_EP_OPEN_AFFINITY_SKIP as AFFINITY_SKIP, PSM2_TIMEOUT as TIMEOUT,
+        PSM2_EP_OPEN_AFFINITY_SKIP as AFFINITY_SKIP, PSM2_TIMEOUT as TIMEOUT, PSM2_EPID_UNREACHABLE as UNREACHABLE,
         PSM2_TOO_MANY_ENDPOINTS as TOO_MANY_ENDPOINTS, PSM2_VERNO_MAJOR as MAJOR,
         PSM2_VERNO_MINOR as MINOR, psm2_ep_open_opts as OpenOptions,
     };
@@ -383,7 +386,7 @@ pub mod psm {
         PSM_EP_CLOSE_TIMEOUT as CLOSE_TIMEOUT, PSM_EP_DEVICE_FAILURE as DEVICE_FAILURE,
         PSM_EP_NO_DEVICE as NO_DEVICE, PSM_EP_NO_NETWORK as NO_NETWORK,
         PSM_EP_NO_PORTS_AVAIL as NO_PORTS_AVAIL, PSM_EP_NO_RESOURCES as NO_RESOURCES,
-        PSM_EP_OPEN_AFFINITY_SKIP as AFFINITY_SKIP, PSM_TIMEOUT as TIMEOUT,
+        PSM_EP_OPEN_AFFINITY_SKIP as AFFINITY_SKIP, PSM_TIMEOUT as TIMEOUT, PSM_EPID_UNREACHABLE as UNREACHABLE,
         PSM_TOO_MANY_ENDPOINTS as TOO_MANY_ENDPOINTS, PSM_VERNO_MAJOR as MAJOR,
         PSM_VERNO_MINOR as MINOR, psm_ep_open_opts as OpenOptions,
     };

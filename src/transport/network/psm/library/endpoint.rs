@@ -41,7 +41,11 @@ pub struct Endpoint<C: Calls> {
     files: Option<ShmFiles>,
     /// Indexed by [`Remote`].
     remotes: Vec<Handle>,
+    connecting: Option<mpsc::Receiver<Connected<usize>>>,
 }
+
+/// One for each peer, or the place of a peer that has not answered.
+pub type Connected<T> = Result<Vec<T>, (usize, Error)>;
 
 // SAFETY: the library ties no handle to a thread, and every call through one needs `&mut self`.
 unsafe impl<C: Calls> Send for Endpoint<C> {}
@@ -111,6 +115,7 @@ impl<C: Calls> Endpoint<C> {
             devices,
             files: ShmFiles::find(generation.shm_naming, options.job_key, id),
             remotes: Vec::new(),
+            connecting: None,
         })
     }
 
@@ -150,34 +155,57 @@ impl<C: Calls> Endpoint<C> {
         self.devices.shm && unsafe { self.library.calls.share_memory(self.handle, id) }
     }
 
-    /// Blocks until each peer's library has answered. An error gives the place of one that has not.
-    pub fn connect(
-        &mut self,
-        ids: &[u64],
-        timeout: Duration,
-    ) -> Result<Vec<Remote>, (usize, Error)> {
-        if ids.is_empty() {
-            return Ok(Vec::new());
-        }
+    /// Connects on a thread, which holds the library's lock until each peer's library has answered.
+    /// So until `finish_connecting` has the outcome, any call of the queue would spin.
+    pub fn start_connecting(&mut self, ids: Vec<u64>, timeout: Duration) {
+        let (report, outcome) = mpsc::channel();
+        self.connecting = Some(outcome);
+        let refuse = |place, text| _ = report.send(Err((place, Error::ours(Trouble::Other, text))));
         // PSM2 crashes on connecting to a local peer that has gone.
         if let Some(files) = self.files
             && let Some(place) = ids
                 .iter()
                 .position(|&id| self.shares_memory(id) && files.has_gone(id))
         {
-            return Err((place, Error::ours(Trouble::Other, "it has closed")));
+            return refuse(place, "it has closed");
         }
-        let calls = &self.library.calls;
-        // SAFETY: the endpoint is open.
-        let (code, each) = unsafe { calls.ep_connect(self.handle, ids, nanoseconds(timeout)) };
-        if code != OK {
+        let (library, handle) = (Arc::clone(&self.library), self.handle.expose_provenance());
+        let report = report.clone();
+        let connect = move || {
+            let (calls, handle) = (&library.calls, ptr::with_exposed_provenance_mut(handle));
+            // SAFETY: the endpoint is open, and is closed only after this thread has reported.
+            let (code, each) = unsafe { calls.ep_connect(handle, &ids, nanoseconds(timeout)) };
             let failed = |&(code, remote): &(_, Handle)| code != OK || remote.is_null();
-            let place = each.iter().position(failed).unwrap_or(0);
-            return Err((place, Error::new(calls, code)));
+            let outcome = match code {
+                OK => Ok(each.iter().map(|each| each.1.expose_provenance()).collect()),
+                _ => Err((each.iter().position(failed).unwrap_or(0), Error::new(calls, code))),
+            };
+            drop(library);
+            // The owner may have stopped waiting.
+            let _ = report.send(outcome);
+        };
+        let builder = thread::Builder::new().name("tagmq-psm-open".into());
+        if with_signals_blocked(|| builder.spawn(connect)).is_err() {
+            refuse(0, "no thread could be started");
         }
-        let first = self.remotes.len() as u32;
-        self.remotes.extend(each.iter().map(|&(_, remote)| remote));
-        Ok((first..self.remotes.len() as u32).map(Remote).collect())
+    }
+
+    /// `None` unless a connection was under way, and has ended within `wait`.
+    pub fn finish_connecting(&mut self, wait: Duration) -> Option<Connected<Remote>> {
+        let outcome = self.connecting.as_ref()?.recv_timeout(wait).ok()?;
+        self.connecting = None;
+        Some(outcome.map(|remotes| {
+            let first = self.remotes.len() as u32;
+            let remotes = remotes.into_iter().map(ptr::with_exposed_provenance_mut);
+            self.remotes.extend(remotes);
+            (first..self.remotes.len() as u32).map(Remote).collect()
+        }))
+    }
+
+    /// Whether the library can be called by `deadline`.
+    pub(super) fn is_free_by(&mut self, deadline: Instant) -> bool {
+        self.finish_connecting(deadline.saturating_duration_since(Instant::now()));
+        self.connecting.is_none()
     }
 
     #[inline]
@@ -236,9 +264,13 @@ impl<C: Calls> Endpoint<C> {
 
 impl<C: Calls> Drop for Endpoint<C> {
     fn drop(&mut self) {
-        if !self.handle.is_null() {
-            self.close(Instant::now(), ());
+        if self.handle.is_null() {
+            return;
         }
+        match self.is_free_by(Instant::now()) {
+            true => self.close(Instant::now(), ()),
+            false => self.abandon(),
+        };
     }
 }
 
@@ -271,7 +303,7 @@ fn explain<C: Calls>(error: &Error) -> Fault {
             "the adapter is not ready",
             "check that its port is active and that the fabric's manager is running",
         ),
-        Trouble::Other => (
+        Trouble::SameAdapter | Trouble::Other => (
             "the endpoint did not open",
             "check the settings psm_unit and psm_port, and the library's own variables",
         ),

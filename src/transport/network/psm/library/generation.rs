@@ -28,6 +28,13 @@ pub struct Generation {
     pub longest_close: Option<Duration>,
     /// PSM's call frees the queue while closing still polls it, so a late message would crash.
     pub finalizes_queue: bool,
+    /// The bytes in one packet of the adapter, at the fabric's usual MTU.
+    pub adapter_packet: usize,
+    /// The subnet that an endpoint's id names, or 0.
+    pub subnet: fn(u64) -> u64,
+    /// The user's thresholds for rendezvous.
+    pub adapter_rendezvous_variable: &'static str,
+    pub shm_rendezvous_variable: &'static str,
     /// The bytes in one slot of the shm device's queue.
     pub shm_slot: usize,
     /// Whether the shm device reads large messages out of their sender, or stages them.
@@ -50,6 +57,11 @@ pub const PSM2: Generation = Generation {
     second_endpoint_remedy: "set PSM2_MULTI_EP=1 before the program starts, or share one domain",
     longest_close: Some(Duration::from_secs(2)),
     finalizes_queue: true,
+    adapter_packet: 8192,
+    // The lowest three bits give the id's layout, and only the second has a subnet.
+    subnet: |id| if id & 7 == 2 { id >> 48 } else { 0 },
+    adapter_rendezvous_variable: "PSM2_MQ_RNDV_HFI_THRESH",
+    shm_rendezvous_variable: "PSM2_MQ_RNDV_SHM_THRESH",
     shm_slot: 8128,
     shm_reads_sender: true,
     shm_naming: Naming::PerEndpoint,
@@ -70,6 +82,10 @@ pub const PSM: Generation = Generation {
     second_endpoint_remedy: "share one domain, or give the others another transport",
     longest_close: None,
     finalizes_queue: false,
+    adapter_packet: 2048,
+    subnet: |_| 0,
+    adapter_rendezvous_variable: "PSM_MQ_RNDV_IPATH_THRESH",
+    shm_rendezvous_variable: "PSM_MQ_RNDV_SHM_THRESH",
     shm_slot: 2048,
     shm_reads_sender: false,
     shm_naming: Naming::PerJob,

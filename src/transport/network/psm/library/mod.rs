@@ -15,10 +15,10 @@ mod queue;
 mod tests;
 mod units;
 
-pub use calls::Calls;
+pub use calls::{Calls, Trouble};
 pub use calls::psm::Table as Psm;
 pub use calls::psm2::Table as Psm2;
 pub use endpoint::{Closing, Endpoint, Options, Remote};
-pub use generation::{Devices, Generation};
-pub use process::{Library, Shared};
+pub use generation::Generation;
+pub use process::{Error, Library, Shared};
 pub use queue::{Event, Finished, Queue};

@@ -23,7 +23,7 @@ pub struct Library<C: Calls> {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{text}")]
 pub struct Error {
-    pub(super) trouble: Trouble,
+    pub trouble: Trouble,
     text: String,
 }
 

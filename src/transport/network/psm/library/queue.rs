@@ -1,6 +1,5 @@
 //! An endpoint's matched queue. It owns each buffer for as long as the library may touch it.
 
-use std::ops::Range;
 use std::time::Instant;
 use std::{mem, ptr};
 
@@ -78,7 +77,7 @@ impl<C: Calls, N> Queue<C, N> {
         &mut self.endpoint
     }
 
-    /// Sends `buffer[span]`, and returns whether that has finished already. If not, the buffer is
+    /// Sends `buffer[..len]`, and returns whether that has finished already. If not, the buffer is
     /// taken until it has.
     #[inline]
     pub fn send(
@@ -86,10 +85,10 @@ impl<C: Calls, N> Queue<C, N> {
         to: Remote,
         tag: u64,
         buffer: &mut Vec<u8>,
-        span: Range<usize>,
+        len: usize,
         note: N,
     ) -> Result<bool, Error> {
-        let bytes = &buffer[span];
+        let bytes = &buffer[..len];
         // SAFETY: the buffer is kept below, unless the request has finished.
         let handle = unsafe { self.start_send(to, tag, bytes.as_ptr(), bytes.len()) }?;
         // SAFETY: the request is live, and is not kept if this frees it.
@@ -241,6 +240,10 @@ impl<C: Calls, N> Queue<C, N> {
     }
 
     fn release(&mut self, deadline: Instant) -> Closing {
+        if !self.endpoint.is_free_by(deadline) {
+            mem::forget((mem::take(&mut self.requests), mem::take(&mut self.inbox)));
+            return self.endpoint.abandon();
+        }
         self.free_peeked();
         self.cancel(|_| true);
         let inbox = mem::take(&mut self.inbox);

@@ -1,0 +1,136 @@
+//! Tells when the library's queue to a peer is full, which the library itself does not.
+//!
+//! A send into a full queue spins inside the library until the peer drains it. So the receiver
+//! reports how much it has taken out, and the sender stays within the device's window.
+
+/// Credit goes back a quarter of the window at a time.
+const CREDIT_STEPS: u32 = 4;
+
+/// The sender's side. Counts wrap.
+pub struct Allowance {
+    size: u32,
+    spent: u32,
+    returned: u32,
+}
+
+impl Allowance {
+    pub fn new(size: u32) -> Self {
+        Self {
+            size,
+            spent: 0,
+            returned: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn outstanding(&self) -> u32 {
+        self.spent.wrapping_sub(self.returned)
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self, cost: u32) -> bool {
+        self.outstanding() + cost <= self.size
+    }
+
+    /// Whether more is outstanding than a receiver that had caught up would withhold.
+    pub fn is_backed_up(&self) -> bool {
+        self.outstanding() >= self.size / CREDIT_STEPS
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, cost: u32) {
+        self.spent = self.spent.wrapping_add(cost);
+    }
+
+    /// Returns the credit gained. Ignores a count that is stale, or that is more than was spent.
+    pub fn renew(&mut self, consumed: u32) -> u32 {
+        let gain = consumed.wrapping_sub(self.returned);
+        if gain > self.outstanding() {
+            return 0;
+        }
+        self.returned = consumed;
+        gain
+    }
+}
+
+/// The receiver's side. Counts wrap.
+pub struct Tally {
+    consumed: u32,
+    /// The count at which credit is next due.
+    due_at: u32,
+    step: u32,
+}
+
+impl Tally {
+    /// The first credit is due at once, because it carries the alias.
+    pub fn new(window: u32) -> Self {
+        Self {
+            consumed: 0,
+            due_at: 1,
+            step: window / CREDIT_STEPS,
+        }
+    }
+
+    /// Returns whether credit is due.
+    #[inline(always)]
+    pub fn consume(&mut self, cost: u32) -> bool {
+        self.consumed = self.consumed.wrapping_add(cost);
+        self.consumed.wrapping_sub(self.due_at) as i32 >= 0
+    }
+
+    /// The count to send as credit.
+    pub fn announce(&mut self) -> u32 {
+        self.due_at = self.consumed.wrapping_add(self.step);
+        self.consumed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::device::{Device, PACKET_SIZE};
+    use super::super::library::{Calls, Psm};
+    use super::*;
+
+    #[test]
+    fn a_drained_receiver_always_leaves_its_sender_room() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let shm = |local_ranks| Device::shm(Psm::GENERATION, local_ranks);
+        for device in [shm(2), shm(500), Device::adapter(Psm::GENERATION)] {
+            let start = u32::MAX - 1000;
+            let mut allowance = Allowance {
+                size: device.window,
+                spent: start,
+                returned: start,
+            };
+            let mut tally = Tally::new(device.window);
+            tally.consume(start);
+            tally.announce();
+            for _ in 0..2000 {
+                assert!(allowance.has_room(device.cost(PACKET_SIZE)) && !allowance.is_backed_up());
+                let mut queued = Vec::new();
+                while random.u8(..100) > 0
+                    && let most = [24, PACKET_SIZE][random.usize(..2)]
+                    && let cost = device.cost(random.usize(..=most))
+                    && allowance.has_room(cost)
+                {
+                    queued.push(cost);
+                    allowance.spend(cost);
+                }
+                assert!(queued.iter().sum::<u32>() <= device.window);
+                for cost in queued {
+                    if tally.consume(cost) {
+                        allowance.renew(tally.announce());
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn credit_for_what_was_never_sent_is_ignored() {
+        let mut allowance = Allowance::new(32);
+        allowance.spend(32);
+        assert_eq!(allowance.renew(33), 0);
+        assert!(!allowance.has_room(1));
+    }
+}

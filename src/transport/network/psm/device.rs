@@ -1,0 +1,158 @@
+//! The limits of the library's two devices. A link follows those of the device that carries it,
+//! and the code that sends and receives is the same for both.
+
+use std::env;
+
+use super::library::Generation;
+
+/// With its frame, a fragment fits one slot of PSM2's shm device and one Omni-Path packet.
+pub const PACKET_SIZE: usize = 8104;
+
+/// A flow allows 64 unacknowledged packets. The rest are kept for credit and for chunks.
+const ADAPTER_WINDOW: u32 = 48;
+
+/// On the shm device a rank has 1,024 short slots and 256 long ones for all its local peers. Every
+/// message takes a short slot, and all but the smallest take long ones too.
+const SHORT_SLOTS: u32 = 1024;
+const LONG_SLOT_COST: u32 = 4;
+const SHM_INLINE: usize = 24;
+/// Short slots kept for each peer's credit, chunks and closing.
+const UNCOUNTED: u32 = 24;
+/// Leaves room for the largest packet, of four long slots, however much credit is being withheld.
+const SMALLEST_SHM_WINDOW: u32 = 8 * LONG_SLOT_COST;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    /// The credit that a receiver gives each peer.
+    pub window: u32,
+    /// A message of up to `inline` bytes costs 1, and a longer one `slot_cost` for each `slot`.
+    inline: usize,
+    slot: usize,
+    slot_cost: u32,
+    /// The longest message that the blocking call sends without waiting for the peer.
+    pub eager: usize,
+    /// Whether messages stay in the sender's bounce buffers until they are acknowledged.
+    pub is_acknowledged: bool,
+    pub chunking: Chunking,
+}
+
+impl Device {
+    pub fn adapter(generation: &Generation) -> Self {
+        Self {
+            window: ADAPTER_WINDOW,
+            inline: generation.adapter_packet,
+            slot: generation.adapter_packet,
+            slot_cost: 1,
+            eager: eager_limit(generation.adapter_rendezvous_variable),
+            is_acknowledged: true,
+            chunking: Chunking::Large,
+        }
+    }
+
+    /// The windows of all local peers together fit the receiver's slots.
+    pub fn shm(generation: &Generation, local_ranks: u32) -> Self {
+        let local_peers = local_ranks.saturating_sub(1).max(1);
+        let share = (SHORT_SLOTS / local_peers).saturating_sub(UNCOUNTED);
+        Self {
+            window: share.max(SMALLEST_SHM_WINDOW),
+            inline: SHM_INLINE,
+            slot: generation.shm_slot,
+            slot_cost: LONG_SLOT_COST,
+            eager: eager_limit(generation.shm_rendezvous_variable),
+            is_acknowledged: false,
+            chunking: match generation.shm_reads_sender {
+                true => Chunking::Large,
+                false => Chunking::Staged,
+            },
+        }
+    }
+
+    /// The credit that a message of `len` bytes takes.
+    #[inline(always)]
+    pub fn cost(&self, len: usize) -> u32 {
+        match len <= self.inline {
+            true => 1,
+            false => (len as u32).div_ceil(self.slot as u32) * self.slot_cost,
+        }
+    }
+}
+
+/// The libraries' own thresholds are far above a packet, unless the user has lowered them.
+fn eager_limit(rendezvous_variable: &str) -> usize {
+    let threshold = env::var(rendezvous_variable).ok();
+    let threshold = threshold.and_then(|threshold| threshold.parse().ok());
+    threshold.unwrap_or(PACKET_SIZE)
+}
+
+/// The library sends less than this eagerly, into slots that credit would not account for.
+pub const SMALLEST_TRANSFER: usize = 16 << 10;
+
+/// What the chunks on their way to one peer may weigh. PSM has this many small staging slots.
+pub const CHUNK_ROOM: usize = 16;
+const STAGING_SLOT: usize = 8128;
+/// Two chunks of this length can be on their way at once.
+const HALF_ROOM: usize = CHUNK_ROOM / 2 * STAGING_SLOT;
+/// PSM sends up to this much at once, in a slot of another kind.
+const TAIL: usize = 2048;
+
+/// How a transfer is cut up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chunking {
+    /// Lengths have 32 bits, and one cross-process copy stops short of 2 GiB.
+    Large,
+    /// PSM's shm device stages a chunk in the receiver's queue, and spins while that is full. It
+    /// has 4 MiB for chunks from 1 MiB up, and just under 128 KiB for the others.
+    Staged,
+}
+
+impl Chunking {
+    pub fn next_len(self, remaining: usize) -> usize {
+        let len = match (self, remaining) {
+            (Self::Large, _) => 1 << 30,
+            (Self::Staged, 0x10_0000..) => 1 << 20,
+            (Self::Staged, size) if size > HALF_ROOM + TAIL && size <= 2 * HALF_ROOM => size,
+            (Self::Staged, _) => HALF_ROOM,
+        };
+        remaining.min(len)
+    }
+
+    pub fn weight(self, len: usize) -> usize {
+        match (self, len) {
+            (Self::Large, _) => CHUNK_ROOM / 8,
+            (Self::Staged, 0x10_0000..) => CHUNK_ROOM / 4,
+            (Self::Staged, _) => len.div_ceil(STAGING_SLOT),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::library::{Calls, Psm};
+    use super::*;
+
+    #[test]
+    fn local_peers_together_fit_the_queue() {
+        for peers in 1..=18 {
+            let window = Device::shm(Psm::GENERATION, peers + 1).window;
+            assert!(peers * (window + UNCOUNTED) <= SHORT_SLOTS);
+        }
+    }
+
+    #[test]
+    fn staged_chunks_fit_the_room_and_only_a_short_tail_is_split_off() {
+        for (mut remaining, expected) in [
+            (SMALLEST_TRANSFER, &[SMALLEST_TRANSFER][..]),
+            (64 << 10, &[HALF_ROOM, 512]),
+            (HALF_ROOM + TAIL + 1, &[HALF_ROOM + TAIL + 1]),
+            (2 * HALF_ROOM + 1, &[HALF_ROOM, HALF_ROOM, 1]),
+            ((1 << 20) + 100_000, &[1 << 20, 100_000]),
+        ] {
+            for &len in expected {
+                assert_eq!(Chunking::Staged.next_len(remaining), len);
+                assert!(Chunking::Staged.weight(len) <= CHUNK_ROOM);
+                remaining -= len;
+            }
+            assert_eq!(remaining, 0);
+        }
+    }
+}
