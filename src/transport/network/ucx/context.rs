@@ -37,6 +37,8 @@ pub struct Devices {
     pub rdma_interfaces: usize,
     pub has_rdma: bool,
     pub has_tcp: bool,
+    /// Whether any is not the loopback.
+    pub leaves_host: bool,
     pub lacks_wakeup: bool,
 }
 
@@ -157,8 +159,10 @@ impl Devices {
             };
             let carries_data = !flags.contains('a');
             devices.has_tcp |= carries_data && resource.starts_with("tcp/");
+            devices.leaves_host |= resource.starts_with("tcp/") && resource != "tcp/lo";
             if let Some((_, has_wakeup)) = RDMA.iter().find(|rdma| resource.starts_with(rdma.0)) {
                 devices.rdma_interfaces += 1;
+                devices.leaves_host = true;
                 devices.has_rdma |= carries_data;
                 devices.lacks_wakeup |= !has_wakeup;
             }
@@ -191,6 +195,7 @@ mod tests {
             has_rdma,
             has_tcp,
             lacks_wakeup,
+            ..
         } = found;
         assert_eq!((rdma_interfaces, has_rdma, has_tcp, lacks_wakeup), wanted);
     }

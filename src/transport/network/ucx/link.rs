@@ -1,294 +1,301 @@
-//! Everything under way with one peer.
+//! One peer's endpoint, and the requests under way on it.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::mem;
 
-use super::address::Address;
 use super::library::sys;
-use super::request::{Failure, Started, outcome};
-use super::tail::{Sends, Tail};
+use super::request::{Failure, Registration, Started, outcome};
+use super::unread::Unread;
 use super::worker::{Endpoint, EndpointId, Worker};
-use crate::engine::{Handoff, Listener, Loss, Moved, PeerId, TransferId};
-use crate::region::Region;
+use crate::transport::network::{Chunk, Events, Refusal, Sent, Token};
+use crate::transport::{Fault, WorkerId};
 
-/// Bounds on what waits inside UCX for one peer.
-const HELD_RECORDS: usize = 64;
-const OFFERS: usize = 16;
+/// How many chunks may be on offer to one peer. Each keeps its buffer pinned.
+const MOST_CHUNKS: usize = 16;
 
-/// How long a loss may wait for the peer's last records to be read, and its requests to end.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// UCX may read a message's header as late as its data, so it has a place of its own.
+type Header = Box<[[u8; 8]; 3]>;
 
 pub struct Link {
-    pub peer: PeerId,
-    address: Address,
+    /// This process, as receipts name it.
+    sender: WorkerId,
+    address: Box<[u8]>,
     state: State,
-    /// Made on first use.
-    endpoint: Option<Endpoint>,
-    /// Whether a record has ever got through, either way.
+    /// Whether a packet has ever been handed to the connection.
     was_reached: bool,
-    pub sequence: u32,
-    /// Bytes of records and transfers from the peer. Each record of ours tells it the number.
-    pub received: u64,
-    pub tail: Tail,
-    is_socket: bool,
-    /// Whether the network has this link on its list of those to visit.
+    /// `None` unless the connection is TCP.
+    pub unread: Option<Unread>,
+    /// Whether the fabric has this link on its list of those to visit.
     pub is_listed: bool,
-    held: VecDeque<(Started, Vec<u8>)>,
-    unoffered: VecDeque<(TransferId, Region, u64)>,
-    /// UCX may read an offer's ticket late, so it lives on the heap.
-    sends: Vec<(TransferId, Started, Vec<u8>)>,
-    receives: Vec<(TransferId, Started, usize)>,
+    header: Header,
+    /// Oldest first.
+    packets: VecDeque<Packet>,
+    /// Each with the header that carries its tag, and its length.
+    sends: Vec<(Token, Started, Header, usize)>,
+    receives: Vec<(Token, Started)>,
+    /// Sends that UCX calls complete, but of which it may still hold a part.
+    unproven: Vec<Token>,
+    /// The empty message that follows such sends, and their tokens.
+    proof: Option<(Packet, Vec<Token>)>,
+    /// What UCX may still point into, though its requests were given up.
+    remains: Vec<(Vec<u8>, Header)>,
+}
+
+struct Packet {
+    token: Option<Token>,
+    started: Started,
+    buffer: Vec<u8>,
+    header: Header,
 }
 
 enum State {
-    Open,
-    /// Out of reach, but the listener has yet to hear of it.
-    Failing(Loss, Instant),
-    Lost,
+    /// The endpoint is made on first use.
+    Unused,
+    Open(Endpoint),
+    /// The request of a forced close. Until it ends, the adapter may still use our buffers.
+    Closing(Started),
+    Closed,
 }
 
 impl Link {
-    pub fn new(peer: PeerId, address: Address, is_socket: bool) -> Self {
+    pub fn new(sender: WorkerId, address: &[u8], is_tcp: bool) -> Self {
         Self {
-            peer,
-            address,
-            state: State::Open,
-            endpoint: None,
+            sender,
+            address: address.into(),
+            state: State::Unused,
             was_reached: false,
-            sequence: 0,
-            received: 0,
-            tail: Tail::default(),
-            is_socket,
+            unread: is_tcp.then(Unread::default),
             is_listed: false,
-            held: VecDeque::new(),
-            unoffered: VecDeque::new(),
+            header: Header::default(),
+            packets: VecDeque::new(),
             sends: Vec::new(),
             receives: Vec::new(),
+            unproven: Vec::new(),
+            proof: None,
+            remains: Vec::new(),
         }
-    }
-
-    pub fn is_open(&self) -> bool {
-        matches!(self.state, State::Open)
-    }
-
-    pub fn is_lost(&self) -> bool {
-        matches!(self.state, State::Lost)
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.held.len() >= HELD_RECORDS && self.is_open()
     }
 
     pub fn uses(&self, id: EndpointId) -> bool {
-        self.endpoint.as_ref().map(Endpoint::id) == Some(id)
+        matches!(&self.state, State::Open(endpoint) if endpoint.id() == id)
     }
 
-    pub fn is_connected(&self) -> bool {
-        self.endpoint.is_some() && self.is_open()
+    /// Starts to connect, unless that has been done.
+    #[inline]
+    pub fn open(&mut self, worker: &Worker) -> Result<&Endpoint, Fault> {
+        if let State::Unused = self.state {
+            let endpoint = worker.endpoint(&self.address);
+            self.state = State::Open(endpoint.map_err(|failure| self.explain(worker, failure))?);
+        }
+        match &self.state {
+            State::Open(endpoint) => Ok(endpoint),
+            _ => Err(self.explain(worker, sys::UCS_ERR_NOT_CONNECTED)),
+        }
     }
 
-    /// Whether records or transfers still need polling.
-    pub fn has_traffic(&self) -> bool {
-        self.has_requests() || self.tail.is_waiting() || !self.unoffered.is_empty()
-    }
-
-    fn has_requests(&self) -> bool {
-        let has_transfers = !self.sends.is_empty() || !self.receives.is_empty();
-        has_transfers || (!self.held.is_empty() && !self.is_lost())
-    }
-
-    /// Notes a record from the peer. Returns whether the link needs a visit to connect, as only
-    /// an endpoint of our own hears of the peer's death.
-    pub fn heard(&mut self, len: usize, confirmed: u64) -> bool {
-        self.received += len as u64;
-        self.tail.confirmed = self.tail.confirmed.max(confirmed);
+    pub fn note_reached(&mut self) {
         self.was_reached = true;
-        self.endpoint.is_none()
     }
 
-    /// Sends `record[..len]`. If UCX holds on to the buffer, an empty one is left in its place.
-    pub fn send_record(&mut self, worker: &Worker, record: &mut Vec<u8>, len: usize) -> Handoff {
-        let Some(endpoint) = self.connected(worker) else {
-            return Handoff::Pending;
-        };
-        // SAFETY: unless the send is over, the buffer joins `held`, which it leaves only when the
-        // request has ended or the worker is gone.
-        let started = unsafe { endpoint.send_record(&record[..len]) };
-        self.tail.sent += len as u64;
-        if matches!(started, Ok(None)) && self.held.is_empty() {
-            self.was_reached = true;
-            if self.has_room() && !self.tail.is_waiting() {
-                return Handoff::Inline;
-            }
-            self.tail.unproven.records += 1;
-            return Handoff::Pending;
-        }
-        self.held.push_back((started, std::mem::take(record)));
-        Handoff::Pending
-    }
-
-    pub fn send_bulk(&mut self, worker: &Worker, transfer: TransferId, from: Region, ticket: u64) {
-        self.unoffered.push_back((transfer, from, ticket));
-        self.make_offers(worker);
-    }
-
-    pub fn receiving(&mut self, transfer: TransferId, started: Started, len: usize) {
-        self.receives.push((transfer, started, len));
-    }
-
-    pub fn flush(&self) -> Option<Started> {
-        self.endpoint.as_ref().map(Endpoint::flush)
-    }
-
-    /// The peer said goodbye, which explains any failure that its leaving has caused.
-    pub fn left(&mut self) {
-        if !self.is_lost() {
-            self.state = State::Failing(Loss::Closed, Instant::now());
-        }
-    }
-
-    pub fn fail(&mut self, worker: &Worker, failure: Failure) {
-        if !self.is_open() {
-            return;
-        }
-        let why = worker.explain(failure);
-        let text = match self.was_reached {
-            true => format!("it died or its UCX connection broke: {why}"),
-            false => format!(
-                "UCX could not reach it: {why}; check that it is running, \
-                 and set UCX_NET_DEVICES to a device that joins both hosts"
-            ),
-        };
-        self.state = State::Failing(Loss::Failed(text), Instant::now());
-    }
-
-    /// Reports what has ended, and returns whether the link needs another visit. `is_drained`
-    /// says that the worker has nothing more to deliver for now.
-    pub fn visit(
+    #[inline]
+    pub fn send(
         &mut self,
         worker: &Worker,
-        is_drained: bool,
-        spare: &mut Vec<Vec<u8>>,
-        listener: &mut dyn Listener,
-    ) -> bool {
-        self.connected(worker);
-        self.collect_records(worker, spare);
-        self.end_transfers(listener);
-        self.settle(worker, listener);
-        self.make_offers(worker);
-        if let State::Failing(loss, since) = &self.state {
-            let is_over = is_drained && !self.has_requests();
-            if !is_over && since.elapsed() < LAST_WORDS {
-                return true;
+        buffer: &mut Vec<u8>,
+        len: usize,
+        token: Token,
+    ) -> Result<Sent, Fault> {
+        if let Some(packet) = self.start_packet(worker, buffer, len, Some(token))? {
+            self.packets.push_back(packet);
+        } else if self.has_room() {
+            return Ok(Sent::Done);
+        } else {
+            self.unproven.push(token);
+        }
+        Ok(Sent::Pending)
+    }
+
+    /// Returns the packet, which takes the buffer, unless UCX is done with it already.
+    #[inline]
+    fn start_packet(
+        &mut self,
+        worker: &Worker,
+        buffer: &mut Vec<u8>,
+        len: usize,
+        token: Option<Token>,
+    ) -> Result<Option<Packet>, Fault> {
+        let mut header: *const [u8] = &[];
+        if let Some(unread) = &mut self.unread {
+            unread.add(len);
+            *self.header = unread.receipt(self.sender).encode();
+            header = self.header.as_flattened();
+        }
+        // SAFETY: the header and the bytes are on the heap. Unless the send is over, both go to a
+        // `Packet`, which frees them only once the request has ended or the worker is gone.
+        match unsafe { self.open(worker)?.send_packet(&*header, &buffer[..len]) } {
+            Ok(None) => {
+                self.was_reached = true;
+                Ok(None)
             }
-            listener.lost(self.peer, loss.clone());
-            self.state = State::Lost;
-        }
-        if self.is_lost() {
-            self.disconnect();
-            self.end_transfers(listener);
-        }
-        self.has_traffic()
-    }
-
-    /// Closes the endpoint by force and gives up its requests. UCX may still point into the held
-    /// records, so they stay.
-    pub fn disconnect(&mut self) {
-        self.state = State::Lost;
-        self.endpoint = None;
-        self.tail.unproven = self.tail.take();
-        let held = self.held.iter_mut().map(|(started, _)| started);
-        let sends = self.sends.iter_mut().map(|(_, started, _)| started);
-        let receives = self.receives.iter_mut().map(|(_, started, _)| started);
-        for started in held.chain(sends).chain(receives) {
-            *started = Err(sys::UCS_ERR_CANCELED);
+            Err(failure) => Err(self.explain(worker, failure)),
+            started => Ok(Some(Packet {
+                token,
+                started,
+                buffer: mem::take(buffer),
+                header: mem::take(&mut self.header),
+            })),
         }
     }
 
-    fn connected(&mut self, worker: &Worker) -> Option<&Endpoint> {
-        if self.endpoint.is_none() && self.is_open() {
-            match worker.endpoint(&self.address) {
-                Ok(endpoint) => self.endpoint = Some(endpoint),
-                Err(failure) => self.fail(worker, failure),
-            }
+    pub fn send_chunk(&mut self, worker: &Worker, chunk: Chunk) -> Result<(), Refusal> {
+        if self.sends.len() >= MOST_CHUNKS {
+            return Err(Refusal::Again);
         }
-        self.endpoint.as_ref().filter(|_| self.is_open())
+        let endpoint = self.open(worker).map_err(Refusal::Failed)?;
+        let memory = worker.register(chunk.region)?;
+        let header = Box::new([chunk.tag.to_le_bytes(); 3]);
+        // SAFETY: the header stays in `sends`, or in `remains`, for as long as the request.
+        let started = unsafe { endpoint.send_chunk(&header[0], memory) };
+        let len = chunk.region.size();
+        self.sends.push((chunk.token, started, header, len));
+        Ok(())
     }
 
-    /// Whether the device has certainly taken all of what UCX calls sent.
-    fn has_room(&self) -> bool {
-        !self.is_socket || self.tail.is_short()
+    pub fn receiving(&mut self, token: Token, started: Started) {
+        self.receives.push((token, started));
     }
 
-    fn collect_records(&mut self, worker: &Worker, spare: &mut Vec<Vec<u8>>) {
-        while !self.is_lost()
-            && let Some(outcome) = self.held.front().and_then(|(started, _)| outcome(started))
+    /// Reports what has ended, and returns whether anything had.
+    pub fn visit(&mut self, worker: &Worker, events: &mut impl Events) -> bool {
+        let mut ended = Vec::new();
+        while let Some(outcome) = (self.packets.front()).and_then(|packet| outcome(&packet.started))
+            && let Some(Packet { token, buffer, .. }) = self.packets.pop_front()
         {
-            spare.extend(self.held.pop_front().map(|(_, record)| record));
+            events.recycle(buffer);
+            self.was_reached |= outcome.is_ok();
             match outcome {
-                Ok(()) => self.tail.unproven.records += 1,
-                Err(failure) => self.fail(worker, failure),
+                Ok(()) => self.unproven.extend(token),
+                Err(failure) => ended.extend(token.map(|token| (token, Err(failure)))),
             }
         }
-    }
-
-    fn settle(&mut self, worker: &Worker, listener: &mut dyn Listener) {
-        let proven = match (&self.state, &self.endpoint) {
-            // It would not have left in good order while still waiting for these.
-            (State::Failing(Loss::Closed, _), _) => Ok(self.tail.take()),
-            (State::Open, _) if self.has_room() => Ok(self.tail.take()),
-            (State::Open, Some(endpoint)) => self.tail.prove(endpoint),
-            _ => return,
-        };
-        let Sends { records, transfers } = match proven {
-            Ok(sends) => sends,
-            Err(failure) => return self.fail(worker, failure),
-        };
-        if records > 0 {
-            self.was_reached = true;
-            listener.settled(self.peer, records);
-        }
-        for transfer in transfers {
-            listener.bulk_sent(transfer, Moved::Whole);
-        }
-    }
-
-    fn make_offers(&mut self, worker: &Worker) {
-        while self.sends.len() < OFFERS
-            && let Some(&(transfer, from, ticket)) = self.unoffered.front()
-            && let Some(endpoint) = self.connected(worker)
-        {
-            let ticket = ticket.to_le_bytes().to_vec();
-            // SAFETY: the ticket stays in `sends` until the request has ended or been cancelled.
-            let started = unsafe { endpoint.send_bulk(worker, &ticket, from) };
-            self.sends.push((transfer, started, ticket));
-            self.unoffered.pop_front();
-            self.tail.sent += from.size() as u64;
-        }
-    }
-
-    fn end_transfers(&mut self, listener: &mut dyn Listener) {
-        self.sends.retain(|&(transfer, ref started, _)| {
+        self.sends.retain(|&(token, ref started, _, len)| {
             match outcome(started) {
-                Some(Ok(())) => self.tail.unproven.transfers.push(transfer),
-                Some(Err(_)) => listener.bulk_sent(transfer, Moved::Failed),
+                Some(Ok(())) => {
+                    self.unread.iter_mut().for_each(|unread| unread.add(len));
+                    self.unproven.push(token);
+                }
+                Some(failed) => ended.push((token, failed)),
                 None => return true,
             }
             false
         });
-        self.receives.retain(|&(transfer, ref started, len)| {
-            let Some(outcome) = outcome(started) else {
-                return true;
-            };
-            self.received += len as u64;
-            listener.bulk_received(transfer, outcome.map_or(Moved::Failed, |()| Moved::Whole));
-            false
+        self.receives.retain(|&(token, ref started)| {
+            let outcome = outcome(started);
+            ended.extend(outcome.map(|outcome| (token, outcome)));
+            outcome.is_none()
         });
-        if self.is_lost() {
-            let unoffered = self.unoffered.drain(..).map(|(transfer, ..)| transfer);
-            for transfer in unoffered.chain(self.tail.take().transfers) {
-                listener.bulk_sent(transfer, Moved::Failed);
-            }
+        self.prove(worker, &mut ended);
+        if matches!(&self.state, State::Closing(close) if outcome(close).is_some()) {
+            self.give_up(&mut ended);
+        }
+        for &(token, outcome) in &ended {
+            let outcome = outcome.map_err(|failure| self.explain(worker, failure));
+            events.completed(token, outcome);
+        }
+        !ended.is_empty()
+    }
+
+    fn prove(&mut self, worker: &Worker, ended: &mut Vec<Ended>) {
+        if let Some(outcome) = (self.proof.as_ref()).and_then(|proof| outcome(&proof.0.started))
+            && let Some((_, tokens)) = self.proof.take()
+        {
+            ended.extend(tokens.into_iter().map(|token| (token, outcome)));
+        }
+        if self.unproven.is_empty() || self.proof.is_some() {
+            return;
+        }
+        let proof = match self.has_room() {
+            true => Ok(None),
+            false => self.start_packet(worker, &mut Vec::new(), 0, None),
+        };
+        let outcome = match proof {
+            Ok(Some(packet)) => return self.proof = Some((packet, mem::take(&mut self.unproven))),
+            Ok(None) => Ok(()),
+            Err(_) => Err(sys::UCS_ERR_CONNECTION_RESET),
+        };
+        ended.extend(self.unproven.drain(..).map(|token| (token, outcome)));
+    }
+
+    /// Whether the device has certainly taken all of what UCX calls sent.
+    #[inline]
+    fn has_room(&self) -> bool {
+        (self.unread.as_ref()).is_none_or(|unread| unread.is_little() && self.sends.is_empty())
+    }
+
+    pub fn needs_visits(&self) -> bool {
+        let has_sends = !self.packets.is_empty() || !self.sends.is_empty();
+        let has_unproven = !self.unproven.is_empty() || self.proof.is_some();
+        let is_closing = matches!(self.state, State::Closing(_));
+        has_sends || has_unproven || is_closing || !self.receives.is_empty()
+    }
+
+    /// The request ends when the peer has all that was sent. `None` without a connection.
+    pub fn flush(&self) -> Option<Started> {
+        match &self.state {
+            State::Open(endpoint) => Some(endpoint.flush()),
+            _ => None,
         }
     }
+
+    /// Closes the endpoint by force. Later visits end its requests.
+    pub fn disconnect(&mut self) {
+        self.state = match mem::replace(&mut self.state, State::Closed) {
+            State::Open(endpoint) => State::Closing(endpoint.close()),
+            State::Closing(close) => State::Closing(close),
+            State::Unused | State::Closed => State::Closing(Ok(None)),
+        };
+    }
+
+    /// UCX forgets some steps of a rendezvous when their endpoint closes, and never ends them.
+    pub fn give_up(&mut self, ended: &mut Vec<Ended>) {
+        self.state = State::Closed;
+        let mut tokens = mem::take(&mut self.unproven);
+        let (proof, unproven) = self.proof.take().unzip();
+        tokens.extend(unproven.into_iter().flatten());
+        for packet in self.packets.drain(..).chain(proof) {
+            tokens.extend(packet.token);
+            self.remains.push((packet.buffer, packet.header));
+        }
+        for (token, _, header, _) in self.sends.drain(..) {
+            tokens.push(token);
+            self.remains.push((Vec::new(), header));
+        }
+        tokens.extend(self.receives.drain(..).map(|(token, _)| token));
+        let cancelled = |token| (token, Err(sys::UCS_ERR_CANCELED));
+        ended.extend(tokens.into_iter().map(cancelled));
+    }
+
+    #[cold]
+    pub fn explain(&self, worker: &Worker, failure: Failure) -> Fault {
+        let why = worker.explain(failure);
+        match self.was_reached {
+            true => Fault::new(
+                format!("it died or its UCX connection broke ({why})"),
+                "see whether its process has ended, and check the network",
+            ),
+            false => Fault::new(
+                format!("UCX could not reach it ({why})"),
+                "check that it is running and within its ulimit -n, \
+                 and set UCX_NET_DEVICES to a device that joins both hosts",
+            ),
+        }
+    }
+}
+
+pub type Ended = (Token, Result<(), Failure>);
+
+/// A chunk that waits for its sender's offer. UCX knows nothing of it yet.
+pub struct Posted {
+    pub token: Token,
+    pub memory: Registration,
 }

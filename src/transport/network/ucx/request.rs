@@ -1,14 +1,17 @@
 //! Operations under way, and the memory that is registered for them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
 use super::context::Context;
 use super::library::{Ucx, sys};
+use super::log::take_complaint;
+use super::tuning;
 use crate::os::memory_hooks::Hooks;
 use crate::region::Region;
+use crate::transport::network::Refusal;
 
 /// What UCX said went wrong.
 pub type Failure = sys::ucs_status_t;
@@ -20,7 +23,7 @@ pub type Started = Result<Option<Request>, Failure>;
 pub struct Request {
     ucx: Ucx,
     handle: NonNull<c_void>,
-    registered: Option<(Registration, Rc<Registry>)>,
+    registered: Option<Registration>,
 }
 
 impl Request {
@@ -32,10 +35,10 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some((registration, registry)) = self.registered.take()
+        if let Some(registration) = self.registered.take()
             && self.status() == sys::UCS_INPROGRESS
         {
-            registry.orphans.borrow_mut().push(registration);
+            registration.orphan();
         }
         // SAFETY: UCX allows this at any time, and recycles the request once it has ended.
         unsafe { self.ucx.ucp_request_free(self.handle.as_ptr()) };
@@ -49,12 +52,7 @@ pub fn outcome(started: &Started) -> Option<Result<(), Failure>> {
         Ok(None) => return Some(Ok(())),
         Err(failure) => return Some(Err(*failure)),
     };
-    // SAFETY: the request has not been freed.
-    match unsafe {
-        request
-            .ucx
-            .ucp_request_check_status(request.handle.as_ptr())
-    } {
+    match request.status() {
         sys::UCS_INPROGRESS => None,
         sys::UCS_OK => Some(Ok(())),
         failure => Some(Err(failure)),
@@ -84,83 +82,122 @@ pub fn on_host(flags: u32) -> sys::ucp_request_param_t {
     }
 }
 
-/// Registers the buffers of direct transfers. It must be dropped after the worker, and before the
-/// context.
+/// Registers the buffers of chunks. It must be dropped after the worker, and before the context.
 ///
-/// UCX would register them itself, but if a peer then died, 1.18 would withdraw the buffer from
-/// its cache of registrations, and crash because without memory hooks there is none.
+/// UCX would register them itself, but it aborts if the adapter refuses one. And with no cache,
+/// 1.18 crashes in withdrawing one from the cache when a peer dies.
 pub struct Registry {
     ucx: Ucx,
     context: sys::ucp_context_h,
     hooks: Option<Hooks>,
+    /// How many more bytes may be registered at once.
+    budget: Cell<usize>,
     /// Those of requests that were given up, which the worker may still look at.
-    orphans: RefCell<Vec<Registration>>,
+    orphans: RefCell<Vec<sys::ucp_mem_h>>,
 }
 
-struct Registration {
-    ucx: Ucx,
-    context: sys::ucp_context_h,
+pub struct Registration {
+    registry: Rc<Registry>,
     handle: sys::ucp_mem_h,
+    region: Region,
 }
 
 impl Registry {
     pub fn new(context: &Context) -> Rc<Self> {
+        let budget = context.locked_memory.map(tuning::registration_budget);
         Rc::new(Self {
             ucx: context.ucx,
             context: context.handle,
             hooks: context.hooks,
+            budget: Cell::new(budget.unwrap_or(usize::MAX)),
             orphans: RefCell::default(),
         })
     }
 
-    /// Has `start` begin an operation on `buffer`, which stays registered as long as that lasts.
-    pub fn transfer(
-        self: &Rc<Self>,
-        buffer: Region,
-        flags: u32,
-        start: impl FnOnce(&sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
-    ) -> Started {
-        let registration = self.register(buffer)?;
-        let mut how = on_host(flags);
-        how.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
-        how.memh = registration.handle;
-        let mut request = started(self.ucx, start(&how))?;
-        if let Some(request) = &mut request {
-            request.registered = Some((registration, Rc::clone(self)));
-        }
-        Ok(request)
-    }
-
-    fn register(&self, buffer: Region) -> Result<Registration, Failure> {
+    /// Finds the region in UCX's cache, or registers it. InfiniBand refuses memory that is
+    /// read-only, or beyond `ulimit -l`.
+    pub fn register(self: &Rc<Self>, region: Region) -> Result<Registration, Refusal> {
+        let left = self.budget.get().checked_sub(region.size());
+        let left = (left.filter(|_| region.size() > 0)).ok_or(Refusal::CannotRegister)?;
         if let Some(hooks) = &self.hooks {
-            hooks.before_use(buffer.start(), buffer.size());
+            hooks.before_use(region.start(), region.size());
         }
         let fields = sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
             | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
             | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
         let span = sys::ucp_mem_map_params_t {
             field_mask: fields.into(),
-            address: buffer.start().cast(),
-            length: buffer.size(),
+            address: region.start().cast(),
+            length: region.size(),
             memory_type: sys::UCS_MEMORY_TYPE_HOST,
             ..Default::default()
         };
-        let (ucx, context, mut handle) = (self.ucx, self.context, ptr::null_mut());
+        let mut handle = ptr::null_mut();
         // SAFETY: the context is open, and a region is this process's memory.
-        match unsafe { ucx.ucp_mem_map(context, &span, &mut handle) } {
-            sys::UCS_OK => Ok(Registration {
-                ucx,
-                context,
-                handle,
-            }),
-            failure => Err(failure),
+        if unsafe { self.ucx.ucp_mem_map(self.context, &span, &mut handle) } != sys::UCS_OK {
+            // It must not be quoted as the cause of a later failure.
+            take_complaint();
+            return Err(Refusal::CannotRegister);
         }
+        self.budget.set(left);
+        Ok(Registration {
+            registry: Rc::clone(self),
+            handle,
+            region,
+        })
+    }
+
+    /// # Safety
+    /// It must be a registration of this context that no request uses, and is not used again.
+    unsafe fn release(&self, handle: sys::ucp_mem_h) {
+        // SAFETY: the context is still open, and the caller gives up the handle.
+        unsafe { self.ucx.ucp_mem_unmap(self.context, handle) };
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        for handle in self.orphans.take() {
+            // SAFETY: the worker has been destroyed, and its requests with it.
+            unsafe { self.release(handle) };
+        }
+    }
+}
+
+impl Registration {
+    pub fn region(&self) -> Region {
+        self.region
+    }
+
+    /// Has `start` begin an operation on the region, which stays registered as long as that lasts.
+    pub fn transfer(
+        self,
+        flags: u32,
+        start: impl FnOnce(&sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
+    ) -> Started {
+        let mut how = on_host(flags);
+        how.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
+        how.memh = self.handle;
+        let mut request = started(self.registry.ucx, start(&how))?;
+        if let Some(request) = &mut request {
+            request.registered = Some(self);
+        }
+        Ok(request)
+    }
+
+    fn orphan(mut self) {
+        let handle = std::mem::replace(&mut self.handle, ptr::null_mut());
+        self.registry.orphans.borrow_mut().push(handle);
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: the context is still open, and no request uses the registration any more.
-        unsafe { self.ucx.ucp_mem_unmap(self.context, self.handle) };
+        let Self { registry, .. } = self;
+        if !self.handle.is_null() {
+            registry.budget.set(registry.budget.get() + self.region.size());
+            // SAFETY: a request that is still under way has made it an orphan instead.
+            unsafe { registry.release(self.handle) };
+        }
     }
 }

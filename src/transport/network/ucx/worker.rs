@@ -4,26 +4,29 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
+use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::slice;
 
-use super::address::Address;
 use super::context::{Context, check, with_complaint};
 use super::library::{Ucx, sys};
 use super::log::take_complaint;
-use super::request::{Failure, Registry, Started, on_host, started};
+use super::request::{Failure, Registration, Registry, Started, on_host, started};
 use crate::region::Region;
 use crate::transport::Fault;
+use crate::transport::network::{Refusal, Wakeup};
 
 /// The two kinds of active message.
-const RECORD: u32 = 0;
-const BULK: u32 = 1;
+const PACKET: u32 = 0;
+const CHUNK: u32 = 1;
 
 pub struct Worker {
     handle: sys::ucp_worker_h,
     /// UCX keeps a pointer to this.
     mailbox: Rc<Mailbox>,
+    /// Readable when an armed worker has work, if its devices can tell.
+    descriptor: Option<RawFd>,
     registry: Rc<Registry>,
     context: Context,
 }
@@ -38,9 +41,9 @@ struct Mailbox {
 
 /// Takes what arrives while the worker makes progress.
 pub trait Recipient {
-    fn record(&mut self, record: &[u8]);
+    fn packet(&mut self, header: &[u8], bytes: &[u8]);
     /// An offer that is not accepted fails at its sender.
-    fn offer(&mut self, ticket: u64, offer: &mut Offer);
+    fn offer(&mut self, tag: u64, offer: &mut Offer);
 }
 
 impl Worker {
@@ -55,14 +58,20 @@ impl Worker {
         // SAFETY: the context is open, and outlives the worker.
         let status = unsafe { ucx.ucp_worker_create(context.handle, &parameters, &mut handle) };
         check(ucx, status, "open its devices")?;
+        let mut descriptor = -1;
+        if !context.devices.lacks_wakeup {
+            // SAFETY: the worker is open, and its context has the feature.
+            unsafe { ucx.ucp_worker_get_efd(handle, &mut descriptor) };
+        }
         let worker = Self {
             handle,
+            descriptor: (descriptor >= 0).then_some(descriptor),
             mailbox: Rc::default(),
             registry: Registry::new(&context),
             context,
         };
-        worker.listen(RECORD, Some(on_record))?;
-        worker.listen(BULK, Some(on_rts))?;
+        worker.listen(PACKET, Some(on_packet))?;
+        worker.listen(CHUNK, Some(on_rts))?;
         Ok(worker)
     }
 
@@ -91,20 +100,20 @@ impl Worker {
         unsafe {
             let status = ucx.ucp_worker_get_address(self.handle, &mut raw, &mut len);
             check(ucx, status, "tell its address")?;
-            let sealed = Address::seal(slice::from_raw_parts(raw.cast(), len));
+            let address = slice::from_raw_parts(raw.cast(), len).to_vec();
             ucx.ucp_worker_release_address(self.handle, raw);
-            Ok(sealed)
+            Ok(address)
         }
     }
 
     /// Starts to connect, without waiting for the peer.
-    pub fn endpoint(&self, address: &Address) -> Result<Endpoint, Failure> {
+    pub fn endpoint(&self, address: &[u8]) -> Result<Endpoint, Failure> {
         let fields = sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
             | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
             | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER;
         let parameters = sys::ucp_ep_params_t {
             field_mask: fields.into(),
-            address: address.bytes().as_ptr().cast(),
+            address: address.as_ptr().cast(),
             err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
             err_handler: sys::ucp_err_handler_t {
                 cb: Some(on_broken),
@@ -134,18 +143,35 @@ impl Worker {
         }
     }
 
+    pub fn arm(&self) -> Wakeup {
+        let Some(descriptor) = self.descriptor else {
+            return Wakeup::None;
+        };
+        // SAFETY: the worker is open, and its context has the feature.
+        match unsafe { self.ucx().ucp_worker_arm(self.handle) } {
+            sys::UCS_OK => Wakeup::Descriptor(descriptor),
+            sys::UCS_ERR_BUSY => Wakeup::Busy,
+            _ => Wakeup::None,
+        }
+    }
+
+    pub fn register(&self, region: Region) -> Result<Registration, Refusal> {
+        self.registry.register(region)
+    }
+
     /// An endpoint that has lost its peer. Each is named once.
     pub fn next_broken(&self) -> Option<(EndpointId, Failure)> {
         self.mailbox.broken.borrow_mut().pop()
     }
 
-    /// Starts to receive what was offered. `into` must stay valid until the request ends.
-    pub fn accept(&self, offer: &mut Offer, into: Region) -> Started {
+    /// Starts to receive what was offered.
+    pub fn accept(&self, offer: &mut Offer, memory: Registration) -> Started {
+        let into = memory.region();
         if offer.len != into.size() {
             return Err(sys::UCS_ERR_MESSAGE_TRUNCATED);
         }
         let (ucx, data, start) = (self.ucx(), offer.descriptor, into.start().cast());
-        self.registry.transfer(into, 0, |how| {
+        memory.transfer(0, |how| {
             offer.is_accepted = true;
             // SAFETY: an offer exists only within its callback, and a region stays valid until
             // its transfer has been ended.
@@ -179,7 +205,7 @@ pub struct Offer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct EndpointId(sys::ucp_ep_h);
 
-/// Dropping it closes it by force, which fails its unfinished requests.
+/// It must be closed before its worker is destroyed.
 pub struct Endpoint {
     ucx: Ucx,
     handle: sys::ucp_ep_h,
@@ -191,35 +217,29 @@ impl Endpoint {
     }
 
     /// # Safety
-    /// `record` must stay in place until the request ends or the worker is destroyed.
-    pub unsafe fn send_record(&self, record: &[u8]) -> Started {
-        let (ucx, start, len) = (self.ucx, record.as_ptr().cast(), record.len());
+    /// `header` and `bytes` must stay in place until the request ends or the worker is destroyed.
+    #[inline]
+    pub unsafe fn send_packet(&self, header: &[u8], bytes: &[u8]) -> Started {
+        let (head, head_len) = (header.as_ptr().cast(), header.len());
+        let (ucx, start, len) = (self.ucx, bytes.as_ptr().cast(), bytes.len());
         let how = on_host(sys::UCP_AM_SEND_FLAG_EAGER);
-        // SAFETY: the endpoint is open, and the caller keeps the bytes.
+        // SAFETY: the endpoint is open, and the caller keeps the memory.
         let outcome =
-            unsafe { ucx.ucp_am_send_nbx(self.handle, RECORD, ptr::null(), 0, start, len, &how) };
+            unsafe { ucx.ucp_am_send_nbx(self.handle, PACKET, head, head_len, start, len, &how) };
         started(ucx, outcome)
     }
 
     /// # Safety
-    /// `ticket` must stay in place until the request ends or the endpoint is dropped.
-    pub unsafe fn send_bulk(&self, worker: &Worker, ticket: &[u8], from: Region) -> Started {
-        let (head, head_len) = (ticket.as_ptr().cast(), ticket.len());
+    /// `tag` must stay in place until the request ends or the worker is destroyed.
+    pub unsafe fn send_chunk(&self, tag: &[u8; 8], memory: Registration) -> Started {
+        let (head, head_len, from) = (tag.as_ptr().cast(), tag.len(), memory.region());
         let (ucx, start, len) = (self.ucx, from.start().cast(), from.size());
-        // SAFETY: the endpoint is open, the caller keeps the ticket, and a region stays valid
-        // until its transfer has been ended.
+        // SAFETY: the endpoint is open, the caller keeps the tag, and a region stays valid until
+        // its chunk has completed.
         let send = |how: &_| unsafe {
-            ucx.ucp_am_send_nbx(self.handle, BULK, head, head_len, start, len, how)
+            ucx.ucp_am_send_nbx(self.handle, CHUNK, head, head_len, start, len, how)
         };
-        worker
-            .registry
-            .transfer(from, sys::UCP_AM_SEND_FLAG_RNDV, send)
-    }
-
-    /// Sends a message that the peer ignores.
-    pub fn send_nothing(&self) -> Started {
-        // SAFETY: there are no bytes to keep.
-        unsafe { self.send_record(&[]) }
+        memory.transfer(sys::UCP_AM_SEND_FLAG_RNDV, send)
     }
 
     /// The request ends when the peer has all that was sent.
@@ -228,10 +248,9 @@ impl Endpoint {
         let outcome = unsafe { self.ucx.ucp_ep_flush_nbx(self.handle, &Default::default()) };
         started(self.ucx, outcome)
     }
-}
 
-impl Drop for Endpoint {
-    fn drop(&mut self) {
+    /// Closes it by force, which fails most of its unfinished requests.
+    pub fn close(self) -> Started {
         let force = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
             flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
@@ -239,7 +258,7 @@ impl Drop for Endpoint {
         };
         // SAFETY: the endpoint is open, and is not used again.
         let outcome = unsafe { self.ucx.ucp_ep_close_nbx(self.handle, &force) };
-        drop(started(self.ucx, outcome));
+        started(self.ucx, outcome)
     }
 }
 
@@ -258,20 +277,22 @@ unsafe fn recipient<'a>(
     }
 }
 
-unsafe extern "C" fn on_record(
+unsafe extern "C" fn on_packet(
     mailbox: *mut c_void,
-    _header: *const c_void,
-    _header_len: usize,
+    header: *const c_void,
+    header_len: usize,
     data: *mut c_void,
     len: usize,
     details: *const sys::ucp_am_recv_param_t,
 ) -> sys::ucs_status_t {
     // SAFETY: unless the message is an offer, UCX lends its bytes for the length of this call.
     unsafe {
-        if let Some(recipient) = recipient(mailbox, details, false)
-            && len > 0
-        {
-            recipient.record(slice::from_raw_parts(data.cast(), len));
+        let bytes = |start: *const c_void, len| match len {
+            0 => &[][..],
+            _ => slice::from_raw_parts(start.cast(), len),
+        };
+        if let Some(recipient) = recipient(mailbox, details, false) {
+            recipient.packet(bytes(header, header_len), bytes(data, len));
         }
     }
     sys::UCS_OK
@@ -279,8 +300,8 @@ unsafe extern "C" fn on_record(
 
 unsafe extern "C" fn on_rts(
     mailbox: *mut c_void,
-    ticket: *const c_void,
-    ticket_len: usize,
+    tag: *const c_void,
+    tag_len: usize,
     descriptor: *mut c_void,
     len: usize,
     details: *const sys::ucp_am_recv_param_t,
@@ -294,9 +315,9 @@ unsafe extern "C" fn on_rts(
         len,
         is_accepted: false,
     };
-    if ticket_len == size_of::<u64>() {
+    if tag_len == size_of::<u64>() {
         // SAFETY: the header has just this size.
-        recipient.offer(u64::from_le_bytes(unsafe { *ticket.cast() }), &mut offer);
+        recipient.offer(u64::from_le_bytes(unsafe { *tag.cast() }), &mut offer);
     }
     match offer.is_accepted {
         true => sys::UCS_OK,
