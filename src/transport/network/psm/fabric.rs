@@ -228,6 +228,8 @@ impl<C: Calls> PsmFabric<C> {
         let Some(Finished { note, buffer, len }) = self.queue.take_finished() else {
             return events.dropped();
         };
+        // The token may soon name another chunk.
+        self.cancelled.retain(|&token| token != note.token);
         let link = self.links.get_mut(note.token.peer());
         let link = link.expect("only a peer that was added has requests");
         let mut is_whole = len.is_some();

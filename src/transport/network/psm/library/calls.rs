@@ -25,6 +25,7 @@ pub enum Trouble {
 }
 
 /// A finished request.
+#[derive(Clone, Copy)]
 pub struct Status {
     pub tag: u64,
     pub len: usize,

@@ -3,6 +3,8 @@
 //! Each owns the one before it, so they are released in the reverse of the order taken. All are
 //! generic over [`Calls`], the table of functions loaded from either generation of the library.
 
+#[cfg(test)]
+pub mod adapter_model;
 mod calls;
 mod complaint;
 mod endpoint;

@@ -1,10 +1,9 @@
 //! Failures that the real libraries cannot be made to show, injected through the loaded table.
 
 use std::ffi::c_int;
-use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use std::{env, mem, thread};
+use std::{env, mem, ptr, thread};
 
 use super::calls::psm2::sys::*;
 use super::calls::{Calls, Code};
@@ -24,6 +23,7 @@ struct Script {
     close: Code,
     close_takes: Duration,
     calls: Vec<String>,
+    handler: psm2_ep_errhandler_t,
 }
 
 static SCRIPT: Mutex<Option<Script>> = Mutex::new(None);
@@ -47,7 +47,8 @@ extern "C" fn init(major: *mut c_int, _: *mut c_int) -> Code {
     })
 }
 
-extern "C" fn register(_: psm2_ep_t, _: psm2_ep_errhandler_t) -> Code {
+extern "C" fn register(_: psm2_ep_t, handler: psm2_ep_errhandler_t) -> Code {
+    SCRIPT.lock().unwrap().as_mut().unwrap().handler = handler;
     PSM2_OK
 }
 
@@ -75,7 +76,7 @@ extern "C" fn open(
 ) -> Code {
     // SAFETY: the caller passes its own variables.
     let options = unsafe {
-        *endpoint = NonNull::dangling().as_ptr();
+        *endpoint = (&raw const SCRIPT).cast_mut().cast();
         *options
     };
     assert_eq!(options.affinity, PSM2_EP_OPEN_AFFINITY_SKIP as c_int);
@@ -253,6 +254,22 @@ fn a_queue_that_fails_to_open_releases_the_rest_in_reverse() {
         calls(),
         ["init", "open -1:0", "mq_init", "force", "finalize"]
     );
+}
+
+#[test]
+fn an_adapter_that_dies_is_reported_once_with_the_remedy() {
+    let rig = Rig::new(Script::default());
+    let mut queue = rig.open();
+    assert_eq!(queue.endpoint().take_failure(), None);
+    let handler = SCRIPT.lock().unwrap().as_ref().unwrap().handler.unwrap();
+    let (endpoint, text) = (queue.endpoint().handle.cast(), c"Hardware error".as_ptr());
+    // SAFETY: the handler reads only the text.
+    unsafe { handler(endpoint, PSM2_EP_DEVICE_FAILURE, text, ptr::null_mut()) };
+    super::complaint::take();
+    let fault = queue.endpoint().take_failure().unwrap();
+    assert!(fault.cause.contains("has failed (Hardware error)"), "{fault}");
+    assert!(fault.remedy.contains("hfi1"), "{fault}");
+    assert_eq!(queue.endpoint().take_failure(), None);
 }
 
 #[test]
