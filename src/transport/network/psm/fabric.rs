@@ -13,9 +13,10 @@ use super::envelope::{self, CHUNK, Credit, Name};
 use super::library::{Calls, Event, Finished, Queue};
 use super::link::Links;
 use crate::engine::{Flow, Header, PeerId};
-use crate::transport::network::{
-    Abilities, Chunk, Contact, Events, Fabric, Injected, Refusal, Sent, Token,
+use crate::transport::network::fabric::{
+    Abilities, Chunk, Events, Fabric, Injected, Refusal, Sent, Token,
 };
+use crate::transport::network::interface::Contact;
 use crate::transport::{Fault, WorkerId};
 
 /// The most requests that one poll takes, so that other transports get their turn.
@@ -125,7 +126,10 @@ impl<C: Calls> Fabric for PsmFabric<C> {
     }
 
     fn chunk_len(&self, peer: PeerId, remaining: usize) -> usize {
-        let device = self.links.get(peer).map_or(&self.adapter, |link| &link.device);
+        let device = self
+            .links
+            .get(peer)
+            .map_or(&self.adapter, |link| &link.device);
         device.chunking.next_len(remaining)
     }
 
@@ -149,7 +153,12 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let remote = link.remote.filter(|_| has_room).ok_or(Refusal::Again)?;
         let (token, task) = (chunk.token, Task::SendChunk { weight });
         (self.queue)
-            .send_region(remote, CHUNK | chunk.tag, chunk.region, Note { token, task })
+            .send_region(
+                remote,
+                CHUNK | chunk.tag,
+                chunk.region,
+                Note { token, task },
+            )
             .map_err(|error| Refusal::Failed(Self::fault(&error)))?;
         link.load += weight;
         Ok(())

@@ -8,7 +8,7 @@ use super::device::{Device, PACKET_SIZE};
 use super::envelope::{Credit, Envelope, Name, Plain};
 use super::library::Remote;
 use crate::engine::{Flow, Header, PeerId};
-use crate::transport::network::Events;
+use crate::transport::network::fabric::Events;
 
 /// How many unacknowledged packets the blocking call may have left in the library, for all peers
 /// together. It has 1,024 bounce buffers, and spins when they run out.

@@ -15,10 +15,11 @@ mod tests;
 use self::fabric::PsmFabric;
 use self::library::{Library, Shared};
 pub use self::library::{Psm, Psm2};
-use super::Network;
+use super::interface::Network;
+use super::system::over;
 use crate::transport::{Fault, Opening};
 
 pub fn open<C: Shared>(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     let fabric = PsmFabric::open(Library::<C>::shared()?, opening)?;
-    Ok(vec![super::over(fabric, opening)])
+    Ok(vec![over(fabric, opening)])
 }

@@ -9,7 +9,8 @@ use super::library::adapter_model::{Model, UNREACHABLE};
 use crate::engine::{Flow, Header, PeerId};
 use crate::region::Region;
 use crate::settings::Settings;
-use crate::transport::network::{Chunk, Contact, Events, Fabric, Injected, Refusal, Sent, Token};
+use crate::transport::network::fabric::{Chunk, Events, Fabric, Injected, Refusal, Sent, Token};
+use crate::transport::network::interface::Contact;
 use crate::transport::{Fault, Opening, WorkerId};
 
 /// Its number is its worker's id, and every other rank's number for it.
@@ -82,7 +83,8 @@ impl Rank {
 fn star(model: &Model, count: u32) -> (Rank, Vec<Rank>) {
     let mut hub = Rank::open(model, 1);
     let mut others = Vec::from_iter((2..2 + count).map(|number| Rank::open(model, number)));
-    hub.add(&Vec::from_iter(others.iter().map(Rank::contact))).unwrap();
+    hub.add(&Vec::from_iter(others.iter().map(Rank::contact)))
+        .unwrap();
     for other in &mut others {
         other.add(&[hub.contact()]).unwrap();
     }
@@ -178,7 +180,9 @@ fn a_large_job_gets_as_long_to_connect_as_under_open_mpis_own_mtl() {
         };
         (number, address.encode())
     };
-    Rank::open(&model, 1).add(&Vec::from_iter((2..4098).map(peer))).unwrap();
+    Rank::open(&model, 1)
+        .add(&Vec::from_iter((2..4098).map(peer)))
+        .unwrap();
     let timeout = Duration::from_nanos(model.wire().connect_timeout_ns as u64);
     assert_eq!(timeout, Duration::from_secs(2048));
 }
@@ -202,7 +206,10 @@ fn a_slow_new_peer_does_not_hold_up_a_running_rank() {
         let gate = model.gate.lock().unwrap();
         hub.add(&[late.contact()]).unwrap();
         hub.poll();
-        assert_eq!([2, 3].map(|to| hub.send(to, 8)), [2, 3].map(|_| Err(Refusal::Again)));
+        assert_eq!(
+            [2, 3].map(|to| hub.send(to, 8)),
+            [2, 3].map(|_| Err(Refusal::Again))
+        );
         drop(gate);
         while hub.fabric.has_unfinished() {
             hub.poll();

@@ -12,10 +12,10 @@ use super::shortage::Shortages;
 use super::unread::Receipt;
 use super::worker::{Offer, Recipient, Worker};
 use crate::engine::PeerId;
-use crate::transport::network::{
-    Abilities, Chunk, Contact, Events, Fabric, Packing, Priority, Refusal, Sent, Token, Wakeup,
-    Wiring,
+use crate::transport::network::fabric::{
+    Abilities, Chunk, Events, Fabric, Packing, Refusal, Sent, Token, Wiring,
 };
+use crate::transport::network::interface::{Contact, Priority, Wakeup};
 use crate::transport::{Fault, WorkerId};
 
 /// With the headers, a packet fills one of UCX's segments: 64 KiB over TCP and 8 KiB on
@@ -110,7 +110,10 @@ impl Fabric for UcxFabric {
                 }
                 _ => {
                     let remedy = "run the same build of tagmq on every host";
-                    return Err((contact.peer, Fault::new("its UCX address is damaged", remedy)));
+                    return Err((
+                        contact.peer,
+                        Fault::new("its UCX address is damaged", remedy),
+                    ));
                 }
             };
             let (all, index) = (&mut self.links.all, contact.peer.index());
@@ -147,7 +150,9 @@ impl Fabric for UcxFabric {
 
     fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
         let (token, memory) = (chunk.token, self.worker.register(chunk.region)?);
-        self.links.posted.insert(chunk.tag, Posted { token, memory });
+        self.links
+            .posted
+            .insert(chunk.tag, Posted { token, memory });
         Ok(())
     }
 
@@ -159,8 +164,12 @@ impl Fabric for UcxFabric {
     }
 
     fn cancel(&mut self, token: Token) {
-        let withdrawn = self.links.posted.extract_if(|_, posted| posted.token == token);
-        self.cancelled.extend(withdrawn.map(|(_, posted)| posted.token));
+        let withdrawn = self
+            .links
+            .posted
+            .extract_if(|_, posted| posted.token == token);
+        self.cancelled
+            .extend(withdrawn.map(|(_, posted)| posted.token));
         self.is_poll_due = true;
     }
 
@@ -168,7 +177,8 @@ impl Fabric for UcxFabric {
         self.links.list(peer).disconnect();
         // An offer that is on its way must not start a transfer on a closed endpoint.
         let withdrawn = (self.links.posted).extract_if(|_, posted| posted.token.peer() == peer);
-        self.cancelled.extend(withdrawn.map(|(_, posted)| posted.token));
+        self.cancelled
+            .extend(withdrawn.map(|(_, posted)| posted.token));
         self.is_poll_due = true;
     }
 
@@ -193,7 +203,8 @@ impl Fabric for UcxFabric {
             let mut links = self.links.all.iter().zip(0..);
             let peer = links.find(|(link, _)| link.iter().any(|link| link.uses(endpoint)));
             if let Some((Some(link), peer)) = peer {
-                self.broken.push((PeerId(peer), link.explain(&self.worker, failure)));
+                self.broken
+                    .push((PeerId(peer), link.explain(&self.worker, failure)));
             }
         }
         let has_news = !self.broken.is_empty() || !self.cancelled.is_empty();
@@ -239,7 +250,10 @@ impl UcxFabric {
             events.broken(peer, fault);
         }
         for token in self.cancelled.drain(..) {
-            let fault = Fault::new("its transfer was cancelled", "see the error before this one");
+            let fault = Fault::new(
+                "its transfer was cancelled",
+                "see the error before this one",
+            );
             events.completed(token, Err(fault));
         }
     }
@@ -300,7 +314,9 @@ impl<E: Events> Recipient for Arrivals<'_, E> {
         {
             let link = self.links.get(peer);
             link.note_reached();
-            link.unread.iter_mut().for_each(|unread| unread.note(receipt));
+            link.unread
+                .iter_mut()
+                .for_each(|unread| unread.note(receipt));
         }
         if !bytes.is_empty() {
             self.events.packet(bytes);

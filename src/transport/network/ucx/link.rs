@@ -7,7 +7,7 @@ use super::library::sys;
 use super::request::{Failure, Registration, Started, outcome};
 use super::unread::Unread;
 use super::worker::{Endpoint, EndpointId, Worker};
-use crate::transport::network::{Chunk, Events, Refusal, Sent, Token};
+use crate::transport::network::fabric::{Chunk, Events, Refusal, Sent, Token};
 use crate::transport::{Fault, WorkerId};
 
 /// How many chunks may be on offer to one peer. Each keeps its buffer pinned.

@@ -16,7 +16,8 @@ use self::context::Context;
 use self::fabric::UcxFabric;
 use self::library::Ucx;
 use self::worker::Worker;
-use super::Network;
+use super::interface::Network;
+use super::system::over;
 use crate::os::start_library;
 use crate::transport::{Fault, Opening};
 
@@ -27,5 +28,5 @@ pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     let variables = tuning::for_worker(devices.rdma_interfaces, context.locked_memory, timeout)?;
     let open = || ucx.with_cache(context.hooks, || Worker::open(context));
     let fabric = UcxFabric::new(start_library(variables, open)?, devices, opening.worker)?;
-    Ok(vec![super::over(fabric, opening)])
+    Ok(vec![over(fabric, opening)])
 }

@@ -11,7 +11,7 @@ use super::log::take_complaint;
 use super::tuning;
 use crate::os::memory_hooks::Hooks;
 use crate::region::Region;
-use crate::transport::network::Refusal;
+use crate::transport::network::fabric::Refusal;
 
 /// What UCX said went wrong.
 pub type Failure = sys::ucs_status_t;
@@ -195,7 +195,9 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let Self { registry, .. } = self;
         if !self.handle.is_null() {
-            registry.budget.set(registry.budget.get() + self.region.size());
+            registry
+                .budget
+                .set(registry.budget.get() + self.region.size());
             // SAFETY: a request that is still under way has made it an orphan instead.
             unsafe { registry.release(self.handle) };
         }

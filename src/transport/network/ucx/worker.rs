@@ -15,7 +15,8 @@ use super::log::take_complaint;
 use super::request::{Failure, Registration, Registry, Started, on_host, started};
 use crate::region::Region;
 use crate::transport::Fault;
-use crate::transport::network::{Refusal, Wakeup};
+use crate::transport::network::fabric::Refusal;
+use crate::transport::network::interface::Wakeup;
 
 /// The two kinds of active message.
 const PACKET: u32 = 0;

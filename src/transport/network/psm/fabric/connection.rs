@@ -16,7 +16,8 @@ use super::super::library::{
 use super::super::link::Link;
 use super::PsmFabric;
 use crate::engine::PeerId;
-use crate::transport::network::{Abilities, Contact, Events, Packing, Priority, Wiring};
+use crate::transport::network::fabric::{Abilities, Events, Packing, Wiring};
+use crate::transport::network::interface::{Contact, Priority};
 use crate::transport::{Fault, Opening};
 
 /// About where the libraries themselves turn to rendezvous on the wire.
@@ -128,8 +129,11 @@ impl<C: Calls> PsmFabric<C> {
                 }
                 false => Link::new(address, self.adapter, self.adapter.window, true),
             };
-            self.links.insert(contact.peer, Name::of(contact.worker), link);
-            self.connector.waiting.push((contact.peer, address.endpoint));
+            self.links
+                .insert(contact.peer, Name::of(contact.worker), link);
+            self.connector
+                .waiting
+                .push((contact.peer, address.endpoint));
         }
         if self.connector.is_busy() {
             return Ok(());
@@ -228,7 +232,9 @@ fn not_connected(generation: &Generation, error: &Error) -> Fault {
     match error.trouble {
         Trouble::SameAdapter => Fault::new(
             format!("{kind} does not connect two processes through one adapter ({error})"),
-            format!("set transports to shm,{kind}, or to shm,ofi between containers on one machine"),
+            format!(
+                "set transports to shm,{kind}, or to shm,ofi between containers on one machine"
+            ),
         ),
         _ => Fault::new(
             format!("{kind} could not connect to it ({error})"),

@@ -90,7 +90,12 @@ impl Wire {
     fn finish(&mut self, request: usize, tag: u64, len: usize, context: usize) {
         let (endpoint, status) = &mut self.requests[request - 1];
         let (endpoint, code) = (*endpoint, OK);
-        *status = Some(Status { tag, len, code, context });
+        *status = Some(Status {
+            tag,
+            len,
+            code,
+            context,
+        });
         self.at(endpoint).finished.push_back(request);
     }
 
@@ -133,7 +138,12 @@ unsafe fn message(from: Handle, tag: u64, (start, len): (*const u8, u32)) -> Mes
     // SAFETY: the caller says so.
     let bytes = unsafe { slice::from_raw_parts(start, len as usize) }.to_vec();
     let (from, request) = (from.addr(), None);
-    Message { from, tag, bytes, request }
+    Message {
+        from,
+        tag,
+        bytes,
+        request,
+    }
 }
 
 fn handle(number: usize) -> Handle {
@@ -196,7 +206,9 @@ impl Calls for Model {
         drop(self.gate.lock());
         let mut wire = self.wire();
         (wire.is_connecting, wire.connect_timeout_ns) = (false, ns);
-        let each = ids.iter().map(|&id| (wire.connect_code, handle(id as usize)));
+        let each = ids
+            .iter()
+            .map(|&id| (wire.connect_code, handle(id as usize)));
         (wire.connect_code, each.collect())
     }
 
@@ -249,7 +261,13 @@ impl Calls for Model {
     ) -> Result<Handle, Code> {
         let mut wire = self.call();
         let (request, into) = (wire.new_request(queue), into.expose_provenance());
-        let receive = Receive { request, tag, mask, into, context };
+        let receive = Receive {
+            request,
+            tag,
+            mask,
+            into,
+            context,
+        };
         wire.at(queue.addr()).posted.push(receive);
         Ok(handle(request))
     }

@@ -178,7 +178,10 @@ impl<C: Calls> Endpoint<C> {
             let failed = |&(code, remote): &(_, Handle)| code != OK || remote.is_null();
             let outcome = match code {
                 OK => Ok(each.iter().map(|each| each.1.expose_provenance()).collect()),
-                _ => Err((each.iter().position(failed).unwrap_or(0), Error::new(calls, code))),
+                _ => Err((
+                    each.iter().position(failed).unwrap_or(0),
+                    Error::new(calls, code),
+                )),
             };
             drop(library);
             // The owner may have stopped waiting.

@@ -17,9 +17,9 @@ mod queue;
 mod tests;
 mod units;
 
-pub use calls::{Calls, Trouble};
 pub use calls::psm::Table as Psm;
 pub use calls::psm2::Table as Psm2;
+pub use calls::{Calls, Trouble};
 pub use endpoint::{Closing, Endpoint, Options, Remote};
 pub use generation::Generation;
 pub use process::{Error, Library, Shared};

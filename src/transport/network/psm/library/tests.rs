@@ -267,7 +267,10 @@ fn an_adapter_that_dies_is_reported_once_with_the_remedy() {
     unsafe { handler(endpoint, PSM2_EP_DEVICE_FAILURE, text, ptr::null_mut()) };
     super::complaint::take();
     let fault = queue.endpoint().take_failure().unwrap();
-    assert!(fault.cause.contains("has failed (Hardware error)"), "{fault}");
+    assert!(
+        fault.cause.contains("has failed (Hardware error)"),
+        "{fault}"
+    );
     assert!(fault.remedy.contains("hfi1"), "{fault}");
     assert_eq!(queue.endpoint().take_failure(), None);
 }
