@@ -96,7 +96,9 @@ fn a_peer_that_only_sent_is_seen_to_die() {
         left.greet(&mut right);
         drop(left);
         wait(|| right.poll().loss.is_some());
-        assert!(matches!(&right.heard.loss, Some(Loss::Failed(why)) if why.contains("died")));
+        let loss = right.heard.loss;
+        let is_death = matches!(&loss, Some(Loss::Failed(why)) if why.contains("has ended"));
+        assert!(is_death, "{loss:?}");
     });
 }
 

@@ -30,6 +30,8 @@ pub struct Link {
     /// Whether the library can move a chunk from this peer into our memory.
     pub takes_chunks: bool,
     is_creditor: bool,
+    /// Whether it was asked for credit, and has sent none since.
+    is_asked: bool,
 }
 
 #[derive(Default)]
@@ -62,6 +64,7 @@ impl Link {
             load: 0,
             takes_chunks,
             is_creditor: false,
+            is_asked: false,
         }
     }
 }
@@ -121,7 +124,7 @@ impl Links {
         while let Some(peer) = self.creditors.pop_front() {
             let link = self.get_mut(peer)?;
             link.is_creditor = false;
-            if link.allowance.outstanding() > 0 {
+            if link.allowance.outstanding() > 0 && !std::mem::replace(&mut link.is_asked, true) {
                 return Some(peer);
             }
         }
@@ -193,7 +196,7 @@ impl Links {
         };
         self.owed.extend(credit.asks.then_some(peer));
         if let Some(link) = self.get_mut(peer) {
-            link.alias = credit.alias;
+            (link.alias, link.is_asked) = (credit.alias, false);
             let gain = link.allowance.renew(credit.consumed);
             self.unacknowledged -= gain * u32::from(link.device.is_acknowledged);
         }

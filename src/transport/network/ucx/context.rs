@@ -1,6 +1,7 @@
 //! Starts UCX and finds out what devices it has.
 
 use std::ffi::CStr;
+use std::net::IpAddr;
 use std::{fs, ptr};
 
 use super::library::{Ucx, sys};
@@ -37,8 +38,8 @@ pub struct Devices {
     pub rdma_interfaces: usize,
     pub has_rdma: bool,
     pub has_tcp: bool,
-    /// Whether any is not the loopback.
-    pub leaves_host: bool,
+    /// The address that TCP between hosts must use, if it has no choice.
+    pub only_address: Option<IpAddr>,
     pub lacks_wakeup: bool,
 }
 
@@ -151,7 +152,7 @@ pub fn with_complaint(cause: String) -> String {
 impl Devices {
     /// Reads lines such as `# resource 1 : md 1 dev 1 flags -- tcp/eth0`.
     fn listed_in(report: &str) -> Self {
-        let mut devices = Self::default();
+        let (mut devices, mut interfaces) = (Self::default(), Vec::new());
         for line in report.lines() {
             let mut words = line.split_whitespace().skip_while(|word| *word != "flags");
             let (Some(flags), Some(resource)) = (words.nth(1), words.next()) else {
@@ -159,16 +160,25 @@ impl Devices {
             };
             let carries_data = !flags.contains('a');
             devices.has_tcp |= carries_data && resource.starts_with("tcp/");
-            devices.leaves_host |= resource.starts_with("tcp/") && resource != "tcp/lo";
+            interfaces.extend(resource.strip_prefix("tcp/"));
             if let Some((_, has_wakeup)) = RDMA.iter().find(|rdma| resource.starts_with(rdma.0)) {
                 devices.rdma_interfaces += 1;
-                devices.leaves_host = true;
                 devices.has_rdma |= carries_data;
                 devices.lacks_wakeup |= !has_wakeup;
             }
         }
+        if let [only] | ["lo", only] | [only, "lo"] = interfaces[..] {
+            devices.only_address = address_of(only);
+        }
         devices
     }
+}
+
+/// UCX prefers IPv4 too.
+fn address_of(interface: &str) -> Option<IpAddr> {
+    let all = if_addrs::get_if_addrs().ok()?.into_iter();
+    let its = all.filter(|found| found.name == interface);
+    its.map(|found| found.ip()).min_by_key(IpAddr::is_ipv6)
 }
 
 #[cfg(test)]

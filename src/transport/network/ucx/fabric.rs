@@ -1,7 +1,6 @@
 //! Joins a worker to its links.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -22,6 +21,8 @@ use crate::transport::{Fault, WorkerId};
 /// InfiniBand. A longer one would be reassembled in a buffer from `malloc`.
 const TCP_PACKET: usize = (64 << 10) - 216;
 const RDMA_PACKET: usize = (8 << 10) - 88;
+
+const CHOOSE_DEVICE: &str = "set UCX_NET_DEVICES to a device that joins both hosts";
 
 /// How long closing waits for a peer that cannot lose anything by our leaving.
 const COURTESY: Duration = Duration::from_millis(100);
@@ -78,7 +79,14 @@ impl Fabric for UcxFabric {
             true => (Priority::Rdma, RDMA_PACKET, 64 << 10, Packing::WhenBlocked),
             false => (Priority::Sockets, TCP_PACKET, 256 << 10, Packing::InBursts),
         };
-        let loopback = (!self.devices.leaves_host).then_some(Ipv4Addr::LOCALHOST.into());
+        let (wiring, remedy) = match (self.devices.has_rdma, self.devices.only_address) {
+            (true, _) => (
+                Wiring::Apart(None),
+                format!("{CHOOSE_DEVICE}, or UCX_TLS to tcp"),
+            ),
+            (false, Some(address)) => (Wiring::Ip(address), CHOOSE_DEVICE.into()),
+            (false, None) => (Wiring::Apart(None), CHOOSE_DEVICE.into()),
+        };
         Abilities {
             name: "ucx".into(),
             priority,
@@ -87,10 +95,9 @@ impl Fabric for UcxFabric {
             packing,
             window: 64,
             tag_bits: u64::BITS - 1,
-            wiring: Wiring::Apart(loopback),
+            wiring,
             needs_goodbye: true,
-            remedy: "set UCX_NET_DEVICES to a device that joins both hosts, or UCX_TLS to tcp"
-                .into(),
+            remedy,
         }
     }
 
