@@ -25,7 +25,8 @@ pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
     let ucx = Ucx::load()?;
     let context = Context::open(ucx, opening)?;
     let (devices, timeout) = (context.devices, opening.settings.connect_timeout);
-    let variables = tuning::for_worker(devices.rdma_interfaces, context.locked_memory, timeout)?;
+    let rdma = devices.rdma_interfaces;
+    let variables = tuning::for_worker(devices.has_tcp, rdma, context.locked_memory, timeout)?;
     let open = || ucx.with_cache(context.hooks, || Worker::open(context));
     let fabric = UcxFabric::new(start_library(variables, open)?, devices, opening.worker)?;
     Ok(vec![over(fabric, opening)])

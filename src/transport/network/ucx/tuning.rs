@@ -36,19 +36,24 @@ pub fn for_context(has_rdma: bool, locked_memory: Option<usize>) -> Variables {
     }
 }
 
-/// What UCX reads as it opens its interfaces, of which `rdma` are on adapters.
+/// What UCX reads as it opens its interfaces, of which `rdma` are on adapters. It warns of any
+/// variable that none of them reads.
 pub fn for_worker(
+    has_tcp: bool,
     rdma: usize,
     locked_memory: Option<usize>,
     connect_timeout: Duration,
 ) -> Result<Variables, Fault> {
-    let variables = Variables::default()
-        // Otherwise connecting to a silent host blocks for two minutes.
-        .unless_set("UCX_TCP_CONN_NB", "y")
-        .unless_set("UCX_TCP_SYN_CNT", syn_retries(connect_timeout))
-        // In UCX 1.13, setting the retries overwrites this field, which is read after them.
-        .unless_set("UCX_TCP_TX_MAX_BUFS", -1)
-        .unless_set("UCX_TCP_TX_SEG_SIZE", "64k");
+    let mut variables = Variables::default();
+    if has_tcp {
+        variables = variables
+            // Otherwise connecting to a silent host blocks for two minutes.
+            .unless_set("UCX_TCP_CONN_NB", "y")
+            .unless_set("UCX_TCP_SYN_CNT", syn_retries(connect_timeout))
+            // In UCX 1.13, setting the retries overwrites this field, which is read after them.
+            .unless_set("UCX_TCP_TX_MAX_BUFS", -1)
+            .unless_set("UCX_TCP_TX_SEG_SIZE", "64k");
+    }
     if rdma == 0 {
         return Ok(variables);
     }
@@ -104,7 +109,7 @@ mod tests {
 
     #[test]
     fn only_rdma_needs_locked_memory() {
-        let open = |rdma, limit| for_worker(rdma, limit, Duration::ZERO).err();
+        let open = |rdma, limit| for_worker(true, rdma, limit, Duration::ZERO).err();
         assert_eq!(open(0, Some(0)), None);
         assert_eq!(open(2, Some(8 << 20)), None);
         let fault = open(5, Some(8 << 20)).unwrap();
