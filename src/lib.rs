@@ -44,6 +44,7 @@ mod copy;
 mod endpoint;
 #[allow(missing_docs)]
 mod engine;
+mod heap;
 #[allow(missing_docs)]
 mod kind;
 #[allow(missing_docs)]

@@ -39,6 +39,11 @@ impl Pace {
         self.countdown.is_multiple_of(POLLS_PER_CLOCK)
     }
 
+    /// As of the last `is_upkeep_due`.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
     pub fn is_upkeep_due(&mut self) -> bool {
         let now = coarse_now();
         self.has_clock_moved |= now != self.now;

@@ -1,8 +1,8 @@
 //! Withdrawing requests. A handle may be stale, so the caller says which request it means.
 
+use super::arrival::{Body, Carrier, SendId};
 use super::peer::Life;
-use super::receive::Body;
-use super::record::Malformed;
+use super::record::{FETCH, Malformed};
 use super::send::Stage;
 use super::{Client, Engine, Envelope, Outcome, PeerId, Record};
 use crate::matching::{Handle, Pattern};
@@ -53,7 +53,9 @@ impl<C: Client> Engine<C> {
                     self.ready_peer(to);
                 }
             }
-            Stage::Leaving { .. } | Stage::Settling => send.is_cancelling = can_ask,
+            Stage::Leaving { .. } | Stage::Streaming { receive: FETCH, .. } | Stage::Settling => {
+                send.is_cancelling = can_ask
+            }
             Stage::AwaitingMatch { .. } => {
                 send.is_cancelling = true;
                 if can_ask {
@@ -63,7 +65,7 @@ impl<C: Client> Engine<C> {
             Stage::Local(handle) => {
                 // A matched probe may have taken it, and the handle passed to another message.
                 let is_unmatched = self.unexpected.get(handle).is_some_and(|(_, arrival)| {
-                    arrival.peer == PeerId::SELF && arrival.send == Some(id)
+                    arrival.peer == PeerId::SELF && arrival.send == SendId::new(id)
                 });
                 if is_unmatched {
                     self.take_unexpected(handle);
@@ -97,12 +99,17 @@ impl<C: Client> Engine<C> {
         });
         let found = by_number.get(&(from, number)).copied();
         if let Some(handle) = found {
-            if let Body::Arriving = self.unexpected.get(handle).ok_or(Malformed)?.1.body {
-                return Err(Malformed);
+            match self.unexpected.get(handle).ok_or(Malformed)?.1.body {
+                // The sender asks again once the payload has left.
+                Body::Arriving(Carrier::Fetch) => return Ok(()),
+                Body::Arriving(Carrier::Eager) => return Err(Malformed),
+                _ => {}
             }
             let (_, arrival) = self.take_unexpected(handle).ok_or(Malformed)?;
-            if let Body::Small(_) | Body::Buffered(_) = arrival.body {
-                self.release_held(arrival.len);
+            match arrival.body {
+                Body::Small(_) => self.release_held(arrival.len),
+                Body::Buffered(span) => self.free(span, arrival.len),
+                _ => {}
             }
         }
         if self.unexpected.is_empty() {

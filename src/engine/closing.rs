@@ -1,7 +1,8 @@
 //! The closing handshake, and what happens when a peer is lost.
 
-use super::peer::{Handshake, Incoming, Life, Peer, Place};
-use super::receive::{Body, Phase};
+use super::arrival::{Arrival, Body, Incoming, Place};
+use super::peer::{Handshake, Life, Peer};
+use super::receive::Phase;
 use super::send::Stage;
 use super::{Claim, Client, Engine, Loss, Outcome, PeerId, Record};
 
@@ -10,16 +11,14 @@ impl<C: Client> Engine<C> {
     /// but what is under way still finishes. `flush` next.
     pub fn begin_close(&mut self) {
         self.is_closing = true;
-        for place in self.places() {
-            self.decline(place);
-        }
+        self.decline_all(|_| true);
         let unfinished = self.unfinished_peers();
         for id in self.remote_peers() {
             let peer = self.peer(id);
             let is_known = peer.traffic.sent_messages() + peer.traffic.received_messages > 0;
             // A peer that began to close first may have left, unless it still needs us.
             let is_there = match peer.life {
-                Life::Open => is_known || peer.has_queued(),
+                Life::Open => is_known || !peer.envelopes.is_empty() || owes_notice(peer),
                 Life::Closing => unfinished.binary_search(&id).is_ok(),
                 Life::Closed | Life::Failed => false,
             };
@@ -170,10 +169,10 @@ impl<C: Client> Engine<C> {
         let Some(arrival) = self.arrival_at(place) else {
             return;
         };
-        let Some(send) = arrival.send.take() else {
+        let Some(send) = arrival.send.take().map(|send| send.get()) else {
             return;
         };
-        if let Body::AtSender(_) = arrival.body {
+        if let Body::AtSender { .. } = arrival.body {
             arrival.body = Body::Unavailable;
         }
         match arrival.peer {
@@ -191,6 +190,10 @@ impl<C: Client> Engine<C> {
         // A network cannot tell a crash from an exit, but a `Close` can.
         let was_closing = peer.life == Life::Closing;
         let loss = if was_closing { Loss::Closed } else { loss };
+        // A peer that we never dealt with leaves without a `Close`. If only our recall has found
+        // it out of reach, that is no cause for alarm.
+        let is_stranger = peer.traffic.sent_messages() + peer.traffic.received_messages == 0;
+        let is_harmless = is_stranger && peer.requests == 0 && peer.account.recalled > 0;
         peer.life = if loss == Loss::Closed {
             Life::Closed
         } else {
@@ -199,24 +202,26 @@ impl<C: Client> Engine<C> {
         peer.handshake = Handshake::Idle;
         peer.credit.bytes = 0;
         self.budget.close_account(&mut peer.account);
+        peer.refused_notices = 0;
         (peer.envelopes, peer.streams, peer.notices, peer.unsettled) = Default::default();
-        if let Incoming::Buffer { place, len, .. } = std::mem::take(&mut peer.incoming) {
-            self.release_held(len);
-            if let Some(arrival) = self.arrival_at(place) {
-                arrival.body = Body::Unavailable;
+        for incoming in std::mem::take(&mut peer.incoming) {
+            if let Incoming::Buffer {
+                place, span, len, ..
+            } = incoming
+            {
+                self.free(span, len);
+                if let Some(arrival) = self.arrival_at(place) {
+                    arrival.body = Body::Unavailable;
+                }
             }
         }
-        for place in self.places() {
-            if self
-                .arrival_at(place)
-                .is_some_and(|arrival| arrival.peer == id)
-            {
-                self.decline(place);
-            }
+        if !is_stranger {
+            self.decline_all(|peer| peer == id);
         }
         self.end_requests_with(id, &loss);
         if !was_closing {
-            self.losses.push((id, loss));
+            self.losses
+                .push((id, if is_harmless { Loss::Closed } else { loss }));
         }
     }
 
@@ -252,16 +257,18 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    fn places(&self) -> Vec<Place> {
-        let unexpected = self
-            .unexpected
-            .entries()
-            .map(|(handle, ..)| Place::Unexpected(handle));
-        let claimed = self
-            .claimed
-            .iter()
-            .map(|(id, _)| Place::Claimed(Claim(id as u32)));
-        unexpected.chain(claimed).collect()
+    fn decline_all(&mut self, is_meant: impl Fn(PeerId) -> bool) {
+        let waits = |arrival: &Arrival| arrival.send.is_some() && is_meant(arrival.peer);
+        let unexpected = self.unexpected.entries();
+        let unexpected = unexpected
+            .filter_map(|(handle, _, arrival)| waits(arrival).then_some(Place::Unexpected(handle)));
+        let claimed = self.claimed.iter();
+        let claimed = claimed.filter_map(|(id, (_, arrival))| {
+            waits(arrival).then_some(Place::Claimed(Claim(id as u32)))
+        });
+        for place in unexpected.chain(claimed).collect::<Vec<_>>() {
+            self.decline(place);
+        }
     }
 
     pub fn remote_peers(&self) -> impl Iterator<Item = PeerId> + use<C> {
@@ -269,7 +276,7 @@ impl<C: Client> Engine<C> {
     }
 }
 
-/// Nobody waits for credit that was not asked for.
+/// A peer waits neither for credit that it did not ask for, nor for a recall and its answer.
 fn owes_notice(peer: &Peer) -> bool {
     let mut notices = peer.notices.iter();
     notices.any(|(record, _)| {
@@ -278,7 +285,8 @@ fn owes_notice(peer: &Peer) -> bool {
             Record::Credit {
                 is_answer: false,
                 ..
-            }
+            } | Record::CreditRecall
+                | Record::CreditReturn { .. }
         )
     })
 }

@@ -1,8 +1,8 @@
 //! Acts on what the transports find.
 
-use super::peer::{Incoming, Place};
-use super::receive::{Arrival, Body, Phase, SMALL_BODY, Small};
-use super::record::Malformed;
+use super::arrival::{Arrival, Body, Carrier, Incoming, Place, SMALL_BODY, SendId, Small};
+use super::receive::Phase;
+use super::record::{FETCH, Malformed};
 use super::send::Stage;
 use super::{
     Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
@@ -88,7 +88,6 @@ impl<C: Client> Engine<C> {
             self.buffer(from, key, None, payload);
             return Ok(Flow::Continue);
         };
-        self.budget.release(len);
         request.write(0, &payload[..len.min(request.capacity())]);
         self.client
             .received(request, Envelope { key, len }, Outcome::Done);
@@ -108,7 +107,10 @@ impl<C: Client> Engine<C> {
         let local = |key| C::localize(key, from);
         match Record::decode(header, payload).ok_or(Malformed)? {
             Record::Eager { .. } => return Err(Malformed),
-            Record::EagerMore => return self.on_more(from, payload),
+            Record::EagerMore => return self.on_more(from, Carrier::Eager, payload),
+            Record::Data { receive: FETCH, .. } => {
+                return self.on_more(from, Carrier::Fetch, payload);
+            }
             Record::Data { receive, offset } => {
                 return self.on_data(from, receive, offset, payload);
             }
@@ -130,16 +132,10 @@ impl<C: Client> Engine<C> {
                 send,
                 len,
                 address,
+                is_starved,
             } => {
-                self.on_rts(
-                    from,
-                    Envelope {
-                        key: local(key),
-                        len: len as usize,
-                    },
-                    send,
-                    address,
-                );
+                let (key, len) = (local(key), len as usize);
+                self.on_rts(from, Envelope { key, len }, send, address, is_starved);
             }
             Record::Cts {
                 send,
@@ -152,26 +148,10 @@ impl<C: Client> Engine<C> {
             }
             Record::Fin { send } => self.on_answer(from, send, Outcome::Done)?,
             Record::Decline { send } => self.on_answer(from, send, Outcome::Failed)?,
-            Record::Credit { bytes, is_answer } => {
-                let peer = self.peer(from);
-                peer.credit.add(bytes as usize, is_answer);
-                if peer.envelopes.is_empty() {
-                    peer.credit.forget_refusal();
-                } else {
-                    self.ready_peer(from);
-                }
-            }
-            Record::CreditRequest { bytes } => {
-                let account = &mut self.peers[from.index()].account;
-                let bytes = self.budget.answer(account, bytes as usize) as u64;
-                self.notify(
-                    from,
-                    Record::Credit {
-                        bytes,
-                        is_answer: true,
-                    },
-                );
-            }
+            Record::Credit { bytes, is_answer } => self.on_credit(from, bytes as usize, is_answer),
+            Record::CreditRequest { bytes } => self.on_credit_request(from, bytes as usize),
+            Record::CreditRecall => self.on_credit_recall(from),
+            Record::CreditReturn { bytes } => self.on_credit_return(from, bytes as usize)?,
             Record::Cancel { send, number } => self.on_cancel(from, send, number)?,
             Record::CancelAck {
                 send,
@@ -204,8 +184,8 @@ impl<C: Client> Engine<C> {
 
     #[inline(always)]
     fn admit_eager(&mut self, from: PeerId, len: usize) -> Result<(), Malformed> {
-        let peer = self.peer(from);
-        peer.account.spend(len)?;
+        let peer = &mut self.peers[from.index()];
+        self.budget.spend(&mut peer.account, len)?;
         peer.traffic.count_received(len);
         if peer.account.is_low() {
             self.top_up(from);
@@ -213,29 +193,16 @@ impl<C: Client> Engine<C> {
         Ok(())
     }
 
-    #[cold]
-    fn top_up(&mut self, peer: PeerId) {
-        if let Some(bytes) = self.budget.top_up(&mut self.peers[peer.index()].account) {
-            self.notify(
-                peer,
-                Record::Credit {
-                    bytes: bytes as u64,
-                    is_answer: false,
-                },
-            );
-        }
-    }
-
     #[inline(never)]
-    pub(super) fn buffer(&mut self, from: PeerId, key: Key, send: Option<u32>, payload: &[u8]) {
+    pub(super) fn buffer(&mut self, from: PeerId, key: Key, send: Option<SendId>, payload: &[u8]) {
         let len = payload.len();
-        self.count_held(len);
         if len > SMALL_BODY {
-            let mut bytes = self.pool.take(len);
-            bytes.extend_from_slice(payload);
-            self.keep(from, Envelope { key, len }, send, Body::Buffered(bytes));
+            let span = self.allocate(len);
+            self.store.write(span, 0, payload);
+            self.keep(from, Envelope { key, len }, send, Body::Buffered(span));
             return;
         }
+        self.count_held(len);
         // Filled in place: a word that is loaded just after its bytes were stored stalls.
         let blank = Body::Small(Small([0; SMALL_BODY]));
         let handle = self.keep(from, Envelope { key, len }, send, blank);
@@ -252,7 +219,7 @@ impl<C: Client> Engine<C> {
         &mut self,
         peer: PeerId,
         Envelope { key, len }: Envelope,
-        send: Option<u32>,
+        send: Option<SendId>,
         body: Body,
     ) -> Handle {
         let number = self.peer(peer).traffic.received_messages;
@@ -282,10 +249,9 @@ impl<C: Client> Engine<C> {
         let len = payload.len();
         self.admit_eager(from, len)?;
         let Some(mut request) = self.posted.take(key) else {
-            self.buffer(from, key, Some(send), payload);
+            self.buffer(from, key, SendId::new(send), payload);
             return Ok(());
         };
-        self.budget.release(len);
         request.write(0, &payload[..len.min(request.capacity())]);
         self.deliver_synchronous(from, Envelope { key, len }, send, request);
         Ok(())
@@ -297,62 +263,105 @@ impl<C: Client> Engine<C> {
         envelope: Envelope,
         start: &[u8],
     ) -> Result<(), Malformed> {
-        let Incoming::Nothing = self.peer(from).incoming else {
+        let carrier = Carrier::Eager;
+        if self.peer(from).incoming(carrier).is_expected() {
             return Err(Malformed);
-        };
-        let len = envelope.len;
-        self.admit_eager(from, len)?;
+        }
+        self.admit_eager(from, envelope.len)?;
         if let Some(request) = self.posted.take(envelope.key) {
-            self.budget.release(len);
-            self.deliver_first(from, envelope, start, request);
+            let id = self.add_receive(from, envelope, Phase::Eager, request);
+            self.receives[id as usize].append(start);
+            *self.peer(from).incoming(carrier) = Incoming::Receive(id);
         } else {
-            let mut bytes = self.pool.take(len);
-            bytes.extend_from_slice(start);
-            self.count_held(len);
-            let place = Place::Unexpected(self.keep(from, envelope, None, Body::Arriving));
-            self.peer(from).incoming = Incoming::Buffer { place, bytes, len };
+            let place = Place::Unexpected(self.keep(from, envelope, None, Body::Arriving(carrier)));
+            self.expect_payload(from, carrier, place, envelope.len, start);
         }
         Ok(())
     }
 
-    fn on_more(&mut self, from: PeerId, fragment: &[u8]) -> Result<Flow, Malformed> {
-        let incoming = &mut self.peers[from.index()].incoming;
-        match incoming {
-            Incoming::Nothing => Err(Malformed),
-            &mut Incoming::Receive(id) => {
+    /// Takes room for an unexpected payload of `len` bytes, of which `start` has come.
+    pub(super) fn expect_payload(
+        &mut self,
+        from: PeerId,
+        carrier: Carrier,
+        place: Place,
+        len: usize,
+        start: &[u8],
+    ) {
+        let (span, filled) = (self.allocate(len), start.len());
+        self.store.write(span, 0, start);
+        *self.peer(from).incoming(carrier) = Incoming::Buffer {
+            place,
+            span,
+            filled,
+            len,
+        };
+    }
+
+    fn on_more(
+        &mut self,
+        from: PeerId,
+        carrier: Carrier,
+        fragment: &[u8],
+    ) -> Result<Flow, Malformed> {
+        let incoming = self.peers[from.index()].incoming(carrier);
+        let flow = match *incoming {
+            Incoming::Nothing => return Err(Malformed),
+            Incoming::Receive(id) => {
                 let receive = &mut self.receives[id as usize];
-                let left = (receive.envelope.len - receive.offset)
-                    .checked_sub(fragment.len())
-                    .ok_or(Malformed)?;
+                let left = receive.envelope.len - receive.offset;
+                let left = left.checked_sub(fragment.len()).ok_or(Malformed)?;
                 receive.append(fragment);
                 if left > 0 {
                     return Ok(Flow::Continue);
                 }
                 *incoming = Incoming::Nothing;
                 self.finish_receive(id, Outcome::Done);
-                Ok(self.flow_after_receive())
+                self.flow_after_receive()
             }
-            Incoming::Buffer { place, bytes, len } => {
-                let left = (*len - bytes.len())
+            Incoming::Buffer {
+                place,
+                span,
+                ref mut filled,
+                len,
+            } => {
+                let left = (len - *filled)
                     .checked_sub(fragment.len())
                     .ok_or(Malformed)?;
-                bytes.extend_from_slice(fragment);
-                if left == 0 {
-                    let (place, body) = (*place, Body::Buffered(std::mem::take(bytes)));
-                    *incoming = Incoming::Nothing;
-                    self.arrival_at(place).ok_or(Malformed)?.body = body;
+                self.store.write(span, *filled, fragment);
+                *filled += fragment.len();
+                if left > 0 {
+                    return Ok(Flow::Continue);
                 }
-                Ok(Flow::Continue)
+                *incoming = Incoming::Nothing;
+                self.arrival_at(place).ok_or(Malformed)?.body = Body::Buffered(span);
+                Flow::Continue
             }
+        };
+        if carrier == Carrier::Fetch {
+            self.relieve(from);
         }
+        Ok(flow)
     }
 
-    fn on_rts(&mut self, from: PeerId, envelope: Envelope, send: u32, address: u64) {
+    fn on_rts(
+        &mut self,
+        from: PeerId,
+        envelope: Envelope,
+        send: u32,
+        address: u64,
+        is_starved: bool,
+    ) {
         self.peer(from).traffic.count_received(envelope.len);
-        match self.posted.take(envelope.key) {
-            Some(request) => self.deliver_rts(from, envelope, Some(send), address, request),
-            None => _ = self.keep(from, envelope, Some(send), Body::AtSender(address)),
+        if let Some(request) = self.posted.take(envelope.key) {
+            return self.deliver_rts(from, envelope, Some(send), address, request);
         }
+        let body = Body::AtSender {
+            address,
+            is_starved,
+        };
+        let handle = self.keep(from, envelope, SendId::new(send), body);
+        self.note_if_starved(handle);
     }
 
     fn on_data(

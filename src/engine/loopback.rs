@@ -1,9 +1,13 @@
 //! Sends to this process, which never leave the engine.
 
+use std::ops::Range;
+
+use super::arrival::{Body, SendId};
 use super::outbound::Blocked;
-use super::receive::{Body, Phase};
+use super::receive::Phase;
 use super::send::Stage;
 use super::{Client, Engine, Envelope, Mode, Outcome, PeerId, Sink, Source};
+use crate::matching::Handle;
 
 /// Larger messages wait for their receive, and are then copied once.
 const LARGEST_BUFFERED: usize = 256 << 10;
@@ -25,28 +29,48 @@ impl<C: Client> Engine<C> {
         if let Some(request) = self.posted.take(key) {
             return self.copy_within(id, request);
         }
-        let envelope = Envelope { key, len };
-        if mode == Mode::Synchronous || len > LARGEST_BUFFERED || !self.budget.take(len) {
-            let handle = self.keep(PeerId::SELF, envelope, Some(id), Body::AtSender(0));
-            // A closing engine has declined it already.
-            if let Some(send) = self.sends.get_mut(id as usize) {
-                send.stage = Stage::Local(handle);
-            }
-            return;
+        let is_small = mode == Mode::Standard && len <= LARGEST_BUFFERED;
+        let (envelope, address) = (Envelope { key, len }, 0);
+        if is_small && self.has_room_for(len) {
+            let body = self.copy_to_store(id);
+            self.keep(PeerId::SELF, envelope, None, body);
+            return self.finish_send(id, Outcome::Done);
         }
-        let mut bytes = self.pool.take(len);
+        let body = Body::AtSender {
+            address,
+            is_starved: is_small,
+        };
+        let handle = self.keep(PeerId::SELF, envelope, SendId::new(id), body);
+        // A closing engine has declined it already.
+        if let Some(send) = self.sends.get_mut(id as usize) {
+            send.stage = Stage::Local(handle);
+            self.note_if_starved(handle);
+        }
+    }
+
+    /// Finishes a send that has been waiting for room.
+    pub(super) fn buffer_local(&mut self, handle: Handle) {
+        if let Some(send) = self
+            .unexpected
+            .get_mut(handle)
+            .and_then(|arrival| arrival.send.take())
+        {
+            let body = self.copy_to_store(send.get());
+            if let Some(arrival) = self.unexpected.get_mut(handle) {
+                arrival.body = body;
+            }
+            self.finish_send(send.get(), Outcome::Done);
+        }
+    }
+
+    fn copy_to_store(&mut self, id: u32) -> Body {
+        let len = self.sends[id as usize].len;
+        let span = self.allocate(len);
         if let Some(source) = &mut self.sends[id as usize].request {
-            match source.bytes() {
-                Some(all) => bytes.extend_from_slice(all),
-                None => {
-                    bytes.resize(len, 0);
-                    source.read(0, &mut bytes);
-                }
-            }
+            let write = |offset, bytes: &[u8]| self.store.write(span, offset, bytes);
+            copy(source, 0..len, len, &mut self.bounce, write);
         }
-        self.count_held(len);
-        self.keep(PeerId::SELF, envelope, None, Body::Buffered(bytes));
-        self.finish_send(id, Outcome::Done);
+        Body::Buffered(span)
     }
 
     /// Starts copying a send to the receive that it has matched.
@@ -56,7 +80,8 @@ impl<C: Client> Engine<C> {
         let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
         if wanted <= COPIED_PER_TURN {
             if let Some(source) = &mut send.request {
-                copy(source, &mut request, 0, wanted, &mut self.bounce);
+                let write = |offset, bytes: &[u8]| request.write(offset, bytes);
+                copy(source, 0..wanted, wanted, &mut self.bounce, write);
             }
             self.client.received(request, envelope, Outcome::Done);
             return self.finish_send(id, Outcome::Done);
@@ -81,12 +106,13 @@ impl<C: Client> Engine<C> {
         {
             let receive = &mut self.receives[into as usize];
             let end = receive.wanted.min(receive.offset + COPIED_PER_TURN);
+            let write = |offset, bytes: &[u8]| receive.request.write(offset, bytes);
             receive.offset = copy(
                 source,
-                &mut receive.request,
-                receive.offset,
-                end,
+                receive.offset..end,
+                receive.wanted,
                 &mut self.bounce,
+                write,
             );
             self.counters.fragments_sent = self.counters.fragments_sent.wrapping_add(1);
             if receive.offset == receive.wanted {
@@ -102,26 +128,31 @@ impl<C: Client> Engine<C> {
     }
 }
 
-/// Copies from `offset` as far as `end`, and returns the new offset. Scattered data is read in
-/// whole elements, so it may go a little further if the sink has room.
+/// Writes a range of a send's bytes, and returns where it stopped. Scattered data is read in whole
+/// elements, so that may be past the range, but never past `wanted`.
 fn copy(
     source: &mut impl Source,
-    sink: &mut impl Sink,
-    mut offset: usize,
-    end: usize,
+    range: Range<usize>,
+    wanted: usize,
     bounce: &mut Vec<u8>,
+    mut write: impl FnMut(usize, &[u8]),
 ) -> usize {
+    let Range {
+        start: mut offset,
+        end,
+    } = range;
     if let Some(all) = source.bytes() {
-        sink.write(offset, &all[offset..end]);
+        write(offset, &all[offset..end]);
         return end;
     }
     bounce.resize(BOUNCE, 0);
     while offset < end {
         let room = BOUNCE.min(source.size() - offset);
-        let read = source.read(offset, &mut bounce[..room]);
-        let fitting = read.min(sink.capacity() - offset);
-        sink.write(offset, &bounce[..fitting]);
-        offset += fitting;
+        let read = source
+            .read(offset, &mut bounce[..room])
+            .min(wanted - offset);
+        write(offset, &bounce[..read]);
+        offset += read;
     }
     offset
 }

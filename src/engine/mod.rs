@@ -9,18 +9,21 @@
 //! So order holds, and nothing waits behind an unwanted message.
 #![forbid(unsafe_code)]
 
+mod arrival;
 mod cancel;
 mod client;
 mod closing;
 mod credit;
+mod flow;
 mod inbound;
 mod loopback;
+mod memory;
 mod outbound;
 mod peer;
-mod pool;
 mod receive;
 mod record;
 mod send;
+mod store;
 mod survey;
 mod wire;
 
@@ -35,11 +38,14 @@ pub use survey::{Counters, Traffic, Unfinished, Unmatched, Waiting};
 pub use wire::*;
 
 use crate::matching::{Handle, Key, Posted, Unexpected};
+use arrival::{Arrival, Incoming};
 use credit::Budget;
+use flow::Shortage;
+use memory::Memory;
 use peer::Peer;
-use pool::Pool;
-use receive::{Arrival, Receiving};
+use receive::Receiving;
 use send::Sending;
+use store::Store;
 
 pub struct Engine<C: Client> {
     pub client: C,
@@ -60,7 +66,9 @@ pub struct Engine<C: Client> {
     backlog: Vec<PeerId>,
     tasks: VecDeque<Task>,
     budget: Budget,
-    pool: Pool,
+    shortage: Shortage,
+    store: Store,
+    memory: Memory,
     /// For scattered sends to this process.
     bounce: Vec<u8>,
     /// Finds unexpected messages by sender and number. Kept only once a peer has cancelled one.
@@ -98,7 +106,9 @@ impl<C: Client> Engine<C> {
             backlog: Vec::new(),
             tasks: VecDeque::new(),
             budget: Budget::new(unexpected_limit, expected_peers),
-            pool: Pool::default(),
+            shortage: Shortage::default(),
+            store: Store::new(unexpected_limit),
+            memory: Memory::default(),
             bounce: Vec::new(),
             by_number: None,
             losses: Vec::new(),
@@ -136,7 +146,10 @@ impl<C: Client> Engine<C> {
     #[inline]
     pub fn depends_on(&self, id: PeerId) -> bool {
         let peer = &self.peers[id.index()];
-        let is_awaited = peer.requests > 0 || peer.has_queued() || peer.incoming.is_expected();
+        let is_awaited = peer.requests > 0
+            || peer.has_queued()
+            || peer.account.recalled > 0
+            || peer.incoming.iter().any(Incoming::is_expected);
         id != PeerId::SELF && !peer.is_gone() && (is_awaited || self.awaits_ack(id))
     }
 

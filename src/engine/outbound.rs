@@ -337,6 +337,7 @@ impl<C: Client> Engine<C> {
                     send: id,
                     len: len as u64,
                     address,
+                    is_starved: is_small && mode == Mode::Standard,
                 },
             )?;
             self.peer(to).traffic.count_rendezvous(len);

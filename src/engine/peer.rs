@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use super::arrival::{Carrier, Incoming};
 use super::credit::{Account, SendCredit};
-use super::{Claim, Handoff, Limits, Record, Traffic};
+use super::{Handoff, Limits, Record, Traffic};
 use crate::matching::Handle;
 
 pub struct Peer {
@@ -21,7 +22,9 @@ pub struct Peer {
     pub notices: VecDeque<(Record, Option<u32>)>,
     /// How many of them were queued when the transport last refused one.
     pub refused_notices: usize,
-    pub incoming: Incoming,
+    /// By `Carrier`.
+    pub incoming: [Incoming; 2],
+    pub starved: Starved,
     pub unsettled: Unsettled,
     /// Its sends and matched receives that are not over.
     pub requests: u32,
@@ -32,23 +35,12 @@ pub struct Peer {
     pub handshake: Handshake,
 }
 
-/// Where the rest of a message that began with `EagerFirst` goes.
+/// Its small messages that wait as an RTS for lack of credit, oldest first. Those that have since
+/// matched stay listed, so each handle comes with the low bits of its message's number.
 #[derive(Default)]
-pub enum Incoming {
-    #[default]
-    Nothing,
-    Receive(u32),
-    Buffer {
-        place: Place,
-        bytes: Vec<u8>,
-        len: usize,
-    },
-}
-
-#[derive(Clone, Copy)]
-pub enum Place {
-    Unexpected(Handle),
-    Claimed(Claim),
+pub struct Starved {
+    pub messages: VecDeque<(Handle, u32)>,
+    pub is_listed: bool,
 }
 
 /// Requests that would be finished, but whose records the transport still holds.
@@ -101,7 +93,8 @@ impl Peer {
             streams: VecDeque::new(),
             notices: VecDeque::new(),
             refused_notices: 0,
-            incoming: Incoming::Nothing,
+            incoming: Default::default(),
+            starved: Starved::default(),
             unsettled: Unsettled::default(),
             requests: 0,
             is_ready: false,
@@ -119,6 +112,11 @@ impl Peer {
             eager: 0,
         };
         Self::new(limits, 0, Account::default())
+    }
+
+    #[inline]
+    pub fn incoming(&mut self, carrier: Carrier) -> &mut Incoming {
+        &mut self.incoming[carrier as usize]
     }
 
     #[inline]
@@ -146,12 +144,6 @@ impl Peer {
             .max(self.limits.short);
         let even = len.div_ceil(len.div_ceil(longest).max(1));
         even.next_multiple_of(64).min(longest)
-    }
-}
-
-impl Incoming {
-    pub fn is_expected(&self) -> bool {
-        !matches!(self, Self::Nothing)
     }
 }
 

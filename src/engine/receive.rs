@@ -1,41 +1,16 @@
 //! Starting receives, probing, and joining a receive to its message.
 
-use super::peer::{Incoming, Place};
-use super::send::Stage;
+use slab::Slab;
+
+use super::arrival::{Arrival, Body, Carrier, Incoming, Place, SendId, Small};
+use super::peer::Peer;
+use super::send::{Sending, Stage};
 use super::{Claim, Client, Engine, Envelope, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 
 /// The sender's buffer and ours then nearly fill an EPYC die's cache. Writing past the cache saved
 /// a quarter of the time with 32 MiB arriving, but added two thirds with 4 to 8 MiB.
 const FLOOD: usize = 12 << 20;
-
-pub const SMALL_BODY: usize = 16;
-
-/// Aligned, so that it moves as whole words.
-#[repr(align(8))]
-pub struct Small(pub [u8; SMALL_BODY]);
-
-/// A message that has not met its receive.
-pub struct Arrival {
-    pub peer: PeerId,
-    /// Its place among the messages from this peer.
-    pub number: u64,
-    pub len: usize,
-    /// The sender's request, if that waits for the match.
-    pub send: Option<u32>,
-    pub body: Body,
-}
-
-pub enum Body {
-    Small(Small),
-    Buffered(Vec<u8>),
-    /// Still arriving, into its peer's `Incoming`.
-    Arriving,
-    /// Still with its sender, at this address unless that is 0.
-    AtSender(u64),
-    /// Its sender has gone, or been told that we are closing.
-    Unavailable,
-}
 
 /// A receive that has matched.
 pub struct Receiving<R> {
@@ -51,6 +26,7 @@ pub struct Receiving<R> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
+    /// The rest comes without our asking: it is eager, is being fetched, or is from this process.
     Eager,
     /// Waits for its `Task::Cts`.
     Matched {
@@ -127,11 +103,12 @@ impl<C: Client> Engine<C> {
         let handle = self.unexpected.find(&pattern)?;
         let (key, arrival) = self.take_unexpected(handle)?;
         let claim = Claim(self.claimed.vacant_key() as u32);
-        if let (Body::Arriving, Incoming::Buffer { place, .. }) =
-            (&arrival.body, &mut self.peer(arrival.peer).incoming)
-        {
-            *place = Place::Claimed(claim);
-        }
+        repoint(
+            &mut self.peers,
+            &mut self.sends,
+            &arrival,
+            Place::Claimed(claim),
+        );
         let envelope = Envelope {
             key,
             len: arrival.len,
@@ -155,16 +132,19 @@ impl<C: Client> Engine<C> {
         while let Some(old) = self.unexpected.find(&pattern)
             && let Some((key, arrival)) = self.take_unexpected(old)
         {
-            let (peer, send) = (arrival.peer, arrival.send);
-            let is_arriving = matches!(arrival.body, Body::Arriving);
             let handle = self.add_unexpected(new_key(key), arrival);
-            if is_arriving && let Incoming::Buffer { place, .. } = &mut self.peer(peer).incoming {
-                *place = Place::Unexpected(handle);
+            if let Some((key, arrival)) = self.unexpected.get(handle) {
+                repoint(
+                    &mut self.peers,
+                    &mut self.sends,
+                    arrival,
+                    Place::Unexpected(handle),
+                );
+                if let (PeerId::SELF, Some(send)) = (arrival.peer, arrival.send) {
+                    self.sends[send.get() as usize].key = key;
+                }
             }
-            if let (PeerId::SELF, Some(send)) = (peer, send) {
-                let send = &mut self.sends[send as usize];
-                (send.key, send.stage) = (new_key(key), Stage::Local(handle));
-            }
+            self.note_if_starved(handle);
         }
     }
 
@@ -201,44 +181,43 @@ impl<C: Client> Engine<C> {
         let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
         match body {
             Body::Small(Small(bytes)) => request.write(0, &bytes[..wanted]),
-            Body::Buffered(bytes) => {
-                request.write(0, &bytes[..wanted]);
-                self.pool.give_back(bytes);
+            Body::Buffered(span) => {
+                self.store
+                    .read(span, wanted, |offset, part| request.write(offset, part));
+                self.store.free(span, len);
             }
-            Body::Arriving => return self.deliver_arriving(peer, envelope, request),
-            Body::AtSender(address) => {
-                return self.deliver_rts(peer, envelope, send, address, request);
+            Body::Arriving(carrier) => {
+                return self.deliver_arriving(peer, carrier, envelope, request);
+            }
+            Body::AtSender { address, .. } => {
+                return self.deliver_rts(peer, envelope, send.map(SendId::get), address, request);
             }
             Body::Unavailable => return self.client.received(request, envelope, Outcome::Failed),
         }
         self.release_held(len);
         match send {
             None => self.client.received(request, envelope, Outcome::Done),
-            Some(send) => self.deliver_synchronous(peer, envelope, send, request),
+            Some(send) => self.deliver_synchronous(peer, envelope, send.get(), request),
         }
     }
 
     #[inline(never)]
-    fn deliver_arriving(&mut self, from: PeerId, envelope: Envelope, request: C::Receive) {
-        let Incoming::Buffer { bytes, .. } = std::mem::take(&mut self.peer(from).incoming) else {
-            return self.client.received(request, envelope, Outcome::Failed);
-        };
-        self.release_held(envelope.len);
-        self.deliver_first(from, envelope, &bytes, request);
-        self.pool.give_back(bytes);
-    }
-
-    /// Lands the start of an eager message. The rest will follow it.
-    pub(super) fn deliver_first(
+    fn deliver_arriving(
         &mut self,
         from: PeerId,
+        carrier: Carrier,
         envelope: Envelope,
-        start: &[u8],
         request: C::Receive,
     ) {
+        let Incoming::Buffer { span, filled, .. } = *self.peer(from).incoming(carrier) else {
+            return self.client.received(request, envelope, Outcome::Failed);
+        };
         let id = self.add_receive(from, envelope, Phase::Eager, request);
-        self.receives[id as usize].append(start);
-        self.peer(from).incoming = Incoming::Receive(id);
+        let receive = &mut self.receives[id as usize];
+        self.store
+            .read(span, filled, |_, part| receive.append(part));
+        self.free(span, envelope.len);
+        *self.peer(from).incoming(carrier) = Incoming::Receive(id);
     }
 
     /// The request has its bytes, but the sender has yet to be told.
@@ -320,17 +299,18 @@ impl<C: Client> Engine<C> {
         self.client
             .received(receive.request, receive.envelope, outcome);
     }
+}
 
-    #[inline]
-    pub(super) fn count_held(&mut self, len: usize) {
-        self.counters.held_bytes += len;
-        self.counters.held_peak = self.counters.held_peak.max(self.counters.held_bytes);
+/// Tells whatever knows an arrival by its place that it has moved.
+pub fn repoint<S>(peers: &mut [Peer], sends: &mut Slab<Sending<S>>, arrival: &Arrival, new: Place) {
+    if let Body::Arriving(carrier) = arrival.body
+        && let Incoming::Buffer { place, .. } = peers[arrival.peer.index()].incoming(carrier)
+    {
+        *place = new;
     }
-
-    #[inline]
-    pub(super) fn release_held(&mut self, len: usize) {
-        self.counters.held_bytes -= len;
-        self.budget.release(len);
+    if let (PeerId::SELF, Some(send), Place::Unexpected(handle)) = (arrival.peer, arrival.send, new)
+    {
+        sends[send.get() as usize].stage = Stage::Local(handle);
     }
 }
 

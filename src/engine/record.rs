@@ -23,11 +23,13 @@ pub enum Record {
     },
     EagerMore,
     /// A message whose payload stays with its sender, at `address` unless that is 0.
+    /// `is_starved` if it would have been eager, had there been credit.
     Rts {
         key: Key,
         send: u32,
         len: u64,
         address: u64,
+        is_starved: bool,
     },
     /// The receiver wants the first `wanted` bytes of an RTS, at `address` unless that is 0.
     Cts {
@@ -54,6 +56,11 @@ pub enum Record {
         is_answer: bool,
     },
     CreditRequest {
+        bytes: u64,
+    },
+    /// The receiver wants its credit back.
+    CreditRecall,
+    CreditReturn {
         bytes: u64,
     },
     Cancel {
@@ -90,6 +97,13 @@ const CANCEL: u8 = 11;
 const CANCEL_ACK: u8 = 12;
 const CLOSE: u8 = 13;
 const CLOSE_ACK: u8 = 14;
+const STARVED_RTS: u8 = 15;
+const CREDIT_RECALL: u8 = 16;
+const CREDIT_RETURN: u8 = 17;
+
+/// In place of a receive's number: nothing has matched, but the receiver has found room to buffer
+/// a starved message.
+pub const FETCH: u32 = u32::MAX;
 
 /// Fields that do not fit the header, and travel as the payload.
 pub type Extra = [u8; 16];
@@ -102,7 +116,15 @@ impl Record {
             Self::EagerSync { key, send } => (EAGER_SYNC, send, key.context_source, key.tag),
             Self::EagerFirst { key, len } => (EAGER_FIRST, len, key.context_source, key.tag),
             Self::EagerMore => (EAGER_MORE, 0, 0, 0),
-            Self::Rts { key, send, .. } => (RTS, send, key.context_source, key.tag),
+            Self::Rts {
+                key,
+                send,
+                is_starved,
+                ..
+            } => {
+                let kind = if is_starved { STARVED_RTS } else { RTS };
+                (kind, send, key.context_source, key.tag)
+            }
             Self::Cts {
                 send,
                 receive,
@@ -122,6 +144,8 @@ impl Record {
             Self::Decline { send } => (DECLINE, send, 0, 0),
             Self::Credit { bytes, is_answer } => (CREDIT, is_answer.into(), bytes, 0),
             Self::CreditRequest { bytes } => (CREDIT_REQUEST, 0, bytes, 0),
+            Self::CreditRecall => (CREDIT_RECALL, 0, 0, 0),
+            Self::CreditReturn { bytes } => (CREDIT_RETURN, 0, bytes, 0),
             Self::Cancel { send, number } => (CANCEL, send, number, 0),
             Self::CancelAck {
                 send,
@@ -182,13 +206,20 @@ impl Record {
             EAGER_SYNC => Self::EagerSync { key, send: word },
             EAGER_FIRST if payload.len() < word as usize => Self::EagerFirst { key, len: word },
             EAGER_MORE => Self::EagerMore,
-            RTS => {
-                let (len, address) = extra().filter(|&(len, _)| len <= isize::MAX as u64)?;
+            RTS | STARVED_RTS => {
+                let is_starved = kind == STARVED_RTS;
+                let longest = if is_starved {
+                    u32::MAX.into()
+                } else {
+                    isize::MAX as u64
+                };
+                let (len, address) = extra().filter(|&(len, _)| len <= longest)?;
                 Self::Rts {
                     key,
                     send: word,
                     len,
                     address,
+                    is_starved,
                 }
             }
             CTS => {
@@ -218,6 +249,8 @@ impl Record {
                 is_answer: word != 0,
             },
             CREDIT_REQUEST => Self::CreditRequest { bytes: first },
+            CREDIT_RECALL => Self::CreditRecall,
+            CREDIT_RETURN => Self::CreditReturn { bytes: first },
             CANCEL => Self::Cancel {
                 send: word,
                 number: first,

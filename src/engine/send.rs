@@ -2,7 +2,7 @@
 
 use super::credit::cost;
 use super::peer::{Life, Request};
-use super::record::Malformed;
+use super::record::{FETCH, Malformed};
 use super::{
     Client, Engine, Handoff, Header, Injection, Outcome, Path, PeerId, Record, Source, Task, Wire,
 };
@@ -199,11 +199,13 @@ impl<C: Client> Engine<C> {
         receive: u32,
         (wanted, path, address): (usize, Path, u64),
     ) -> Result<(), Malformed> {
+        let (is_fetch, is_open) = (receive == FETCH, self.is_open(from));
         let send = self
             .send_to(from, id)
-            .filter(|send| (1..=send.len).contains(&wanted))
+            .filter(|send| wanted <= send.len && (wanted > 0 || is_fetch && path == Path::Stream))
             .ok_or(Malformed)?;
-        send.is_cancelling = false;
+        // A fetch is no match. The receiver ignores a cancel that crosses it, which we then repeat.
+        send.is_cancelling &= is_fetch && is_open;
         let awaits_cts = send.stage == Stage::AwaitingMatch { is_rts: true };
         if path == Path::Stream && (awaits_cts || send.stage.is_cma()) {
             send.stage = Stage::Streaming {

@@ -4,20 +4,24 @@
 use std::ops::{Deref, DerefMut};
 
 use super::chain::{Link, NONE};
+use crate::heap::{Mapped, MappedVec};
 
 /// Derefs to all its entries. A vacant one keeps what it had, but for its link.
 pub struct Arena<N> {
-    entries: Vec<N>,
+    entries: MappedVec<N>,
     vacant: u32,
     taken: usize,
+    /// The most entries that there had been when they were last cleared.
+    touched: usize,
 }
 
 impl<N: AsMut<Link>> Arena<N> {
     pub fn new() -> Self {
         Self {
-            entries: Vec::new(),
+            entries: MappedVec::new_in(Mapped),
             vacant: NONE,
             taken: 0,
+            touched: 0,
         }
     }
 
@@ -54,9 +58,23 @@ impl<N: AsMut<Link>> Arena<N> {
     #[inline(always)]
     pub fn tidy_if_empty(&mut self) {
         if self.taken == 0 {
+            self.touched = self.touched();
             self.entries.clear();
             self.vacant = NONE;
         }
+    }
+
+    /// How many entries take up memory.
+    #[inline(always)]
+    pub fn touched(&self) -> usize {
+        self.touched.max(self.entries.len())
+    }
+
+    /// Frees the vacant entries, which must all lie after the others.
+    pub fn shrink(&mut self) {
+        self.entries.truncate(self.taken);
+        self.entries.shrink_to_fit();
+        (self.vacant, self.touched) = (NONE, 0);
     }
 }
 

@@ -1,5 +1,7 @@
 //! Doubly linked lists with 32-bit links, and a hash table made of them.
 
+use crate::heap::{Mapped, MappedVec};
+
 pub const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
@@ -57,6 +59,23 @@ impl Chain {
         self.append(links, id);
     }
 
+    /// Takes note that the entry with this link now has the number `id`.
+    pub fn renumber(
+        &mut self,
+        links: &mut [impl AsMut<Link>],
+        Link { previous, next }: Link,
+        id: u32,
+    ) {
+        match previous {
+            NONE => self.head = id,
+            _ => link_of(links, previous).next = id,
+        }
+        match next {
+            NONE => self.tail = id,
+            _ => link_of(links, next).previous = id,
+        }
+    }
+
     /// Takes out the entry that has, or had, this link.
     #[inline(always)]
     pub fn unlink(&mut self, links: &mut [impl AsMut<Link>], Link { previous, next }: Link) {
@@ -73,26 +92,40 @@ impl Chain {
 
 /// Each chain keeps its entries in the order filed, so the first that fits is the oldest.
 pub struct Table {
-    chains: Vec<Chain>,
+    chains: MappedVec<Chain>,
     /// Leaves the high bits of a hash.
     shift: u32,
     len: usize,
+    grow_at: usize,
+}
+
+fn empty_chains(count: usize) -> MappedVec<Chain> {
+    let mut chains = MappedVec::with_capacity_in(count, Mapped);
+    chains.resize(count, Chain::EMPTY);
+    chains
 }
 
 impl Table {
     const FIRST_BITS: u32 = 6;
+    /// A table of this many chains lets them grow longer, so that it costs each entry 4 bytes at most.
+    const DENSE_FROM: usize = 1 << 16;
 
     pub fn new() -> Self {
         Self {
-            chains: vec![Chain::EMPTY; 1 << Self::FIRST_BITS],
+            chains: empty_chains(1 << Self::FIRST_BITS),
             shift: u32::BITS - Self::FIRST_BITS,
             len: 0,
+            grow_at: 1 << (Self::FIRST_BITS - 1),
         }
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    pub fn footprint(&self) -> usize {
+        size_of_val(&self.chains[..])
     }
 
     #[inline(always)]
@@ -109,7 +142,7 @@ impl Table {
         hash: u32,
         rehash: impl Fn(&[L], u32) -> u32,
     ) {
-        if self.len * 2 >= self.chains.len() {
+        if self.len >= self.grow_at {
             self.grow(links, &rehash);
         }
         self.len += 1;
@@ -125,8 +158,12 @@ impl Table {
     /// Each chain splits in two, which keeps the order within it.
     #[cold]
     fn grow<L: AsMut<Link>>(&mut self, links: &mut [L], hash: &impl Fn(&[L], u32) -> u32) {
-        let doubled = vec![Chain::EMPTY; self.chains.len() * 2];
+        let doubled = empty_chains(self.chains.len() * 2);
         self.shift -= 1;
+        self.grow_at = match doubled.len() {
+            chains @ ..Self::DENSE_FROM => chains / 2,
+            chains => chains * 4,
+        };
         for chain in std::mem::replace(&mut self.chains, doubled) {
             let mut id = chain.head;
             while id != NONE {

@@ -9,7 +9,7 @@ use super::{Handle, Key, Pattern, SHORT_WALK};
 const MOST_MASKS: usize = 64;
 
 pub struct Posted<T> {
-    workers: Arena<Worker<T>>,
+    arena: Arena<Entry<T>>,
     listed: Chain,
     filed: Table,
     /// Each mask on file, and how many entries have it. One that none has keeps its place for now.
@@ -18,7 +18,7 @@ pub struct Posted<T> {
 }
 
 #[repr(align(64))]
-struct Worker<T> {
+struct Entry<T> {
     pattern: Pattern,
     link: Link,
     number: u64,
@@ -28,7 +28,7 @@ struct Worker<T> {
     value: Option<T>,
 }
 
-impl<T> AsMut<Link> for Worker<T> {
+impl<T> AsMut<Link> for Entry<T> {
     fn as_mut(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -37,7 +37,7 @@ impl<T> AsMut<Link> for Worker<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         Self {
-            workers: Arena::new(),
+            arena: Arena::new(),
             listed: Chain::EMPTY,
             filed: Table::new(),
             masks: Vec::new(),
@@ -49,7 +49,7 @@ impl<T> Default for Posted<T> {
 impl<T> Posted<T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.workers.taken()
+        self.arena.taken()
     }
 
     #[inline]
@@ -60,7 +60,7 @@ impl<T> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) -> Handle {
         self.posts += 1;
-        let id = self.workers.insert(Worker {
+        let id = self.arena.insert(Entry {
             pattern,
             link: self.listed.last_link(),
             number: self.posts,
@@ -68,7 +68,7 @@ impl<T> Posted<T> {
             hash: 0,
             value: Some(value),
         });
-        self.listed.append(&mut self.workers, id);
+        self.listed.append(&mut self.arena, id);
         Handle(id)
     }
 
@@ -79,7 +79,7 @@ impl<T> Posted<T> {
             return self.search_all(key);
         }
         let head = self.listed.head;
-        if self.workers.get(head as usize)?.pattern.accepts(key) {
+        if self.arena.get(head as usize)?.pattern.accepts(key) {
             return self.take_listed(head);
         }
         match self.len() {
@@ -89,24 +89,32 @@ impl<T> Posted<T> {
     }
 
     pub fn get(&self, handle: Handle) -> Option<&T> {
-        self.workers.get(handle.0 as usize)?.value.as_ref()
+        self.arena.get(handle.0 as usize)?.value.as_ref()
     }
 
     pub fn remove(&mut self, handle: Handle) -> Option<T> {
         self.get(handle)?;
-        match self.workers[handle.0 as usize].mask {
+        match self.arena[handle.0 as usize].mask {
             Some(mask) => self.take_filed(handle.0, mask.into()),
             None => self.take_listed(handle.0),
         }
     }
 
+    /// Frees the memory that more than `entries` have left behind, if none is left.
+    pub fn shrink_if_empty(&mut self, entries: usize) {
+        if self.is_empty() && self.arena.touched() > entries {
+            self.arena.shrink();
+            self.filed = Table::new();
+        }
+    }
+
     /// Every entry, oldest first.
     pub fn entries(&self) -> Vec<(Handle, Pattern, &T)> {
-        let mut workers: Vec<_> = self.workers.iter().zip(0..).collect();
-        workers.sort_unstable_by_key(|(worker, _)| worker.number);
-        let workers = workers.into_iter();
-        workers
-            .filter_map(|(worker, id)| Some((Handle(id), worker.pattern, worker.value.as_ref()?)))
+        let mut arena: Vec<_> = self.arena.iter().zip(0..).collect();
+        arena.sort_unstable_by_key(|(entry, _)| entry.number);
+        let arena = arena.into_iter();
+        arena
+            .filter_map(|(entry, id)| Some((Handle(id), entry.pattern, entry.value.as_ref()?)))
             .collect()
     }
 
@@ -126,16 +134,16 @@ impl<T> Posted<T> {
     fn search_list(&mut self, key: Key) -> Option<T> {
         let mut id = self.listed.head;
         for _ in 0..=SHORT_WALK {
-            let worker = self.workers.get(id as usize)?;
-            if worker.pattern.accepts(key) {
+            let entry = self.arena.get(id as usize)?;
+            if entry.pattern.accepts(key) {
                 return self.take_listed(id);
             }
-            id = worker.link.next;
+            id = entry.link.next;
         }
         id = self.file_until_match(key);
         // Only if filing has paused is there further to go.
-        while !self.workers.get(id as usize)?.pattern.accepts(key) {
-            id = self.workers[id as usize].link.next;
+        while !self.arena.get(id as usize)?.pattern.accepts(key) {
+            id = self.arena[id as usize].link.next;
         }
         self.take_listed(id)
     }
@@ -145,11 +153,11 @@ impl<T> Posted<T> {
     fn first_filed(&self, key: Key, mask: Key) -> Option<u32> {
         let mut id = self.filed.head(Pattern { key, mask }.hash());
         loop {
-            let worker = self.workers.get(id as usize)?;
-            if worker.pattern.accepts(key) {
+            let entry = self.arena.get(id as usize)?;
+            if entry.pattern.accepts(key) {
                 return Some(id);
             }
-            id = worker.link.next;
+            id = entry.link.next;
         }
     }
 
@@ -159,18 +167,18 @@ impl<T> Posted<T> {
         let in_use = self.masks.iter().filter(|&&(_, count)| count > 0);
         let id = in_use
             .filter_map(|&(mask, _)| self.first_filed(key, mask))
-            .min_by_key(|&id| self.workers[id as usize].number)?;
-        Some((id, self.workers[id as usize].mask?.into()))
+            .min_by_key(|&id| self.arena[id as usize].number)?;
+        Some((id, self.arena[id as usize].mask?.into()))
     }
 
     /// Returns the new head of the list.
     fn file_until_match(&mut self, key: Key) -> u32 {
         let (mut id, mut at) = (self.listed.head, 0);
-        let workers = &mut *self.workers;
-        while let Some(worker) = workers.get_mut(id as usize)
-            && !worker.pattern.accepts(key)
+        let arena = &mut *self.arena;
+        while let Some(entry) = arena.get_mut(id as usize)
+            && !entry.pattern.accepts(key)
         {
-            let mask = worker.pattern.mask;
+            let mask = entry.pattern.mask;
             if self.masks.get(at).is_none_or(|known| known.0 != mask) {
                 let Some(place) = place_for(&mut self.masks, mask) else {
                     break;
@@ -178,35 +186,35 @@ impl<T> Posted<T> {
                 at = place;
             }
             self.masks[at].1 += 1;
-            let (next, hash) = (worker.link.next, worker.pattern.hash());
-            (worker.mask, worker.hash) = (Some(at as u8), hash);
+            let (next, hash) = (entry.link.next, entry.pattern.hash());
+            (entry.mask, entry.hash) = (Some(at as u8), hash);
             self.filed
-                .insert(workers, id, hash, |workers, id| workers[id as usize].hash);
+                .insert(arena, id, hash, |arena, id| arena[id as usize].hash);
             id = next;
         }
         let filed = Link {
             previous: NONE,
             next: id,
         };
-        self.listed.unlink(workers, filed);
+        self.listed.unlink(arena, filed);
         id
     }
 
     #[inline(always)]
     fn take_listed(&mut self, id: u32) -> Option<T> {
-        let worker = &mut self.workers[id as usize];
-        let (link, value) = (worker.link, worker.value.take());
-        self.listed.unlink(&mut self.workers, link);
-        self.workers.vacate(id);
+        let entry = &mut self.arena[id as usize];
+        let (link, value) = (entry.link, entry.value.take());
+        self.listed.unlink(&mut self.arena, link);
+        self.arena.vacate(id);
         value
     }
 
     #[inline(always)]
     fn take_filed(&mut self, id: u32, mask: usize) -> Option<T> {
-        let worker = &mut self.workers[id as usize];
-        let (link, hash, value) = (worker.link, worker.hash, worker.value.take());
-        self.filed.remove(&mut self.workers, link, hash);
-        self.workers.vacate(id);
+        let entry = &mut self.arena[id as usize];
+        let (link, hash, value) = (entry.link, entry.hash, entry.value.take());
+        self.filed.remove(&mut self.arena, link, hash);
+        self.arena.vacate(id);
         self.masks[mask].1 -= 1;
         if self.masks[mask].1 == 0 {
             self.drop_unused_masks();
@@ -217,7 +225,7 @@ impl<T> Posted<T> {
     #[cold]
     fn drop_unused_masks(&mut self) {
         while self.masks.pop_if(|&mut (_, count)| count == 0).is_some() {}
-        self.workers.tidy_if_empty();
+        self.arena.tidy_if_empty();
     }
 }
 

@@ -4,26 +4,26 @@
 use super::arena::Arena;
 use super::chain::{Chain, Link, NONE, Table};
 use super::{Handle, Key, Pattern, SHORT_WALK};
+use crate::heap::{Mapped, MappedVec};
 
 /// Every removal visits each index. MPI needs four; past this many, the stalest is dropped.
 const MOST_INDEXES: usize = 8;
 
 pub struct Unexpected<T> {
-    workers: Arena<Worker<T>>,
+    arena: Arena<Entry<T>>,
     list: Chain,
     indexes: Vec<Index>,
-    /// Counts arrivals and searches.
+    /// Counts searches.
     clock: u64,
 }
 
-struct Worker<T> {
+struct Entry<T> {
     key: Key,
     link: Link,
-    number: u64,
     value: Option<T>,
 }
 
-impl<T> AsMut<Link> for Worker<T> {
+impl<T> AsMut<Link> for Entry<T> {
     fn as_mut(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -32,11 +32,9 @@ impl<T> AsMut<Link> for Worker<T> {
 struct Index {
     mask: Key,
     table: Table,
-    links: Vec<Filed>,
+    links: MappedVec<Filed>,
     /// The youngest entry on file, or `NONE`.
     last: u32,
-    /// Entries are on file exactly if their number is no greater than this.
-    filed_through: u64,
     used_at: u64,
 }
 
@@ -44,6 +42,7 @@ struct Index {
 #[derive(Clone, Copy)]
 struct Filed {
     link: Link,
+    /// Odd if the entry is on file, and else 0. The table uses only the high bits.
     hash: u32,
 }
 
@@ -56,7 +55,7 @@ impl AsMut<Link> for Filed {
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
-            workers: Arena::new(),
+            arena: Arena::new(),
             list: Chain::EMPTY,
             indexes: Vec::new(),
             clock: 0,
@@ -67,7 +66,7 @@ impl<T> Default for Unexpected<T> {
 impl<T> Unexpected<T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.workers.taken()
+        self.arena.taken()
     }
 
     #[inline]
@@ -77,14 +76,12 @@ impl<T> Unexpected<T> {
 
     #[inline(always)]
     pub fn push(&mut self, key: Key, value: T) -> Handle {
-        self.clock += 1;
-        let id = self.workers.insert(Worker {
+        let id = self.arena.insert(Entry {
             key,
             link: self.list.last_link(),
-            number: self.clock,
             value: Some(value),
         });
-        self.list.append(&mut self.workers, id);
+        self.list.append(&mut self.arena, id);
         Handle(id)
     }
 
@@ -92,7 +89,7 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern) -> Option<Handle> {
         let head = self.list.head;
-        if pattern.accepts(self.workers.get(head as usize)?.key) {
+        if pattern.accepts(self.arena.get(head as usize)?.key) {
             return Some(Handle(head));
         }
         self.search(pattern.key, pattern.mask)
@@ -100,32 +97,35 @@ impl<T> Unexpected<T> {
 
     #[inline]
     pub fn get(&self, handle: Handle) -> Option<(Key, &T)> {
-        let worker = self.workers.get(handle.0 as usize)?;
-        Some((worker.key, worker.value.as_ref()?))
+        let entry = self.arena.get(handle.0 as usize)?;
+        Some((entry.key, entry.value.as_ref()?))
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        self.workers.get_mut(handle.0 as usize)?.value.as_mut()
+        self.arena.get_mut(handle.0 as usize)?.value.as_mut()
     }
 
     #[inline(always)]
     pub fn remove(&mut self, Handle(id): Handle) -> Option<(Key, T)> {
-        let worker = self.workers.get_mut(id as usize)?;
-        let (key, link, number, value) =
-            (worker.key, worker.link, worker.number, worker.value.take()?);
-        self.list.unlink(&mut self.workers, link);
-        self.workers.vacate(id);
+        let entry = self.arena.get_mut(id as usize)?;
+        let (key, link, value) = (entry.key, entry.link, entry.value.take()?);
+        self.list.unlink(&mut self.arena, link);
+        self.arena.vacate(id);
         for index in &mut self.indexes {
-            if number <= index.filed_through {
-                let filed = index.links[id as usize];
-                (index.table).remove(&mut index.links, filed.link, filed.hash);
+            if let Some(filed) = index
+                .links
+                .get_mut(id as usize)
+                .filter(|filed| filed.hash != 0)
+            {
+                let (filed_link, hash) = (filed.link, std::mem::take(&mut filed.hash));
+                (index.table).remove(&mut index.links, filed_link, hash);
                 if index.last == id {
                     index.last = link.previous;
                 }
             }
         }
-        self.workers.tidy_if_empty();
+        self.arena.tidy_if_empty();
         Some((key, value))
     }
 
@@ -133,10 +133,51 @@ impl<T> Unexpected<T> {
     pub fn entries(&self) -> impl Iterator<Item = (Handle, Key, &T)> {
         let mut id = self.list.head;
         std::iter::from_fn(move || {
-            let worker = self.workers.get(id as usize)?;
-            let handle = Handle(std::mem::replace(&mut id, worker.link.next));
-            Some((handle, worker.key, worker.value.as_ref()?))
+            let entry = self.arena.get(id as usize)?;
+            let handle = Handle(std::mem::replace(&mut id, entry.link.next));
+            Some((handle, entry.key, entry.value.as_ref()?))
         })
+    }
+
+    /// Visits every entry, oldest first.
+    pub fn for_each_mut(&mut self, mut visit: impl FnMut(&mut T)) {
+        let mut id = self.list.head;
+        while let Some(entry) = self.arena.get_mut(id as usize) {
+            entry.value.iter_mut().for_each(&mut visit);
+            id = entry.link.next;
+        }
+    }
+
+    /// The memory in use, with what earlier entries have left behind.
+    pub fn footprint(&self) -> usize {
+        let indexes = self.indexes.iter();
+        let indexes = indexes.map(|index| size_of_val(&index.links[..]) + index.table.footprint());
+        self.arena.touched() * size_of::<Entry<T>>() + indexes.sum::<usize>()
+    }
+
+    /// The least that `compact` would free.
+    pub fn vacant_bytes(&self) -> usize {
+        (self.arena.touched() - self.len()) * size_of::<Entry<T>>()
+    }
+
+    /// Frees what earlier entries have left behind, and the indexes. `moved` hears of each entry
+    /// that gets a new handle.
+    pub fn compact(&mut self, mut moved: impl FnMut(Handle, &T)) {
+        self.indexes.clear();
+        let mut hole = 0;
+        for id in self.len()..self.arena.len() {
+            let Some(value) = &self.arena[id].value else {
+                continue;
+            };
+            while self.arena[hole].value.is_some() {
+                hole += 1;
+            }
+            moved(Handle(hole as u32), value);
+            self.arena.swap(hole, id);
+            let link = self.arena[hole].link;
+            self.list.renumber(&mut self.arena, link, hole as u32);
+        }
+        self.arena.shrink();
     }
 
     /// Takes the pattern in halves, which travel in registers.
@@ -154,45 +195,46 @@ impl<T> Unexpected<T> {
             self.clock += 1;
             index.used_at = self.clock;
             let mut id = index.table.head(pattern.hash());
-            while let Some(worker) = self.workers.get(id as usize) {
-                if pattern.accepts(worker.key) {
+            while let Some(entry) = self.arena.get(id as usize) {
+                if pattern.accepts(entry.key) {
                     return Some(Handle(id));
                 }
                 id = index.links[id as usize].link.next;
             }
-            first = self.workers[index.last as usize].link.next;
+            first = self.arena[index.last as usize].link.next;
         }
         let mut id = first;
         for _ in 0..=SHORT_WALK {
-            let worker = self.workers.get(id as usize)?;
-            if pattern.accepts(worker.key) {
+            let entry = self.arena.get(id as usize)?;
+            if pattern.accepts(entry.key) {
                 return Some(Handle(id));
             }
-            id = worker.link.next;
+            id = entry.link.next;
         }
         let at = known.unwrap_or_else(|| self.add_index(pattern.mask));
         self.file_until_match(at, first, pattern)
     }
 
     fn file_until_match(&mut self, at: usize, mut id: u32, pattern: &Pattern) -> Option<Handle> {
-        let (index, workers) = (&mut self.indexes[at], &*self.workers);
-        if index.links.len() < workers.len() {
+        let (index, arena) = (&mut self.indexes[at], &*self.arena);
+        if index.links.len() < arena.len() {
             let (link, hash) = (Link::LOOSE, 0);
-            index.links.resize(workers.len(), Filed { link, hash });
+            index.links.resize(arena.len(), Filed { link, hash });
         }
+        self.clock += 1;
         index.used_at = self.clock;
         loop {
-            let worker = workers.get(id as usize)?;
-            if pattern.accepts(worker.key) {
+            let entry = arena.get(id as usize)?;
+            if pattern.accepts(entry.key) {
                 return Some(Handle(id));
             }
-            let (key, mask) = (worker.key, pattern.mask);
-            let hash = Pattern { key, mask }.hash();
+            let (key, mask) = (entry.key, pattern.mask);
+            let hash = Pattern { key, mask }.hash() | 1;
             index.links[id as usize].hash = hash;
             let rehash = |links: &[Filed], id: u32| links[id as usize].hash;
             index.table.insert(&mut index.links, id, hash, rehash);
-            (index.last, index.filed_through) = (id, worker.number);
-            id = worker.link.next;
+            index.last = id;
+            id = entry.link.next;
         }
     }
 
@@ -206,9 +248,8 @@ impl<T> Unexpected<T> {
         self.indexes.push(Index {
             mask,
             table: Table::new(),
-            links: Vec::new(),
+            links: MappedVec::new_in(Mapped),
             last: NONE,
-            filed_through: 0,
             used_at: 0,
         });
         self.indexes.len() - 1

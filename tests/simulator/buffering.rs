@@ -83,7 +83,7 @@ fn long_scattered_messages_to_self_are_whole() {
 }
 
 /// Sends to rank 0, which polls but does not receive, until `room` is used up.
-fn assert_buffers(world: &mut World, from: u32, mut room: usize) {
+pub fn assert_buffers(world: &mut World, from: u32, mut room: usize) {
     let (key, longest) = (Key::new(0, from, 0), longest_eager(world));
     loop {
         let len = world.rng.usize(..=longest);
@@ -91,7 +91,7 @@ fn assert_buffers(world: &mut World, from: u32, mut room: usize) {
             break;
         };
         let id = world.send(0, key, len, Mode::Standard);
-        world.settle();
+        world.wait_for_send(id);
         let outcome = world.message(id).outcome;
         assert_eq!(outcome, Some(Outcome::Done), "{len} bytes, {room} free");
         room = left;

@@ -9,7 +9,7 @@ use crate::for_each_seed;
 use crate::ledger::{Fate, Life};
 use crate::world::World;
 
-const LONGEST: usize = 2500;
+pub const LONGEST: usize = 2500;
 
 #[test]
 fn every_message_arrives_whole_and_in_order_or_is_cancelled() {
@@ -122,7 +122,7 @@ fn recent(rng: &mut Rng, count: usize) -> Option<usize> {
     count.checked_sub(rng.usize(1..=depth))
 }
 
-fn any_len(rng: &mut Rng) -> usize {
+pub fn any_len(rng: &mut Rng) -> usize {
     let longest = [1, 30, 210, 600, LONGEST][rng.usize(..5)];
     rng.usize(..=longest)
 }

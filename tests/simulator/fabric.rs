@@ -6,11 +6,11 @@ use std::ptr;
 use fastrand::Rng;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{
-    Handoff, Header, Injection, Limits, Listener, Loss, Moved, Path, PeerId, Record, TransferId,
-    Wire,
+    Engine, Handoff, Header, Injection, Limits, Listener, Loss, Moved, Path, PeerId, Record,
+    TransferId, Wire,
 };
 
-use crate::ledger::{Fate, Life, SharedLedger};
+use crate::ledger::{Fate, Life, SharedLedger, Witness};
 
 /// How the transports of one simulation behave. The odds are out of 100.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +31,8 @@ pub struct Fabric {
     channels: Vec<Vec<Channel>>,
     transfers: Vec<Transfer>,
     tickets: u64,
+    /// Records offered, whether or not they were taken.
+    pub offers: usize,
 }
 
 #[derive(Default)]
@@ -38,8 +40,8 @@ struct Channel {
     packets: VecDeque<Packet>,
     /// Held records that are now on their way, unknown to the sender.
     released: usize,
-    /// The message of each envelope so far.
-    numbered: Vec<usize>,
+    /// The message of each envelope so far, and whether that was a starved RTS.
+    numbered: Vec<(usize, bool)>,
     is_loss_told: bool,
 }
 
@@ -93,11 +95,12 @@ impl Fabric {
             channels: (0..ranks).map(row).collect(),
             transfers: Vec::new(),
             tickets: 0,
+            offers: 0,
         }
     }
 
     /// Tells a rank some of what has happened, and leaves the rest for later.
-    pub fn poll(&mut self, rank: usize, listener: &mut impl Listener) {
+    pub fn poll(&mut self, rank: usize, listener: &mut Engine<Witness>) {
         for other in (0..self.channels.len()).filter(|&other| other != rank) {
             if self.chance(60) {
                 self.release(rank, other);
@@ -156,7 +159,7 @@ impl Fabric {
         }
     }
 
-    fn deliver(&mut self, from: usize, to: usize, listener: &mut impl Listener) {
+    fn deliver(&mut self, from: usize, to: usize, listener: &mut Engine<Witness>) {
         let (loss, peer) = (self.loss_of(from), peer_id(to, from));
         let channel = &mut self.channels[from][to];
         let Some(packet) = channel.packets.front() else {
@@ -172,12 +175,16 @@ impl Fabric {
         if let Some(id) = packet.message {
             self.ledger.borrow_mut().arrive(id);
         }
+        let depth = listener.counters().unexpected_depth;
+        listener.record(peer, packet.header, &packet.payload);
         if let Some(Record::Cancel { number, .. }) = Record::decode(packet.header, &packet.payload)
         {
-            let id = channel.numbered[number as usize - 1];
-            self.ledger.borrow_mut().take(id, Fate::Withdrawn);
+            // One that crosses a fetch is ignored, and repeated. The ledger checks how it ends.
+            let (id, is_starved) = channel.numbered[number as usize - 1];
+            if !is_starved || listener.counters().unexpected_depth < depth {
+                self.ledger.borrow_mut().take(id, Fate::Withdrawn);
+            }
         }
-        listener.record(peer, packet.header, &packet.payload);
         channel.packets.pop_front();
     }
 
@@ -268,6 +275,7 @@ impl Wire for Port<'_> {
     ) -> Option<Handoff> {
         let (fabric, from, to) = (&mut *self.0, self.1, rank_of(self.1, peer));
         let weather = fabric.weather;
+        fabric.offers += 1;
         assert!(len <= weather.limits.fragment && header.kind < 32);
         let (is_full, is_held) = (
             fabric.chance(weather.full_odds),
@@ -281,7 +289,15 @@ impl Wire for Port<'_> {
         let len = fill(&mut payload);
         payload.truncate(len);
         let is_held = is_held || channel.packets.back().is_some_and(|last| last.is_held);
-        let message = match Record::decode(header, &payload).expect("a record is well formed") {
+        let record = Record::decode(header, &payload).expect("a record is well formed");
+        let is_starved = matches!(
+            record,
+            Record::Rts {
+                is_starved: true,
+                ..
+            }
+        );
+        let message = match record {
             Record::Eager { key }
             | Record::EagerSync { key, .. }
             | Record::EagerFirst { key, .. }
@@ -299,7 +315,7 @@ impl Wire for Port<'_> {
             }
             _ => None,
         };
-        channel.numbered.extend(message);
+        channel.numbered.extend(message.map(|id| (id, is_starved)));
         channel.packets.push_back(Packet {
             header,
             payload,

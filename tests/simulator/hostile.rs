@@ -1,5 +1,7 @@
 //! One engine with requests under way, and peers that send it anything. The fuzzer shares this.
 
+use std::time::Duration;
+
 use tagmq::internals::Region;
 use tagmq::internals::engine::{
     Client, Engine, Envelope, Handoff, Header, Limits, Listener, Mode, Moved, Outcome, Path,
@@ -72,7 +74,8 @@ fn act(engine: &mut Engine<Tally>, wire: &mut Drain, script: &mut Script<'_>) {
         150..180 => engine.cancel_send(handle, |_| true),
         180..190 => engine.cancel_receive(handle, |_| true),
         190 => engine.begin_close(),
-        191..210 => engine.flush(wire),
+        191..195 => engine.upkeep(Duration::from_secs(handle.0.into())),
+        195..210 => engine.flush(wire),
         _ => _ = engine.resume(wire),
     }
 }
@@ -110,7 +113,7 @@ impl Script<'_> {
 
     fn header(&mut self) -> Header {
         Header {
-            kind: self.byte() % 17,
+            kind: self.byte() % 20,
             word: self.number() as u32,
             first: self.number(),
             second: self.number(),

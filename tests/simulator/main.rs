@@ -8,6 +8,7 @@ mod buffers;
 mod chaos;
 mod closing;
 mod fabric;
+mod fairness;
 mod hostile;
 mod ledger;
 mod world;

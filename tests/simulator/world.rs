@@ -1,5 +1,7 @@
 //! Several engines on one fabric. Each operation is also entered in the ledger.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use tagmq::internals::engine::{
     Claim, Client, Engine, Envelope, Limits, Mode, Outcome, Source, Started,
@@ -29,6 +31,9 @@ pub struct World {
     pub ledger: SharedLedger,
     pub engines: Vec<Engine<Witness>>,
     pub fabric: Fabric,
+    /// By rank. A stopped one does not poll, as in a debugger.
+    pub is_stopped: Vec<bool>,
+    now: Duration,
     limit: usize,
     /// By message and by receive. They are kept when stale, as a program's are.
     send_handles: Vec<Option<Handle>>,
@@ -63,6 +68,8 @@ impl World {
             fabric: Fabric::new(ranks, weather, rng.fork(), ledger.clone()),
             rng,
             ledger,
+            is_stopped: vec![false; ranks],
+            now: Duration::ZERO,
             limit,
             send_handles: Vec::new(),
             receive_handles: Vec::new(),
@@ -203,8 +210,11 @@ impl World {
     }
 
     pub fn poll(&mut self, rank: usize) {
-        if !self.is_running(rank) {
+        if !self.is_running(rank) || self.is_stopped[rank] {
             return;
+        }
+        if self.rng.u8(..16) == 0 {
+            self.tick(rank);
         }
         self.fabric.poll(rank, &mut self.engines[rank]);
         let engine = &mut self.engines[rank];
@@ -216,6 +226,20 @@ impl World {
             let (sends, receives) = self.engines[rank].abandon();
             assert!(sends.is_empty() && receives.is_empty());
         }
+    }
+
+    pub fn tick(&mut self, rank: usize) {
+        self.now += Duration::from_millis(100);
+        self.engines[rank].upkeep(self.now);
+    }
+
+    /// Polls until the send is over. Returns false if it is still waiting after many ticks.
+    pub fn wait_for_send(&mut self, id: usize) -> bool {
+        let ranks = 0..self.engines.len();
+        (0..3000).any(|_| {
+            ranks.clone().for_each(|rank| self.poll(rank));
+            self.message(id).outcome.is_some()
+        })
     }
 
     pub fn is_running(&self, rank: usize) -> bool {

@@ -1,10 +1,9 @@
 //! Closing a domain.
 
-use std::io::Write;
-
 use super::departure::is_launched_with;
 use super::operation::Action;
 use super::progress::Effort;
+use super::say::say;
 use super::state::State;
 use crate::api::error::Error;
 use crate::api::values::{Closing, EndpointId};
@@ -62,12 +61,4 @@ impl State {
         }
         say(&lines);
     }
-}
-
-/// For what a user must see even without a `tracing` subscriber. It is one write, so that
-/// processes do not interleave.
-pub fn say(text: &str) {
-    let process = std::process::id();
-    let line = |line| format!("tagmq: process {process}: {line}\n");
-    let _ = std::io::stderr().write_all(text.lines().map(line).collect::<String>().as_bytes());
 }

@@ -3,7 +3,7 @@
 //! No code of the user's runs under that lock, and nothing of the user's that could call back is
 //! dropped under it.
 //!
-//! Each file uses only those before it in this order. The data: `wire`, `job`, `buffer`, `count`,
+//! Each file uses only those before it in this order. The data: `say`, `wire`, `job`, `buffer`, `count`,
 //! `operation`, `service`, `state`. What is done with it: `launch`, `departure`, `serve`,
 //! `progress`, `close`, `shared`.
 
@@ -15,6 +15,7 @@ mod job;
 mod launch;
 mod operation;
 mod progress;
+mod say;
 mod serve;
 mod service;
 mod shared;
@@ -22,10 +23,10 @@ mod state;
 pub mod wire;
 
 pub use buffer::Buffer;
-pub use close::say;
 pub use count::Count;
 pub use operation::{Action, Operation};
 pub use progress::Effort;
+pub use say::say;
 pub use service::{Area, Handler};
 pub use shared::Shared;
 pub use wire::Access;

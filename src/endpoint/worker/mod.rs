@@ -104,6 +104,7 @@ impl<C: Client> Worker<C> {
                 }
             }
         }
+        crate::heap::note_unexpected_limit(settings.unexpected_limit);
         let engine = Engine::new(client, settings.unexpected_limit, job.ranks as usize);
         let networks = router
             .networks
@@ -320,6 +321,7 @@ impl<C: Client> Worker<C> {
     fn watch_clock(&mut self) {
         if self.pace.is_upkeep_due() {
             self.has_ticked = true;
+            self.engine.upkeep(self.pace.now());
             if let Some(shm) = &mut self.router.shm {
                 shm.upkeep(&mut self.engine);
             }
