@@ -16,7 +16,7 @@ pub const PSM2: Fabric = Fabric {
     environment: &[],
     rig: &["rigs/psm-env", "psm2"],
     has_bulk: true,
-    detects_death: false,
+    detects_death: true,
 };
 
 pub const PSM: Fabric = Fabric {
