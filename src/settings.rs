@@ -112,7 +112,7 @@ pub const TABLE: [Setting; 13] = [
         name: "psm_unit",
         default: "auto",
         accepts: "auto, or an adapter's number, from 0",
-        meaning: "The PSM2 or PSM adapter. By default local ranks take them in turn.",
+        meaning: "The PSM2 or PSM adapter. By default the library chooses.",
         apply: |to, text| store(&mut to.psm_unit, or_auto(text, small_number)),
     },
     Setting {
