@@ -57,6 +57,8 @@ mod region;
 #[allow(missing_docs)]
 mod settings;
 #[allow(missing_docs)]
+mod sync;
+#[allow(missing_docs)]
 mod transport;
 
 pub use api::{
@@ -84,6 +86,9 @@ pub mod internals {
     }
     pub mod settings {
         pub use crate::settings::*;
+    }
+    pub mod sync {
+        pub use crate::sync::*;
     }
     pub mod transport {
         pub use crate::transport::*;

@@ -19,9 +19,19 @@ pub struct Settings {
     /// `None` forces only against a peer that cannot answer.
     pub(crate) close_timeout: Option<Duration>,
     pub(crate) stall_report: Duration,
+    pub(crate) helper: bool,
     pub(crate) progress_thread: bool,
+    pub(crate) wait: Wait,
     pub(crate) stats: bool,
     pub(crate) verbose: u32,
+}
+
+/// What a blocking call does while nothing moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Auto,
+    Spin,
+    Sleep,
 }
 
 /// Which transports to open.
@@ -93,7 +103,7 @@ pub struct Setting {
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
-pub const TABLE: [Setting; 13] = [
+pub const TABLE: [Setting; 15] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -171,10 +181,24 @@ pub const TABLE: [Setting; 13] = [
         apply: |to, text| store(&mut to.stall_report, seconds(text)),
     },
     Setting {
+        name: "wait",
+        default: "auto",
+        accepts: "auto, spin or sleep",
+        meaning: "What a blocking call does while nothing moves. auto spins and then sleeps, spin never sleeps, and sleep does at once.",
+        apply: |to, text| store(&mut to.wait, wait(text)),
+    },
+    Setting {
+        name: "helper",
+        default: "1",
+        accepts: SWITCH,
+        meaning: "A thread moves messages for a rank that is outside MPI, when a peer waits for them. With 0, data moves only inside calls, unless progress_thread is set.",
+        apply: |to, text| store(&mut to.helper, switch(text)),
+    },
+    Setting {
         name: "progress_thread",
         default: "0",
         accepts: SWITCH,
-        meaning: "Move data while the program computes.",
+        meaning: "Move data even while both sides compute, and run the Rust library's handlers in the background.",
         apply: |to, text| store(&mut to.progress_thread, switch(text)),
     },
     Setting {
@@ -238,7 +262,9 @@ impl Default for Settings {
             connect_timeout: Duration::ZERO,
             close_timeout: None,
             stall_report: Duration::ZERO,
+            helper: false,
             progress_thread: false,
+            wait: Wait::Auto,
             stats: false,
             verbose: 0,
         };
@@ -297,6 +323,15 @@ fn provider(text: &str) -> Option<String> {
     };
     let is_name = core.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     (is_name && !core.is_empty()).then(|| core.into())
+}
+
+fn wait(text: &str) -> Option<Wait> {
+    match text {
+        "auto" => Some(Wait::Auto),
+        "spin" => Some(Wait::Spin),
+        "sleep" => Some(Wait::Sleep),
+        _ => None,
+    }
 }
 
 fn small_number(text: &str) -> Option<u32> {

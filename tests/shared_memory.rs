@@ -43,7 +43,7 @@ fn steady_traffic_allocates_nothing(
 }
 
 #[test]
-fn more_senders_than_fast_boxes_keep_their_order() {
+fn more_senders_than_polled_rings_keep_their_order() {
     const RANKS: usize = 20;
     let (mut ranks, mut rng) = (Ranks::open(RANKS, "auto"), Rng::with_seed(1));
     let (bytes, mut sent) = (noise(400 << 10), Vec::new());
@@ -128,6 +128,79 @@ fn what_a_peer_sent_outlives_it() {
     ranks.finish(0..1);
 }
 
+#[rstest]
+fn either_side_finishes_a_matched_transfer_alone(
+    #[values(0, 1)] present: usize,
+    #[values("auto", "on")] single_copy: &str,
+    #[values(300_001, 9 << 20)] len: usize,
+) {
+    let (mut ranks, bytes) = (Ranks::open(2, single_copy), noise(len));
+    for _ in 0..3 {
+        (0..2).for_each(|_| ranks.send(0, 1, Mode::Standard, bytes));
+        ranks.poll_until(|workers| workers[1].engine.counters().unexpected_depth == 2);
+        (0..2).for_each(|_| ranks.receive(1, 0, bytes));
+        ranks.workers[1].flush();
+        ranks.finish_alone(present);
+        ranks.finish(0..2);
+    }
+}
+
+#[rstest]
+fn a_transfer_that_was_finished_alone_outlives_that_side(#[values(0, 1)] present: usize) {
+    let (mut ranks, bytes) = (Ranks::open(2, "auto"), noise(5 << 20));
+    ranks.send(0, 1, Mode::Standard, bytes);
+    ranks.poll_until(|workers| workers[1].engine.counters().unexpected_depth == 1);
+    ranks.receive(1, 0, bytes);
+    ranks.workers[1].flush();
+    ranks.finish_alone(present);
+    ranks.workers.remove(present);
+    ranks.finish(0..1);
+}
+
+#[test]
+fn a_full_ring_from_one_rank_leaves_another_its_way_in() {
+    let (mut ranks, bytes) = (Ranks::open(3, "auto"), noise(8));
+    ranks.send(0, 1, Mode::Synchronous, bytes);
+    (0..2000).for_each(|_| ranks.send(2, 0, Mode::Standard, bytes));
+    ranks.receive(1, 0, bytes);
+    ranks.finish_alone(1);
+    (0..2000).for_each(|_| ranks.receive(0, 2, bytes));
+    let absent = ranks.workers.remove(1);
+    ranks.finish(0..2);
+    drop(absent);
+}
+
+#[test]
+fn a_process_meets_more_peers_in_turn_than_it_has_windows() {
+    let (mut server, bytes) = (Ranks::worker(0, 2, "auto"), noise(100));
+    for _ in 0..4200 {
+        let mut client = Ranks::worker(1, 2, "auto");
+        let to_client = server
+            .connect(&[client.address().clone()], |_| false)
+            .unwrap();
+        let to_server = client
+            .connect(&[server.address().clone()], |_| false)
+            .unwrap();
+        let mut ranks = Ranks {
+            workers: vec![server, client],
+            peers: vec![vec![PeerId::SELF, to_client[0]], to_server],
+        };
+        ranks.send(1, 0, Mode::Standard, bytes);
+        ranks.receive(0, 1, bytes);
+        ranks.finish(0..2);
+        ranks.workers.pop();
+        // Sending shows at once that it has gone.
+        assert!(
+            !ranks.workers[0]
+                .inject(to_client[0], Key::default(), bytes)
+                .is_sent()
+        );
+        ranks.poll_until(|workers| workers[0].engine.has_losses());
+        server = ranks.workers.remove(0);
+        server.engine.take_losses();
+    }
+}
+
 fn noise(len: usize) -> &'static [u8] {
     let bytes = vec![0; len].leak();
     Rng::with_seed(2).fill(bytes);
@@ -141,21 +214,23 @@ struct Ranks {
 }
 
 impl Ranks {
-    fn open(count: usize, single_copy: &str) -> Self {
+    fn worker(rank: usize, count: usize, single_copy: &str) -> Worker<Checker> {
         let mut settings = Settings::default();
         settings.set("single_copy", single_copy).unwrap();
-        let open = |rank| {
-            let job = Job {
-                key: [1; 16],
-                ranks: count as u32,
-                local_rank: rank,
-                local_ranks: count as u32,
-                is_oversubscribed: false,
-                spans_hosts: false,
-            };
-            Worker::open(Checker::default(), &settings, job).unwrap()
+        let job = Job {
+            key: [1; 16],
+            ranks: count as u32,
+            local_rank: rank as u32,
+            local_ranks: count as u32,
+            is_oversubscribed: false,
+            spans_hosts: false,
         };
-        let mut workers: Vec<_> = (0..count as u32).map(open).collect();
+        Worker::open(Checker::default(), &settings, job).unwrap()
+    }
+
+    fn open(count: usize, single_copy: &str) -> Self {
+        let open = |rank| Self::worker(rank, count, single_copy);
+        let mut workers: Vec<_> = (0..count).map(open).collect();
         let addresses: Vec<_> = workers
             .iter()
             .map(|worker| worker.address().clone())
@@ -191,6 +266,17 @@ impl Ranks {
     fn finish(&mut self, ranks: std::ops::Range<usize>) {
         let is_idle = |worker: &Worker<Checker>| worker.engine.client.unfinished == 0;
         self.poll_until(|workers| workers[ranks.clone()].iter().all(is_idle));
+    }
+
+    /// No other rank polls meanwhile.
+    fn finish_alone(&mut self, rank: usize) {
+        let all = std::mem::take(&mut self.workers);
+        let mut others = all.into_iter();
+        let before = Vec::from_iter(others.by_ref().take(rank));
+        self.workers.extend(others.next());
+        self.finish(0..1);
+        self.workers.splice(0..0, before);
+        self.workers.extend(others);
     }
 
     fn poll_until(&mut self, is_over: impl Fn(&[Worker<Checker>]) -> bool) {

@@ -13,8 +13,9 @@ use crate::Settings;
 /// dropped. A drop waits as `close` does, and says on standard error if it had to force.
 /// Requests, counters and memory may outlive it.
 ///
-/// Data moves only while some thread waits, tests, probes or calls [`progress`](Self::progress),
-/// unless the setting `progress_thread` is on.
+/// A tagged message moves while either side waits for it. Puts and gets are served, and handlers
+/// run, only while some thread waits, tests, probes or calls [`progress`](Self::progress), unless
+/// the setting `progress_thread` is on.
 #[derive(Clone, Debug)]
 pub struct Domain(Arc<Owner>);
 
@@ -29,12 +30,12 @@ impl Domain {
     /// on one host starts sooner, and listens on no port, with `transports` set to `shm`.
     ///
     /// # Errors
-    /// [`Error::Open`] if shared memory, a transport named in `settings` or the progress thread
+    /// [`Error::Open`] if shared memory, a transport named in `settings` or a thread
     /// cannot start.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let domain = Self(Arc::new(Owner(Shared::open(settings)?)));
-        if settings.progress_thread {
-            domain.shared().start_thread()?;
+        if settings.helper || settings.progress_thread {
+            domain.shared().start_helper(settings.progress_thread)?;
         }
         Ok(domain)
     }

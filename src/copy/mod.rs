@@ -28,6 +28,23 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
     }
 }
 
+/// How payload is best written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stores {
+    Cached,
+    PastCache,
+}
+
+impl Stores {
+    #[inline(always)]
+    pub fn copy(self, into: &mut [u8], from: &[u8]) {
+        match self {
+            Self::Cached => copy(into, from),
+            Self::PastCache => copy_past_cache(into, from),
+        }
+    }
+}
+
 /// The tricks that depend on how caches share lines are known to pay only on these processors.
 pub fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]

@@ -1,24 +1,19 @@
-//! What a process publishes, and its form as bytes: a mark, a version, the fields in order with
-//! integers little-endian and strings after their length, and a checksum.
+//! What a process publishes, and its form as bytes: a mark, a version, the fields in `postcard`'s
+//! encoding, and a checksum.
+
+use serde::{Deserialize, Serialize};
 
 use super::place::Place;
 use crate::transport::WorkerId;
 use crate::transport::network::Priority;
-use crate::transport::shm::ShmAddress;
+use crate::transport::shm::{self, ShmAddress};
 
 const MARK: &[u8; 5] = b"tagmq";
 
-/// Covers the address, the records and the layout of shared memory.
-const PROTOCOL: u16 = 1;
+/// The low byte covers the address and the records, and the high byte shared memory's layout.
+const PROTOCOL: u16 = u16::from_le_bytes([2, shm::VERSION]);
 
-const PRIORITIES: [Priority; 4] = [
-    Priority::Datagrams,
-    Priority::Sockets,
-    Priority::Rdma,
-    Priority::Native,
-];
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerAddress {
     pub worker: WorkerId,
     pub job_key: [u8; 16],
@@ -29,7 +24,7 @@ pub struct WorkerAddress {
     pub networks: Vec<NetworkAddress>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkAddress {
     pub fabric: String,
     pub priority: Priority,
@@ -48,84 +43,29 @@ pub enum AddressError {
 
 impl WorkerAddress {
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = Writer(Vec::new());
-        out.number(self.worker.0);
-        out.0.extend(self.job_key);
-        out.bytes(self.place.host.as_bytes());
-        out.bytes(self.place.boot.as_bytes());
-        out.number(self.place.pid_namespace);
-        out.number(self.place.net_namespace);
-        out.number(self.credit);
-        out.0.push(self.shm.is_some().into());
-        if let Some(shm) = self.shm {
-            out.0.extend(shm.process.to_le_bytes());
-            out.0.extend(shm.descriptor.to_le_bytes());
-            out.number(shm.mapped_at);
-            out.0.push(shm.has_helper.into());
-        }
-        for network in &self.networks {
-            out.bytes(network.fabric.as_bytes());
-            out.0.push(network.priority as u8);
-            out.bytes(&network.address);
-        }
-        Self::seal(&out.0)
+        Self::seal(&postcard::to_stdvec(self).expect("a vector has room, and every field a length"))
     }
 
-    /// Puts the mark and the version before the fields, and the checksum after.
+    /// Puts the mark and the version before the fields, and the checksum after. Fabric libraries
+    /// trust the addresses given to them, so damage must be caught before then.
     pub fn seal(fields: &[u8]) -> Vec<u8> {
-        let mut out = Writer([&MARK[..], &PROTOCOL.to_le_bytes(), fields].concat());
-        out.number(checksum(&out.0));
-        out.0
+        let mut bytes = [&MARK[..], &PROTOCOL.to_le_bytes(), fields].concat();
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        bytes
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, AddressError> {
-        let mut start = Reader(bytes.strip_prefix(MARK).ok_or(AddressError::Malformed)?);
-        match start.array().map(u16::from_le_bytes) {
-            Some(PROTOCOL) => {}
-            Some(version) => return Err(AddressError::Version(version)),
-            None => return Err(AddressError::Malformed),
+        let marked = bytes.strip_prefix(MARK).and_then(<[u8]>::split_first_chunk);
+        let (&version, rest) = marked.ok_or(AddressError::Malformed)?;
+        if u16::from_le_bytes(version) != PROTOCOL {
+            return Err(AddressError::Version(u16::from_le_bytes(version)));
         }
-        let (fields, sum) = start
-            .0
-            .split_last_chunk::<8>()
-            .ok_or(AddressError::Malformed)?;
-        let is_whole = u64::from_le_bytes(*sum) == checksum(&bytes[..bytes.len() - sum.len()]);
-        is_whole
-            .then(|| Self::read(Reader(fields)))
-            .flatten()
-            .ok_or(AddressError::Malformed)
-    }
-
-    fn read(mut from: Reader<'_>) -> Option<Self> {
-        let mut address = Self {
-            worker: WorkerId(from.number().filter(|&worker| worker != 0)?),
-            job_key: from.array()?,
-            place: Place {
-                host: from.text()?,
-                boot: from.text()?,
-                pid_namespace: from.number()?,
-                net_namespace: from.number()?,
-            },
-            credit: from.number()?,
-            shm: None,
-            networks: Vec::new(),
-        };
-        if from.flag()? {
-            address.shm = Some(ShmAddress {
-                process: u32::from_le_bytes(from.array()?),
-                descriptor: u32::from_le_bytes(from.array()?),
-                mapped_at: from.number()?,
-                has_helper: from.flag()?,
-            });
+        let (fields, &sum) = rest.split_last_chunk().ok_or(AddressError::Malformed)?;
+        let is_whole = u32::from_le_bytes(sum) == crc32fast::hash(&bytes[..bytes.len() - 4]);
+        match postcard::take_from_bytes::<Self>(fields) {
+            Ok((address, [])) if is_whole && address.worker.0 != 0 => Ok(address),
+            _ => Err(AddressError::Malformed),
         }
-        while !from.0.is_empty() {
-            address.networks.push(NetworkAddress {
-                fabric: from.text()?,
-                priority: *PRIORITIES.get(usize::from(u8::from_le_bytes(from.array()?)))?,
-                address: from.bytes()?.into(),
-            });
-        }
-        Some(address)
     }
 
     /// The transports that it offers, for a message.
@@ -141,57 +81,18 @@ impl WorkerAddress {
     }
 }
 
-/// FNV-1a. Libraries trust the addresses given to them, so damage must be caught before then.
-fn checksum(bytes: &[u8]) -> u64 {
-    let step = |sum: u64, byte: &u8| (sum ^ u64::from(*byte)).wrapping_mul(0x100_0000_01B3);
-    bytes.iter().fold(0xCBF2_9CE4_8422_2325, step)
-}
-
-struct Writer(Vec<u8>);
-
-impl Writer {
-    fn number(&mut self, number: u64) {
-        self.0.extend(number.to_le_bytes());
-    }
-
-    fn bytes(&mut self, bytes: &[u8]) {
-        self.0.extend((bytes.len() as u32).to_le_bytes());
-        self.0.extend(bytes);
-    }
-}
-
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        self.0.split_off(..N)?.try_into().ok()
-    }
-
-    fn number(&mut self) -> Option<u64> {
-        self.array().map(u64::from_le_bytes)
-    }
-
-    fn flag(&mut self) -> Option<bool> {
-        self.array()
-            .filter(|&[byte]| byte <= 1)
-            .map(|[byte]| byte == 1)
-    }
-
-    fn bytes(&mut self) -> Option<&[u8]> {
-        let len = u32::from_le_bytes(self.array()?);
-        self.0.split_off(..len as usize)
-    }
-
-    fn text(&mut self) -> Option<String> {
-        String::from_utf8(self.bytes()?.into()).ok()
-    }
-}
-
 #[cfg(test)]
 pub mod tests {
     use fastrand::Rng;
 
     use super::*;
+
+    const PRIORITIES: [Priority; 4] = [
+        Priority::Datagrams,
+        Priority::Sockets,
+        Priority::Rdma,
+        Priority::Native,
+    ];
 
     /// Its fields have few values, so that two addresses often agree in some.
     pub fn any_address(rng: &mut Rng) -> WorkerAddress {
@@ -211,7 +112,7 @@ pub mod tests {
                 process: rng.u32(..),
                 descriptor: rng.u32(..),
                 mapped_at: rng.u64(..),
-                has_helper: rng.bool(),
+                staging_len: rng.u32(..),
             }),
             networks: Vec::from_iter(fabrics[..rng.usize(..=4)].iter().map(|&fabric| {
                 NetworkAddress {
@@ -251,7 +152,7 @@ pub mod tests {
     #[test]
     fn a_length_is_checked_even_under_a_good_checksum() {
         for bytes in addresses().map(|address| address.encode()) {
-            let resealed = WorkerAddress::seal(&bytes[MARK.len() + 2..bytes.len() - 9]);
+            let resealed = WorkerAddress::seal(&bytes[MARK.len() + 2..bytes.len() - 5]);
             assert_eq!(
                 WorkerAddress::decode(&resealed),
                 Err(AddressError::Malformed)

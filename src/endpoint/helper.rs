@@ -1,4 +1,7 @@
-//! The progress thread: it polls while data moves, and otherwise sleeps until it is rung.
+//! The thread that moves messages while the program is away, and otherwise sleeps.
+//!
+//! A local peer that waits for us rings it. A network has no doorbell, so with network peers it
+//! ticks, and takes a turn only if the program has not polled meanwhile.
 
 use std::io;
 use std::sync::Arc;
@@ -6,109 +9,140 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::os::with_signals_blocked;
-use crate::transport::shm::{Doorbell, DoorbellHandle};
+use crate::os;
+use crate::sync::{Doorbell, PresenceHandle, Ticket};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// A pause shorter than this is taken for a gap within one transfer.
-const LINGER: Duration = Duration::from_micros(100);
+/// The longest nap while a network needs polling.
+const BUSY_TICK: Duration = Duration::from_millis(2);
+const FIRST_TICK: Duration = Duration::from_millis(1);
+/// A longer nap than this is cut short when a network is left with work.
+const DOZE: Duration = Duration::from_millis(4);
+const IDLE_TICK: Duration = Duration::from_millis(50);
 
-/// What the thread should do after one turn.
+/// What the helper should do after a turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pause {
-    /// Something moved.
-    None,
-    /// Something may move without ringing: a network has no doorbell, and nor has a draining ring.
-    Nap,
-    UntilRung,
-    /// The program is polling, and need not pay for waking us.
-    StandAside,
+pub enum Turn {
+    /// Something moved, and more is likely to.
+    Again,
+    /// The program wanted the lock.
+    Interrupted,
+    /// Something needs polling that no peer will ring for.
+    Unfinished,
+    /// There are network peers, whose messages come unannounced.
+    Listening,
+    Idle,
 }
 
-/// Stops and joins the thread when dropped.
+/// Stops and joins the thread when dropped, which must happen outside the worker's lock.
 pub struct Helper {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    process: u32,
 }
 
 struct Shared {
-    doorbell: Option<DoorbellHandle>,
-    /// Serves where there is no shared memory.
-    private_doorbell: Doorbell,
+    presence: PresenceHandle,
+    /// Whether every record wakes it, rather than only a peer that waits.
+    is_progress_thread: bool,
     should_stop: AtomicBool,
 }
 
 impl Helper {
+    /// The thread calls `prepare` once, and `turn` whenever the worker may need it.
     pub fn start(
-        doorbell: Option<DoorbellHandle>,
-        turn: impl FnMut() -> Pause + Send + 'static,
+        presence: PresenceHandle,
+        is_progress_thread: bool,
+        prepare: impl FnOnce() + Send + 'static,
+        turn: impl FnMut() -> Turn + Send + 'static,
     ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
-            doorbell,
-            private_doorbell: Doorbell::default(),
+            presence,
+            is_progress_thread,
             should_stop: AtomicBool::new(false),
         });
         let theirs = Arc::clone(&shared);
-        let builder = thread::Builder::new().name("tagmq-progress".into());
-        let thread = with_signals_blocked(|| builder.spawn(move || theirs.run(turn)))?;
+        let run = move || {
+            os::unblock_faults();
+            os::ask_for_short_slices();
+            prepare();
+            theirs.run(turn);
+        };
+        let builder = thread::Builder::new().name("tagmq-helper".into());
+        let thread = os::with_signals_blocked(|| builder.spawn(run))?;
         Ok(Self {
             shared,
             thread: Some(thread),
+            process: std::process::id(),
         })
-    }
-
-    /// Call when leaving work behind.
-    pub fn wake(&self) {
-        self.shared.doorbell().ring();
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else {
+            return;
+        };
+        if self.process != std::process::id() {
+            // A forked child has the handle but not the thread.
+            return std::mem::forget(thread);
+        }
         self.shared.should_stop.store(true, Ordering::Relaxed);
-        self.wake();
+        self.shared.presence.summon();
         // A turn may drop its own helper, and a thread cannot join itself.
-        if let Some(thread) = self.thread.take()
-            && thread.thread().id() != thread::current().id()
-        {
+        if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
         }
     }
 }
 
 impl Shared {
-    fn doorbell(&self) -> &Doorbell {
-        self.doorbell.as_deref().unwrap_or(&self.private_doorbell)
+    fn run(&self, mut turn: impl FnMut() -> Turn) {
+        let presence = &*self.presence;
+        let mut heartbeat = presence.heartbeat();
+        let (mut last, mut is_summoned) = (Turn::Idle, true);
+        let (mut tick, mut last_moved) = (FIRST_TICK, Instant::now());
+        let mut ticket = presence.helper.arm();
+        while !self.should_stop.load(Ordering::Relaxed) {
+            let is_attended = heartbeat != presence.heartbeat() || presence.is_engaged();
+            // Senders pay for an armed doorbell, so it is left alone while the program polls.
+            let (bell, own_ticket) = match self.is_progress_thread && !is_attended {
+                true => (&*presence.waiters, presence.waiters.arm()),
+                false => (&*presence.helper, ticket),
+            };
+            if is_summoned || !is_attended {
+                last = turn();
+            }
+            heartbeat = presence.heartbeat();
+            if is_summoned || !is_attended && matches!(last, Turn::Again | Turn::Interrupted) {
+                (tick, last_moved) = (FIRST_TICK, Instant::now());
+            }
+            let nap = match last {
+                Turn::Again if is_summoned || !is_attended => Some(Duration::ZERO),
+                Turn::Unfinished | Turn::Interrupted if !is_attended => {
+                    Some((last_moved.elapsed() / 4).clamp(SHORTEST_NAP, BUSY_TICK))
+                }
+                // Its bound covers a sender that did not see the doorbell armed.
+                _ if self.is_progress_thread && last == Turn::Idle && !is_attended => {
+                    Some(IDLE_TICK)
+                }
+                _ if self.is_progress_thread => Some(FIRST_TICK),
+                Turn::Idle => None,
+                _ => Some(tick),
+            };
+            tick = (2 * tick).min(IDLE_TICK);
+            self.nap(bell, own_ticket, nap);
+            is_summoned = presence.helper.has_rung(ticket);
+            ticket = presence.helper.arm();
+        }
     }
 
-    fn run(&self, mut turn: impl FnMut() -> Pause) {
-        let mut last_moved = Instant::now();
-        let mut is_armed = false;
-        while !self.should_stop.load(Ordering::Relaxed) {
-            let pause = turn();
-            let idle = last_moved.elapsed();
-            match pause {
-                Pause::None => last_moved = Instant::now(),
-                Pause::StandAside => {
-                    self.doorbell().disarm();
-                    thread::sleep(LONGEST_NAP / 2);
-                }
-                _ if idle < LINGER => continue,
-                // One more turn follows the arming, to find what came just before it.
-                _ if !is_armed => {
-                    self.doorbell().arm();
-                    is_armed = true;
-                    continue;
-                }
-                Pause::Nap => self
-                    .doorbell()
-                    .sleep(Some((idle / 4).clamp(SHORTEST_NAP, LONGEST_NAP))),
-                Pause::UntilRung => self.doorbell().sleep(None),
-            }
-            if std::mem::take(&mut is_armed) {
-                self.doorbell().disarm();
-            }
+    fn nap(&self, bell: &Doorbell, ticket: Ticket, longest: Option<Duration>) {
+        if longest != Some(Duration::ZERO) && !self.should_stop.load(Ordering::Relaxed) {
+            let is_dozing = longest.is_none_or(|longest| longest > DOZE);
+            self.presence.set_helper_dozing(is_dozing);
+            bell.sleep(ticket, longest);
+            self.presence.set_helper_dozing(false);
         }
     }
 }

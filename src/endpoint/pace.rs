@@ -11,8 +11,18 @@ const WARM_POLLS: u32 = 256;
 /// After this many empty polls, the program is not in a quick exchange with a local peer.
 const LOCAL_PAUSE: u32 = 1024;
 
+/// After this many empty polls we look for local peers that hold us up, and then ever less often.
+const FIRST_NUDGE: u32 = 128;
+const RAREST_NUDGE: u32 = 4096;
+
+pub struct Due {
+    pub nudge: bool,
+    pub upkeep: bool,
+}
+
 pub struct Pace {
-    countdown: u32,
+    /// The count of polls when something last moved.
+    moved_at: u32,
     now: Duration,
     next_upkeep: Duration,
     warmth: u32,
@@ -23,7 +33,7 @@ pub struct Pace {
 impl Pace {
     pub fn new() -> Self {
         Self {
-            countdown: POLLS_PER_CLOCK,
+            moved_at: 0,
             now: coarse_now(),
             next_upkeep: Duration::ZERO,
             warmth: WARM_POLLS,
@@ -32,27 +42,33 @@ impl Pace {
         }
     }
 
-    /// Counts a poll, and says whether `is_upkeep_due` should be asked.
+    /// Given the count of polls, says whether to `read_clock`.
     #[inline(always)]
-    pub fn count_poll(&mut self) -> bool {
-        self.countdown = self.countdown.wrapping_sub(1);
-        self.countdown.is_multiple_of(POLLS_PER_CLOCK)
+    pub fn is_clock_due(&mut self, polls: u32, has_moved: bool) -> bool {
+        if has_moved {
+            self.moved_at = polls;
+        }
+        polls.is_multiple_of(POLLS_PER_CLOCK)
     }
 
-    /// As of the last `is_upkeep_due`.
-    pub fn now(&self) -> Duration {
-        self.now
-    }
-
-    pub fn is_upkeep_due(&mut self) -> bool {
+    pub fn read_clock(&mut self, polls: u32) -> Due {
         let now = coarse_now();
-        self.has_clock_moved |= now != self.now;
-        self.now = now;
-        let is_due = now >= self.next_upkeep;
-        if is_due {
+        let has_clock_moved = std::mem::replace(&mut self.now, now) != now;
+        self.has_clock_moved |= has_clock_moved;
+        let upkeep = now >= self.next_upkeep;
+        if upkeep {
             self.next_upkeep = now + UPKEEP_INTERVAL;
         }
-        is_due
+        let idle = polls.wrapping_sub(self.moved_at) / POLLS_PER_CLOCK * POLLS_PER_CLOCK;
+        let is_lull = idle.is_power_of_two() || idle.is_multiple_of(RAREST_NUDGE);
+        // The clock serves a program that polls rarely, or is always busy with other peers.
+        let nudge = has_clock_moved || is_lull && idle >= FIRST_NUDGE;
+        Due { nudge, upkeep }
+    }
+
+    /// The time since boot, as of the last `read_clock`.
+    pub fn now(&self) -> Duration {
+        self.now
     }
 
     /// A network's poll may be a system call, several times the cost of a local message. An idle

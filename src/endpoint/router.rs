@@ -5,12 +5,14 @@ use std::cmp::Reverse;
 use super::address::WorkerAddress;
 use crate::engine::{Handoff, Header, Injection, Listener, Path, PeerId, TransferId, Wire};
 use crate::region::Region;
+use crate::sync::{Presence, PresenceHandle};
 use crate::transport::Kind;
 use crate::transport::network::{Network, Priority};
 use crate::transport::shm::{LinkId, Shm};
 
 pub struct Router {
     pub shm: Option<Shm>,
+    pub presence: PresenceHandle,
     pub networks: Vec<OpenNetwork>,
     /// By peer.
     pub routes: Vec<Route>,
@@ -85,6 +87,30 @@ impl Router {
         })
     }
 
+    /// Whether a network holds something that only our polling will move.
+    pub fn has_unfinished(&self) -> bool {
+        let mut used = self.networks.iter().filter(|open| open.has_peers);
+        used.any(|open| open.network.has_unfinished())
+    }
+
+    /// `None` unless the peer shares memory with us.
+    #[inline(always)]
+    pub fn presence_of(&self, peer: PeerId) -> Option<&Presence> {
+        match (self.routes.get(peer.index())?, &self.shm) {
+            (&Route::Shm(link), Some(shm)) => shm.presence_of(link),
+            _ => None,
+        }
+    }
+
+    /// Call before connecting over shared memory, which uses its numbers again.
+    pub fn forget_departed_links(&mut self) {
+        for (peer, link) in self.shm.iter_mut().flat_map(Shm::take_departed) {
+            if matches!(self.routes[peer.index()], Route::Shm(its) if its == link) {
+                self.routes[peer.index()] = Route::Shm(LinkId::GONE);
+            }
+        }
+    }
+
     #[inline(always)]
     fn shm_link(&mut self, peer: PeerId) -> Option<(&mut Shm, LinkId)> {
         match (self.routes[peer.index()], &mut self.shm) {
@@ -94,7 +120,7 @@ impl Router {
     }
 
     #[inline(always)]
-    fn network(&mut self, peer: PeerId) -> Option<&mut dyn Network> {
+    pub fn network(&mut self, peer: PeerId) -> Option<&mut dyn Network> {
         let Route::Network(index, _) = self.routes[peer.index()] else {
             return None;
         };
@@ -112,7 +138,11 @@ impl Router {
     ) -> Option<Handoff> {
         let network = self.network(peer)?;
         let len = fill(network.reserve(peer, len)?);
-        Some(network.commit(peer, header, len))
+        let handoff = network.commit(peer, header, len);
+        if network.has_unfinished() {
+            self.presence.rouse_helper();
+        }
+        Some(handoff)
     }
 }
 
@@ -134,7 +164,7 @@ impl Wire for Router {
     #[inline(always)]
     fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
         if let Some((shm, link)) = self.shm_link(peer) {
-            return shm.inject(link, header, bytes).is_some().into();
+            return shm.inject(link, header, bytes);
         }
         match self.network(peer) {
             Some(network) if header.is_plain() => {
@@ -155,29 +185,25 @@ impl Wire for Router {
         if let Some((shm, link)) = self.shm_link(peer) {
             return shm.receive_bulk(link, transfer, into, from);
         }
+        self.presence.rouse_helper();
         let ticket = self
             .network(peer)
             .and_then(|network| network.receive_bulk(peer, transfer, into));
         ticket.map_or(Path::Stream, Path::Direct)
     }
 
-    fn streamed(&mut self, peer: PeerId) {
-        if let Some((shm, link)) = self.shm_link(peer) {
-            shm.streamed(link);
-        }
-    }
+    fn streamed(&mut self, _: PeerId) {}
 
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
-        if let Some(network) = self.network(peer) {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            shm.send_bulk(link, transfer, from, ticket);
+        } else if let Some(network) = self.network(peer) {
             network.send_bulk(peer, transfer, from, ticket);
+            self.presence.rouse_helper();
         }
     }
 
-    fn join_cma(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64) {
-        if let Some((shm, link)) = self.shm_link(peer) {
-            shm.join_cma(link, from, ticket, into);
-        }
-    }
+    fn join_cma(&mut self, _: PeerId, _: Region, _: u64, _: u64) {}
 }
 
 #[cfg(test)]
@@ -226,13 +252,18 @@ mod tests {
                 .networks
                 .iter()
                 .filter_map(|network| priority(&network.fabric))
-                .max();
+                .max_by_key(|&it| {
+                    (
+                        it != Priority::Native || one.place.boot != other.place.boot,
+                        it,
+                    )
+                });
             let (here, there) = (&one.place, &other.place);
             if here == there && one.shm.and(other.shm).is_some() {
                 assert_eq!(name.as_deref(), Some("shm"));
             } else if name.as_deref() == Some("shm") {
                 assert!(here.boot == there.boot || here.boot.is_empty() || there.boot.is_empty());
-                assert!(here.host == there.host || best.is_none());
+                assert!(here.host == there.host || best.is_none_or(|it| it == Priority::Native));
             } else {
                 assert_eq!(name.and_then(|name| priority(&name)), best);
             }

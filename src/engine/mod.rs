@@ -141,6 +141,12 @@ impl<C: Client> Engine<C> {
         !self.ready.is_empty() || !self.backlog.is_empty() || !self.tasks.is_empty()
     }
 
+    /// Whether any receive has matched and not finished.
+    #[inline]
+    pub fn has_matched_receives(&self) -> bool {
+        !self.receives.is_empty()
+    }
+
     /// Whether we wait for an act of this peer: a CTS, a FIN, an acknowledgement, credit, the rest
     /// of a message, or room in its transport. A receive that has not matched does not count.
     #[inline]

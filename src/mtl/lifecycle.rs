@@ -10,7 +10,7 @@ use super::names::{Names, ProcessName};
 use super::plugin::Plugin;
 use super::requests::Requests;
 use super::{SUCCESS, entries, launcher, log, peers, report, shortcut, turns, variables};
-use crate::endpoint::{Helper, Job, Pause, Worker};
+use crate::endpoint::{Helper, Job, Turn, Worker};
 use crate::matching::Key;
 
 pub fn start(is_multiple: bool) -> Result<(), String> {
@@ -52,7 +52,7 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
             &"Open MPI's own transports, which windows need, did not start; add --mca btl self",
         ));
     }
-    let doorbell = worker.doorbell();
+    let presence = worker.presence().clone();
     let names = Names::new(ProcessName {
         job: launched.id,
         rank: launched.rank,
@@ -62,13 +62,9 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
         is_multiple || settings.progress_thread,
     );
     if settings.progress_thread {
-        let mut polls_seen = 0;
-        let turn = move || {
-            lock::try_lock().map_or(Pause::StandAside, |mut plugin| {
-                plugin.turn_in_background(&mut polls_seen)
-            })
-        };
-        let helper = Helper::start(doorbell, turn).map_err(|error| {
+        let turn =
+            || lock::try_lock().map_or(Turn::Interrupted, |mut it| it.worker.helper_turn(|| true));
+        let helper = Helper::start(presence, true, || (), turn).map_err(|error| {
             failed(&format!(
                 "the progress thread could not start: {error}; raise ulimit -u, or turn it off"
             ))

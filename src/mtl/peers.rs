@@ -161,9 +161,6 @@ pub unsafe fn connect(processes: &[*mut ompi_proc_t]) -> Option<()> {
             Ordering::Release,
         );
     }
-    if let Some(helper) = &plugin.helper {
-        helper.wake();
-    }
     Some(())
 }
 

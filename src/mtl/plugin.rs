@@ -8,7 +8,7 @@ use super::names::Names;
 use super::requests::{Mishap, Requests};
 use super::stall::StallWatch;
 use super::{envelope, ffi, light, peers, report};
-use crate::endpoint::{Helper, Pause, Worker};
+use crate::endpoint::{Helper, Worker};
 use crate::engine::{Loss, Outcome, PeerId};
 
 /// Lets the launcher see a rank's crash first, so that it reports that and not our error.
@@ -58,21 +58,11 @@ impl Plugin {
     #[inline(always)]
     pub fn needs_attention(&self) -> bool {
         let engine = &self.worker.engine;
-        self.worker.has_ticked
-            | engine.has_losses()
-            | !engine.client.mishaps.is_empty()
-            | self.helper.is_some()
+        self.worker.has_ticked | engine.has_losses() | !engine.client.mishaps.is_empty()
     }
 
     #[cold]
     fn attend(&mut self) {
-        if let Some(helper) = self
-            .helper
-            .as_ref()
-            .filter(|_| self.worker.engine.has_work() || self.worker.engine.has_unfinished())
-        {
-            helper.wake();
-        }
         if self.worker.engine.client.is_muted {
             return;
         }
@@ -138,22 +128,6 @@ impl Plugin {
             if self.told_of.len() == 1 && cause.is_some() {
                 std::thread::sleep(HEAD_START);
             }
-        }
-    }
-
-    /// One turn of the progress thread, which may call no callback and read no communicator.
-    pub fn turn_in_background(&mut self, polls_seen: &mut u32) -> Pause {
-        if std::mem::replace(polls_seen, self.polls) != self.polls {
-            return Pause::StandAside;
-        }
-        let fragments = self.worker.engine.counters().fragments_sent;
-        if self.worker.progress_fully() || self.worker.engine.counters().fragments_sent != fragments
-        {
-            Pause::None
-        } else if self.worker.needs_polling() {
-            Pause::Nap
-        } else {
-            Pause::UntilRung
         }
     }
 }

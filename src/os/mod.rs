@@ -3,8 +3,10 @@
 mod loading;
 mod locked_memory;
 pub mod memory_hooks;
+mod scheduling;
 mod signals;
 
 pub use loading::{Variables, start_library};
 pub use locked_memory::locked_memory_limit;
-pub use signals::with_signals_blocked;
+pub use scheduling::{ask_for_short_slices, cpu_quota, preemptions};
+pub use signals::{unblock_faults, with_signals_blocked};

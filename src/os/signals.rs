@@ -21,3 +21,22 @@ pub fn with_signals_blocked<T>(start: impl FnOnce() -> T) -> T {
     };
     start()
 }
+
+/// Lets this thread's own faults reach the program's handlers. Blocked, they would kill it.
+pub fn unblock_faults() {
+    let mut faults = MaybeUninit::zeroed();
+    // SAFETY: all zeroes are a valid set, and each call only uses the set given.
+    unsafe {
+        libc::sigemptyset(faults.as_mut_ptr());
+        for signal in [
+            libc::SIGSEGV,
+            libc::SIGBUS,
+            libc::SIGFPE,
+            libc::SIGILL,
+            libc::SIGSYS,
+        ] {
+            libc::sigaddset(faults.as_mut_ptr(), signal);
+        }
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, faults.as_ptr(), ptr::null_mut());
+    }
+}

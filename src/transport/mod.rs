@@ -3,21 +3,17 @@
 pub mod network;
 pub mod shm;
 
-use std::hash::{BuildHasher, RandomState};
-
 pub use crate::kind::Kind;
 use crate::settings::Settings;
 
 /// The random name of one open set of transports, known only to those given its address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct WorkerId(pub u64);
 
 impl WorkerId {
     /// Never 0, so that zeroed memory names nobody.
     pub fn random() -> Self {
-        // The process id tells apart forked children, which share the hasher's seed.
-        let unique = (std::process::id(), std::time::SystemTime::now());
-        Self(RandomState::new().hash_one(unique).max(1))
+        Self(getrandom::u64().expect("Linux gives random numbers").max(1))
     }
 }
 

@@ -25,7 +25,6 @@ impl State {
         if self.is_closed {
             return false;
         }
-        let fragments = self.worker.engine.counters().fragments_sent;
         let has_found = match effort {
             Effort::Quick => self.worker.progress(),
             Effort::Full => self.worker.progress_fully(),
@@ -35,7 +34,12 @@ impl State {
             self.service.postponed.clear();
         }
         self.settle();
-        self.serve() | has_found | (self.worker.engine.counters().fragments_sent != fragments)
+        let has_moved = self.serve() | has_found;
+        if has_moved {
+            // Another thread may be asleep in a wait that this has ended.
+            self.worker.wake_waiters();
+        }
+        has_moved
     }
 
     /// Acts on all that the engine has given back, and on all that follows from that.

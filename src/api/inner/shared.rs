@@ -1,25 +1,22 @@
-//! The lock, and all that happens outside it: waiting, handlers and the progress thread.
+//! The lock, and all that happens outside it: waiting, handlers and the helper.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
+use std::{fmt, mem};
 
 use super::progress::Effort;
 use super::state::State;
 use crate::Settings;
 use crate::api::error::Error;
 use crate::api::values::Closing;
-use crate::endpoint::{Helper, Pause};
-
-/// A waiter polls this many times between offers of its core to others.
-const POLLS_PER_YIELD: u32 = 128;
-/// After this long with nothing moving it naps instead, for an eighth of the time so far.
-const SPIN: Duration = Duration::from_millis(2);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+use crate::endpoint::{Helper, Linger, Turn, Waiter};
 
 pub struct Shared {
     state: Mutex<State>,
+    /// Asks the helper to end its turn.
+    is_wanted: AtomicBool,
     closing: OnceLock<Closing>,
 }
 
@@ -27,29 +24,37 @@ impl Shared {
     pub fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
             state: Mutex::new(State::open(settings)?),
+            is_wanted: AtomicBool::new(false),
             closing: OnceLock::new(),
         }))
     }
 
     /// The thread keeps this alive until `close`.
-    pub fn start_thread(self: &Arc<Self>) -> Result<(), Error> {
-        let (shared, doorbell) = (Arc::clone(self), self.lock().worker.doorbell());
+    pub fn start_helper(self: &Arc<Self>, is_progress_thread: bool) -> Result<(), Error> {
+        let (shared, presence) = (Arc::clone(self), self.lock().worker.presence().clone());
         // A handler's panic has been printed by now, and nobody is here to be given it.
         let turn = move || {
-            panic::catch_unwind(AssertUnwindSafe(|| shared.turn_in_background()))
-                .unwrap_or(Pause::None)
+            let turn = AssertUnwindSafe(|| shared.turn_in_background(is_progress_thread));
+            panic::catch_unwind(turn).unwrap_or(Turn::Again)
         };
-        let helper = Helper::start(doorbell, turn).map_err(|error| Error::Open {
-            cause: format!(
-                "the progress thread could not start: {error}; raise ulimit -u, or turn it off"
-            ),
-        })?;
-        self.lock().helper = Some(helper);
+        let helper = Helper::start(presence, is_progress_thread, || (), turn);
+        self.lock().helper = Some(helper.map_err(|error| Error::Open {
+            cause: format!("a thread could not start: {error}; raise ulimit -u"),
+        })?);
         Ok(())
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                self.is_wanted.store(true, Ordering::Relaxed);
+                let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+                self.is_wanted.store(false, Ordering::Relaxed);
+                state
+            }
+        }
     }
 
     /// For any change that may start or end an operation.
@@ -57,17 +62,22 @@ impl Shared {
         let mut state = self.lock();
         let result = change(&mut state);
         state.settle();
-        if let Some(helper) = &state.helper {
-            helper.wake();
-        }
+        state.worker.wake_waiters();
         result
     }
 
     /// Returns whether anything moved.
     pub fn poll(&self, effort: Effort) -> bool {
-        let mut state = self.lock();
-        state.is_polled = true;
-        state.turn(effort) | self.run_handlers(state)
+        let (mut linger, mut has_moved) = (Linger::default(), false);
+        loop {
+            let mut state = self.lock();
+            let has_moved_now = state.turn(effort);
+            let goes_on = linger.next(&mut state.worker, has_moved_now);
+            has_moved |= has_moved_now | self.run_handlers(state);
+            if !goes_on {
+                return has_moved;
+            }
+        }
     }
 
     /// Returns whether any ran. Those that arrive meanwhile wait for the next poll.
@@ -91,22 +101,35 @@ impl Shared {
         true
     }
 
-    pub fn wait<T>(&self, mut check: impl FnMut(&mut State) -> Option<T>) -> T {
-        let mut patience = Patience::default();
+    pub fn wait<T>(&self, check: impl FnMut(&mut State) -> Option<T>) -> T {
+        self.wait_with(check, || Duration::MAX)
+    }
+
+    fn wait_with<T>(
+        &self,
+        mut check: impl FnMut(&mut State) -> Option<T>,
+        time_left: impl Fn() -> Duration,
+    ) -> T {
+        let mut waiter = Waiter::default();
         loop {
             let mut state = self.lock();
             if let Some(result) = check(&mut state) {
                 return result;
             }
-            state.is_polled = true;
-            let has_moved = state.turn(patience.effort());
+            let has_moved = state.turn(Effort::Quick);
             // The check may take a result, which a handler's panic must not then lose.
             if state.service.arrivals.is_empty()
                 && let Some(result) = check(&mut state)
             {
                 return result;
             }
-            patience.pause(has_moved | self.run_handlers(state));
+            let has_handlers = !state.service.arrivals.is_empty() && !state.service.is_dispatching;
+            let pause = waiter.next(&mut state.worker, has_moved || has_handlers, true);
+            self.run_handlers(state);
+            match pause.is_sleep() {
+                true => pause.at_most(time_left()).take(),
+                false => pause.take(),
+            }
         }
     }
 
@@ -117,23 +140,30 @@ impl Shared {
         }
         let start = Instant::now();
         self.poll(Effort::Full);
-        self.wait(|state| match is_ready(state) {
+        let check = |state: &mut State| match is_ready(state) {
             true => Some(true),
             false => (start.elapsed() >= timeout).then_some(false),
-        })
+        };
+        self.wait_with(check, || timeout.saturating_sub(start.elapsed()))
     }
 
-    fn turn_in_background(&self) -> Pause {
+    /// Only a progress thread serves puts and gets, and runs handlers.
+    fn turn_in_background(&self, is_progress_thread: bool) -> Turn {
         let mut state = self.lock();
-        if mem::take(&mut state.is_polled) {
-            return Pause::StandAside;
+        if state.is_closed {
+            return Turn::Idle;
         }
-        let has_moved = state.turn(Effort::Full);
-        let needs_polling = state.worker.needs_polling() || state.needs_ticks();
-        match has_moved | self.run_handlers(state) {
-            true => Pause::None,
-            false if needs_polling => Pause::Nap,
-            false => Pause::UntilRung,
+        let turn = (state.worker).helper_turn(|| self.is_wanted.load(Ordering::Relaxed));
+        if !is_progress_thread {
+            state.settle();
+            return turn;
+        }
+        let (has_moved, needs_ticks) = (state.turn(Effort::Full), state.needs_ticks());
+        match (has_moved | self.run_handlers(state), turn) {
+            (_, Turn::Interrupted) => turn,
+            (true, _) => Turn::Again,
+            (false, Turn::Idle) if needs_ticks => Turn::Listening,
+            (false, _) => turn,
         }
     }
 
@@ -144,6 +174,7 @@ impl Shared {
     pub fn close(&self) -> Closing {
         let closing = *self.closing.get_or_init(|| self.lock().close());
         let mut state = self.lock();
+        state.worker.wake_waiters();
         let leftovers = (state.helper.take(), mem::take(&mut state.handlers));
         // The thread needs the lock to finish its turn, and a handler may own anything.
         drop(state);
@@ -156,38 +187,5 @@ impl fmt::Debug for Shared {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Shared");
         fields.field("closing", &self.closing.get()).finish()
-    }
-}
-
-/// Spins while an answer is likely, and then gives up the core.
-#[derive(Default)]
-struct Patience {
-    polls: u32,
-    idle_since: Option<Instant>,
-    has_napped: bool,
-}
-
-impl Patience {
-    fn effort(&mut self) -> Effort {
-        match mem::take(&mut self.has_napped) {
-            true => Effort::Full,
-            false => Effort::Quick,
-        }
-    }
-
-    fn pause(&mut self, has_moved: bool) {
-        if has_moved {
-            self.idle_since = None;
-        }
-        self.polls = self.polls.wrapping_add(1);
-        if !self.polls.is_multiple_of(POLLS_PER_YIELD) {
-            return std::hint::spin_loop();
-        }
-        let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();
-        self.has_napped = idle >= SPIN;
-        match self.has_napped {
-            true => thread::sleep((idle / 8).min(LONGEST_NAP)),
-            false => thread::yield_now(),
-        }
     }
 }

@@ -31,8 +31,6 @@ pub struct State {
     /// The number of puts and gets launched, which tells their answers apart.
     pub tickets: u64,
     pub helper: Option<Helper>,
-    /// Whether the program has made progress since the thread last looked.
-    pub is_polled: bool,
     pub is_closed: bool,
     pub local_rank_lock: LocalRankLock,
 }
@@ -64,7 +62,6 @@ impl State {
             handlers: HashMap::new(),
             tickets: 0,
             helper: None,
-            is_polled: false,
             is_closed: false,
             local_rank_lock,
         })

@@ -56,6 +56,7 @@ impl<C: Client> Worker<C> {
             Some(limit) => start + limit,
             None => Instant::now() + PATIENCE,
         };
+        self.watcher = None;
         let mut forced = Vec::new();
         while let Some(open) = self.router.networks.pop() {
             if !open.network.close(deadline) && open.has_peers {

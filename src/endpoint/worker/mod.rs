@@ -1,26 +1,39 @@
 //! One engine with its transports, and its opening, connecting and polling.
 
 mod close;
+mod linger;
+mod progress;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 pub use close::Closing;
+pub use linger::Linger;
 
 use super::address::{NetworkAddress, WorkerAddress};
+use super::crowding::Crowding;
 use super::pace::Pace;
 use super::place::Place;
 use super::router::{self, Choice, OpenNetwork, Route, Router};
+use super::watcher::Watcher;
 use crate::engine::{Client, Engine, Injection, Listener, Loss, Mode, PeerId, Started};
 use crate::matching::Key;
 use crate::settings::Settings;
+use crate::sync::{Presence, PresenceHandle};
 use crate::transport::network::{self, Contact};
-use crate::transport::shm::{DoorbellHandle, Shm};
+use crate::transport::shm::Shm;
 use crate::transport::{Fault, Kind, Opening, WorkerId};
 
 pub struct Worker<C: Client> {
     pub engine: Engine<C>,
+    /// Started by the first sleep that needs it. It must stop before the networks close.
+    watcher: Option<Watcher>,
     router: Router,
     pace: Pace,
+    pub(super) crowding: Crowding,
+    /// What `has_moved_bulk` last saw, and the polls in which a network found something.
+    odometer: u64,
+    network_moves: u64,
     has_network_peers: bool,
     has_local_peers: bool,
     /// Set a few times a second, for the owner to clear.
@@ -76,6 +89,7 @@ impl<C: Client> Worker<C> {
         };
         let mut router = Router {
             shm: None,
+            presence: PresenceHandle::new(Arc::new(Presence::default())),
             networks: Vec::new(),
             routes: vec![Route::None],
             has_used_network: false,
@@ -105,6 +119,9 @@ impl<C: Client> Worker<C> {
             }
         }
         crate::heap::note_unexpected_limit(settings.unexpected_limit);
+        if let Some(shm) = &router.shm {
+            router.presence = shm.presence();
+        }
         let engine = Engine::new(client, settings.unexpected_limit, job.ranks as usize);
         let networks = router
             .networks
@@ -126,6 +143,10 @@ impl<C: Client> Worker<C> {
             engine,
             router,
             pace: Pace::new(),
+            watcher: None,
+            crowding: Crowding::new(job.is_oversubscribed, job.local_ranks, settings.wait),
+            odometer: 0,
+            network_moves: 0,
             has_network_peers: false,
             has_local_peers: false,
             has_ticked: false,
@@ -161,6 +182,7 @@ impl<C: Client> Worker<C> {
         addresses: &[WorkerAddress],
         is_sibling: impl Fn(usize) -> bool,
     ) -> Result<Vec<PeerId>, Unreachable> {
+        self.router.forget_departed_links();
         let mut contacts = vec![Vec::new(); self.router.networks.len()];
         let (mut ids, mut result) = (Vec::new(), Ok(()));
         for (index, address) in addresses.iter().enumerate() {
@@ -186,6 +208,10 @@ impl<C: Client> Worker<C> {
                 let index = ids.iter().position(|&id| id == peer).unwrap_or(0);
                 result = Err(Unreachable { index, fault });
             }
+        }
+        if self.has_network_peers {
+            // It starts to tick once it has seen them.
+            self.presence().helper.ring();
         }
         result.map(|()| ids)
     }
@@ -269,72 +295,5 @@ impl<C: Client> Worker<C> {
     #[inline(always)]
     pub fn inject(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Injection {
         self.engine.inject(&mut self.router, to, key, bytes)
-    }
-
-    #[inline(always)]
-    pub fn flush(&mut self) {
-        self.engine.flush(&mut self.router);
-    }
-
-    /// Polls every transport once, and sends what it can. Returns whether anything moved.
-    #[inline(always)]
-    pub fn progress(&mut self) -> bool {
-        let mut is_active = self.router.shm.as_ref().is_some_and(Shm::is_ready);
-        if is_active {
-            self.poll_shm();
-        }
-        if self.has_network_peers {
-            is_active |= self.poll_networks(is_active);
-        }
-        if self.pace.count_poll() {
-            self.watch_clock();
-        }
-        self.engine.resume(&mut self.router) | is_active
-    }
-
-    /// The same, skipping nothing, for a caller that polls seldom.
-    pub fn progress_fully(&mut self) -> bool {
-        self.router.has_used_network = true;
-        self.watch_clock();
-        self.progress()
-    }
-
-    #[inline(never)]
-    fn poll_shm(&mut self) {
-        if let Some(shm) = &mut self.router.shm {
-            shm.poll(&mut self.engine);
-        }
-    }
-
-    #[inline(never)]
-    fn poll_networks(&mut self, was_local_busy: bool) -> bool {
-        let was_used = std::mem::take(&mut self.router.has_used_network);
-        if self.has_local_peers && !self.pace.is_network_due(was_local_busy, was_used) {
-            return false;
-        }
-        let is_active = self.router.poll_networks(&mut self.engine);
-        self.pace.note_network_poll(is_active);
-        is_active
-    }
-
-    #[inline(never)]
-    fn watch_clock(&mut self) {
-        if self.pace.is_upkeep_due() {
-            self.has_ticked = true;
-            self.engine.upkeep(self.pace.now());
-            if let Some(shm) = &mut self.router.shm {
-                shm.upkeep(&mut self.engine);
-            }
-        }
-    }
-
-    /// What local peers ring when they send, if there can be any.
-    pub fn doorbell(&self) -> Option<DoorbellHandle> {
-        self.router.shm.as_ref().map(Shm::doorbell)
-    }
-
-    /// Whether anything could move without the doorbell's being rung.
-    pub fn needs_polling(&self) -> bool {
-        self.has_network_peers || self.engine.has_work()
     }
 }

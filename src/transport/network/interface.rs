@@ -10,7 +10,9 @@ use crate::region::Region;
 use crate::transport::{Fault, WorkerId};
 
 /// How much a network is wanted. Two peers use the best one that they share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Priority {
     Datagrams,
     Sockets,

@@ -12,31 +12,38 @@ const FAR: Duration = Duration::from_nanos(80);
 /// Delays only ever add, so it takes a run of slow samples to prove distance.
 const PROOF: u8 = 4;
 
-#[derive(Default)]
 pub struct Distance {
+    is_measured: bool,
     last_seen: u64,
     slow_samples: u8,
 }
 
 impl Distance {
+    pub fn new(is_measured: bool) -> Self {
+        Self {
+            is_measured,
+            last_seen: 0,
+            slow_samples: 0,
+        }
+    }
+
     #[inline(always)]
     pub fn is_far(&self) -> bool {
         self.slow_samples >= PROOF
     }
 
     /// `read` loads a counter that the peer writes. Only if that has changed was the load a miss.
-    pub fn sample(&mut self, read: impl FnOnce() -> u64) {
+    pub fn sample(&mut self, read: impl FnOnce() -> u64) -> u64 {
+        if !self.is_measured {
+            return read();
+        }
         let (first, second) = (Instant::now(), Instant::now());
         let value = read();
         let miss = second.elapsed().saturating_sub(second - first);
         if std::mem::replace(&mut self.last_seen, value) != value {
             self.record(miss);
         }
-    }
-
-    /// Call after any other load of the counter, or the next sample would time a hit.
-    pub fn note(&mut self, value: u64) {
-        self.last_seen = value;
+        value
     }
 
     fn record(&mut self, miss: Duration) {
@@ -53,7 +60,7 @@ mod tests {
 
     #[test]
     fn one_odd_sample_changes_nothing_and_a_run_does() {
-        let mut distance = Distance::default();
+        let mut distance = Distance::new(true);
         let mut after = |samples: &[u64]| {
             samples
                 .iter()
@@ -69,10 +76,10 @@ mod tests {
     #[test]
     fn a_value_that_was_already_loaded_is_no_sample() {
         let mut distance = Distance {
-            last_seen: 0,
+            is_measured: true,
+            last_seen: 7,
             slow_samples: PROOF,
         };
-        distance.note(7);
         distance.sample(|| 7);
         assert_eq!(distance.slow_samples, PROOF);
     }

@@ -1,45 +1,24 @@
 //! A sleeping thread with two duties. Its death tells peers that this process has died, and it
 //! hands the segment to those that cannot open it through `/proc`.
 
+use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fs, ptr};
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, Shutdown,
 };
 
-use super::segment::{self, Segment};
+use super::segment::{self, Segment, SegmentFile};
 use crate::os::with_signals_blocked;
 use crate::transport::WorkerId;
-
-/// Whether a segment's owner lives. Reading it takes no system call and no process id.
-#[repr(C)]
-pub struct Liveness {
-    /// A robust futex that the keeper holds: the kernel marks it when the keeper dies.
-    word: AtomicU32,
-    has_closed: AtomicU32,
-}
-
-impl Liveness {
-    #[inline(always)]
-    pub fn has_stopped(&self) -> bool {
-        self.word.load(Ordering::Acquire) & libc::FUTEX_OWNER_DIED != 0
-    }
-
-    /// Whether it stopped on purpose.
-    pub fn has_closed(&self) -> bool {
-        self.has_closed.load(Ordering::Relaxed) != 0
-    }
-}
 
 pub struct Keeper {
     shared: Arc<Shared>,
@@ -49,13 +28,13 @@ pub struct Keeper {
 
 struct Shared {
     segment: Arc<Segment>,
-    file: OwnedFd,
+    file: SegmentFile,
     /// `None` where sockets are forbidden.
     listener: Option<UnixListener>,
 }
 
 impl Keeper {
-    pub fn start(worker: WorkerId, segment: Arc<Segment>, file: OwnedFd) -> io::Result<Self> {
+    pub fn start(worker: WorkerId, segment: Arc<Segment>, file: SegmentFile) -> io::Result<Self> {
         let listener = socket_address(worker)
             .and_then(|at| UnixListener::bind_addr(&at))
             .ok();
@@ -77,8 +56,8 @@ impl Keeper {
         })
     }
 
-    pub fn descriptor(&self) -> u32 {
-        self.shared.file.as_raw_fd() as u32
+    pub fn file(&self) -> &SegmentFile {
+        &self.shared.file
     }
 }
 
@@ -92,11 +71,7 @@ impl Drop for Keeper {
         else {
             return;
         };
-        let liveness = &self.shared.segment.layout().liveness;
-        liveness.has_closed.store(1, Ordering::Relaxed);
-        liveness
-            .word
-            .store(libc::FUTEX_OWNER_DIED, Ordering::Release);
+        self.shared.segment.head().liveness.close();
         if let Some(listener) = &self.shared.listener {
             let _ = rustix::net::shutdown(listener, Shutdown::Both);
         }
@@ -105,57 +80,25 @@ impl Drop for Keeper {
     }
 }
 
-/// The kernel's `robust_list_head`, followed by its one entry.
-#[repr(C)]
-struct RobustList {
-    first: *const u8,
-    futex_offset: isize,
-    pending: *const u8,
-    entry: *const u8,
-}
-
 impl Shared {
     fn keep(&self, has_started: mpsc::Sender<()>) {
-        let liveness = &self.segment.layout().liveness;
-        let mut list = RobustList {
-            first: ptr::null(),
-            futex_offset: 0,
-            pending: ptr::null(),
-            entry: ptr::null(),
-        };
-        list.first = (&raw const list.entry).cast();
-        list.entry = (&raw const list).cast();
-        list.futex_offset = (liveness.word.as_ptr() as isize).wrapping_sub(list.first as isize);
-        let head_len = std::mem::offset_of!(RobustList, entry);
-        liveness.word.store(
-            rustix::thread::gettid().as_raw_nonzero().get() as u32,
-            Ordering::Relaxed,
-        );
-        // SAFETY: the list stays in place until it is withdrawn below. It displaces the C
-        // library's, which is empty, as this thread takes no robust mutex.
-        unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const list, head_len) };
-        drop(has_started);
-        while !liveness.has_stopped() {
-            match self.listener.as_ref().map(UnixListener::accept) {
-                Some(Ok((stream, _))) => _ = self.hand_over(&stream),
-                // Out of descriptors, perhaps, for now.
-                Some(Err(_)) => thread::park_timeout(Duration::from_millis(50)),
-                None => thread::park(),
+        let liveness = &self.segment.head().liveness;
+        liveness.hold_during(|| {
+            drop(has_started);
+            while !liveness.has_ended() {
+                match self.listener.as_ref().map(UnixListener::accept) {
+                    Some(Ok((stream, _))) => _ = self.hand_over(&stream),
+                    // Out of descriptors, perhaps, for now.
+                    Some(Err(_)) => thread::park_timeout(Duration::from_millis(50)),
+                    None => thread::park(),
+                }
             }
-        }
-        // SAFETY: a null head means no list.
-        unsafe {
-            libc::syscall(
-                libc::SYS_set_robust_list,
-                ptr::null::<RobustList>(),
-                head_len,
-            )
-        };
+        });
     }
 
     fn hand_over(&self, stream: &UnixStream) -> io::Result<()> {
         check_same_user(stream)?;
-        let files = [self.file.as_fd()];
+        let files = [self.file.file.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
@@ -169,16 +112,14 @@ impl Shared {
     }
 }
 
-/// Maps a peer's segment, given its own view of its process id and descriptor.
+/// Opens a peer's segment, given its own view of its process id and descriptor.
 pub fn fetch(
     worker: WorkerId,
     process: u32,
     descriptor: u32,
     patience: Duration,
-) -> io::Result<Segment> {
-    let file =
-        open_through_proc(worker, process, descriptor).or_else(|_| ask_keeper(worker, patience))?;
-    Segment::attach(file, worker)
+) -> io::Result<OwnedFd> {
+    open_through_proc(worker, process, descriptor).or_else(|_| ask_keeper(worker, patience))
 }
 
 fn open_through_proc(worker: WorkerId, process: u32, descriptor: u32) -> io::Result<OwnedFd> {

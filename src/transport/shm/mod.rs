@@ -1,218 +1,243 @@
 //! Shared memory between processes on one host.
 //!
-//! Each process owns a segment. Any peer may write to its inbox, and the busiest few get a fast box
-//! each, which needs no atomic read-modify-write. So memory and polling stay bounded however many
-//! ranks there are. Longer payload waits in the sender's own staging area.
+//! Each process owns a segment, in which each peer has a window of its own with a ring. So no
+//! peer can fill or block another's way. Short payload travels in the ring, longer payload waits
+//! in the sender's staging area, and large transfers may go straight between the two buffers.
 
+mod attention;
 mod bounce;
+mod bulk;
 mod cell;
 mod chooser;
+mod claim;
+mod departure;
 mod distance;
-mod doorbell;
 mod keeper;
+mod layout;
+mod link;
+mod liveness;
+mod nudge;
+mod process;
 mod receive;
 mod ring;
 mod segment;
 mod send;
-mod single_copy;
 mod staging;
-mod sync;
+mod transfer;
+mod tuning;
 
+use std::collections::VecDeque;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use doorbell::Doorbell;
+pub use layout::VERSION;
+use serde::{Deserialize, Serialize};
 
 use super::{Fault, Opening, WorkerId};
-use crate::engine::{Limits, PeerId};
-use bounce::{BOUNCE_BUFFERS, BOUNCE_LEN, Dock};
-use chooser::Chooser;
+use crate::copy::Stores;
+use crate::engine::{Limits, PeerId, TransferId};
+use crate::sync::{Presence, PresenceHandle};
 use keeper::Keeper;
-use receive::Reader;
-use ring::InboxReader;
-use segment::{FAST_BOXES, MOST_LINKS, Segment};
-use send::Outlet;
-use single_copy::{Copies, Process};
-use staging::{Staging, rotation};
+use link::{Inlet, Link, Links};
+use process::Process;
+use segment::Segment;
+use staging::Staging;
+use tuning::Tuning;
 
 /// How to find a process's segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShmAddress {
     pub process: u32,
     pub descriptor: u32,
+    pub staging_len: u32,
     /// Where the process has its own segment, which lets a cross-process copy check its aim.
     pub mapped_at: u64,
-    /// Whether it has a progress thread to wake.
-    pub has_helper: bool,
 }
 
-/// A local peer's number within this transport.
-#[derive(Clone, Copy, Debug)]
+/// A local peer's number within this transport. It is used again after [`Shm::take_departed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkId(u16);
 
+/// Whose time a poll takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// The program is waiting, or has asked for a progress thread.
+    Program,
+    /// The program computes.
+    Helper,
+}
+
 pub struct Shm {
-    worker: WorkerId,
+    /// The rings that every poll reads. They point into the links.
+    polled: Vec<Inlet>,
+    links: Links,
     segment: Arc<Segment>,
-    /// `None` once the peer has gone.
-    links: Vec<Option<Link>>,
-    inbox: InboxReader,
-    readers: Vec<Reader>,
-    free_fast_boxes: Vec<u8>,
-    free_bounce_buffers: Vec<u8>,
-    shortest_bounced: usize,
     staging: Staging,
-    copies: Copies,
+    tuning: Tuning,
+    /// Whether a poll has more to do than to read rings.
+    has_chores: bool,
+    /// Links that have raised attention, and are not yet drained.
+    raised: Vec<usize>,
+    /// Links with transfers, in the order of their turns.
+    moving: VecDeque<usize>,
+    /// Sends that were started after their link had gone.
+    orphans: Vec<TransferId>,
+    /// The size of all incoming transfers, and how their fragments are stored.
+    inflow: usize,
+    stores: Stores,
+    odometer: u64,
     /// Something suggests that a peer has gone.
     is_suspicious: bool,
-    single_copy: Option<bool>,
-    /// Whether ranks outnumber cores. Two copies then cannot overlap, and one is better.
-    is_oversubscribed: bool,
-    has_helper: bool,
+    /// Links that have gone, each with the process that may still write, and its bounce buffers.
+    retired: Vec<(usize, Option<Process>, Vec<u32>)>,
+    departed: Vec<(PeerId, LinkId)>,
+    spare_links: Vec<usize>,
+    spare_bounces: Vec<u32>,
+    pub caller: Caller,
+    worker: WorkerId,
     patience: Duration,
     keeper: Keeper,
 }
 
-// SAFETY: the pointers inside lead into segments that move with it.
+// SAFETY: the pointers inside lead into mappings that move with it.
 unsafe impl Send for Shm {}
-
-struct Link {
-    peer: PeerId,
-    segment: Segment,
-    outlet: Outlet,
-    dock: Dock,
-    has_helper: bool,
-    /// The fast box of ours that it has been granted.
-    fast_box: Option<u8>,
-    inbox_records: u32,
-    process: Process,
-    chooser: Chooser,
-}
-
-/// Keeps the doorbell mapped for a thread that sleeps on it.
-pub struct DoorbellHandle(Arc<Segment>);
 
 impl Shm {
     pub fn open(opening: &Opening<'_>) -> Result<Self, Fault> {
-        let (ranks, is_oversubscribed) = (opening.local_ranks as usize, opening.is_oversubscribed);
-        let staging = Staging::new(ranks, rotation(ranks, is_oversubscribed));
-        let (segment, file) = Segment::create(opening.worker, staging.size())
+        let (worker, tuning) = (opening.worker, Tuning::choose(opening));
+        let ranks = opening.local_ranks as usize;
+        let (segment, file) = Segment::create(worker, tuning.staging_len, tuning.cells, ranks)
             .map_err(|error| fault("shared memory could not be made", &error))?;
         let segment = Arc::new(segment);
-        let keeper =
-            Keeper::start(opening.worker, Arc::clone(&segment), file).map_err(|error| {
-                let remedy = "raise the limits on processes and memory (ulimit -u, ulimit -v)";
-                Fault::new(format!("a thread could not be started: {error}"), remedy)
-            })?;
+        let keeper = Keeper::start(worker, Arc::clone(&segment), file).map_err(|error| {
+            let remedy = "raise the limits on processes and memory (ulimit -u, ulimit -v)";
+            Fault::new(format!("a thread could not be started: {error}"), remedy)
+        })?;
         Ok(Self {
-            worker: opening.worker,
+            polled: Vec::new(),
+            links: Links::default(),
             segment,
-            links: Vec::new(),
-            // SAFETY: the segment is new, and only this value reads it.
-            inbox: unsafe { InboxReader::new() },
-            readers: Vec::new(),
-            free_fast_boxes: (0..FAST_BOXES as u8).rev().collect(),
-            free_bounce_buffers: (0..BOUNCE_BUFFERS as u8).rev().collect(),
-            shortest_bounced: bounce::shortest(is_oversubscribed),
-            staging,
-            copies: Copies::default(),
+            staging: Staging::new(tuning.staging_len),
+            tuning,
+            has_chores: false,
+            raised: Vec::new(),
+            moving: VecDeque::new(),
+            orphans: Vec::new(),
+            inflow: 0,
+            stores: Stores::Cached,
+            odometer: 0,
             is_suspicious: false,
-            // Timing would measure only the scheduler.
-            single_copy: opening
-                .settings
-                .single_copy
-                .or(is_oversubscribed.then_some(true)),
-            is_oversubscribed,
-            has_helper: opening.settings.progress_thread,
+            retired: Vec::new(),
+            departed: Vec::new(),
+            spare_links: Vec::new(),
+            spare_bounces: bounce::all(),
+            caller: Caller::Program,
+            worker,
             patience: opening.settings.connect_timeout,
             keeper,
         })
     }
 
     pub fn limits(&self) -> Limits {
-        let has_single_copy = self.is_oversubscribed && self.single_copy == Some(true);
-        Limits {
-            short: 16 << 10,
-            fragment: BOUNCE_LEN,
-            eager: if has_single_copy {
-                single_copy::SMALLEST - 1
-            } else {
-                256 << 10
-            },
-        }
+        self.tuning.limits
     }
 
     pub fn address(&self) -> ShmAddress {
         ShmAddress {
             process: std::process::id(),
-            descriptor: self.keeper.descriptor(),
-            mapped_at: std::ptr::from_ref(&self.segment.layout().worker) as u64,
-            has_helper: self.has_helper,
+            descriptor: self.keeper.file().file.as_raw_fd() as u32,
+            staging_len: self.tuning.staging_len as u32,
+            mapped_at: std::ptr::from_ref(&self.segment.head().worker) as u64,
         }
     }
 
-    /// Maps the peer at once. It sends only after seeing that, so nothing that it has sent can be
-    /// lost by its exit.
+    /// Maps the peer, and then gives it a window.
     pub fn connect(
         &mut self,
         peer: PeerId,
         worker: WorkerId,
         address: ShmAddress,
     ) -> Result<LinkId, Fault> {
-        let id = self.links.len();
-        if id == MOST_LINKS {
-            let cause = format!("this process has already met {MOST_LINKS} others on its host");
-            return Err(Fault::new(cause, "leave shm out of the transports setting"));
+        self.recycle();
+        let id = self
+            .spare_links
+            .last()
+            .copied()
+            .unwrap_or(self.links.0.len());
+        if id == self.keeper.file().windows {
+            let cause = format!("this process is already connected to {id} others on its host");
+            let remedy = "close some of them, or leave shm out of the transports setting";
+            return Err(Fault::new(cause, remedy));
         }
-        let segment = keeper::fetch(worker, address.process, address.descriptor, self.patience)
+        let link = (self.map(id, peer, worker, address))
             .map_err(|error| fault("its shared memory could not be opened", &error))?;
-        self.links.push(Some(Link {
-            peer,
-            segment,
-            outlet: Outlet::default(),
-            dock: Dock::default(),
-            has_helper: address.has_helper,
-            fast_box: None,
-            inbox_records: 0,
-            process: Process::new(worker, address),
-            chooser: Chooser::default(),
-        }));
-        self.segment.layout().known[id]
-            .worker
-            .store(worker.0, Ordering::Release);
+        let ours = self.segment.head();
+        ours.known[id].store(worker.0, Ordering::Release);
+        if self.spare_links.pop().is_none() {
+            self.links.0.push(None);
+            ours.links.store(id as u32 + 1, Ordering::Release);
+        }
+        // It may have been waiting for this window.
+        link.segment.head().presence.waiters.ring();
+        self.links.0[id] = Some(link);
         Ok(LinkId(id as u16))
     }
 
-    pub fn doorbell(&self) -> DoorbellHandle {
-        DoorbellHandle(Arc::clone(&self.segment))
+    fn map(&self, id: usize, peer: PeerId, worker: WorkerId, at: ShmAddress) -> io::Result<Link> {
+        let file = keeper::fetch(worker, at.process, at.descriptor, self.patience)?;
+        let (segment, anchor, cells) = Segment::attach(file, worker, at.staging_len as usize)?;
+        let window = self.keeper.file().map_window(id)?;
+        let inlet = Inlet {
+            window: (&*window).into(),
+            // SAFETY: the window is zeroed and this link's alone, and our head gives the number.
+            reader: unsafe { ring::Reader::new(self.tuning.cells) },
+            sender: segment.head().into(),
+            staging: segment.staging(),
+            peer,
+            link: id,
+            mark: 0,
+            idle_rounds: 0,
+        };
+        let may_copy = self.tuning.single_copy != Some(false);
+        let process = Process::new(worker, at.process, at.mapped_at, may_copy);
+        Ok(Link::new(segment, (anchor, cells), window, inlet, process))
+    }
+
+    /// The links that have gone. Call it before `connect`, which may use their numbers again.
+    pub fn take_departed(&mut self) -> Vec<(PeerId, LinkId)> {
+        std::mem::take(&mut self.departed)
+    }
+
+    pub fn presence(&self) -> PresenceHandle {
+        PresenceHandle::new(Arc::clone(&self.segment))
+    }
+
+    #[inline(always)]
+    pub fn presence_of(&self, id: LinkId) -> Option<&Presence> {
+        Some(&self.links.get(id.index())?.segment.head().presence)
+    }
+
+    /// Rises whenever much payload has been received or copied.
+    pub fn odometer(&self) -> u64 {
+        self.odometer
     }
 
     /// Whether the peer is held by a signal or a debugger, as far as we can tell.
     pub fn is_stopped(&self, id: LinkId) -> bool {
-        self.links[id.index()]
-            .as_ref()
-            .is_some_and(|link| link.process.is_stopped())
-    }
-
-    /// Stops peers from starting on any more of our buffers.
-    pub fn withdraw(&mut self) {
-        self.copies.withdraw(self.segment.layout());
+        (self.links.get(id.index())).is_some_and(|link| link.process.is_stopped())
     }
 }
 
 impl LinkId {
+    /// Leads nowhere.
+    pub const GONE: Self = Self(u16::MAX);
+
     #[inline(always)]
     fn index(self) -> usize {
         self.0.into()
-    }
-}
-
-impl std::ops::Deref for DoorbellHandle {
-    type Target = Doorbell;
-
-    fn deref(&self) -> &Doorbell {
-        &self.0.layout().doorbell
     }
 }
 

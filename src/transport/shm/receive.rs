@@ -1,263 +1,266 @@
-//! Reading our own rings, and noticing peers that have gone.
+//! Reading the rings in our own segment.
+//!
+//! Every poll reads the few busiest. The senders of all others raise attention, so a poll costs
+//! the same however many ranks there are.
 
-use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
-use super::cell::{self, INLINE, JOIN_FAST_BOX, LEAVE_FAST_BOX};
-use super::ring::{Body, FastBoxReader};
-use super::segment::{FastBox, Segment, StagingView};
-use super::{Link, LinkId, Shm};
-use crate::copy::prefetch;
-use crate::engine::{Flow, Listener, Loss, PeerId};
+use super::Shm;
+use super::bounce::Bounce;
+use super::cell::{self, Area, FRAGMENT, Payload};
+use super::layout::{Head, Window};
+use super::link::{Inlet, Links};
+use super::ring::Body;
+use super::transfer::Ticket;
+use crate::copy::{Stores, prefetch};
+use crate::engine::{Flow, Listener, Loss};
 
 /// Records read from one ring before the others, and the caller, get a turn.
 const BATCH: usize = 64;
+/// The sender of a longer payload may be waiting for its room.
+const LONG: usize = 2560;
 
-/// A sender gets a fast box after this many records, which spares those that only pass by.
-const RECORDS_FOR_A_FAST_BOX: u32 = 8;
+const MOST_POLLED: usize = 16;
+/// A ring is polled after this many records, which spares those whose senders only pass by.
+const RECORDS_TO_BE_POLLED: u64 = 8;
+/// It stops being polled after this many rounds of upkeep without one.
+const IDLE_ROUNDS: u32 = 5;
 
-type Links = Vec<Option<Link>>;
-
-/// A fast box in use. It is dropped before its link, whose staging area it points into.
-pub struct Reader {
-    fast_box: NonNull<FastBox>,
-    position: FastBoxReader,
-    staging: StagingView,
-    peer: PeerId,
-    link: LinkId,
+/// What reading needs of the transport, apart from the ring itself.
+struct Reading<'a> {
+    ours: &'a Head,
+    links: &'a mut Links,
+    stores: Stores,
+    odometer: &'a mut u64,
 }
 
 impl Shm {
-    /// Whether `poll` would find anything.
+    /// Whether `poll` could find anything.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.readers.iter().any(Reader::is_ready) || self.has_other_work()
+        self.polled.iter().any(Inlet::is_ready) || self.has_other_work()
     }
 
     #[inline(always)]
     fn has_other_work(&self) -> bool {
-        self.inbox.is_ready(&self.segment.layout().inbox)
-            | self.is_suspicious
-            | !self.copies.is_empty()
+        self.has_chores || self.segment.head().attention.is_raised()
     }
 
+    /// Returns whether anything moved.
     #[inline(always)]
-    pub fn poll(&mut self, listener: &mut impl Listener) {
-        for reader in &mut self.readers {
-            reader.drain(&self.segment, &mut self.links, listener);
+    pub fn poll(&mut self, listener: &mut impl Listener) -> bool {
+        let mut reading = Reading {
+            ours: self.segment.head(),
+            links: &mut self.links,
+            stores: self.stores,
+            odometer: &mut self.odometer,
+        };
+        let mut has_moved = false;
+        for inlet in &mut self.polled {
+            has_moved |= inlet.drain(&mut reading, listener, Flow::Enough);
         }
         if self.has_other_work() {
-            self.poll_the_rest(listener);
+            has_moved |= self.poll_the_rest(listener);
         }
+        has_moved
     }
 
     #[inline(never)]
-    fn poll_the_rest(&mut self, listener: &mut impl Listener) {
-        for _ in 0..BATCH {
-            if self.read_inbox(listener) != Some(Flow::Continue) {
-                break;
-            }
+    fn poll_the_rest(&mut self, listener: &mut impl Listener) -> bool {
+        let mut has_moved = false;
+        let attention = &self.segment.head().attention;
+        if attention.is_raised() {
+            attention.take(|link| self.raised.push(link));
         }
-        self.poll_copies(listener);
-        if std::mem::take(&mut self.is_suspicious) {
-            self.drop_departed(listener);
-        }
-    }
-
-    /// Call a few times a second.
-    pub fn upkeep(&mut self, listener: &mut impl Listener) {
-        self.drop_departed(listener);
-        self.leave_idle_fast_boxes();
-    }
-
-    #[inline(never)]
-    fn read_inbox(&mut self, listener: &mut impl Listener) -> Option<Flow> {
-        let (id, kind, flow) =
-            self.inbox
-                .read(&self.segment.layout().inbox, |writer, control, body| {
-                    let Some(Some(link)) = self.links.get(usize::from(writer)) else {
-                        return (LinkId(writer), None, Flow::Continue);
-                    };
-                    // SAFETY: the link keeps its peer's segment mapped.
-                    let payload = unsafe { cell::payload(control, body, link.segment.staging()) };
-                    let header = cell::header(control, body);
-                    let flow = match payload {
-                        Some(_) if header.kind >= JOIN_FAST_BOX => Flow::Continue,
-                        Some(payload) => listener.record(link.peer, header, payload),
-                        None => corrupt(link.peer, listener),
-                    };
-                    (LinkId(writer), payload.map(|_| header.kind), flow)
-                })?;
-        match kind {
-            Some(JOIN_FAST_BOX) => _ = self.start_reading(id),
-            Some(LEAVE_FAST_BOX) => self.free_fast_box(id),
-            Some(_) => _ = self.grant_fast_box(id),
-            None => {}
-        }
-        Some(flow)
-    }
-
-    fn grant_fast_box(&mut self, id: LinkId) -> Option<()> {
-        let link = self.links[id.index()]
-            .as_mut()
-            .filter(|link| link.fast_box.is_none())?;
-        link.inbox_records = link.inbox_records.saturating_add(1);
-        if link.inbox_records >= RECORDS_FOR_A_FAST_BOX {
-            let fast_box = self.free_fast_boxes.pop()?;
-            link.fast_box = Some(fast_box);
-            self.segment.layout().known[id.index()]
-                .fast_box
-                .store(u32::from(fast_box) + 1, Ordering::Release);
-        }
-        Some(())
-    }
-
-    fn start_reading(&mut self, id: LinkId) -> Option<()> {
-        let link = self.links[id.index()].as_ref()?;
-        let fast_box = &self.segment.layout().fast_boxes[usize::from(link.fast_box?)];
-        self.readers.retain(|reader| reader.link.0 != id.0);
-        self.readers.push(Reader {
-            fast_box: fast_box.into(),
-            // SAFETY: the fast box is this link's alone, and any earlier reader has just gone.
-            position: unsafe { FastBoxReader::new(fast_box) },
-            staging: link.segment.staging(),
-            peer: link.peer,
-            link: id,
+        let mut raised = std::mem::take(&mut self.raised);
+        raised.retain(|&link| {
+            has_moved |= self.drain_link(link, listener);
+            self.promote_if_busy(link);
+            let inlet = self.links.get(link).and_then(|link| link.inlet.as_ref());
+            inlet.is_some_and(Inlet::is_ready)
         });
-        Some(())
+        raised.sort_unstable();
+        raised.dedup();
+        self.raised = raised;
+        has_moved |= self.move_transfers(listener);
+        if std::mem::take(&mut self.is_suspicious) {
+            has_moved |= self.drop_departed(listener);
+        }
+        self.has_chores = self.is_suspicious || !self.moving.is_empty() || !self.raised.is_empty();
+        has_moved
     }
 
-    fn free_fast_box(&mut self, id: LinkId) {
-        self.readers.retain(|reader| reader.link.0 != id.0);
-        if let Some(link) = &mut self.links[id.index()] {
-            link.inbox_records = 0;
-            self.free_fast_boxes.extend(link.fast_box.take());
+    /// Reads a batch from one link, polled or not. Returns whether there was anything.
+    pub(super) fn drain_link(&mut self, id: usize, listener: &mut impl Listener) -> bool {
+        let Some(link) = self.links.get_mut(id) else {
+            return false;
+        };
+        let mut unpolled = link.inlet.take();
+        let mut reading = Reading {
+            ours: self.segment.head(),
+            links: &mut self.links,
+            stores: self.stores,
+            odometer: &mut self.odometer,
+        };
+        let inlet = (unpolled.as_mut()).or_else(|| self.polled.iter_mut().find(|it| it.link == id));
+        let has_moved = inlet.is_some_and(|it| it.drain(&mut reading, listener, Flow::Continue));
+        if let Some(link) = self.links.get_mut(id) {
+            link.inlet = unpolled;
         }
+        has_moved
     }
 
-    /// Reports each peer that has gone, once all that it sent has been read.
-    fn drop_departed(&mut self, listener: &mut impl Listener) {
-        for id in (0..self.links.len()).map(|index| LinkId(index as u16)) {
-            if has_departed(&self.links, id.0) && self.drain_departed(id, listener) {
-                self.free_fast_box(id);
-                self.fail_copies(id, listener);
-                let Some(mut link) = self.links[id.index()].take() else {
-                    continue;
-                };
-                link.unpin_all(&mut self.staging);
-                self.free_bounce_buffers.append(&mut link.dock.given);
-                let loss = match link.segment.layout().liveness.has_closed() {
-                    true => Loss::Closed,
-                    false => Loss::Failed("its process has died".into()),
-                };
-                listener.lost(link.peer, loss);
-            }
-        }
-    }
-
-    /// Returns false if a living writer's unfinished slot is in the way.
-    fn drain_departed(&mut self, id: LinkId, listener: &mut impl Listener) -> bool {
-        while self.inbox.holds_from(&self.segment.layout().inbox, id.0) {
-            let is_dead = |writer| has_departed(&self.links, writer);
-            if !self
-                .inbox
-                .skip_abandoned(&self.segment.layout().inbox, is_dead)
-                && self.read_inbox(listener).is_none()
-            {
-                self.is_suspicious = true;
-                return false;
-            }
-        }
-        for reader in self
-            .readers
-            .iter_mut()
-            .filter(|reader| reader.link.0 == id.0)
+    fn promote_if_busy(&mut self, id: usize) {
+        let is_busy =
+            |inlet: &mut Inlet| inlet.reader.position() >= inlet.mark + RECORDS_TO_BE_POLLED;
+        if self.polled.len() < MOST_POLLED
+            && let Some(link) = self.links.get_mut(id)
+            && let Some(mut inlet) = link.inlet.take_if(is_busy)
         {
-            while reader.is_ready() {
-                reader.drain_rarely(&self.segment, &mut self.links, listener);
+            link.window.is_polled.store(1, Ordering::Relaxed);
+            (inlet.mark, inlet.idle_rounds) = (inlet.reader.position(), 0);
+            self.polled.push(inlet);
+        }
+    }
+
+    /// Stops polling quiet rings, which needs nothing of their senders.
+    pub(super) fn demote_idle(&mut self) {
+        let is_over = |inlet: &mut Inlet| {
+            let is_idle = std::mem::replace(&mut inlet.mark, inlet.reader.position()) == inlet.mark;
+            inlet.idle_rounds = if is_idle { inlet.idle_rounds + 1 } else { 0 };
+            let is_polled = u32::from(inlet.idle_rounds < IDLE_ROUNDS);
+            if inlet.window().is_polled.load(Ordering::Relaxed) != is_polled {
+                inlet.window().is_polled.store(is_polled, Ordering::Relaxed);
+            }
+            // A sender reads the flag without a fence, so we poll for one round after lowering it.
+            inlet.idle_rounds > IDLE_ROUNDS && !inlet.is_ready()
+        };
+        for inlet in self.polled.extract_if(.., is_over) {
+            if let Some(link) = self.links.get_mut(inlet.link) {
+                link.inlet = Some(inlet);
             }
         }
-        true
     }
 }
 
-fn has_departed(links: &Links, writer: u16) -> bool {
-    let link = links.get(usize::from(writer)).and_then(Option::as_ref);
-    link.is_some_and(|link| link.segment.layout().liveness.has_stopped())
-}
+impl Inlet {
+    #[inline(always)]
+    fn window<'a>(&self) -> &'a Window {
+        // SAFETY: its link keeps it mapped, and outlives the inlet and every call on that.
+        unsafe { self.window.as_ref() }
+    }
 
-impl Reader {
+    #[inline(always)]
+    fn sender<'a>(&self) -> &'a Head {
+        // SAFETY: as above.
+        unsafe { self.sender.as_ref() }
+    }
+
     #[inline(always)]
     fn is_ready(&self) -> bool {
-        // SAFETY: the fast box lies in our own segment, which outlives every reader.
-        self.position.is_ready(unsafe { self.fast_box.as_ref() })
+        self.reader.is_ready(&self.window().ring)
     }
 
-    #[cold]
-    fn drain_rarely(&mut self, ours: &Segment, links: &mut Links, listener: &mut impl Listener) {
-        self.drain(ours, links, listener);
-    }
-
+    /// With `Flow::Enough`, it stops when the listener says that.
     #[inline(always)]
-    fn drain(&mut self, ours: &Segment, links: &mut Links, listener: &mut impl Listener) {
-        // SAFETY: the fast box lies in our own segment, which outlives every reader.
-        let fast_box = unsafe { self.fast_box.as_ref() };
+    fn drain(&mut self, reading: &mut Reading<'_>, listener: &mut impl Listener, on: Flow) -> bool {
+        let (window, sender) = (self.window(), self.sender());
         let (peer, link, staging, mut count) = (self.peer, self.link, self.staging, 0);
-        while let Some((flow, len)) = self.position.read(
-            fast_box,
+        while let Some((flow, is_long)) = self.reader.read(
+            &window.ring,
             #[inline(always)]
             |control, body| {
-                // SAFETY: the link that keeps the staging area mapped outlives its reader.
-                match unsafe { cell::payload(control, body, staging) } {
-                    Some(payload) => {
-                        let header = cell::header(control, body);
-                        (listener.record(peer, header, payload), payload.len())
+                let header = cell::header(control, body);
+                let payload = match cell::payload(control, body) {
+                    Payload::Inline(bytes) => Some(bytes),
+                    Payload::Outside {
+                        area: Area::Staging,
+                        offset,
+                        len,
+                    } if len as usize <= LONG => {
+                        // SAFETY: it is mapped, and left alone until the cell is consumed.
+                        staging
+                            .span(offset, len)
+                            .map(|span| unsafe { span.as_ref() })
                     }
-                    None => {
-                        let flow = unload(control, body, ours, &mut links[link.index()], listener);
-                        (flow.unwrap_or_else(|| corrupt(peer, listener)), 0)
+                    _ => None,
+                };
+                match payload {
+                    Some(payload) if header.kind != FRAGMENT => {
+                        (listener.record(peer, header, payload), false)
                     }
+                    _ => (reading.deliver(link, control, body, listener), true),
                 }
             },
         ) {
             count += 1;
-            // The sender of a long message is waiting for the room.
-            if len > 64 * INLINE {
-                self.position.publish(fast_box);
+            if is_long {
+                self.reader.publish(&window.ring);
             }
-            if flow == Flow::Enough || count == BATCH {
+            if flow == Flow::Enough && on == Flow::Enough || count == BATCH {
                 break;
             }
-            prefetch::to_read(fast_box.address(self.position.position() + 1));
+            prefetch::to_read(self.reader.ahead(&window.ring));
         }
         if count > 0 {
-            self.position.publish(fast_box);
+            self.reader.publish(&window.ring);
+            if sender.presence.waiters.is_armed() && sender.presence.has_backlog() {
+                // It may be asleep for want of the room that we have just made.
+                sender.presence.waiters.ring_unfenced();
+            }
         }
+        count > 0
     }
 }
 
-/// Delivers a record that came by bounce buffer. `None` if the cell names no such thing.
-#[inline(never)]
-fn unload(
-    control: u64,
-    body: &Body,
-    ours: &Segment,
-    link: &mut Option<Link>,
-    listener: &mut impl Listener,
-) -> Option<Flow> {
-    let (link, (bounce, len)) = (link.as_mut()?, cell::bounce(control, body)?);
-    let span = bounce.span(ours.layout(), link.segment.layout(), len)?;
-    // SAFETY: both segments are mapped, and the bounce buffer is now ours until we send it back.
-    let flow = listener.record(link.peer, cell::header(control, body), unsafe {
-        span.as_ref()
-    });
-    link.dock.keep(bounce);
-    Some(flow)
-}
-
-#[cold]
-fn corrupt(peer: PeerId, listener: &mut impl Listener) -> Flow {
-    let cause = "its shared memory is corrupt; check the program for stray writes";
-    listener.lost(peer, Loss::Failed(cause.into()));
-    Flow::Continue
+impl Reading<'_> {
+    /// Delivers a record of any kind, wherever its payload is.
+    #[inline(never)]
+    fn deliver(
+        &mut self,
+        id: usize,
+        control: u64,
+        body: &Body,
+        listener: &mut impl Listener,
+    ) -> Flow {
+        let Some(link) = self.links.get_mut(id) else {
+            return Flow::Continue;
+        };
+        let payload = match cell::payload(control, body) {
+            Payload::Inline(bytes) => Some(bytes),
+            Payload::Outside { area, offset, len } => {
+                let view = match area {
+                    Area::Staging => link.segment.staging(),
+                    Area::Reserve => link.window.reserve.view(),
+                    Area::SenderBounce => link.segment.head().bounce_buffers.view(),
+                    Area::ReceiverBounce => self.ours.bounce_buffers.view(),
+                };
+                if matches!(area, Area::SenderBounce | Area::ReceiverBounce) {
+                    let is_ours = area == Area::ReceiverBounce;
+                    link.bounces.keep(Bounce { offset, is_ours });
+                }
+                // SAFETY: the link keeps it mapped. Its sender leaves it alone until the cell is
+                // consumed, and a bounce buffer until we send that back, which no listener can.
+                view.span(offset, len).map(|span| unsafe { span.as_ref() })
+            }
+            Payload::Corrupt => None,
+        };
+        let header = cell::header(control, body);
+        self.ours.presence.beat();
+        *self.odometer += 1;
+        let flow = payload.and_then(|payload| match header.kind {
+            FRAGMENT => {
+                let ticket = Ticket(header.first);
+                link.store_fragment(ticket, header.second, payload, self.stores)
+            }
+            _ => Some(listener.record(link.peer, header, payload)),
+        });
+        flow.unwrap_or_else(|| {
+            let cause = "its shared memory is corrupt; check the program for stray writes";
+            // The engine must take nothing that follows the record that is missing.
+            listener.lost(link.peer, Loss::Failed(cause.into()));
+            link.fault = Some(cause.into());
+            Flow::Continue
+        })
+    }
 }

@@ -1,62 +1,20 @@
 //! The memory that each process owns and its local peers map. It is anonymous, so it vanishes
-//! with the last of them and takes no room in `/dev/shm`.
+//! with the last of them and takes no room in `/dev/shm`. Only pages that are used take memory.
 
-use std::cell::UnsafeCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering;
 
-use rustix::fs::{MemfdFlags, Mode, SealFlags};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
+use rustix::mm::{Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::Resource;
 
-use super::bounce::{BOUNCE_BUFFERS, BOUNCE_LEN};
-use super::doorbell::Doorbell;
-use super::keeper::Liveness;
-use super::ring;
-use super::single_copy::CopySlot;
+use super::layout::{GRANULE, Head, MOST_CELLS, MOST_LINKS, View, WINDOW_LEN, Window};
+use crate::sync::Presence;
 use crate::transport::WorkerId;
 
-/// Senders with a ring of their own. It caps what a poll reads.
-pub const FAST_BOXES: usize = 16;
-/// Local peers over a process's whole life.
-pub const MOST_LINKS: usize = 16 << 10;
-pub const COPY_SLOTS: usize = 32;
-
-pub type FastBox = ring::FastBox<512>;
-pub type Inbox = ring::Inbox<256>;
-
-/// The start of a segment. The owner's staging area follows it.
-#[repr(C, align(4096))]
-pub struct Layout {
-    pub bounce_buffers: [UnsafeCell<[u8; BOUNCE_LEN]>; BOUNCE_BUFFERS],
-    pub worker: AtomicU64,
-    pub liveness: Liveness,
-    pub doorbell: Doorbell,
-    pub inbox: Inbox,
-    pub copies: [CopySlot; COPY_SLOTS],
-    /// The peers that the owner has mapped, by its number for them, then zeroes.
-    pub known: [Known; MOST_LINKS],
-    pub fast_boxes: [FastBox; FAST_BOXES],
-}
-
-#[repr(C)]
-pub struct Known {
-    pub worker: AtomicU64,
-    /// The fast box that this peer may use, counted from 1.
-    pub fast_box: AtomicU32,
-}
-
-pub struct Segment {
-    layout: NonNull<Layout>,
-    len: usize,
-}
-
-// SAFETY: the mapping belongs to no thread, and is reached only through atomics and the rings.
-unsafe impl Send for Segment {}
-// SAFETY: as above.
-unsafe impl Sync for Segment {}
+const STAGING_START: usize = size_of::<Head>().next_multiple_of(GRANULE);
 
 /// The name that a worker's segment and socket go by.
 pub fn name(worker: WorkerId) -> String {
@@ -64,87 +22,183 @@ pub fn name(worker: WorkerId) -> String {
     format!("tagmq-{:010x}", worker.0 >> 24)
 }
 
-impl Segment {
-    pub fn create(worker: WorkerId, staging_len: usize) -> io::Result<(Self, OwnedFd)> {
-        let len = size_of::<Layout>() + staging_len;
-        // Going past this limit would raise a signal, not an error.
-        if rustix::process::getrlimit(Resource::Fsize)
-            .current
-            .is_some_and(|most| most < len as u64)
-        {
-            return Err(io::Error::from_raw_os_error(libc::EFBIG));
-        }
-        let file = rustix::fs::memfd_create(
-            name(worker),
-            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-        )?;
-        rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-        rustix::fs::ftruncate(&file, len as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let segment = Self::map(&file, len)?;
-        segment.layout().worker.store(worker.0, Ordering::Release);
-        Ok((segment, file))
-    }
-
-    pub fn attach(file: impl AsFd, worker: WorkerId) -> io::Result<Self> {
-        let foreign = || io::Error::other("it is not that process's segment");
-        let len = rustix::fs::fstat(&file)?.st_size as usize;
-        if len <= size_of::<Layout>() {
-            return Err(foreign());
-        }
-        let segment = Self::map(file, len)?;
-        let is_right = segment.layout().worker.load(Ordering::Acquire) == worker.0;
-        is_right.then_some(segment).ok_or_else(foreign)
-    }
-
-    fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, wherever the kernel likes, disturbs nothing.
-        let start = unsafe {
-            rustix::mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)?
-        };
-        let layout = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { layout, len })
-    }
-
-    #[inline(always)]
-    pub fn layout(&self) -> &Layout {
-        // SAFETY: the mapping is long enough and aligned, any bytes are a valid `Layout`, and
-        // every field that a peer writes is an atomic or a cell.
-        unsafe { self.layout.as_ref() }
-    }
-
-    /// A view that is valid only while the segment is mapped.
-    pub fn staging(&self) -> StagingView {
-        // SAFETY: the mapping is longer than the layout.
-        let start = unsafe { self.layout.add(1).cast() };
-        StagingView {
-            start,
-            len: self.len - size_of::<Layout>(),
-        }
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing borrows it now.
-        let _ = unsafe { rustix::mm::munmap(self.layout.as_ptr().cast(), self.len) };
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct StagingView {
+struct Mapping {
     start: NonNull<u8>,
     len: usize,
 }
 
-impl StagingView {
-    /// `None` if the span is not all inside.
+// SAFETY: the mapping belongs to no thread, and is reached only through atomics and the rings.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    fn new(file: impl AsFd, offset: usize, len: usize) -> io::Result<Self> {
+        let (access, offset) = (ProtFlags::READ | ProtFlags::WRITE, offset as u64);
+        // SAFETY: a new mapping, wherever the kernel likes, disturbs nothing. The advice only
+        // keeps it out of core files, where each page would be filled in and written.
+        let start = unsafe {
+            let start =
+                rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)?;
+            let _ = rustix::mm::madvise(start, len, Advice::LinuxDontDump);
+            start
+        };
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, len })
+    }
+
+    /// Moves it `distance` further into its file, which needs no descriptor.
+    fn slide(&mut self, distance: usize) -> io::Result<()> {
+        if distance > 0 {
+            let (old, len) = (self.start.as_ptr().cast(), self.len);
+            // SAFETY: the mapping is ours and not borrowed. It grows, and then loses its front.
+            unsafe {
+                let new = rustix::mm::mremap(old, len, distance + len, MremapFlags::MAYMOVE)?;
+                self.start = NonNull::new_unchecked(new.cast::<u8>()).add(distance);
+                let _ = rustix::mm::munmap(new, distance);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing borrows it now.
+        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// A segment's head and staging area.
+pub struct Segment(Mapping);
+
+/// Our own segment's file, through which we map its windows.
+pub struct SegmentFile {
+    pub file: OwnedFd,
+    windows_start: usize,
+    pub windows: usize,
+}
+
+pub struct MappedWindow(Mapping);
+
+/// A hold on a peer's windows until it says which is ours. A descriptor would do the same, but
+/// one for each peer would use up the program's.
+pub struct Anchor {
+    mapping: Mapping,
+    pub windows: usize,
+}
+
+impl Segment {
+    pub fn create(
+        worker: WorkerId,
+        staging_len: usize,
+        cells: usize,
+        fewest_windows: usize,
+    ) -> io::Result<(Self, SegmentFile)> {
+        let windows_start = STAGING_START + staging_len.next_multiple_of(GRANULE);
+        // Going past this limit would raise a signal, not an error.
+        let limit = rustix::process::getrlimit(Resource::Fsize).current;
+        let room = (limit.unwrap_or(u64::MAX) as usize).saturating_sub(windows_start);
+        let windows = (room / WINDOW_LEN).min(MOST_LINKS);
+        if windows < fewest_windows.clamp(1, MOST_LINKS) {
+            return Err(io::Error::from_raw_os_error(libc::EFBIG));
+        }
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = rustix::fs::memfd_create(name(worker), flags)?;
+        rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        rustix::fs::ftruncate(&file, (windows_start + windows * WINDOW_LEN) as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let segment = Self(Mapping::new(&file, 0, windows_start)?);
+        segment.head().cells.store(cells as u32, Ordering::Relaxed);
+        segment.head().worker.store(worker.0, Ordering::Release);
+        let file = SegmentFile {
+            file,
+            windows_start,
+            windows,
+        };
+        Ok((segment, file))
+    }
+
+    /// Also returns the number of cells in its rings.
+    pub fn attach(
+        file: impl AsFd,
+        worker: WorkerId,
+        staging_len: usize,
+    ) -> io::Result<(Self, Anchor, usize)> {
+        let foreign = || io::Error::other("it is not that process's segment");
+        let windows_start = STAGING_START + staging_len.next_multiple_of(GRANULE);
+        let len = rustix::fs::fstat(&file)?.st_size as usize;
+        let windows = len.saturating_sub(windows_start) / WINDOW_LEN;
+        if windows == 0 {
+            return Err(foreign());
+        }
+        let segment = Self(Mapping::new(&file, 0, windows_start)?);
+        let is_right = segment.head().worker.load(Ordering::Acquire) == worker.0;
+        let cells = segment.head().cells.load(Ordering::Relaxed) as usize;
+        if !is_right || !cells.is_power_of_two() || cells > MOST_CELLS {
+            return Err(foreign());
+        }
+        let mapping = Mapping::new(&file, windows_start, WINDOW_LEN)?;
+        Ok((segment, Anchor { mapping, windows }, cells))
+    }
+
     #[inline(always)]
-    pub fn span(self, offset: u32, len: u32) -> Option<NonNull<[u8]>> {
-        let (offset, len) = (offset as usize, len as usize);
-        // SAFETY: the offset has just been found to lie within the mapping.
-        (offset + len <= self.len)
-            .then(|| NonNull::slice_from_raw_parts(unsafe { self.start.add(offset) }, len))
+    pub fn head(&self) -> &Head {
+        // SAFETY: the mapping is long enough and aligned, any bytes are a valid `Head`, and
+        // every field that a peer writes is an atomic or a cell.
+        unsafe { self.0.start.cast().as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn staging(&self) -> View {
+        View {
+            // SAFETY: the mapping is at least this long.
+            start: unsafe { self.0.start.add(STAGING_START) },
+            len: self.0.len - STAGING_START,
+        }
+    }
+}
+
+impl AsRef<Presence> for Segment {
+    fn as_ref(&self) -> &Presence {
+        &self.head().presence
+    }
+}
+
+impl SegmentFile {
+    pub fn map_window(&self, index: usize) -> io::Result<MappedWindow> {
+        assert!(index < self.windows);
+        let offset = self.windows_start + index * WINDOW_LEN;
+        Mapping::new(&self.file, offset, WINDOW_LEN).map(MappedWindow)
+    }
+
+    /// Zeroes a window, and gives its memory back.
+    pub fn clear_window(&self, index: usize) -> io::Result<()> {
+        let offset = (self.windows_start + index * WINDOW_LEN) as u64;
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(
+            &self.file,
+            punch,
+            offset,
+            WINDOW_LEN as u64,
+        )?)
+    }
+}
+
+impl Anchor {
+    pub fn into_window(mut self, index: usize) -> io::Result<MappedWindow> {
+        assert!(index < self.windows);
+        self.mapping.slide(index * WINDOW_LEN)?;
+        Ok(MappedWindow(self.mapping))
+    }
+}
+
+impl std::ops::Deref for MappedWindow {
+    type Target = Window;
+
+    #[inline(always)]
+    fn deref(&self) -> &Window {
+        // SAFETY: as for `Segment::head`.
+        unsafe { self.0.start.cast().as_ref() }
     }
 }

@@ -1,153 +1,146 @@
-//! Shares out the sender's staging area, where payload too long for a cell waits to be read.
+//! Shares out the room where payload too long for a cell waits to be read.
 //!
-//! All destinations fill one block at a time, and each pins the blocks that it has yet to read.
-//! While much is pinned, a destination may pin just one, so a stalled one cannot starve the rest.
+//! All destinations fill the sender's staging area one block at a time, and a block is used again
+//! once each has read its part. Absent peers may pin all of it, so each link also has a small
+//! reserve that only its own peer can fill.
 
 use std::collections::VecDeque;
 
-use crate::copy;
+use super::layout::{FRAGMENT_LEN, GRANULE};
 
-pub const BLOCK: usize = 64 << 10;
+const BLOCK: usize = GRANULE;
+/// Pinned blocks looked at for one record, which bounds the cost of a send.
+const BLOCKS_PER_SEARCH: usize = 3;
 
-/// A record's place in one of its receiver's rings.
-#[derive(Clone, Copy)]
-pub enum Mark {
-    Inbox(u64),
-    FastBox(u64),
-}
-
-/// The blocks that one destination has yet to read, oldest first, with its last record in each.
-#[derive(Default)]
-pub struct Pins {
-    older: VecDeque<(u32, Mark)>,
-    /// The newest is kept apart, where the fast path finds it.
-    newest: Option<u32>,
-    pub last_record: Option<Mark>,
+/// The staging area's view of the links, which it knows by number.
+pub trait Destinations {
+    /// The position in the link's ring just after its last staged record.
+    fn staged_until(&self, link: usize) -> u64;
+    fn has_read(&mut self, link: usize, position: u64) -> bool;
 }
 
 pub struct Staging {
-    current: u32,
     /// The unused part of the current block, as offsets in the area.
     cursor: usize,
     end: usize,
-    /// How many destinations pin each block that has ever been used.
-    pinned_by: Vec<u32>,
-    free: VecDeque<u32>,
-    /// Blocks used in turn. The rest are a reserve, and take no memory until they are needed.
-    rotation: usize,
-    blocks: usize,
+    /// Counts the blocks opened, from 1.
+    turn: u64,
+    current: Option<Block>,
+    /// Oldest first.
+    filled: VecDeque<Block>,
+    /// Where the search goes on while the oldest stays pinned.
+    search: usize,
 }
 
-/// How many blocks to use in turn.
-///
-/// On AMD processors, lines that have left the reader's own caches are the quickest to write again,
-/// which favours a long rotation. On a Xeon it must fit the core's own cache. Many ranks would
-/// rather have the memory, and those that share a core would rather keep its cache.
-pub fn rotation(local_ranks: usize, is_oversubscribed: bool) -> usize {
-    let fewest_sharers = match (is_oversubscribed, copy::is_amd()) {
-        (true, _) => 128,
-        (false, true) => 16,
-        (false, false) => 64,
-    };
-    (32 << 20) / local_ranks.clamp(fewest_sharers, 128) / BLOCK
+struct Block {
+    start: usize,
+    /// Each link that has payload here, and the position that it must read to.
+    pins: Vec<(usize, u64)>,
 }
+
+/// The turn of the block in which a link was last entered.
+#[derive(Default)]
+pub struct Entry(u64);
 
 impl Staging {
-    pub fn new(local_ranks: usize, rotation: usize) -> Self {
-        Self {
-            current: 0,
-            cursor: 0,
-            end: BLOCK,
-            pinned_by: vec![0],
-            free: VecDeque::new(),
-            rotation,
-            blocks: rotation + local_ranks + 32,
-        }
-    }
-
-    pub fn size(&self) -> usize {
-        self.blocks * BLOCK
-    }
-
-    /// Where `len` bytes can go, if there is room in a block that is already pinned.
-    #[inline(always)]
-    pub fn peek(&self, pins: &Pins, len: usize) -> Option<usize> {
-        (pins.newest == Some(self.current) && self.cursor + len <= self.end).then_some(self.cursor)
-    }
-
-    /// Uses up the space that `peek` offered.
-    #[inline(always)]
-    pub fn advance(&mut self, len: usize) {
-        self.cursor += len.next_multiple_of(64);
-    }
-
-    /// Tries to make `peek` succeed. Only if `is_pressed` does it dip into the reserve.
-    pub fn make_room(&mut self, pins: &mut Pins, len: usize, is_pressed: bool) -> bool {
-        let needs_block = self.cursor + len > self.end;
-        let in_use = self.pinned_by.len() - self.free.len() + usize::from(needs_block);
-        let is_entitled = is_pressed && pins.is_empty();
-        if in_use > self.rotation && !is_entitled || needs_block && !self.open_block() {
-            return false;
-        }
-        if pins.newest != Some(self.current) {
-            let last_record = pins.last_record.take();
-            if let Some(block) = pins.newest.replace(self.current) {
-                // No record went in if the ring was full. Position 0 is as good as read.
-                pins.older
-                    .push_back((block, last_record.unwrap_or(Mark::Inbox(0))));
-            }
-            self.pinned_by[self.current as usize] += 1;
-        }
-        true
-    }
-
-    fn open_block(&mut self) -> bool {
-        let previous = self.current;
-        if self.pinned_by[previous as usize] == 0 {
-            self.free.push_back(previous);
-        }
-        let used = self.pinned_by.len();
-        if used < self.rotation || self.free.is_empty() && used < self.blocks {
-            self.pinned_by.push(0);
-            self.free.push_front(used as u32);
-        }
-        let Some(block) = self.free.pop_front() else {
-            return false;
+    pub fn new(len: usize) -> Self {
+        let block = |index| Block {
+            start: index * BLOCK,
+            pins: Vec::with_capacity(4),
         };
-        self.current = block;
-        self.cursor = block as usize * BLOCK;
-        self.end = self.cursor + BLOCK;
-        true
+        Self {
+            cursor: 0,
+            end: 0,
+            turn: 1,
+            current: None,
+            filled: (0..len / BLOCK).map(block).collect(),
+            search: 0,
+        }
     }
 
-    /// Unpins the blocks whose last record `is_read`.
-    pub fn reclaim(&mut self, pins: &mut Pins, is_read: impl Fn(Mark) -> bool) {
-        while let Some(&(block, mark)) = pins.older.front() {
-            if !is_read(mark) {
-                return;
+    /// The offset of `len` bytes, if the current block has them and knows this link.
+    #[inline(always)]
+    pub fn take(&mut self, entry: &Entry, len: usize) -> Option<usize> {
+        let offset = self.cursor;
+        (entry.0 == self.turn && offset + len <= self.end).then(|| {
+            self.cursor += len.next_multiple_of(64);
+            offset
+        })
+    }
+
+    /// Returns the entry with which `take` will succeed, unless all is pinned.
+    pub fn make_room(
+        &mut self,
+        link: usize,
+        len: usize,
+        links: &mut impl Destinations,
+    ) -> Option<Entry> {
+        if self.cursor + len > self.end {
+            self.close_block(links);
+            let block = self.find_free(links)?;
+            (self.cursor, self.end) = (block.start, block.start + BLOCK);
+            self.current = Some(block);
+        }
+        self.current.as_mut()?.pins.push((link, 0));
+        Some(Entry(self.turn))
+    }
+
+    fn close_block(&mut self, links: &impl Destinations) {
+        if let Some(mut block) = self.current.take() {
+            for (link, position) in &mut block.pins {
+                *position = links.staged_until(*link);
             }
-            pins.older.pop_front();
-            self.unpin(block);
-        }
-        if pins.last_record.is_none_or(is_read)
-            && let Some(block) = pins.newest.take()
-        {
-            pins.last_record = None;
-            self.unpin(block);
+            self.filled.push_back(block);
+            (self.turn, self.cursor, self.end) = (self.turn + 1, 0, 0);
         }
     }
 
-    fn unpin(&mut self, block: u32) {
-        self.pinned_by[block as usize] -= 1;
-        if self.pinned_by[block as usize] == 0 && block != self.current {
-            self.free.push_back(block);
+    fn find_free(&mut self, links: &mut impl Destinations) -> Option<Block> {
+        for attempt in 0..BLOCKS_PER_SEARCH {
+            self.search = (self.search + attempt.min(1)) % self.filled.len();
+            let index = if attempt == 0 { 0 } else { self.search };
+            let pins = &mut self.filled[index].pins;
+            while (pins.pop_if(|&mut (link, position)| links.has_read(link, position))).is_some() {}
+            if pins.is_empty() {
+                return self.filled.remove(index);
+            }
+        }
+        None
+    }
+
+    /// Call when a link has gone, as its number may be used again.
+    pub fn forget(&mut self, link: usize) {
+        for block in self.filled.iter_mut().chain(&mut self.current) {
+            block.pins.retain(|&(pinner, _)| pinner != link);
         }
     }
 }
 
-impl Pins {
-    pub fn is_empty(&self) -> bool {
-        self.newest.is_none()
+/// A link's reserve. Its two halves take turns, so that one is filled while the other is read.
+#[derive(Default)]
+pub struct Reserve {
+    half: usize,
+    used: usize,
+    /// By half: the ring's position just after its last record.
+    read_by: [u64; 2],
+}
+
+impl Reserve {
+    /// The offset of `len` bytes for the record at `position`, given what has been `consumed`.
+    pub fn take(&mut self, len: usize, position: u64, consumed: u64) -> Option<usize> {
+        if self.read_by.iter().all(|&end| end <= consumed) {
+            // Starting again keeps the pages that are ever touched few.
+            (self.half, self.used) = (0, 0);
+        } else if self.used + len > FRAGMENT_LEN {
+            if self.read_by[1 - self.half] > consumed {
+                return None;
+            }
+            (self.half, self.used) = (1 - self.half, 0);
+        }
+        let offset = self.half * FRAGMENT_LEN + self.used;
+        self.used += len.next_multiple_of(64);
+        self.read_by[self.half] = position + 1;
+        Some(offset)
     }
 }
 
@@ -155,82 +148,95 @@ impl Pins {
 mod tests {
     use super::*;
 
-    /// A ring, and the spans of its unread records.
     #[derive(Default)]
-    struct Destination {
-        pins: Pins,
-        unread: VecDeque<(usize, usize)>,
+    struct Link {
+        entry: Entry,
+        reserve: Reserve,
+        /// For each record, whether it is in the reserve, and its span.
+        unread: VecDeque<(bool, usize, usize)>,
         consumed: u64,
+        staged_until: u64,
     }
 
-    impl Destination {
-        fn read(&mut self, count: usize) {
-            self.consumed += self.unread.drain(..count).count() as u64;
+    struct Links(Vec<Link>, usize);
+
+    impl Destinations for Links {
+        fn staged_until(&self, link: usize) -> u64 {
+            self.0[link].staged_until
         }
 
-        fn write(&mut self, staging: &mut Staging, offset: usize, len: usize) {
-            self.unread.push_back((offset, offset + len));
-            self.pins.last_record = Some(Mark::FastBox(self.consumed + self.unread.len() as u64));
-            staging.advance(len);
+        fn has_read(&mut self, link: usize, position: u64) -> bool {
+            self.1 += usize::from(position > self.0[link].consumed);
+            position <= self.0[link].consumed
         }
     }
 
-    fn find_room(
+    fn send(
         staging: &mut Staging,
-        all: &mut [Destination],
+        all: &mut Links,
         to: usize,
         len: usize,
-    ) -> Option<usize> {
-        if staging.peek(&all[to].pins, len).is_none()
-            && !staging.make_room(&mut all[to].pins, len, false)
-        {
-            for Destination { pins, consumed, .. } in all.iter_mut() {
-                staging.reclaim(pins, |(Mark::FastBox(position) | Mark::Inbox(position))| {
-                    position <= *consumed
-                });
-            }
-            staging.make_room(&mut all[to].pins, len, true);
-        }
-        staging.peek(&all[to].pins, len)
+    ) -> Option<(bool, usize)> {
+        let staged = staging.take(&all.0[to].entry, len).or_else(|| {
+            all.0[to].entry = staging.make_room(to, len, all)?;
+            staging.take(&all.0[to].entry, len)
+        });
+        let link = &mut all.0[to];
+        let position = link.consumed + link.unread.len() as u64;
+        let Some(offset) = staged else {
+            return Some((true, link.reserve.take(len, position, link.consumed)?));
+        };
+        link.staged_until = position + 1;
+        Some((false, offset))
     }
 
     #[test]
     fn unread_payload_is_never_overwritten_and_a_reader_is_never_starved() {
         for seed in 0..20 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let ranks = [2, 5, 130][rng.usize(..3)];
-            let (mut staging, stalled) =
-                (Staging::new(ranks, rng.usize(4..=32)), rng.usize(..ranks));
-            let mut all: Vec<_> = (0..ranks).map(|_| Destination::default()).collect();
+            let (ranks, size) = ([2, 5, 130][rng.usize(..3)], rng.usize(4..=32) * BLOCK);
+            let (mut staging, stalled) = (Staging::new(size), rng.usize(..ranks));
+            let mut all = Links((0..ranks).map(|_| Link::default()).collect(), 0);
             for _ in 0..2000 {
-                let (to, len) = (rng.usize(..ranks), rng.usize(1..BLOCK / 2));
+                let (to, len) = (rng.usize(..ranks), rng.usize(1..=FRAGMENT_LEN));
                 if to >= stalled && rng.u8(..4) == 0 {
-                    let count = rng.usize(..=all[to].unread.len());
-                    all[to].read(count);
+                    let link = &mut all.0[to];
+                    let count = rng.usize(..=link.unread.len());
+                    link.consumed += link.unread.drain(..count).count() as u64;
                 }
-                let Some(offset) = find_room(&mut staging, &mut all, to, len) else {
-                    assert!(!all[to].unread.is_empty(), "seed {seed}");
+                all.1 = 0;
+                let sent = send(&mut staging, &mut all, to, len);
+                assert!(all.1 <= BLOCKS_PER_SEARCH, "seed {seed}");
+                let Some((is_reserve, offset)) = sent else {
+                    assert!(all.0[to].unread.len() >= 2, "seed {seed}");
                     continue;
                 };
-                let mut unread = all.iter().flat_map(|destination| &destination.unread);
-                let is_clear = unread.all(|&(start, end)| end <= offset || offset + len <= start);
-                assert!(is_clear && offset + len <= staging.size(), "seed {seed}");
-                // Otherwise the ring was full.
-                if rng.u8(..8) > 0 {
-                    all[to].write(&mut staging, offset, len);
+                for (owner, link) in all.0.iter().enumerate() {
+                    for &(is_other_reserve, start, end) in &link.unread {
+                        let is_apart = is_other_reserve != is_reserve || is_reserve && owner != to;
+                        assert!(
+                            is_apart || end <= offset || offset + len <= start,
+                            "seed {seed}"
+                        );
+                    }
                 }
+                assert!(offset + len <= if is_reserve { 2 * FRAGMENT_LEN } else { size });
+                all.0[to]
+                    .unread
+                    .push_back((is_reserve, offset, offset + len));
             }
         }
     }
 
     #[test]
-    fn a_reader_that_keeps_up_leaves_the_reserve_untouched() {
-        let (mut staging, mut all) = (Staging::new(2, 8), [Destination::default()]);
-        for _ in 0..2 * staging.size() / 10_000 {
-            let offset = find_room(&mut staging, &mut all, 0, 10_000).unwrap();
-            assert!(offset < staging.rotation * BLOCK);
-            all[0].write(&mut staging, offset, 10_000);
-            all[0].read(1);
+    fn a_reader_that_keeps_up_beside_an_absent_one_leaves_its_reserve_untouched() {
+        let mut staging = Staging::new(8 * BLOCK);
+        let mut all = Links(vec![Link::default(), Link::default()], 0);
+        send(&mut staging, &mut all, 1, 100);
+        for _ in 0..200 {
+            let (is_reserve, _) = send(&mut staging, &mut all, 0, 10_000).unwrap();
+            assert!(!is_reserve);
+            all.0[0].consumed += 1;
         }
     }
 }

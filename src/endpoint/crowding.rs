@@ -1,0 +1,96 @@
+//! Learns whether this rank has a core to itself, which the launcher does not always know.
+
+use std::time::{Duration, Instant};
+
+use crate::os;
+use crate::settings::Wait;
+
+/// Waking takes up to 100 µs, which this keeps to about a hundredth of any wait that sleeps.
+const SPIN_ALONE: Duration = Duration::from_millis(8);
+const SPIN_SHARED: Duration = Duration::from_micros(500);
+/// Where spinning takes time that a peer needs, and a yield would not hand it over.
+const SPIN_BRIEFLY: Duration = Duration::from_micros(20);
+/// A yield this long went to a thread that computes. The scheduler favours a sleeper over that
+/// thread, and puts one that yields behind it.
+const LONG_YIELD: Duration = Duration::from_micros(700);
+const YIELDS_PER_CHECK: u32 = 64;
+
+/// How a wait should behave for now.
+pub struct Habit {
+    /// How long it polls before it sleeps.
+    pub spin: Duration,
+    /// Whether it yields after each empty poll.
+    pub yields: bool,
+}
+
+pub struct Crowding {
+    may_spin: bool,
+    is_oversubscribed: bool,
+    /// A container's quota allows less time than the ranks would spin away.
+    is_throttled: bool,
+    sleeps_at_once: bool,
+    is_core_shared: bool,
+    /// Yields since `preemptions` was read.
+    yields: u32,
+    preemptions: u64,
+    shuns_yields_until: Option<Instant>,
+}
+
+impl Crowding {
+    pub fn new(is_oversubscribed: bool, local_ranks: u32, wait: Wait) -> Self {
+        let is_throttled =
+            local_ranks > 1 && os::cpu_quota().is_some_and(|cores| cores < local_ranks as usize);
+        let sleeps_at_once = wait == Wait::Sleep;
+        Self {
+            may_spin: !is_oversubscribed && !sleeps_at_once,
+            is_oversubscribed,
+            is_throttled,
+            sleeps_at_once,
+            is_core_shared: false,
+            yields: 0,
+            preemptions: 0,
+            shuns_yields_until: None,
+        }
+    }
+
+    /// Whether polling on keeps no other rank from running.
+    #[inline(always)]
+    pub fn may_spin(&self) -> bool {
+        self.may_spin
+    }
+
+    pub fn habit(&self, now: Instant, may_sleep: bool) -> Habit {
+        let shuns_yields = may_sleep && self.shuns_yields_until.is_some_and(|end| now < end);
+        let is_shared = self.is_oversubscribed || self.is_core_shared;
+        let spin = match (self.is_throttled || shuns_yields, is_shared) {
+            (true, _) => SPIN_BRIEFLY,
+            (false, true) => SPIN_SHARED,
+            (false, false) => SPIN_ALONE,
+        };
+        let yields = is_shared && !shuns_yields;
+        Habit { spin, yields }
+    }
+
+    /// Call before a yield whose purpose is to find out whether another thread wants the core.
+    pub fn begin_probe(&mut self) {
+        (self.yields, self.preemptions) = (YIELDS_PER_CHECK - 1, os::preemptions());
+    }
+
+    pub fn note_yield(&mut self, took: Duration, now: Instant) {
+        if self.is_oversubscribed {
+            return;
+        }
+        // One may be any passing process. Only a second in a row changes how we wait.
+        if took > LONG_YIELD && self.is_core_shared {
+            self.shuns_yields_until = Some(now + 10 * took.min(Duration::from_millis(10)));
+        }
+        self.yields += 1;
+        if self.yields >= YIELDS_PER_CHECK {
+            let before = std::mem::replace(&mut self.preemptions, os::preemptions());
+            let least = if self.is_core_shared { 4 } else { 1 };
+            self.is_core_shared = self.preemptions.wrapping_sub(before) >= least;
+            self.may_spin = !self.is_core_shared && !self.sleeps_at_once;
+            self.yields = 0;
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Whether a segment's owner lives. Reading it takes no system call and no process id.
+
+use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+#[repr(C, align(128))]
+pub struct Liveness {
+    /// A robust futex that one thread holds: the kernel marks it when that thread dies.
+    word: AtomicU32,
+    has_closed: AtomicU32,
+}
+
+/// The kernel's `robust_list_head`, followed by its one entry.
+#[repr(C)]
+struct RobustList {
+    first: *const u8,
+    futex_offset: isize,
+    pending: *const u8,
+    entry: *const u8,
+}
+
+impl Liveness {
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.word.load(Ordering::Acquire) & libc::FUTEX_OWNER_DIED != 0
+    }
+
+    /// Whether it ended on purpose.
+    pub fn has_closed(&self) -> bool {
+        self.has_closed.load(Ordering::Relaxed) != 0
+    }
+
+    pub fn close(&self) {
+        self.has_closed.store(1, Ordering::Relaxed);
+        self.word.store(libc::FUTEX_OWNER_DIED, Ordering::Release);
+    }
+
+    /// Ties the word to this thread's life while `serve` runs. It must take no robust mutex.
+    pub fn hold_during(&self, serve: impl FnOnce()) {
+        let mut list = RobustList {
+            first: ptr::null(),
+            futex_offset: 0,
+            pending: ptr::null(),
+            entry: ptr::null(),
+        };
+        list.first = (&raw const list.entry).cast();
+        list.entry = (&raw const list).cast();
+        list.futex_offset = (self.word.as_ptr() as isize).wrapping_sub(list.first as isize);
+        let head_len = std::mem::offset_of!(RobustList, entry);
+        let thread = rustix::thread::gettid().as_raw_nonzero().get();
+        self.word.store(thread as u32, Ordering::Relaxed);
+        // SAFETY: the list stays in place until it is withdrawn below. It displaces the C
+        // library's, which is empty.
+        unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const list, head_len) };
+        serve();
+        // SAFETY: a null head means no list.
+        unsafe { libc::syscall(libc::SYS_set_robust_list, ptr::null::<u8>(), head_len) };
+    }
+}
