@@ -66,6 +66,9 @@ pub trait Client {
     /// The envelope means nothing if the receive never matched.
     fn received(&mut self, receive: Self::Receive, envelope: Envelope, outcome: Outcome);
 
+    /// What a peer gave to `Engine::send_note`.
+    fn note(&mut self, _from: PeerId, _note: Vec<u8>) {}
+
     /// The key to match an arrival by, for a client whose senders do not know their own names.
     #[inline]
     fn localize(key: Key, _from: PeerId) -> Key {

@@ -160,6 +160,7 @@ impl<C: Client> Engine<C> {
             } => {
                 self.on_cancel_ack(from, send, number, withdrawn);
             }
+            Record::Note { offset, len } => self.on_note(from, (offset, len), payload)?,
             Record::Close => self.on_close(from),
             Record::CloseAck => self.on_close_ack(from),
         }

@@ -16,8 +16,10 @@ mod closing;
 mod credit;
 mod flow;
 mod inbound;
+mod links;
 mod loopback;
 mod memory;
+mod note;
 mod outbound;
 mod peer;
 mod receive;
@@ -32,6 +34,7 @@ use std::collections::{HashMap, VecDeque};
 use slab::Slab;
 
 pub use client::*;
+pub use links::LinkCounts;
 pub use record::Record;
 pub use send::{Mode, Started};
 pub use survey::{Counters, Traffic, Unfinished, Unmatched, Waiting};
@@ -74,6 +77,7 @@ pub struct Engine<C: Client> {
     /// Finds unexpected messages by sender and number. Kept only once a peer has cancelled one.
     by_number: Option<HashMap<(PeerId, u64), Handle>>,
     losses: Vec<(PeerId, Loss)>,
+    notes: note::Notes,
     is_closing: bool,
     counters: Counters,
 }
@@ -112,6 +116,7 @@ impl<C: Client> Engine<C> {
             bounce: Vec::new(),
             by_number: None,
             losses: Vec::new(),
+            notes: note::Notes::default(),
             is_closing: false,
             counters: Counters::default(),
         }

@@ -137,6 +137,7 @@ impl<C: Client> Engine<C> {
 
     fn take_turn(&mut self, wire: &mut impl Wire, to: PeerId) -> Result<(), Blocked> {
         self.flush_notices(wire, to)?;
+        self.flush_notes_to(wire, to)?;
         let envelopes = self.flush_envelopes(wire, to);
         // The envelopes may have queued a request for credit, or a cancel.
         self.flush_notices(wire, to)?;

@@ -72,6 +72,11 @@ pub enum Record {
         number: u64,
         withdrawn: bool,
     },
+    /// Part of a note of `len` bytes, for the client.
+    Note {
+        offset: u64,
+        len: u64,
+    },
     /// The sender will start nothing more. It is repeated if more payload had to follow it.
     Close,
     /// All that preceded the peer's `Close` has been read, and all our envelopes precede this.
@@ -100,6 +105,7 @@ const CLOSE_ACK: u8 = 14;
 const STARVED_RTS: u8 = 15;
 const CREDIT_RECALL: u8 = 16;
 const CREDIT_RETURN: u8 = 17;
+const NOTE: u8 = 18;
 
 /// In place of a receive's number: nothing has matched, but the receiver has found room to buffer
 /// a starved message.
@@ -152,6 +158,7 @@ impl Record {
                 number,
                 withdrawn,
             } => (CANCEL_ACK, send, number, withdrawn.into()),
+            Self::Note { offset, len } => (NOTE, 0, offset, len),
             Self::Close => (CLOSE, 0, 0, 0),
             Self::CloseAck => (CLOSE_ACK, 0, 0, 0),
         };
@@ -259,6 +266,10 @@ impl Record {
                 send: word,
                 number: first,
                 withdrawn: second != 0,
+            },
+            NOTE => Self::Note {
+                offset: first,
+                len: second,
             },
             CLOSE => Self::Close,
             CLOSE_ACK => Self::CloseAck,

@@ -15,6 +15,7 @@ pub struct Ledger {
     pub messages: Vec<Message>,
     pub receives: Vec<Receive>,
     pub ranks: Vec<Rank>,
+    pub notes: Vec<Vec<u8>>,
     /// Finished buffers stay allocated, so that a late use shows as wrong bytes.
     pub spent_sends: Vec<Outgoing>,
     pub spent_rooms: Vec<Room>,
@@ -206,5 +207,9 @@ impl Client for Witness {
         ledger.end_receive(&room, envelope, outcome);
         room.wipe();
         ledger.spent_rooms.push(room);
+    }
+
+    fn note(&mut self, _: tagmq::internals::engine::PeerId, note: Vec<u8>) {
+        self.0.borrow_mut().notes.push(note);
     }
 }

@@ -11,6 +11,7 @@ mod fabric;
 mod fairness;
 mod hostile;
 mod ledger;
+mod notes;
 mod world;
 
 use std::panic::{self, RefUnwindSafe};
