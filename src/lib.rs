@@ -60,6 +60,8 @@ mod settings;
 mod sync;
 #[allow(missing_docs)]
 mod transport;
+#[allow(missing_docs)]
+mod why;
 
 pub use api::{
     ActiveMessage, Closing, Counter, Domain, Endpoint, Error, Failure, Memory, MemoryKey, Peer,
@@ -92,5 +94,8 @@ pub mod internals {
     }
     pub mod transport {
         pub use crate::transport::*;
+    }
+    pub mod why {
+        pub use crate::why::*;
     }
 }

@@ -1,11 +1,13 @@
 //! What several layers need of the operating system.
 
+mod credentials;
 mod loading;
 mod locked_memory;
 pub mod memory_hooks;
 mod scheduling;
 mod signals;
 
+pub use credentials::check_same_user;
 pub use loading::{Variables, start_library};
 pub use locked_memory::locked_memory_limit;
 pub use scheduling::{ask_for_short_slices, cpu_quota, preemptions};

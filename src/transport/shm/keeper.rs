@@ -4,7 +4,7 @@
 use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::{Arc, mpsc};
@@ -17,7 +17,7 @@ use rustix::net::{
 };
 
 use super::segment::{self, Segment, SegmentFile};
-use crate::os::with_signals_blocked;
+use crate::os::{check_same_user, with_signals_blocked};
 use crate::transport::WorkerId;
 
 pub struct Keeper {
@@ -167,24 +167,4 @@ fn ask_keeper(worker: WorkerId, patience: Duration) -> io::Result<OwnedFd> {
 
 fn socket_address(worker: WorkerId) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(segment::name(worker))
-}
-
-/// Not through rustix, which cannot hold the process id, 0, of a peer in another PID namespace.
-fn check_same_user(stream: &UnixStream) -> io::Result<()> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: 0,
-        gid: 0,
-    };
-    let (socket, mut len) = (stream.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    let into = (&raw mut peer).cast();
-    // SAFETY: `into` has the room that `len` states.
-    if unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } < 0
-    {
-        return Err(io::Error::last_os_error());
-    }
-    match peer.uid == rustix::process::geteuid().as_raw() {
-        true => Ok(()),
-        false => Err(io::ErrorKind::PermissionDenied.into()),
-    }
 }

@@ -1,0 +1,67 @@
+//! The socket through which a rank is asked.
+
+use std::io::Write;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::{Arc, OnceLock, Weak};
+
+use tagmq::internals::why::socket::{Address, Listener, ask};
+use tagmq::internals::why::{RankState, Seen, Survey};
+
+fn address(rank: u32) -> Address {
+    Address {
+        job: fastrand::u32(..),
+        rank,
+        size: 2,
+        pid: std::process::id(),
+        nonce: 0,
+    }
+}
+
+fn survey() -> Survey {
+    Survey(vec![Seen::Steady(RankState::default()); 100_000])
+}
+
+/// A rank that answers as soon as it is woken.
+fn answering(address: Address) -> Arc<Listener> {
+    let slot = Arc::new(OnceLock::<Weak<Listener>>::new());
+    let theirs = Arc::clone(&slot);
+    let wake = move || {
+        let listener = theirs.get().and_then(Weak::upgrade).unwrap();
+        if listener.take_request() {
+            listener.answer(survey());
+        }
+    };
+    let listener = Arc::new(Listener::start(address, wake).unwrap());
+    slot.set(Arc::downgrade(&listener)).unwrap();
+    listener
+}
+
+#[test]
+fn a_rank_is_listed_for_as_long_as_it_listens() {
+    let address = address(0);
+    let listener = Listener::start(address, || {}).unwrap();
+    assert!(Address::all().unwrap().contains(&address));
+    drop(listener);
+    assert!(!Address::all().unwrap().contains(&address));
+}
+
+#[test]
+fn a_rank_that_does_not_take_the_request_is_passed_over() {
+    let ranks = [address(0), address(1)];
+    let _listeners = (Listener::start(ranks[0], || {}), answering(ranks[1]));
+    assert!(ask(&ranks).unwrap() == survey());
+}
+
+#[test]
+fn rubbish_and_callers_that_leave_harm_nothing() {
+    let address = address(0);
+    let _listener = answering(address);
+    let name = SocketAddr::from_abstract_name(address.name()).unwrap();
+    for len in [0, 1, 100, 10 << 20] {
+        let mut stream = UnixStream::connect_addr(&name).unwrap();
+        stream.set_nonblocking(true).unwrap();
+        let _ = stream.write_all(&vec![0xFF; len]);
+    }
+    assert!(ask(&[address]).unwrap() == survey());
+}
