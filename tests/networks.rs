@@ -120,14 +120,21 @@ fn records_wait_for_their_sender_to_be_known(mut rank: Rank) {
 fn settled_records_need_no_polling(mut rank: Rank) {
     rank.greet_all();
     if rank.index == 0 {
+        // Where a record settles only once it is acknowledged, no other will.
+        rank.send(1, 1000);
+        rank.settle();
+        rank.board.post("first", &[]);
         rank.board.wait("asleep");
-        let mut settled = 0;
+        let mut settled = 1;
         while settled < 20_000 && rank.try_send(1, 1000) && rank.settles_soon() {
             settled += 1;
         }
+        let needs_acknowledgement = rank.network.fabric().ends_with("ofi_rxd");
+        assert!(settled > 1 || needs_acknowledgement, "nothing settled");
         rank.board.post("settled", &usize::to_le_bytes(settled));
         rank.board.wait("arrived");
     } else {
+        rank.until_posted("first");
         rank.board.post("asleep", &[]);
         let settled = usize::from_le_bytes(rank.board.wait("settled").try_into().unwrap());
         rank.until("settled records", |rank| rank.heard(0).len() >= settled);

@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+#[path = "hostile_network.rs"]
+mod network;
+
 use tagmq::internals::Region;
 use tagmq::internals::engine::{
     Client, Engine, Envelope, Handoff, Header, Limits, Listener, Mode, Moved, Outcome, Path,
@@ -9,7 +12,7 @@ use tagmq::internals::engine::{
 };
 use tagmq::internals::matching::{Handle, Key, Pattern};
 use tagmq::internals::transport::WorkerId;
-use tagmq::internals::transport::network::{Frame, Intake};
+use tagmq::internals::transport::network::Frame;
 
 const UNEXPECTED_LIMIT: usize = 32 << 10;
 const LIMITS: Limits = Limits {
@@ -24,10 +27,7 @@ static ZEROES: [u8; 1024] = [0; 1024];
 pub fn play(script: &[u8]) {
     let (mut script, mut wire) = (Script(script), Drain::default());
     let mut engine = Engine::new(Tally(0), UNEXPECTED_LIMIT, 2);
-    let mut intake = Intake::default();
-    for worker in 1..=PEERS {
-        intake.add(WorkerId(worker.into()), engine.add_peer(LIMITS, 1000));
-    }
+    let mut inlet = network::Inlet::new((0..PEERS).map(|_| engine.add_peer(LIMITS, 1000)));
     while !script.0.is_empty() {
         match script.byte() % 8 {
             0..4 => act(&mut engine, &mut wire, &mut script),
@@ -36,7 +36,7 @@ pub fn play(script: &[u8]) {
                 let (peer, header) = (script.peer(), script.header());
                 engine.record(peer, header, &script.payload());
             }
-            _ => _ = intake.accept_bytes(&script.frame(), &mut engine),
+            _ => inlet.accept(script.frame(), &mut engine),
         }
         assert!(engine.counters().held_peak <= UNEXPECTED_LIMIT);
     }

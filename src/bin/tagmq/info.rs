@@ -68,7 +68,7 @@ fn probe(kind: Kind, opening: &Opening<'_>) -> Result<String, Fault> {
         let priority = match network.priority() {
             Priority::Datagrams => "datagrams",
             Priority::Sockets => "sockets",
-            Priority::Rdma => "RDMA",
+            Priority::Verbs | Priority::Rdma => "RDMA",
             Priority::Native => "its own adapter",
         };
         found.push(format!("{} over {priority}", network.fabric()));

@@ -95,18 +95,19 @@ impl<C: Client> Worker<C> {
             has_used_network: false,
         };
         let mut absent = Vec::new();
-        for kind in settings.transports.candidates(job.spans_hosts) {
-            let opened = match kind {
-                Kind::Shm => Shm::open(&opening).map(|shm| router.shm = Some(shm)),
-                _ => network::open(kind, &opening).map(|networks| {
-                    let open = |network| OpenNetwork {
-                        kind,
-                        network,
-                        has_peers: false,
-                    };
-                    router.networks.extend(networks.into_iter().map(open));
-                }),
+        let kinds = settings.transports.candidates(job.spans_hosts);
+        if kinds.contains(&Kind::Shm) {
+            let kind = Kind::Shm;
+            router.shm = Some(Shm::open(&opening).map_err(|fault| OpenError { kind, fault })?);
+            tracing::debug!("opened {kind}");
+        }
+        for (kind, opened) in network::open_best(&kinds, &opening) {
+            let open = |network| OpenNetwork {
+                kind,
+                network,
+                has_peers: false,
             };
+            let opened = opened.map(|it| router.networks.extend(it.into_iter().map(open)));
             match opened.map_err(|fault| OpenError { kind, fault }) {
                 Ok(()) => tracing::debug!("opened {kind}"),
                 Err(error) if settings.transports.requires(kind) => {

@@ -16,6 +16,8 @@ use crate::transport::{Fault, WorkerId};
 pub enum Priority {
     Datagrams,
     Sockets,
+    /// libfabric's `verbs`, which needs a connection and its buffers for each peer.
+    Verbs,
     Rdma,
     /// An adapter driven by its own library.
     Native,

@@ -1,16 +1,17 @@
 //! Which providers to try, and on which device.
 
-use std::path::Path;
-use std::{env, fs};
+use std::env;
 
 use super::library::{Library, Offer};
 use super::sys;
 use crate::settings::Settings;
-use crate::transport::network::Priority;
+use crate::transport::network::adapters::{self, Adapters};
+use crate::transport::network::interface::Priority;
+use crate::transport::network::system::leads_outside;
 use crate::transport::{Fault, Kind};
 
 /// Best first. Each drives one kind of adapter, except `verbs` and `psm3`, which drive many.
-const RDMA: [&str; 6] = ["efa", "cxi", "gni", "psm2", "verbs", "psm3"];
+const RDMA: [&str; 7] = ["efa", "cxi", "gni", "psm2", "opx", "verbs", "psm3"];
 /// `net` has reliable endpoints of its own. From libfabric 1.18 on, its name is `tcp`.
 const IP: [&str; 3] = ["net", "tcp", "udp"];
 /// These do not leave the host.
@@ -25,11 +26,11 @@ pub fn candidates(settings: &Settings) -> Vec<Vec<String>> {
     // Two users of libpsm2 in one process would each start and stop it.
     let is_psm2_taken = settings.transports.allows(Kind::Psm2);
     let mut rdma = Vec::from_iter(RDMA.map(String::from));
-    // Without an adapter, `psm3` would run over sockets and pass for RDMA.
-    rdma.retain(|name| named.contains(name) || has_adapter() && !(name == "psm2" && is_psm2_taken));
+    let has_adapter = Adapters::here() != Adapters::None;
+    rdma.retain(|name| named.contains(name) || has_adapter && !(name == "psm2" && is_psm2_taken));
     let mut ip = Vec::from_iter(IP.map(String::from));
     for name in named {
-        let group = if priority(&name) == Priority::Rdma {
+        let group = if RDMA.contains(&&*name) || priority(&name) > Priority::Sockets {
             &mut rdma
         } else {
             &mut ip
@@ -45,11 +46,15 @@ pub fn priority(provider: &str) -> Priority {
     match core(provider) {
         "udp" => Priority::Datagrams,
         "net" | "tcp" | "sockets" | "shm" | "sm2" => Priority::Sockets,
+        // With no active port it runs over sockets.
+        "psm3" if Adapters::here() == Adapters::None => Priority::Sockets,
+        "verbs" => Priority::Verbs,
         _ => Priority::Rdma,
     }
 }
 
-/// The best endpoint that a core provider offers. Local ranks take equal adapters in turn.
+/// The best endpoint that a core provider offers. Of equal adapters, a rank takes one on its own
+/// NUMA node.
 pub fn best_offer(
     library: &'static Library,
     provider: &str,
@@ -58,7 +63,10 @@ pub fn best_offer(
     let names = [provider]
         .into_iter()
         .chain((provider == "net").then_some("tcp"));
-    let attempts = names.flat_map(|name| [(name, false), (name, true)]);
+    // Left to register for itself, `ofi_rxm` fails a transfer whose buffer cannot be pinned, and
+    // the receiver finds that out too late to say so.
+    let first = core(provider) == "verbs";
+    let attempts = names.flat_map(|name| [(name, first), (name, !first)]);
     let mut offers = attempts
         .map(|(name, will_register)| library.offers(name, will_register))
         .find(|offers| !offers.is_empty())
@@ -78,7 +86,17 @@ pub fn best_offer(
     let best = offers.iter().map(drawbacks).min();
     offers.retain(|offer| Some(drawbacks(offer)) == best);
     offers.dedup_by_key(|offer| offer.device());
-    // Only these adapters are sure to be on one network; others may each lead somewhere else.
+    if priority(provider) > Priority::Sockets {
+        // A slow port is usually for management, and another subnet may not reach the peers.
+        let fastest = offers.iter().map(Offer::speed).max();
+        offers.retain(|offer| Some(offer.speed()) == fastest);
+        let subnet = offers.first().map(Offer::fabric);
+        offers.retain(|offer| core(provider) != "verbs" || Some(offer.fabric()) == subnet);
+        if offers.iter().any(is_near) {
+            offers.retain(is_near);
+        }
+    }
+    // Only these adapters are sure to be on one network, so that ranks may take them in turn.
     let turn = match core(provider) {
         "efa" | "cxi" => local_rank as usize % offers.len().max(1),
         _ => 0,
@@ -89,6 +107,12 @@ pub fn best_offer(
         .ok_or_else(|| no_offer(provider))
 }
 
+fn is_near(offer: &Offer) -> bool {
+    let address = offer.pci_address();
+    let address = address.or_else(|| adapters::pci_address_of(&offer.device()));
+    address.is_some_and(|address| adapters::is_near(&address))
+}
+
 /// Whether the user confines the provider to certain ports, as a firewall would require.
 pub fn has_port_range(provider: &str) -> bool {
     let variable = format!("FI_{}_PORT_LOW_RANGE", core(provider).to_uppercase());
@@ -96,31 +120,18 @@ pub fn has_port_range(provider: &str) -> bool {
 }
 
 /// What counts against an offer, worst first. The library's own order settles ties.
-pub fn drawbacks(offer: &Offer) -> [bool; 6] {
+pub fn drawbacks(offer: &Offer) -> [bool; 7] {
     let (provider, device) = (offer.provider(), offer.device());
-    let is_ip = priority(&provider) != Priority::Rdma;
+    let is_ip = priority(&provider) <= Priority::Sockets;
     [
         provider.ends_with("ofi_rxd"),
         provider.contains(';'),
         is_ip && device == "lo",
         is_ip && offer.fabric().starts_with("fe80:"),
         is_ip && !leads_outside(&device),
+        offer.address_format() == sys::FI_SOCKADDR_IB,
         offer.address_format() == sys::FI_SOCKADDR_IN6,
     ]
-}
-
-/// False of a bridge for containers, which often has the same address on every host.
-fn leads_outside(interface: &str) -> bool {
-    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
-    let is_default = |route: &str| route.split_whitespace().take(2).eq([interface, "00000000"]);
-    let hardware = Path::new("/sys/class/net").join(interface).join("device");
-    hardware.exists() || routes.lines().any(is_default)
-}
-
-fn has_adapter() -> bool {
-    let has_entries = |path| fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());
-    let classes = ["/sys/class/infiniband", "/sys/class/cxi"];
-    classes.into_iter().any(has_entries) || Path::new("/dev/kgni0").exists()
 }
 
 /// Either TCP provider obeys the other's variable too, since the choice between them is ours.

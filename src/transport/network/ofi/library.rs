@@ -68,6 +68,10 @@ impl Library {
         unsafe {
             let info = &mut *hints.info.as_ptr();
             info.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED);
+            if provider.as_bytes() == b"efa" {
+                // Otherwise it also opens its shared-memory provider.
+                info.caps |= sys::FI_REMOTE_COMM;
+            }
             info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
             (*info.ep_attr).type_ = sys::FI_EP_RDM;
             (*info.tx_attr).msg_order = sys::FI_ORDER_SAS.into();
@@ -77,8 +81,8 @@ impl Library {
             domain.threading = sys::FI_THREAD_DOMAIN;
             domain.resource_mgmt = sys::FI_RM_ENABLED;
             (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
-            let (worker, service) = (ptr::null(), ptr::null());
-            (self.functions).fi_getinfo(self.version, worker, service, 0, info, &mut list);
+            let (node, service) = (ptr::null(), ptr::null());
+            (self.functions).fi_getinfo(self.version, node, service, 0, info, &mut list);
         }
         // SAFETY: each entry lives until the list is freed, which is after its last use.
         unsafe {
@@ -152,6 +156,34 @@ impl Offer {
     pub fn device(&self) -> String {
         // SAFETY: as for `provider`.
         unsafe { text(self.domain().name) }
+    }
+
+    /// In bits a second, or 0 if the provider does not say.
+    pub fn speed(&self) -> usize {
+        // SAFETY: the description of the adapter, and each of its parts, is null or the offer's.
+        let link = unsafe {
+            self.info()
+                .nic
+                .as_ref()
+                .and_then(|nic| nic.link_attr.as_ref())
+        };
+        link.map_or(0, |link| link.speed)
+    }
+
+    /// As sysfs writes it.
+    pub fn pci_address(&self) -> Option<String> {
+        // SAFETY: as for `speed`. The union's only member is plain numbers.
+        let (bus, pci) = unsafe {
+            let bus = self.info().nic.as_ref()?.bus_attr.as_ref()?;
+            (bus.bus_type, bus.attr.pci)
+        };
+        let (domain, number, device) = (pci.domain_id, pci.bus_id, pci.device_id);
+        (bus == sys::FI_BUS_PCI).then(|| {
+            format!(
+                "{domain:04x}:{number:02x}:{device:02x}.{:x}",
+                pci.function_id
+            )
+        })
     }
 
     pub fn address_format(&self) -> u32 {

@@ -1,20 +1,17 @@
-//! The libfabric transport, on any provider that has reliable endpoints.
+//! libfabric, on any provider that has reliable endpoints.
 //!
-//! Records travel as plain messages into receives that are kept posted, and bulk data as tagged
+//! Packets travel as plain messages into receives that are kept posted, and chunks as tagged
 //! messages between the users' own buffers.
 
-mod bulk;
 mod choice;
-mod door;
 mod endpoint;
-mod inbox;
+mod fabric;
 mod library;
 mod monitor;
-mod network;
-mod outbox;
+mod object;
+mod profile;
 #[cfg(test)]
 mod tests;
-mod watch;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys {
@@ -22,43 +19,51 @@ mod sys {
 }
 
 use endpoint::Endpoint;
+use fabric::Ofi;
 use library::Library;
-use network::Ofi;
+use profile::Profile;
 
-use super::Network;
-use crate::engine::PeerId;
+use super::interface::Network;
+use super::system::over;
 use crate::os::{Variables, start_library};
 use crate::transport::{Fault, Opening};
 
-/// What a posted operation is for.
-#[derive(Clone, Copy, Debug)]
-enum Task {
-    /// A receive into this buffer of the inbox.
-    Arrival(usize),
-    /// The send of a peer's packet with this number.
-    Packet(PeerId, usize),
-    /// A part of this transfer, of this length.
-    Chunk(usize, usize),
+/// Over `verbs`, `ofi_rxm` posts 2 MiB of receives for each peer unless they share a queue.
+const MOST_RANKS_UNSHARED: u32 = 256;
+
+/// Which of the default providers to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    RdmaAndIp,
+    Ip,
 }
 
-/// Opens the provider that the settings name, or else the best for RDMA and the best for IP.
-pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
+/// Opens the provider that the settings name, or else the best of each kind that is wanted.
+pub fn open(opening: &Opening<'_>, wanted: Wanted) -> Result<Vec<Box<dyn Network>>, Fault> {
     let library = Library::load()?;
-    start_library(Variables::default(), || {
-        let mut networks: Vec<Box<dyn Network>> = Vec::new();
-        let mut reason = None;
-        for group in choice::candidates(opening.settings) {
+    let mut groups = choice::candidates(opening.settings);
+    if wanted == Wanted::Ip {
+        groups.drain(..groups.len() - 1);
+    }
+    let mut variables = Variables::default();
+    let is_candidate = |name: &str| groups.iter().flatten().any(|it| it.starts_with(name));
+    if opening.ranks > MOST_RANKS_UNSHARED && is_candidate("verbs") {
+        variables = variables.unless_set("FI_OFI_RXM_USE_SRX", 1);
+    }
+    if is_candidate("opx") {
+        let key = u128::from_be_bytes(opening.job_key);
+        variables = variables.unless_set("FI_OPX_UUID", format!("{key:032x}"));
+    }
+    start_library(variables, || {
+        let (mut networks, mut reason) = (Vec::new(), None);
+        for group in &groups {
             let mut faults = Vec::new();
-            let opened = group.iter().find_map(|provider| {
-                let network = choice::best_offer(library, provider, opening.local_rank)
-                    .and_then(Endpoint::open)
-                    .map(|endpoint| Ofi::new(endpoint, opening));
-                network
+            networks.extend(group.iter().find_map(|provider| {
+                open_provider(library, provider, opening)
                     .inspect_err(|fault| tracing::debug!("{}", fault.cause))
                     .map_err(|fault| faults.push(fault))
                     .ok()
-            });
-            networks.extend(opened.map(|network| Box::new(network) as _));
+            }));
             // The last group is the one that every host should have.
             reason = faults.into_iter().next();
         }
@@ -67,4 +72,16 @@ pub fn open(opening: &Opening<'_>) -> Result<Vec<Box<dyn Network>>, Fault> {
             _ => Ok(networks),
         }
     })
+}
+
+fn open_provider(
+    library: &'static Library,
+    provider: &str,
+    opening: &Opening<'_>,
+) -> Result<Box<dyn Network>, Fault> {
+    let offer = choice::best_offer(library, provider, opening.local_rank)?;
+    let wishes = profile::wishes(&offer, opening.ranks);
+    let endpoint = Endpoint::open(offer, wishes)?;
+    let profile = Profile::of(&endpoint);
+    Ok(over(Ofi::new(endpoint, profile)?, opening))
 }

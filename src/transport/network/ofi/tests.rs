@@ -4,14 +4,15 @@ use std::time::{Duration, Instant};
 
 use rstest::rstest;
 
-use super::endpoint::{Refusal, Verb};
+use super::endpoint::{Verb, Wishes};
 use super::library::Offer;
 use super::*;
-use crate::engine::{Flow, Header, Listener, Loss, Moved, TransferId};
+use crate::engine::{Flow, Header, Listener, Loss, Moved, PeerId, TransferId};
 use crate::region::Region;
 use crate::settings::Settings;
 use crate::transport::WorkerId;
-use crate::transport::network::{Contact, Frame};
+use crate::transport::network::frame::Frame;
+use crate::transport::network::interface::{Contact, Wakeup};
 
 const PEER: PeerId = PeerId(1);
 const TRANSFER: TransferId = TransferId(7);
@@ -20,8 +21,15 @@ const RECEIVER: WorkerId = WorkerId(2);
 
 #[rstest]
 fn buffers_are_registered_for_a_provider_that_insists(#[values("net", "tcp")] provider: &str) {
-    let open = || Endpoint::assemble(sys::FI_MR_LOCAL, loopback(provider, true)).unwrap();
-    let mut pair = Pair::new([open(), open()], None);
+    let open = || {
+        let offer = loopback(provider, true);
+        let wishes = Wishes {
+            mr_mode: sys::FI_MR_LOCAL,
+            ..profile::wishes(&offer, 2)
+        };
+        Endpoint::open(offer, wishes).unwrap()
+    };
+    let mut pair = Pair::new([open(), open()], |_, _| ());
     pair.send(b"registered");
     pair.until(|pair| pair.heard.records == [b"registered"]);
     assert_eq!(pair.transfer(300_000, 300_000), Moved::Whole);
@@ -29,24 +37,64 @@ fn buffers_are_registered_for_a_provider_that_insists(#[values("net", "tcp")] pr
 
 #[rstest]
 fn a_transfer_is_cut_to_the_smaller_limit_of_the_two(#[values("net", "tcp")] provider: &str) {
-    let mut pair = Pair::new([open(provider), open(provider)], Some(100_000));
+    let limit = |worker, profile: &mut Profile| profile.chunk_size = 100_000 * (3 - worker);
+    let mut pair = Pair::new([open(provider), open(provider)], limit);
     assert_eq!(pair.transfer(1_000_001, 1_000_001), Moved::Whole);
 }
 
 #[rstest]
-fn a_transfer_of_the_wrong_length_fails(
+fn chunks_beyond_the_receives_allowed_are_copied(#[values("net", "tcp")] provider: &str) {
+    let limit = |_, profile: &mut Profile| {
+        (profile.chunk_size, profile.most_chunk_receives) = (100_000, 3);
+    };
+    let mut pair = Pair::new([open(provider), open(provider)], limit);
+    assert_eq!(pair.transfer(1_000_001, 1_000_001), Moved::Whole);
+}
+
+#[rstest]
+fn a_transfer_of_the_wrong_length_fails_after_its_loss_is_told(
     #[values("net", "tcp")] provider: &str,
     #[values(999, 1001)] sent: usize,
 ) {
-    let mut pair = Pair::new([open(provider), open(provider)], None);
+    let mut pair = Pair::new([open(provider), open(provider)], |_, _| ());
     assert_eq!(pair.transfer(sent, 1000), Moved::Failed);
+    assert!(!pair.heard.losses.is_empty());
+}
+
+#[rstest]
+fn a_packet_wakes_a_receiver_that_sleeps(#[values("net", "tcp")] provider: &str) {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let mut pair = Pair::new([open(provider), open(provider)], |_, _| ());
+    let is_readable = |descriptor, seconds| {
+        // SAFETY: the descriptor is open for as long as the pair is.
+        let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
+        let patience = Timespec::try_from(Duration::from_secs(seconds)).unwrap();
+        poll(
+            &mut [PollFd::new(&descriptor, PollFlags::IN)],
+            Some(&patience),
+        ) == Ok(1)
+    };
+    for count in 1..4 {
+        pair.send(b"wake");
+        pair.until(|pair| pair.heard.records.len() == 2 * count - 1);
+        let mut armed = None;
+        pair.until(|pair| {
+            armed = match pair.ends[1].arm() {
+                Wakeup::Descriptor(it) if !is_readable(it, 0) => Some(it),
+                _ => None,
+            };
+            armed.is_some()
+        });
+        pair.send(b"up");
+        assert!(is_readable(armed.unwrap(), 20));
+    }
 }
 
 #[rstest]
 fn raw_traffic_from_a_stranger_does_no_harm(#[values("net", "tcp", "udp")] provider: &str) {
     let (receiver, mut stranger) = (open(provider), open(provider));
-    let to = stranger.insert(receiver.name()).unwrap();
-    let mut pair = Pair::new([open(provider), receiver], None);
+    let to = stranger.insert(&[receiver.name()]).unwrap()[0];
+    let mut pair = Pair::new([open(provider), receiver], |_, _| ());
     let mut buffer = vec![0; 100];
     pair.ends[1].receive_bulk(PEER, TRANSFER, region(&mut buffer));
 
@@ -61,11 +109,11 @@ fn raw_traffic_from_a_stranger_does_no_harm(#[values("net", "tcp", "udp")] provi
     messages.push((Verb::Send(to), frame.encode(u32::MAX as usize).into()));
     messages.push((Verb::Send(to), vec![0xff; 70_000]));
     for (verb, bytes) in &mut messages {
+        let slot = stranger.add_slot();
         pair.until(|_| {
             stranger.poll(&mut Vec::new());
-            // SAFETY: the messages outlive the stranger.
-            let posted = unsafe { stranger.post(*verb, region(bytes), Task::Arrival(0)) };
-            posted != Err(Refusal::Later)
+            // SAFETY: the slot is new, and the messages outlive the stranger.
+            unsafe { stranger.post(slot, *verb, region(bytes)) != Err(libc::EAGAIN) }
         });
     }
     for count in 1..=100 {
@@ -76,14 +124,14 @@ fn raw_traffic_from_a_stranger_does_no_harm(#[values("net", "tcp", "udp")] provi
         });
     }
     assert_eq!(pair.heard.records, [b"genuine"; 100]);
-    assert_eq!(pair.heard.received, None);
+    assert_eq!((pair.heard.received, &*pair.heard.losses), (None, &[][..]));
     drop((stranger, pair));
     assert_eq!(buffer, [0; 100]);
 }
 
 /// A sender and a receiver.
 struct Pair {
-    ends: [Ofi; 2],
+    ends: [Box<dyn Network>; 2],
     heard: Heard,
 }
 
@@ -92,11 +140,12 @@ struct Heard {
     records: Vec<Vec<u8>>,
     sent: Option<Moved>,
     received: Option<Moved>,
+    losses: Vec<Loss>,
 }
 
 impl Pair {
-    /// With `chunk_size`, each end is told that the other can carry no more in one message.
-    fn new([sender, receiver]: [Endpoint<Task>; 2], chunk_size: Option<u32>) -> Self {
+    /// `adjust` is given each end's worker number and profile.
+    fn new([sender, receiver]: [Endpoint; 2], adjust: impl Fn(usize, &mut Profile)) -> Self {
         let settings = &Settings::default();
         let mut ends = [(sender, SENDER), (receiver, RECEIVER)].map(|(endpoint, worker)| {
             let opening = Opening {
@@ -108,20 +157,17 @@ impl Pair {
                 local_ranks: 1,
                 is_oversubscribed: false,
             };
-            Ofi::new(endpoint, &opening)
+            let mut profile = Profile::of(&endpoint);
+            adjust(worker.0 as usize, &mut profile);
+            over(Ofi::new(endpoint, profile).unwrap(), &opening)
         });
         for (end, worker) in [(0, RECEIVER), (1, SENDER)] {
-            let address = &mut ends[1 - end].address();
-            if let Some(size) = chunk_size {
-                address[..4].copy_from_slice(&size.to_le_bytes());
-            }
-            ends[end]
-                .connect(&[Contact {
-                    peer: PEER,
-                    worker,
-                    address,
-                }])
-                .unwrap();
+            let contact = Contact {
+                peer: PEER,
+                worker,
+                address: &ends[1 - end].address(),
+            };
+            ends[end].connect(&[contact]).unwrap();
         }
         Self {
             ends,
@@ -130,10 +176,8 @@ impl Pair {
     }
 
     fn send(&mut self, payload: &[u8]) {
-        self.ends[0]
-            .reserve(PEER, payload.len())
-            .unwrap()
-            .copy_from_slice(payload);
+        let room = self.ends[0].reserve(PEER, payload.len()).unwrap();
+        room.copy_from_slice(payload);
         self.ends[0].commit(PEER, Header::default(), payload.len());
     }
 
@@ -150,13 +194,18 @@ impl Pair {
     }
 
     #[track_caller]
-    fn until(&mut self, mut is_done: impl FnMut(&Self) -> bool) {
+    fn until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(20);
         while !is_done(self) {
-            assert!(Instant::now() < deadline, "waited in vain");
+            assert!(
+                Instant::now() < deadline,
+                "in vain: {:?}",
+                self.heard.losses
+            );
             for end in &mut self.ends {
                 end.poll(&mut self.heard);
             }
+            std::thread::yield_now();
         }
     }
 }
@@ -174,12 +223,14 @@ impl Listener for Heard {
         self.received = Some(moved);
     }
     fn lost(&mut self, _: PeerId, loss: Loss) {
-        panic!("{loss:?}");
+        self.losses.push(loss);
     }
 }
 
-fn open(provider: &str) -> Endpoint<Task> {
-    Endpoint::open(loopback(provider, false)).unwrap()
+fn open(provider: &str) -> Endpoint {
+    let offer = loopback(provider, false);
+    let wishes = profile::wishes(&offer, 2);
+    Endpoint::open(offer, wishes).unwrap()
 }
 
 fn loopback(provider: &str, will_register: bool) -> Offer {

@@ -1,0 +1,317 @@
+//! One process's fabric and operating system.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::MutexGuard;
+use std::time::Duration;
+
+use tagmq::internals::Region;
+use tagmq::internals::engine::{Header, PeerId};
+use tagmq::internals::transport::Fault;
+use tagmq::internals::transport::network::{
+    Abilities, Access, Answer, Chunk, Contact, Events, Fabric, Host, Injected, Priority, Refusal,
+    Sent, Token, Wakeup, Wiring,
+};
+
+use crate::world::{Item, LettingGo, PACKET_SIZE, Shared, World, peer, rank, wire_fault};
+
+#[derive(Clone)]
+pub struct Process {
+    pub world: Shared,
+    pub rank: usize,
+}
+
+impl Process {
+    fn enter(&self) -> MutexGuard<'_, World> {
+        let mut world = self.world.lock();
+        world.node(self.rank).counts.calls += 1;
+        world
+    }
+
+    fn ip(&self) -> Ipv4Addr {
+        let host = self.rank / self.world.lock().ranks_per_host;
+        Ipv4Addr::from_bits(0x0a00_0001 + host as u32)
+    }
+
+    /// Moves the bytes only now, so that a buffer that was given back too soon shows.
+    fn land(&self, world: &mut World, from: usize, sent: Chunk) {
+        let is_alive = !world.node(from).is_dead;
+        if !is_alive || !world.node(from).lent.contains_key(&sent.token) {
+            return;
+        }
+        let posted = &mut world.node(self.rank).posted;
+        let Some(place) = posted.iter().position(|chunk| chunk.tag == sent.tag) else {
+            return;
+        };
+        let into = posted.swap_remove(place);
+        assert_eq!(
+            (into.peer, into.region.size()),
+            (peer(from), sent.region.size())
+        );
+        let (source, len) = (sent.region.start(), sent.region.size());
+        // SAFETY: the job keeps every buffer until it is dropped, and they do not overlap.
+        unsafe { std::ptr::copy_nonoverlapping(source, into.region.start(), len) };
+        world.post(self.rank, Item::Completion(into.token, Ok(())));
+        world.post(from, Item::Completion(sent.token, Ok(())));
+    }
+
+    fn take_due(&self) -> Option<Item> {
+        let mut world = self.world.lock();
+        let now = world.now;
+        let inbox = &mut world.node(self.rank).inbox;
+        let place = inbox.iter().position(|(due, _)| *due <= now)?;
+        Some(inbox.remove(place).1)
+    }
+}
+
+impl Fabric for Process {
+    fn abilities(&self) -> Abilities {
+        let (ip, traits) = (self.ip().into(), self.enter().traits);
+        Abilities {
+            name: "simulated".into(),
+            priority: Priority::Rdma,
+            packet_size: PACKET_SIZE,
+            eager: 4 * PACKET_SIZE,
+            packing: traits.packing,
+            window: traits.window,
+            tag_bits: 64,
+            wiring: match traits.is_ip {
+                true => Wiring::Ip(ip),
+                false => Wiring::Apart(None),
+            },
+            needs_goodbye: traits.needs_goodbye,
+            remedy: "use another fabric".into(),
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn add_peers(&mut self, _: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        Ok(())
+    }
+
+    fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
+        let (mut world, to) = (self.enter(), rank(to));
+        let traits = world.traits;
+        let declines = !traits.frames_records || bytes.len() > 64 || world.is_unconnected;
+        if declines || world.happens(traits.chance_of_again) {
+            return Injected::No;
+        }
+        if world.is_path_open(self.rank, to) {
+            world.post(to, Item::Record(self.rank, sequence, header, bytes.into()));
+        }
+        Injected::Yes
+    }
+
+    fn send(
+        &mut self,
+        to: PeerId,
+        packet: &mut Vec<u8>,
+        len: usize,
+        token: Token,
+    ) -> Result<Sent, Refusal> {
+        assert!(len <= PACKET_SIZE);
+        let (mut world, to) = (self.enter(), rank(to));
+        let traits = world.traits;
+        world.node(self.rank).counts.send_attempts += 1;
+        if world.is_unconnected || world.happens(traits.chance_of_again) {
+            return Err(Refusal::Again);
+        }
+        world.node(self.rank).counts.packets += 1;
+        let is_done = len <= traits.inject_size;
+        let bytes = match is_done {
+            true => packet[..len].to_vec(),
+            false => std::mem::take(packet)[..len].to_vec(),
+        };
+        let mut token = (!is_done).then_some(token);
+        let is_garbled = world.packets_to_garble > 0;
+        if let Some(token) = token.take_if(|_| is_garbled || !traits.acknowledges_when_polled) {
+            world.post(self.rank, Item::Completion(token, Ok(())));
+        }
+        if is_garbled {
+            world.packets_to_garble -= 1;
+            world.post(to, Item::Garbled);
+        } else if world.is_path_open(self.rank, to) {
+            world.post(to, Item::Packet(self.rank, bytes, token));
+        }
+        Ok(if is_done { Sent::Done } else { Sent::Pending })
+    }
+
+    fn chunk_len(&self, _: PeerId, remaining: usize) -> usize {
+        remaining.min(self.enter().traits.chunk_size)
+    }
+
+    fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
+        let mut world = self.enter();
+        lend(&mut world, self.rank, chunk)?;
+        let posted = &mut world.node(self.rank).posted;
+        assert!(posted.iter().all(|other| other.tag != chunk.tag));
+        posted.push(chunk);
+        Ok(())
+    }
+
+    fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
+        let (mut world, to) = (self.enter(), rank(chunk.peer));
+        lend(&mut world, self.rank, chunk)?;
+        if world.node(self.rank).has_bad_buffers {
+            world.post(self.rank, Item::Completion(chunk.token, Err(wire_fault())));
+        } else if world.is_path_open(self.rank, to) {
+            world.post(to, Item::Chunk(self.rank, chunk));
+        }
+        Ok(())
+    }
+
+    fn cancel(&mut self, token: Token) {
+        let mut world = self.enter();
+        let posted = &mut world.node(self.rank).posted;
+        if let Some(place) = posted.iter().position(|chunk| chunk.token == token) {
+            posted.swap_remove(place);
+            world.post(self.rank, Item::Completion(token, Err(wire_fault())));
+        }
+    }
+
+    fn disconnect(&mut self, lost: PeerId) {
+        let mut world = self.enter();
+        if world.traits.letting_go == LettingGo::Disconnect {
+            let tokens = world.node(self.rank).lent.keys().copied();
+            let mut tokens = Vec::from_iter(tokens.filter(|token| token.peer() == lost));
+            tokens.sort_by_key(|token| format!("{token:?}"));
+            for token in tokens {
+                world.post(self.rank, Item::Completion(token, Err(wire_fault())));
+            }
+        }
+    }
+
+    fn shut_down(&mut self) -> bool {
+        let mut world = self.enter();
+        let is_able = world.traits.letting_go == LettingGo::Shutdown;
+        if is_able {
+            let node = world.node(self.rank);
+            (node.lent, node.posted, node.inbox) = Default::default();
+        }
+        is_able
+    }
+
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        drop(self.enter());
+        let mut found = false;
+        for item in std::iter::from_fn(|| self.take_due()).take(16) {
+            found = true;
+            match item {
+                Item::Packet(from, bytes, token) => {
+                    events.packet(&bytes);
+                    let completion = token.map(|token| Item::Completion(token, Ok(())));
+                    completion
+                        .into_iter()
+                        .for_each(|it| self.world.lock().post(from, it));
+                }
+                Item::Record(from, sequence, header, bytes) => {
+                    events.record(peer(from), sequence, header, &bytes);
+                }
+                Item::Garbled => events.dropped(),
+                Item::Chunk(from, chunk) => self.land(&mut self.world.lock(), from, chunk),
+                Item::Completion(token @ Token::Packet(..), outcome) => {
+                    events.recycle(vec![0xee; 100]);
+                    events.completed(token, outcome);
+                }
+                Item::Completion(token, outcome) => {
+                    let was_lent = self.world.lock().node(self.rank).lent.remove(&token);
+                    if was_lent.is_some() {
+                        events.completed(token, outcome);
+                    }
+                }
+                Item::Broken(peer) => events.broken(peer, wire_fault()),
+                Item::AdapterDied => events.failed(Fault::new("the adapter died", "replace it")),
+            }
+        }
+        found
+    }
+
+    fn arm(&mut self) -> Wakeup {
+        match self.enter().node(self.rank).inbox.is_empty() {
+            true => Wakeup::Descriptor(0),
+            false => Wakeup::Busy,
+        }
+    }
+}
+
+fn lend(world: &mut World, rank: usize, chunk: Chunk) -> Result<(), Refusal> {
+    let traits = world.traits;
+    if world.happens(traits.chance_of_no_registration) {
+        return Err(Refusal::CannotRegister);
+    }
+    if world.happens(traits.chance_of_again) {
+        return Err(Refusal::Again);
+    }
+    let node = world.node(rank);
+    node.counts.chunks += 1;
+    assert!(node.lent.insert(chunk.token, chunk.region).is_none());
+    Ok(())
+}
+
+impl Host for Process {
+    fn now(&self) -> Duration {
+        self.enter().now
+    }
+
+    fn coarse_now(&self) -> Duration {
+        self.enter().now
+    }
+
+    fn relax(&mut self) {
+        self.enter().now += Duration::from_millis(1);
+    }
+
+    fn probe_port(&self) -> Option<SocketAddr> {
+        Some((self.ip(), self.rank as u16).into())
+    }
+
+    fn network_namespace(&self) -> u64 {
+        self.ip().to_bits().into()
+    }
+
+    fn probe(&mut self, peer: PeerId, port: SocketAddr, patience: Duration) {
+        let (mut world, to) = (self.enter(), usize::from(port.port()));
+        let firewall = world.firewall;
+        let answer = match firewall {
+            _ if world.node(self.rank).has_no_descriptor => Answer::NoDescriptor,
+            Some(answer) => answer,
+            None if world.node(self.rank).is_cut_off || world.node(to).is_cut_off => {
+                Answer::Silence
+            }
+            None if world.node(to).is_dead => Answer::Refused,
+            None => Answer::Accepted,
+        };
+        let due = world.now + patience * u32::from(answer == Answer::Silence);
+        let node = world.node(self.rank);
+        node.counts.probes += 1;
+        node.answers.push((due, peer, answer));
+    }
+
+    fn answers(&mut self) -> Vec<(PeerId, Answer)> {
+        let mut world = self.enter();
+        let now = world.now;
+        let due = world
+            .node(self.rank)
+            .answers
+            .extract_if(.., |it| it.0 <= now);
+        due.map(|(_, peer, answer)| (peer, answer)).collect()
+    }
+
+    fn has_spare_descriptor(&self) -> bool {
+        !self.enter().node(self.rank).has_no_descriptor
+    }
+
+    fn is_accessible(&self, _: Region, _: Access) -> bool {
+        !self.enter().node(self.rank).has_bad_buffers
+    }
+
+    fn warn(&mut self, text: &str) {
+        self.enter().node(self.rank).warnings.push(text.into());
+    }
+
+    fn abort(&mut self, text: &str) -> ! {
+        panic!("the job was ended: {text}")
+    }
+}

@@ -1,0 +1,193 @@
+//! The hosts and wires that simulated fabrics share.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tagmq::internals::Region;
+use tagmq::internals::engine::{Header, PeerId};
+use tagmq::internals::transport::Fault;
+use tagmq::internals::transport::network::{Answer, Chunk, Packing, Token};
+
+pub const PACKET_SIZE: usize = 1024;
+
+/// How the fabric behaves. Chances are in hundredths.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    pub packing: Packing,
+    pub window: usize,
+    /// Packets up to this size are done at once.
+    pub inject_size: usize,
+    /// Whether it takes small records unframed, as PSM does.
+    pub frames_records: bool,
+    pub chunk_size: usize,
+    /// Each packet and completion is late by a random part of this, which reorders them.
+    pub delay: Duration,
+    /// Whether a send completes only once the receiver has polled.
+    pub acknowledges_when_polled: bool,
+    pub chance_of_again: u8,
+    pub chance_of_no_registration: u8,
+    /// Whether its packets meet the same firewalls as a probe.
+    pub is_ip: bool,
+    pub needs_goodbye: bool,
+    pub letting_go: LettingGo,
+}
+
+/// What makes the fabric give back a chunk that it is sending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LettingGo {
+    Disconnect,
+    Shutdown,
+    Nothing,
+}
+
+#[derive(Clone)]
+pub struct Shared(Arc<Mutex<World>>);
+
+pub struct World {
+    pub traits: Traits,
+    pub random: Rng,
+    pub now: Duration,
+    pub ranks_per_host: usize,
+    /// What a firewall says to every probe.
+    pub firewall: Option<Answer>,
+    /// Whether the fabric refuses every send, as one that never connects does.
+    pub is_unconnected: bool,
+    /// How many of the coming packets reach their receiver unreadable.
+    pub packets_to_garble: usize,
+    pub nodes: HashMap<usize, Node>,
+}
+
+/// One process, as the fabric and its kernel see it.
+#[derive(Default)]
+pub struct Node {
+    pub is_dead: bool,
+    pub is_cut_off: bool,
+    pub has_no_descriptor: bool,
+    pub has_bad_buffers: bool,
+    /// Each with when it may be found.
+    pub inbox: Vec<(Duration, Item)>,
+    pub posted: Vec<Chunk>,
+    /// The chunks whose tokens have not completed.
+    pub lent: HashMap<Token, Region>,
+    pub answers: Vec<(Duration, PeerId, Answer)>,
+    pub warnings: Vec<String>,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Of any method of the fabric or the host.
+    pub calls: usize,
+    pub send_attempts: usize,
+    pub packets: usize,
+    pub chunks: usize,
+    pub probes: usize,
+}
+
+pub enum Item {
+    /// With the sender, and the token that is completed on arrival.
+    Packet(usize, Vec<u8>, Option<Token>),
+    Record(usize, u32, Header, Vec<u8>),
+    Garbled,
+    Chunk(usize, Chunk),
+    Completion(Token, Result<(), Fault>),
+    Broken(PeerId),
+    AdapterDied,
+}
+
+impl Traits {
+    pub const RDMA: Self = Self {
+        packing: Packing::WhenBlocked,
+        window: 8,
+        inject_size: 256,
+        frames_records: false,
+        chunk_size: 4096,
+        delay: Duration::ZERO,
+        acknowledges_when_polled: true,
+        chance_of_again: 0,
+        chance_of_no_registration: 0,
+        is_ip: false,
+        needs_goodbye: false,
+        letting_go: LettingGo::Disconnect,
+    };
+
+    pub const TCP: Self = Self {
+        packing: Packing::InBursts,
+        window: 64,
+        inject_size: 0,
+        acknowledges_when_polled: false,
+        is_ip: true,
+        ..Self::RDMA
+    };
+
+    pub fn any(random: &mut Rng) -> Self {
+        Self {
+            packing: [Packing::Never, Packing::WhenBlocked, Packing::InBursts][random.usize(..3)],
+            window: [2, 8, 64][random.usize(..3)],
+            inject_size: [0, 100, PACKET_SIZE][random.usize(..3)],
+            frames_records: random.bool(),
+            chunk_size: [700, 4096, 1 << 30][random.usize(..3)],
+            delay: Duration::from_micros([0, 50, 5000][random.usize(..3)]),
+            acknowledges_when_polled: random.bool(),
+            chance_of_again: [0, 10, 70][random.usize(..3)],
+            chance_of_no_registration: [0, 15, 60][random.usize(..3)],
+            is_ip: random.bool(),
+            needs_goodbye: random.bool(),
+            letting_go: LettingGo::Disconnect,
+        }
+    }
+}
+
+impl Shared {
+    pub fn new(traits: Traits, seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(World {
+            traits,
+            random: Rng::with_seed(seed),
+            now: Duration::ZERO,
+            ranks_per_host: 1,
+            firewall: None,
+            is_unconnected: false,
+            packets_to_garble: 0,
+            nodes: HashMap::new(),
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap_or_else(|error| error.into_inner())
+    }
+}
+
+impl World {
+    pub fn node(&mut self, rank: usize) -> &mut Node {
+        self.nodes.entry(rank).or_default()
+    }
+
+    pub fn happens(&mut self, chance: u8) -> bool {
+        self.random.u8(..100) < chance
+    }
+
+    /// Has `to` find the item after a while.
+    pub fn post(&mut self, to: usize, item: Item) {
+        let delay = self.random.u64(..=self.traits.delay.as_nanos() as u64);
+        let due = self.now + Duration::from_nanos(delay);
+        self.node(to).inbox.push((due, item));
+    }
+
+    pub fn is_path_open(&mut self, from: usize, to: usize) -> bool {
+        !self.node(from).is_cut_off && !self.node(to).is_cut_off && !self.node(to).is_dead
+    }
+}
+
+pub fn peer(rank: usize) -> PeerId {
+    PeerId(rank as u32 + 1)
+}
+
+pub fn rank(peer: PeerId) -> usize {
+    peer.index() - 1
+}
+
+pub fn wire_fault() -> Fault {
+    Fault::new("the wire broke", "mend it")
+}
