@@ -73,9 +73,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
         // Only a whole message has a request that is sure to be waited for.
         let may_wait = state.abilities.packing == Packing::InBursts && header.is_plain();
-        let is_only_packet = state.links[peer].outbox.unposted() == 1;
-        if may_wait && self.burst.includes(peer, || self.host.now()) && is_only_packet {
-            state.make_ready(peer);
+        if may_wait && self.burst.includes(peer, || self.host.now()) {
+            self.post_all_but(1, peer);
+            self.state.make_ready(peer);
         } else {
             self.post_packets(peer);
         }
@@ -108,10 +108,18 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     #[inline]
     pub(super) fn post_packets(&mut self, peer: PeerId) -> bool {
+        self.post_all_but(0, peer)
+    }
+
+    /// Leaves the newest `kept` packets open for more records.
+    #[inline]
+    fn post_all_but(&mut self, kept: usize, peer: PeerId) -> bool {
         let (state, mut has_moved) = (&mut self.state, false);
         loop {
             let link = &mut state.links[peer];
-            let Some((number, packet)) = link.outbox.next(state.abilities.window) else {
+            let is_due = link.outbox.unposted() > kept;
+            let next = link.outbox.next(state.abilities.window);
+            let Some((number, packet)) = next.filter(|_| is_due) else {
                 return has_moved;
             };
             let token = Token::Packet(peer, number);
