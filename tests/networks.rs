@@ -249,7 +249,10 @@ fn a_killed_peer_is_lost(mut rank: Rank) {
         rank.send_bulk(1, 0, &payload);
     }
     rank.board.post("sending", &[]);
-    rank.until("the loss", |rank| !rank.log.lost.is_empty());
+    rank.until("the loss", |rank| {
+        rank.network.watch(peer(1));
+        !rank.log.lost.is_empty()
+    });
     assert!(matches!(rank.log.lost[&1], Loss::Failed(_)));
     assert_eq!(rank.heard(1), [7]);
     if is_direct {

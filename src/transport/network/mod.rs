@@ -5,7 +5,6 @@ mod channel;
 mod fabric;
 mod frame;
 mod host;
-mod intake;
 mod interface;
 mod ofi;
 mod psm;
@@ -19,7 +18,6 @@ pub use fabric::{
 };
 pub use frame::{FRAME_LEN, Frame};
 pub use host::{Access, Answer, Host};
-pub use intake::{Intake, SenderId};
 pub use interface::{Contact, Deaf, Network, Priority, Wakeup};
 pub use selection::{open, open_best};
 pub use system::over;

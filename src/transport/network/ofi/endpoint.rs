@@ -1,12 +1,12 @@
 //! One open endpoint with all that it needs, and the operations posted on it.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 
 use super::library::Offer;
 use super::object::{Owned, call, check};
+use super::queue::{Queue, Waiting};
 use super::sys::{self, fi_addr_t};
 use crate::region::Region;
 use crate::transport::Fault;
@@ -23,11 +23,10 @@ pub struct Endpoint {
     registrations: Vec<Option<Owned<sys::fid_mr>>>,
     endpoint: Owned<sys::fid_ep>,
     addresses: Owned<sys::fid_av>,
-    queue: Owned<sys::fid_cq>,
+    queue: Queue,
     domain: Owned<sys::fid_domain>,
     fabric: Owned<sys::fid_fabric>,
     contexts: Vec<Context>,
-    wait_object: Option<RawFd>,
     mr_mode: u32,
     name: Vec<u8>,
     offer: Offer,
@@ -40,7 +39,7 @@ unsafe impl Send for Endpoint {}
 #[derive(Clone, Copy)]
 pub struct Wishes {
     pub mr_mode: u32,
-    pub has_wait_object: bool,
+    pub waiting: Waiting,
     pub peers: usize,
 }
 
@@ -89,8 +88,8 @@ impl Endpoint {
             let parent = fabric.as_ptr();
             let domain = Owned::new(|out| call!((*parent).ops, domain(parent, info, out, none)));
             let domain = domain.map_err(failed("fi_domain"))?;
-            let (queue, wait_object) =
-                open_queue(&domain, wishes.has_wait_object).map_err(failed("fi_cq_open"))?;
+            let queue = Queue::open(&fabric, &domain, wishes.waiting);
+            let queue = queue.map_err(failed("fi_cq_open"))?;
             let (parent, table) = (domain.as_ptr(), (*domain.as_ptr()).ops);
             let addresses =
                 Owned::new(|out| call!(table, av_open(parent, &mut addresses_wanted, out, none)));
@@ -98,7 +97,7 @@ impl Endpoint {
             let endpoint = Owned::new(|out| call!(table, endpoint(parent, info, out, none)));
             let endpoint = endpoint.map_err(failed("fi_endpoint"))?;
             (endpoint.bind(&addresses, 0))
-                .and_then(|()| endpoint.bind(&queue, sys::FI_TRANSMIT | sys::FI_RECV))
+                .and_then(|()| endpoint.bind(&queue.object, sys::FI_TRANSMIT | sys::FI_RECV))
                 .and_then(|()| endpoint.enable())
                 .map_err(failed("fi_enable"))?;
             let mut name = vec![0; 256];
@@ -114,7 +113,6 @@ impl Endpoint {
                 domain,
                 fabric,
                 contexts: Vec::new(),
-                wait_object,
                 mr_mode: wishes.mr_mode,
                 name,
                 offer,
@@ -232,13 +230,14 @@ impl Endpoint {
     #[inline]
     pub fn poll(&mut self, done: &mut Vec<(Slot, Outcome)>) {
         let mut entries = [MaybeUninit::<sys::fi_cq_msg_entry>::uninit(); BATCH];
-        let (queue, room) = (self.queue.as_ptr(), entries.as_mut_ptr().cast());
+        let (queue, room) = (self.queue.object.as_ptr(), entries.as_mut_ptr().cast());
         // SAFETY: there is room for this many entries of the queue's format.
         let count = unsafe { call!((*queue).ops, read(queue, room, BATCH)) };
         if count == ERROR_WAITING {
             return done.extend(self.take_error());
         }
         for entry in &entries[..count.max(0) as usize] {
+            self.queue.note_completion();
             // SAFETY: the entry was just filled in, with a context that `post` gave.
             done.push(unsafe {
                 let entry = entry.assume_init_ref();
@@ -248,16 +247,7 @@ impl Endpoint {
     }
 
     pub fn arm(&mut self) -> Wakeup {
-        let Some(descriptor) = self.wait_object else {
-            return Wakeup::None;
-        };
-        let (fabric, mut queue) = (self.fabric.as_ptr(), self.queue.fid());
-        // SAFETY: the list holds one open queue of this fabric.
-        match check(unsafe { call!((*fabric).ops, trywait(fabric, &mut queue, 1)) }) {
-            Ok(()) => Wakeup::Descriptor(descriptor),
-            Err(libc::EAGAIN) => Wakeup::Busy,
-            Err(_) => Wakeup::None,
-        }
+        self.queue.arm(&self.fabric)
     }
 
     /// Withdraws a receive if nothing has matched it yet. It completes with an error.
@@ -269,7 +259,7 @@ impl Endpoint {
 
     #[cold]
     fn take_error(&mut self) -> Option<(Slot, Outcome)> {
-        let (queue, mut entry) = (self.queue.as_ptr(), sys::fi_cq_err_entry::default());
+        let (queue, mut entry) = (self.queue.object.as_ptr(), sys::fi_cq_err_entry::default());
         // SAFETY: the entry is as long as the version that we asked for expects.
         unsafe { call!((*queue).ops, readerr(queue, &mut entry, 0)) };
         tracing::debug!(entry.err, entry.prov_errno, "an operation failed");
@@ -284,31 +274,6 @@ impl Drop for Context {
         // SAFETY: it came from a `Box`, and the endpoint that could use it is closed.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
-}
-
-/// Goes without a descriptor to wait on if the provider cannot give one.
-fn open_queue(
-    domain: &Owned<sys::fid_domain>,
-    has_wait_object: bool,
-) -> Result<(Owned<sys::fid_cq>, Option<RawFd>), i32> {
-    let open = |wait_obj| {
-        let mut wanted = sys::fi_cq_attr {
-            format: sys::FI_CQ_FORMAT_MSG,
-            wait_obj,
-            ..Default::default()
-        };
-        let (domain, none) = (domain.as_ptr(), ptr::null_mut());
-        // SAFETY: the domain is open, and the call stores a queue if it succeeds.
-        unsafe { Owned::new(|out| call!((*domain).ops, cq_open(domain, &mut wanted, out, none))) }
-    };
-    if has_wait_object && let Ok(queue) = open(sys::FI_WAIT_FD) {
-        let mut descriptor: c_int = -1;
-        let (fid, command, into) = (queue.fid(), sys::FI_GETWAIT as _, &raw mut descriptor);
-        // SAFETY: for `FI_WAIT_FD` this command stores one `int`.
-        let status = unsafe { call!((*fid).ops, control(fid, command, into.cast())) };
-        return Ok((queue, (status == 0).then_some(descriptor)));
-    }
-    Ok((open(sys::FI_WAIT_NONE)?, None))
 }
 
 fn cannot_open(offer: &Offer, step: &str, error: i32) -> Fault {

@@ -10,6 +10,7 @@ mod library;
 mod monitor;
 mod object;
 mod profile;
+mod queue;
 #[cfg(test)]
 mod tests;
 

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::endpoint::{Endpoint, Wishes};
 use super::library::Offer;
+use super::queue::Waiting;
 use super::{choice, sys};
 use crate::transport::network::fabric::{Abilities, Packing, Wiring};
 use crate::transport::network::frame::FRAME_LEN;
@@ -38,11 +39,12 @@ pub struct Profile {
 pub fn wishes(offer: &Offer, ranks: u32) -> Wishes {
     Wishes {
         mr_mode: offer.domain().mr_mode as u32,
-        // The others need polling for their own timers, or pay for a wait object on every message.
-        has_wait_object: matches!(
-            &*offer.provider(),
-            "net" | "tcp" | "net;ofi_rxm" | "tcp;ofi_rxm" | "verbs;ofi_rxm"
-        ),
+        waiting: match &*offer.provider() {
+            "net" => Waiting::Set,
+            "tcp" | "tcp;ofi_rxm" | "verbs;ofi_rxm" => Waiting::Queue,
+            // These need polling for their own timers, or pay for a wait object on every message.
+            _ => Waiting::Polling,
+        },
         peers: ranks as usize,
     }
 }
