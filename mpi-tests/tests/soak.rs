@@ -27,11 +27,21 @@ fn soak_short_of_credit_with_the_progress_thread() {
     );
 }
 
+#[test]
+fn soak_with_waits_that_sleep_at_once() {
+    run(Job::local().ranks(3).set("wait", "sleep"), 0);
+}
+
+#[test]
+fn soak_without_cross_process_copies() {
+    run(Job::local().set("single_copy", "off"), 0);
+}
+
 fn run(job: Job, threads: usize) {
     let number = |name| env::var(name).map_or(1, |text| text.parse::<u64>().expect(name));
     let (seconds, seed) = (number("SOAK_SECONDS"), number("SOAK_SEED"));
     let words = format!("soak seconds={seconds} seed={seed} threads={threads}");
-    let job = job.limit(seconds + 60).mca("mpi_yield_when_idle", "1");
+    let job = job.limit(seconds + 60);
     let outcome = job.run(&words.split(' ').collect::<Vec<_>>());
     outcome.assert_passed().assert_says(&["checked"]);
     assert!(outcome.stderr.is_empty(), "{outcome}");

@@ -17,6 +17,7 @@ macro_rules! cases {
     };
 }
 
+mod absence;
 mod channel;
 mod payload;
 mod request;
@@ -28,6 +29,7 @@ mod communicators;
 mod confinement;
 mod datatypes;
 mod dynamic;
+mod fairness;
 mod faults;
 mod figures;
 mod instructions;
@@ -49,6 +51,7 @@ const CASES: &[&[Case]] = &[
     confinement::CASES,
     datatypes::CASES,
     dynamic::CASES,
+    fairness::CASES,
     faults::CASES,
     figures::CASES,
     instructions::CASES,

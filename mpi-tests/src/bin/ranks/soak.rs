@@ -1,7 +1,8 @@
 //! Random traffic, checked against MPI's rules: `soak seconds=S seed=N threads=T`.
 //!
 //! Every rank draws the same plan for a round. Receivers then choose receives at random, wildcards
-//! included, and each must get the oldest message of its sender that it accepts.
+//! included, and each must get the oldest message of its sender that it accepts. Meanwhile ranks
+//! sleep, compute, stop and share cores at random.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -12,6 +13,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use mpi::{Rank, Tag, ffi};
 
+use crate::absence;
 use crate::channel::{ANY_SOURCE, ANY_TAG, Channel, Mode, errors_return};
 use crate::payload::{Layout, Payload};
 use crate::request::Request;
@@ -165,6 +167,7 @@ impl Round<'_> {
         let (mut sends, withdrawn) = self.send(plan);
         self.due.retain(|message| !withdrawn[message.index]);
         while !self.due.is_empty() || !self.posted.is_empty() {
+            absence::now_and_then(&mut self.random);
             match self.posted.pop_front() {
                 Some(receive) => self.settle(receive),
                 None if self.random.u8(..4) == 0 => self.probe(),
@@ -180,6 +183,7 @@ impl Round<'_> {
         for message in plan.iter().filter(|message| message.from == rank()) {
             let channel = Channel::on(self.comm, message.to, message.tag);
             let payload = Payload::filled(self.layout(), message.bytes, message.seed);
+            absence::now_and_then(&mut self.random);
             match message.manner {
                 Manner::Blocking => assert_eq!(channel.send_as(message.mode, payload), 0),
                 Manner::Immediate => sends.push(channel.start_as(message.mode, payload)),
