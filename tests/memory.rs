@@ -246,9 +246,5 @@ impl Wire for Queue {
         Path::Stream
     }
 
-    fn streamed(&mut self, _: PeerId) {}
-
     fn send_bulk(&mut self, _: PeerId, _: TransferId, _: Region, _: u64) {}
-
-    fn join_cma(&mut self, _: PeerId, _: Region, _: u64, _: u64) {}
 }

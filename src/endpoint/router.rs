@@ -192,8 +192,6 @@ impl Wire for Router {
         ticket.map_or(Path::Stream, Path::Direct)
     }
 
-    fn streamed(&mut self, _: PeerId) {}
-
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
         if let Some((shm, link)) = self.shm_link(peer) {
             shm.send_bulk(link, transfer, from, ticket);
@@ -202,8 +200,6 @@ impl Wire for Router {
             self.presence.rouse_helper();
         }
     }
-
-    fn join_cma(&mut self, _: PeerId, _: Region, _: u64, _: u64) {}
 }
 
 #[cfg(test)]

@@ -41,9 +41,15 @@ impl<C: Client> Engine<C> {
 
     /// The peers that keep us from being quiet.
     pub fn unfinished_peers(&self) -> Vec<PeerId> {
-        let sends = self.sends.iter().map(|(_, send)| send.peer);
-        let receives = self.receives.iter().map(|(_, receive)| receive.peer);
-        let mut peers: Vec<_> = sends.chain(receives).chain(self.owed_notices()).collect();
+        let mut peers = Vec::from_iter(self.owed_notices());
+        // Either table can be very long.
+        if self.peers.len() < self.sends.len() + self.receives.len() {
+            let ids = (0..self.peers.len() as u32).map(PeerId);
+            peers.extend(ids.filter(|id| self.peers[id.index()].requests > 0));
+        } else {
+            peers.extend(self.sends.iter().map(|(_, send)| send.peer));
+            peers.extend(self.receives.iter().map(|(_, receive)| receive.peer));
+        }
         peers.sort_unstable();
         peers.dedup();
         peers
@@ -101,10 +107,8 @@ impl<C: Client> Engine<C> {
     pub fn has_bulk_with(&self, id: PeerId) -> bool {
         let mut sends = self.sends.iter().map(|(_, send)| send);
         let mut receives = self.receives.iter().map(|(_, receive)| receive);
-        sends.any(|send| send.peer == id && matches!(send.stage, Stage::Direct | Stage::Cma))
-            || receives.any(|receive| {
-                receive.peer == id && matches!(receive.phase, Phase::Direct | Phase::Cma { .. })
-            })
+        sends.any(|send| send.peer == id && send.stage == Stage::Direct)
+            || receives.any(|receive| receive.peer == id && receive.phase == Phase::Direct)
     }
 
     /// Whether this peer still takes new messages.
@@ -250,7 +254,7 @@ impl<C: Client> Engine<C> {
         let phases = receives.map(|(id, receive)| (id as u32, receive.phase));
         for (id, phase) in phases.collect::<Vec<_>>() {
             match phase {
-                Phase::Direct | Phase::Cma { .. } => {}
+                Phase::Direct => {}
                 Phase::Answering => self.finish_receive(id, Outcome::Done),
                 _ => self.finish_receive(id, Outcome::Failed),
             }

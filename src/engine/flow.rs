@@ -224,7 +224,6 @@ impl<C: Client> Engine<C> {
             receive: FETCH,
             wanted: len as u64,
             path: Path::Stream,
-            address: 0,
         };
         self.notify(from, record);
     }

@@ -5,8 +5,8 @@ use super::receive::Phase;
 use super::record::{FETCH, Malformed};
 use super::send::Stage;
 use super::{
-    Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, Outcome, Path, PeerId, Record,
-    Sink, Task, TransferId,
+    Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, Outcome, PeerId, Record, Sink,
+    TransferId,
 };
 use crate::matching::{Handle, Key};
 
@@ -31,46 +31,16 @@ impl<C: Client> Listener for Engine<C> {
     }
 
     fn bulk_sent(&mut self, TransferId(id): TransferId, moved: Moved) {
-        if self
-            .sends
-            .get(id as usize)
-            .is_some_and(|send| send.stage == Stage::Direct)
-        {
-            self.finish_send(
-                id,
-                if moved == Moved::Whole {
-                    Outcome::Done
-                } else {
-                    Outcome::Failed
-                },
-            );
+        let send = self.sends.get(id as usize);
+        if send.is_some_and(|send| send.stage == Stage::Direct) {
+            self.finish_send(id, outcome_of(moved));
         }
     }
 
     fn bulk_received(&mut self, TransferId(id): TransferId, moved: Moved) {
-        let Some(receive) = self.receives.get_mut(id as usize) else {
-            return;
-        };
-        let (from, wanted) = (receive.peer, receive.wanted as u64);
-        match (receive.phase, moved) {
-            (Phase::Direct, Moved::Whole) => self.finish_receive(id, Outcome::Done),
-            (Phase::Cma { send }, Moved::Whole) => self.answer(from, send, id),
-            (Phase::Cma { send }, Moved::Refused) if !self.peers[from.index()].is_gone() => {
-                receive.phase = Phase::Streaming { is_chosen: false };
-                let path = Path::Stream;
-                self.notify(
-                    from,
-                    Record::Cts {
-                        send,
-                        receive: id,
-                        wanted,
-                        path,
-                        address: 0,
-                    },
-                );
-            }
-            (Phase::Direct | Phase::Cma { .. }, _) => self.finish_receive(id, Outcome::Failed),
-            _ => {}
+        let receive = self.receives.get(id as usize);
+        if receive.is_some_and(|receive| receive.phase == Phase::Direct) {
+            self.finish_receive(id, outcome_of(moved));
         }
     }
 
@@ -142,10 +112,7 @@ impl<C: Client> Engine<C> {
                 receive,
                 wanted,
                 path,
-                address,
-            } => {
-                self.on_cts(from, send, receive, (wanted as usize, path, address))?;
-            }
+            } => self.on_cts(from, send, receive, wanted as usize, path)?,
             Record::Fin { send } => self.on_answer(from, send, Outcome::Done)?,
             Record::Decline { send } => self.on_answer(from, send, Outcome::Failed)?,
             Record::Credit { bytes, is_answer } => self.on_credit(from, bytes as usize, is_answer),
@@ -377,23 +344,17 @@ impl<C: Client> Engine<C> {
             .get_mut(id as usize)
             .filter(|receive| {
                 receive.peer == from
-                    && matches!(receive.phase, Phase::Streaming { .. })
+                    && receive.phase == Phase::Streaming
                     && receive.offset as u64 == offset
             })
             .ok_or(Malformed)?;
         let left = (receive.wanted - receive.offset)
             .checked_sub(fragment.len())
             .ok_or(Malformed)?;
-        match self.is_flooded {
-            true => receive.request.write_in_flood(receive.offset, fragment),
-            false => receive.request.write(receive.offset, fragment),
-        }
+        receive.request.write(receive.offset, fragment);
         receive.offset += fragment.len();
         if left > 0 {
             return Ok(Flow::Continue);
-        }
-        if receive.phase == (Phase::Streaming { is_chosen: true }) {
-            self.tasks.push_back(Task::Streamed(from));
         }
         self.finish_receive(id, Outcome::Done);
         Ok(self.flow_after_receive())
@@ -407,5 +368,12 @@ impl<C: Client> Engine<C> {
                 .get_mut(claim.0 as usize)
                 .map(|(_, arrival)| arrival),
         }
+    }
+}
+
+fn outcome_of(moved: Moved) -> Outcome {
+    match moved {
+        Moved::Whole => Outcome::Done,
+        Moved::Failed => Outcome::Failed,
     }
 }

@@ -60,9 +60,6 @@ pub struct Engine<C: Client> {
     sends: Slab<Sending<C::Send>>,
     /// Receives that have matched but not finished.
     receives: Slab<Receiving<C::Receive>>,
-    /// What the matched receives will store in all, and whether that has passed `FLOOD` since there were none.
-    inflow: usize,
-    is_flooded: bool,
     /// Peers with work that has not been tried yet.
     ready: Vec<PeerId>,
     /// Peers with work that has been tried, and that only `resume` tries again.
@@ -87,10 +84,8 @@ pub struct Engine<C: Client> {
 enum Task {
     /// Choose a path for this matched receive and tell its sender.
     Cts(u32),
-    /// Start this send's part of a direct or shared transfer.
+    /// Start this send's part of a direct transfer.
     Bulk(u32),
-    /// Tell the transport that a stream which it chose has ended.
-    Streamed(PeerId),
 }
 
 impl<C: Client> Engine<C> {
@@ -104,8 +99,6 @@ impl<C: Client> Engine<C> {
             claimed: Slab::new(),
             sends: Slab::new(),
             receives: Slab::new(),
-            inflow: 0,
-            is_flooded: false,
             ready: Vec::new(),
             backlog: Vec::new(),
             tasks: VecDeque::new(),

@@ -53,7 +53,6 @@ impl<C: Client> Engine<C> {
             match task {
                 Task::Cts(id) => self.send_cts(wire, id),
                 Task::Bulk(id) => self.start_bulk(wire, id),
-                Task::Streamed(peer) => wire.streamed(peer),
             }
         }
         let mut at = 0;
@@ -78,47 +77,28 @@ impl<C: Client> Engine<C> {
             wire.receive_bulk(from, TransferId(id), region.part(0, wanted), address)
         });
         receive.phase = match path {
-            Path::Stream => Phase::Streaming {
-                is_chosen: region.is_some(),
-            },
+            Path::Stream => Phase::Streaming,
             Path::Direct(_) => Phase::Direct,
-            Path::Cma(_) => Phase::Cma { send },
         };
-        let address = region.map_or(0, |region| region.address());
-        let wanted = wanted as u64;
+        let (receive, wanted) = (id, wanted as u64);
         self.notify(
             from,
             Record::Cts {
                 send,
-                receive: id,
+                receive,
                 wanted,
                 path,
-                address,
             },
         );
     }
 
     fn start_bulk(&mut self, wire: &mut impl Wire, id: u32) {
         if let Some(send) = self.sends.get_mut(id as usize)
-            && let Stage::Accepted {
-                path,
-                wanted,
-                address,
-            } = send.stage
+            && let Stage::Cleared { ticket, wanted } = send.stage
             && let Some(region) = send.request.as_ref().and_then(Source::region)
         {
-            let region = region.part(0, wanted);
-            match path {
-                Path::Direct(ticket) => {
-                    send.stage = Stage::Direct;
-                    wire.send_bulk(send.peer, TransferId(id), region, ticket);
-                }
-                Path::Cma(ticket) => {
-                    send.stage = Stage::Cma;
-                    wire.join_cma(send.peer, region, ticket, address);
-                }
-                Path::Stream => {}
-            }
+            send.stage = Stage::Direct;
+            wire.send_bulk(send.peer, TransferId(id), region.part(0, wanted), ticket);
         }
     }
 

@@ -8,10 +8,6 @@ use super::send::{Sending, Stage};
 use super::{Claim, Client, Engine, Envelope, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 
-/// The sender's buffer and ours then nearly fill an EPYC die's cache. Writing past the cache saved
-/// a quarter of the time with 32 MiB arriving, but added two thirds with 4 to 8 MiB.
-const FLOOD: usize = 12 << 20;
-
 /// A receive that has matched.
 pub struct Receiving<R> {
     pub request: R,
@@ -33,15 +29,9 @@ pub enum Phase {
         send: u32,
         address: u64,
     },
-    /// `is_chosen` if the transport chose this over a path of its own.
-    Streaming {
-        is_chosen: bool,
-    },
-    /// In these two, the transport has the buffer.
+    Streaming,
+    /// The transport has the buffer.
     Direct,
-    Cma {
-        send: u32,
-    },
     /// Has all its bytes, and waits for one attempt to send its `Fin`.
     Answering,
 }
@@ -229,8 +219,12 @@ impl<C: Client> Engine<C> {
         send: u32,
         request: C::Receive,
     ) {
+        if self.peer(from).is_gone() {
+            return self.client.received(request, envelope, Outcome::Done);
+        }
         let id = self.add_receive(from, envelope, Phase::Answering, request);
-        self.answer(from, send, id);
+        let notices = &mut self.ready_peer(from).notices;
+        notices.push_back((Record::Fin { send }, Some(id)));
     }
 
     #[inline(never)]
@@ -256,16 +250,6 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    pub(super) fn answer(&mut self, to: PeerId, send: u32, receive: u32) {
-        if self.peer(to).is_gone() {
-            return self.finish_receive(receive, Outcome::Done);
-        }
-        self.receives[receive as usize].phase = Phase::Answering;
-        self.ready_peer(to)
-            .notices
-            .push_back((Record::Fin { send }, Some(receive)));
-    }
-
     pub(super) fn add_receive(
         &mut self,
         peer: PeerId,
@@ -275,8 +259,6 @@ impl<C: Client> Engine<C> {
     ) -> u32 {
         let wanted = envelope.len.min(request.capacity());
         self.peer(peer).requests += 1;
-        self.inflow = self.inflow.wrapping_add(wanted);
-        self.is_flooded |= self.inflow >= FLOOD;
         self.receives.insert(Receiving {
             request,
             peer,
@@ -291,8 +273,6 @@ impl<C: Client> Engine<C> {
     pub(super) fn finish_receive(&mut self, id: u32, outcome: Outcome) {
         let receive = self.receives.remove(id as usize);
         self.peer(receive.peer).requests -= 1;
-        self.inflow = self.inflow.wrapping_sub(receive.wanted);
-        self.is_flooded &= !self.receives.is_empty();
         if self.is_closing {
             self.renew_close(receive.peer);
         }

@@ -31,13 +31,12 @@ pub enum Record {
         address: u64,
         is_starved: bool,
     },
-    /// The receiver wants the first `wanted` bytes of an RTS, at `address` unless that is 0.
+    /// The receiver wants the first `wanted` bytes of an RTS. Only a stream names its `receive`.
     Cts {
         send: u32,
         receive: u32,
         wanted: u64,
         path: Path,
-        address: u64,
     },
     Data {
         receive: u32,
@@ -92,7 +91,7 @@ const EAGER_SYNC: u8 = 1;
 const EAGER_FIRST: u8 = 2;
 const EAGER_MORE: u8 = 3;
 const RTS: u8 = 4;
-const CTS: u8 = 5;
+const STREAM_CTS: u8 = 5;
 const DATA: u8 = 6;
 const FIN: u8 = 7;
 const DECLINE: u8 = 8;
@@ -105,6 +104,7 @@ const CLOSE_ACK: u8 = 14;
 const STARVED_RTS: u8 = 15;
 const CREDIT_RECALL: u8 = 16;
 const CREDIT_RETURN: u8 = 17;
+const DIRECT_CTS: u8 = 19;
 const NOTE: u8 = 18;
 
 /// In place of a receive's number: nothing has matched, but the receiver has found room to buffer
@@ -135,16 +135,14 @@ impl Record {
                 send,
                 receive,
                 wanted,
-                path,
+                path: Path::Stream,
+            } => (STREAM_CTS, send, wanted, receive.into()),
+            Self::Cts {
+                send,
+                wanted,
+                path: Path::Direct(ticket),
                 ..
-            } => {
-                let way: u64 = match path {
-                    Path::Stream => 0,
-                    Path::Direct(_) => 1,
-                    Path::Cma(_) => 2,
-                };
-                (CTS, send, wanted, way << 32 | u64::from(receive))
-            }
+            } => (DIRECT_CTS, send, wanted, ticket),
             Self::Data { receive, offset } => (DATA, receive, offset, 0),
             Self::Fin { send } => (FIN, send, 0, 0),
             Self::Decline { send } => (DECLINE, send, 0, 0),
@@ -171,15 +169,10 @@ impl Record {
     }
 
     pub fn extra(self) -> Option<Extra> {
-        let (low, high) = match self {
-            Self::Rts { len, address, .. } => (len, address),
-            Self::Cts { path, address, .. } => match path {
-                Path::Stream => (0, address),
-                Path::Direct(ticket) | Path::Cma(ticket) => (ticket, address),
-            },
-            _ => return None,
+        let Self::Rts { len, address, .. } = self else {
+            return None;
         };
-        Some((u128::from(high) << 64 | u128::from(low)).to_le_bytes())
+        Some((u128::from(address) << 64 | u128::from(len)).to_le_bytes())
     }
 
     /// The key of an `Eager` record, which is too common to go through `decode`.
@@ -229,22 +222,18 @@ impl Record {
                     is_starved,
                 }
             }
-            CTS => {
-                let (ticket, address) = extra()?;
-                let path = match second >> 32 {
-                    0 => Path::Stream,
-                    1 => Path::Direct(ticket),
-                    2 => Path::Cma(ticket),
-                    _ => return None,
-                };
-                Self::Cts {
-                    send: word,
-                    receive: second as u32,
-                    wanted: first,
-                    path,
-                    address,
-                }
-            }
+            STREAM_CTS => Self::Cts {
+                send: word,
+                wanted: first,
+                receive: second as u32,
+                path: Path::Stream,
+            },
+            DIRECT_CTS => Self::Cts {
+                send: word,
+                wanted: first,
+                receive: 0,
+                path: Path::Direct(second),
+            },
             DATA => Self::Data {
                 receive: word,
                 offset: first,

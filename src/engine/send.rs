@@ -54,16 +54,13 @@ pub enum Stage {
         offset: usize,
         wanted: usize,
     },
-    /// Waits for its `Task::Bulk`.
-    Accepted {
-        path: Path,
+    /// Has its CTS, and waits for its `Task::Bulk`.
+    Cleared {
+        ticket: u64,
         wanted: usize,
-        address: u64,
     },
     /// The transport has the buffer.
     Direct,
-    /// The receiver is copying it.
-    Cma,
     /// Finished, but for records that the transport holds.
     Settling,
     /// A send to this process that waits in the unexpected queue.
@@ -197,7 +194,8 @@ impl<C: Client> Engine<C> {
         from: PeerId,
         id: u32,
         receive: u32,
-        (wanted, path, address): (usize, Path, u64),
+        wanted: usize,
+        path: Path,
     ) -> Result<(), Malformed> {
         let (is_fetch, is_open) = (receive == FETCH, self.is_open(from));
         let send = self
@@ -206,23 +204,24 @@ impl<C: Client> Engine<C> {
             .ok_or(Malformed)?;
         // A fetch is no match. The receiver ignores a cancel that crosses it, which we then repeat.
         send.is_cancelling &= is_fetch && is_open;
-        let awaits_cts = send.stage == Stage::AwaitingMatch { is_rts: true };
-        if path == Path::Stream && (awaits_cts || send.stage.is_cma()) {
-            send.stage = Stage::Streaming {
-                receive,
-                offset: 0,
-                wanted,
-            };
-            self.ready_peer(from).streams.push_back(id);
-        } else if awaits_cts && send.request.as_ref().and_then(Source::region).is_some() {
-            send.stage = Stage::Accepted {
-                path,
-                wanted,
-                address,
-            };
-            self.tasks.push_back(Task::Bulk(id));
-        } else {
-            return Err(Malformed);
+        match path {
+            _ if send.stage != (Stage::AwaitingMatch { is_rts: true }) => return Err(Malformed),
+            Path::Stream => {
+                send.stage = Stage::Streaming {
+                    receive,
+                    offset: 0,
+                    wanted,
+                };
+                self.ready_peer(from).streams.push_back(id);
+            }
+            Path::Direct(ticket) => {
+                send.request
+                    .as_ref()
+                    .and_then(Source::region)
+                    .ok_or(Malformed)?;
+                send.stage = Stage::Cleared { ticket, wanted };
+                self.tasks.push_back(Task::Bulk(id));
+            }
         }
         Ok(())
     }
@@ -235,8 +234,7 @@ impl<C: Client> Engine<C> {
         outcome: Outcome,
     ) -> Result<(), Malformed> {
         let stage = self.send_to(from, id).ok_or(Malformed)?.stage;
-        let is_awaited = matches!(stage, Stage::AwaitingMatch { .. }) || stage.is_cma();
-        if !is_awaited {
+        if !matches!(stage, Stage::AwaitingMatch { .. }) {
             return Err(Malformed);
         }
         self.finish_send(id, outcome);
@@ -261,19 +259,5 @@ impl<C: Client> Engine<C> {
         if let Some(request) = send.request {
             self.client.sent(request, outcome);
         }
-    }
-}
-
-impl Stage {
-    /// The receiver may finish a CMA copy, or give it up, before we have had our turn.
-    fn is_cma(self) -> bool {
-        matches!(
-            self,
-            Self::Cma
-                | Self::Accepted {
-                    path: Path::Cma(_),
-                    ..
-                }
-        )
     }
 }

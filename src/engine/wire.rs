@@ -2,7 +2,8 @@
 
 use crate::region::Region;
 
-/// A peer's number within this process. Numbers are dense and never reused.
+/// A peer's number within this process. Numbers are dense, and are used again only once the
+/// client has had the peer forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PeerId(pub u32);
 
@@ -97,18 +98,14 @@ impl From<bool> for Injection {
 pub enum Path {
     /// As records.
     Stream,
-    /// The sender sends it under this ticket, and each side hears when its part is over.
+    /// The transports move it under this ticket, and each side hears when its part is over.
     Direct(u64),
-    /// The receiver copies it, and the sender may help under this ticket.
-    Cma(u64),
 }
 
 /// How a direct transfer ended. In every case the transport has let go of the buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moved {
     Whole,
-    /// A CMA copy was not allowed, and the payload must be streamed.
-    Refused,
     Failed,
 }
 
@@ -143,6 +140,7 @@ pub trait Listener {
     fn bulk_sent(&mut self, transfer: TransferId, moved: Moved);
     fn bulk_received(&mut self, transfer: TransferId, moved: Moved);
     /// Said once, after the peer's last record. Its direct transfers must still each be ended.
+    /// A send whose CTS came in the same poll fails, even if its receiver has copied it all.
     fn lost(&mut self, peer: PeerId, loss: Loss);
 }
 
@@ -167,12 +165,6 @@ pub trait Wire {
     fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region, from: u64)
     -> Path;
 
-    /// A transfer for which `receive_bulk` chose [`Path::Stream`] has arrived whole.
-    fn streamed(&mut self, peer: PeerId);
-
     /// Starts the sending side of [`Path::Direct`].
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);
-
-    /// Takes part in a [`Path::Cma`] copy to the address `into`, and returns when done with `from`.
-    fn join_cma(&mut self, peer: PeerId, from: Region, ticket: u64, into: u64);
 }

@@ -31,6 +31,8 @@ pub struct Fabric {
     channels: Vec<Vec<Channel>>,
     transfers: Vec<Transfer>,
     tickets: u64,
+    /// Transfers that were pulled before their sender had begun: the ticket, sender and receiver.
+    pulled: Vec<(u64, usize, usize)>,
     /// Records offered, whether or not they were taken.
     pub offers: usize,
 }
@@ -67,7 +69,8 @@ struct Transfer {
 enum Role {
     Sending,
     Receiving,
-    Fetching(u64),
+    /// A receiver that copies from this address by itself, unless the sender is quicker.
+    Pulling(u64),
 }
 
 /// One rank's view of the fabric.
@@ -95,6 +98,7 @@ impl Fabric {
             channels: (0..ranks).map(row).collect(),
             transfers: Vec::new(),
             tickets: 0,
+            pulled: Vec::new(),
             offers: 0,
         }
     }
@@ -163,7 +167,10 @@ impl Fabric {
         let (loss, peer) = (self.loss_of(from), peer_id(to, from));
         let channel = &mut self.channels[from][to];
         let Some(packet) = channel.packets.front() else {
-            if let Some(loss) = loss.filter(|_| !channel.is_loss_told) {
+            // The engine gets to act on the CTS of a transfer that its receiver has finished.
+            let is_early = loss == Some(Loss::Closed)
+                && self.pulled.iter().any(|it| (it.1, it.2) == (to, from));
+            if let Some(loss) = loss.filter(|_| !channel.is_loss_told && !is_early) {
                 channel.is_loss_told = true;
                 listener.lost(peer, loss);
             }
@@ -195,15 +202,15 @@ impl Fabric {
             _ if side.is_copied => Moved::Whole,
             _ if self.loss_of(side.other).is_some() => Moved::Failed,
             Role::Receiving => return,
-            Role::Fetching(from) => {
-                let is_refused = self.chance(30);
-                let len = region.size() >> u32::from(is_refused);
-                copy(from, region.address(), len);
-                if is_refused {
-                    Moved::Refused
-                } else {
-                    Moved::Whole
+            Role::Pulling(from) => {
+                copy(from, region.address(), region.size());
+                let (sender, receiver) = (side.other, side.rank);
+                let mut sides = self.transfers.iter_mut();
+                match sides.find(|side| side.ticket == ticket && side.role == Role::Sending) {
+                    Some(side) => side.is_copied = true,
+                    None => self.pulled.push((ticket, sender, receiver)),
                 }
+                Moved::Whole
             }
             Role::Sending => {
                 let into = self.receiving_side(ticket).expect("the ticket is live");
@@ -241,6 +248,7 @@ impl Fabric {
 
 impl Port<'_> {
     fn lend(&mut self, peer: PeerId, id: TransferId, region: Region, ticket: u64, role: Role) {
+        let is_copied = self.0.pulled.extract_if(.., |it| it.0 == ticket).count() > 0;
         self.0.transfers.push(Transfer {
             rank: self.1,
             other: rank_of(self.1, peer),
@@ -248,7 +256,7 @@ impl Port<'_> {
             ticket,
             region,
             role,
-            is_copied: false,
+            is_copied,
         });
     }
 }
@@ -335,29 +343,16 @@ impl Wire for Port<'_> {
         }
         self.0.tickets += 1;
         let ticket = self.0.tickets;
-        let (role, path) = match self.0.chance(50) {
-            true => (Role::Receiving, Path::Direct(ticket)),
-            false => (Role::Fetching(from), Path::Cma(ticket)),
+        let role = match self.0.chance(50) {
+            true => Role::Receiving,
+            false => Role::Pulling(from),
         };
         self.lend(peer, id, into, ticket, role);
-        path
+        Path::Direct(ticket)
     }
-
-    fn streamed(&mut self, _: PeerId) {}
 
     fn send_bulk(&mut self, peer: PeerId, id: TransferId, from: Region, ticket: u64) {
         self.lend(peer, id, from, ticket, Role::Sending);
-    }
-
-    fn join_cma(&mut self, _: PeerId, from: Region, ticket: u64, into: u64) {
-        if let Some(side) = self.0.receiving_side(ticket) {
-            assert_eq!(
-                (side.region.address(), side.region.size()),
-                (into, from.size())
-            );
-            copy(from.address(), into, from.size());
-            side.is_copied = true;
-        }
     }
 }
 

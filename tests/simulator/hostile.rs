@@ -113,7 +113,7 @@ impl Script<'_> {
 
     fn header(&mut self) -> Header {
         Header {
-            kind: self.byte() % 20,
+            kind: self.byte() % 21,
             word: self.number() as u32,
             first: self.number(),
             second: self.number(),
@@ -211,7 +211,7 @@ struct Drain {
 impl Drain {
     fn poll(&mut self, listener: &mut impl Listener, mood: u8) {
         self.mood = mood;
-        let moved = [Moved::Whole, Moved::Refused, Moved::Failed][usize::from(mood >> 5) % 3];
+        let moved = [Moved::Whole, Moved::Failed][usize::from(mood >> 5) % 2];
         self.held
             .drain(..)
             .for_each(|peer| listener.settled(peer, 1));
@@ -241,17 +241,12 @@ impl Wire for Drain {
     }
 
     fn receive_bulk(&mut self, _: PeerId, id: TransferId, _: Region, _: u64) -> Path {
-        let path =
-            [Path::Stream, Path::Direct(0), Path::Cma(0)][usize::from(self.mood >> 2 & 7) % 3];
+        let path = [Path::Stream, Path::Direct(0)][usize::from(self.mood >> 2 & 1)];
         self.receiving.extend((path != Path::Stream).then_some(id));
         path
     }
 
-    fn streamed(&mut self, _: PeerId) {}
-
     fn send_bulk(&mut self, _: PeerId, id: TransferId, _: Region, _: u64) {
         self.sending.push(id);
     }
-
-    fn join_cma(&mut self, _: PeerId, _: Region, _: u64, _: u64) {}
 }
