@@ -1,15 +1,15 @@
-//! Generates the bindings for Open MPI, and builds the plugin that the program carries.
+//! Builds the Open MPI plugin that the program carries. It needs no Open MPI to do so.
 
-#[path = "build/openmpi.rs"]
-mod openmpi;
 #[path = "build/plugin.rs"]
 mod plugin;
+#[path = "build/site.rs"]
+mod site;
 
 use std::env;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
     match build() {
@@ -23,12 +23,20 @@ fn main() -> ExitCode {
 
 fn build() -> Outcome {
     println!("cargo::rerun-if-changed=bindings");
-    println!("cargo::rustc-check-cfg=cfg(plugin, ompi5)");
-    let out = PathBuf::from(env::var("OUT_DIR")?);
-    if env::var_os("CARGO_FEATURE_MTL").is_some() {
-        openmpi::generate(&out)?;
+    println!("cargo::rerun-if-env-changed={}", plugin::IS_NESTED);
+    println!("cargo::rustc-check-cfg=cfg(plugin)");
+    println!("cargo::rustc-check-cfg=cfg(site, values(\"4\", \"5\"))");
+    if env::var_os("CARGO_FEATURE_MTL").is_none() {
+        return Ok(());
     }
-    if env::var_os("CARGO_FEATURE_CLI").is_some() {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let site = site::find()?;
+    if env::var_os(plugin::IS_NESTED).is_some() {
+        if let Some(site) = site {
+            site.bind(&out)?;
+        }
+        plugin::link(&out)?;
+    } else if env::var_os("CARGO_FEATURE_CLI").is_some() {
         plugin::build(&out)?;
     }
     Ok(())

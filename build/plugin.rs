@@ -6,14 +6,15 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::Outcome;
-use crate::openmpi::PLUGIN_BUILD;
+
+/// Set for the nested build, the only one that compiles `src/mtl`.
+pub const IS_NESTED: &str = "TAGMQ_PLUGIN_BUILD";
 
 /// Names one folder for all nested builds, so that `cargo build`, `test` and `clippy` do not
 /// each compile the plugin's dependencies again. It has no effect on the result.
 const SHARED_FOLDER: &str = "TAGMQ_PLUGIN_TARGET_DIR";
 
 pub fn build(out: &Path) -> Outcome {
-    record_installation();
     for input in ["src", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
@@ -30,7 +31,7 @@ pub fn build(out: &Path) -> Outcome {
         .args(["--", "-Cno-vectorize-slp"])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
-        .env(PLUGIN_BUILD, "1")
+        .env(IS_NESTED, "1")
         .env_remove("CARGO_FEATURE_CLI")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .output()?;
@@ -48,21 +49,29 @@ pub fn build(out: &Path) -> Outcome {
     Ok(())
 }
 
-/// Tells the program where Open MPI keeps its parameter files and its components.
-fn record_installation() {
-    let mpicc = env::var_os("MPICC").unwrap_or_default();
-    let beside_mpicc = Path::new(&mpicc).with_file_name("ompi_info");
-    let mut ompi_info = Command::new(beside_mpicc);
-    let output = ompi_info.args(["--parsable", "--path", "all"]).output();
-    let text = output.map(|output| output.stdout).unwrap_or_default();
-    let text = String::from_utf8_lossy(&text);
-    for (name, usual) in [
-        ("sysconfdir", "/etc/openmpi"),
-        ("pkglibdir", "/usr/lib/openmpi"),
-    ] {
-        let label = format!("path:{name}:");
-        let folder = text.lines().find_map(|line| line.strip_prefix(&label));
-        let (name, folder) = (name.to_uppercase(), folder.unwrap_or(usual));
-        println!("cargo::rustc-env=TAGMQ_OMPI_{name}={folder}");
+/// Sets up the nested build's link.
+///
+/// The plugin must name `libmpi.so.40` as a dependency, or it could not find Open MPI's symbols in
+/// a program that loaded that library privately, as Python does. The library is always loaded by
+/// then, so an empty one of that name is enough to link with.
+pub fn link(out: &Path) -> Outcome {
+    let (source, stub) = (out.join("empty.rs"), out.join("libmpi_stub.so"));
+    fs::write(&source, "")?;
+    let linker = env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}"));
+    let status = Command::new(env::var("RUSTC")?)
+        .args(["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libmpi.so.40"])
+        .args(["--target", &env::var("TARGET")?])
+        .args(linker)
+        .arg("-o")
+        .args([&stub, &source])
+        .status()?;
+    if !status.success() {
+        return Err("The linker could not make a shared library.".into());
     }
+    println!("cargo::rustc-cfg=plugin");
+    let stub = stub.display();
+    println!("cargo::rustc-link-arg=-Wl,--no-as-needed,{stub},--as-needed");
+    // Thread-local destructors outlive Open MPI's dlclose.
+    println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
+    Ok(())
 }

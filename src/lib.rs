@@ -48,6 +48,8 @@ mod heap;
 #[allow(missing_docs)]
 mod kind;
 #[allow(missing_docs)]
+mod layout;
+#[allow(missing_docs)]
 mod matching;
 #[cfg(plugin)]
 mod mtl;
@@ -79,6 +81,9 @@ pub mod internals {
     }
     pub mod endpoint {
         pub use crate::endpoint::*;
+    }
+    pub mod layout {
+        pub use crate::layout::*;
     }
     pub mod matching {
         pub use crate::matching::*;

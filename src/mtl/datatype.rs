@@ -1,166 +1,206 @@
-//! Packs and unpacks scattered data by following Open MPI's description of its datatype.
+//! Packs and unpacks data by following Open MPI's description of its datatype.
 //!
-//! Open MPI's convertor is slower with small blocks. In 5.0.7 it also loses its place when a fragment
-//! ends one block into a vector whose step is no multiple of its element.
+//! Open MPI's convertor is slower with small blocks. In 5.0.7 it also loses its place when a
+//! fragment ends one block into a vector whose step is no multiple of its element.
 
 use std::slice;
 
-use super::ffi::{self, dt_elem_desc, dt_stack_t, opal_convertor_t};
-use crate::copy::blocks::{Repeats, Run, copy_repeats, copy_run};
+use super::buffer::Data;
+use super::ffi::{self, dt_elem_desc};
+use super::memory::Memory;
+use crate::copy::blocks::{Repeats, Run, copy_repeats};
 
-/// The most entries in a loop, or an instance, whose repeats are copied together.
+/// The most entries in a loop, or in an instance, whose turns are copied together.
 const MOST_RUNS: usize = 12;
 
-/// # Safety
-/// The convertor must be fully prepared, for data in this process's own memory and format, and
-/// be given to nothing else meanwhile.
-pub unsafe fn pack(convertor: &mut opal_convertor_t, offset: usize, into: &mut [u8]) {
-    let fragment = Fragment::<true> {
-        packed: into.as_mut_ptr(),
-        left: into.len(),
-    };
-    // SAFETY: the caller's promise is the same.
-    unsafe { walk(convertor, offset, fragment) }
+/// A place in some data. Each fragment must start at 0, or follow on from the last.
+pub struct Cursor {
+    pub data: Data,
+    pub memory: Memory,
+    offset: usize,
+    /// The entry of the description, and how many of its bytes are done.
+    entry: usize,
+    done: usize,
+    /// The address that the entry is relative to.
+    origin: usize,
+    /// The loops that the entry is in, outermost first.
+    loops: Vec<OpenLoop>,
 }
 
-/// # Safety
-/// As for `pack`.
-pub unsafe fn unpack(convertor: &mut opal_convertor_t, offset: usize, from: &[u8]) {
-    let fragment = Fragment::<false> {
-        packed: from.as_ptr().cast_mut(),
-        left: from.len(),
-    };
-    // SAFETY: the caller's promise is the same.
-    unsafe { walk(convertor, offset, fragment) }
+struct OpenLoop {
+    first_entry: usize,
+    turns_left: usize,
+    step: isize,
+    outer_origin: usize,
+}
+
+enum Entry {
+    Loop {
+        turns: usize,
+        step: isize,
+    },
+    EndOfLoop,
+    /// Relative to the origin.
+    Data(Run),
 }
 
 /// What remains of a part of the packed data.
 struct Fragment<const IS_PACKING: bool> {
     packed: *mut u8,
     left: usize,
+    memory: Memory,
 }
 
-/// Each fragment but the first must follow on from the last. The place between them is kept in the
-/// convertor's own stack: a frame for the instance, one for each open loop, and one for the entry.
-unsafe fn walk<const IS_PACKING: bool>(
-    convertor: &mut opal_convertor_t,
-    offset: usize,
-    mut fragment: Fragment<IS_PACKING>,
-) {
-    assert!(offset + fragment.left <= convertor.local_size);
-    // SAFETY: a prepared convertor has a committed datatype.
-    let datatype = unsafe { &*convertor.pDesc };
-    let (base, extent) = (
-        convertor.pBaseBuf.expose_provenance(),
-        datatype.ub - datatype.lb,
-    );
-    if u32::from(datatype.flags) & ffi::OPAL_DATATYPE_FLAG_CONTIGUOUS != 0 {
-        let instances = Run {
-            first: base.wrapping_add_signed(datatype.true_lb),
-            step: extent,
-            len: datatype.size,
-            count: convertor.count,
-        };
-        // SAFETY: the program vouches for its buffer.
-        unsafe { fragment.copy(instances, offset) };
-        return;
+impl Cursor {
+    pub fn new(data: Data) -> Self {
+        Self {
+            data,
+            memory: data.memory(),
+            offset: 0,
+            entry: 0,
+            done: 0,
+            origin: 0,
+            loops: Vec::new(),
+        }
     }
-    assert!(offset == 0 || offset == convertor.bConverted);
-    convertor.bConverted = offset + fragment.left;
-    let saved_depth = convertor.stack_pos as usize;
-    // SAFETY: a prepared convertor has a description and a stack of these lengths.
-    let (entries, stack) = unsafe {
-        let description = &*convertor.use_desc;
-        (
-            slice::from_raw_parts(description.desc, description.used),
-            slice::from_raw_parts_mut(convertor.pStack, convertor.stack_size as usize),
-        )
-    };
-    let (mut depth, mut at, mut done) = (0, 0, 0);
-    if offset == 0 {
-        stack[0] = dt_stack_t {
-            index: -1,
-            ..frame(0, convertor.count, 0)
-        };
-    } else {
-        depth = saved_depth - 1;
-        (at, done) = (stack[saved_depth].index as usize, stack[saved_depth].count);
+
+    #[inline(never)]
+    pub fn pack(&mut self, offset: usize, into: &mut [u8]) {
+        self.walk::<true>(offset, into.as_mut_ptr(), into.len());
     }
-    while fragment.left > 0 {
-        let origin = stack[depth].disp;
-        let first = base.wrapping_add_signed(origin);
-        let turn = stack[depth];
-        if (at, done) == ((turn.index + 1) as usize, 0) && turn.count > 1 {
-            // SAFETY: below the instance's frame, a frame names the entry that opened its loop.
-            let step = if depth == 0 {
-                extent
-            } else {
-                unsafe { entries[at - 1].loop_.extent }
+
+    #[inline(never)]
+    pub fn unpack(&mut self, offset: usize, from: &[u8]) {
+        self.walk::<false>(offset, from.as_ptr().cast_mut(), from.len());
+    }
+
+    #[inline(always)]
+    fn walk<const IS_PACKING: bool>(&mut self, offset: usize, packed: *mut u8, left: usize) {
+        if left == 0 {
+            return;
+        }
+        assert!(offset + left <= self.data.len());
+        let memory = self.memory;
+        if memory == Memory::Device {
+            // Asking gives this thread the memory's context, if it has none.
+            self.data.memory();
+        }
+        let mut fragment = Fragment::<IS_PACKING> {
+            packed,
+            left,
+            memory,
+        };
+        // SAFETY: the data's maker promised a committed datatype, which has a description of this
+        // length. Only its count of references changes, and that is not read.
+        let (flags, size, lower_bound, extent, entries) = unsafe {
+            let datatype = self.data.datatype();
+            let description = (*datatype).opt_desc;
+            let entries = match description.used {
+                0 => &[],
+                used => slice::from_raw_parts(description.desc, used),
             };
-            // SAFETY: the program vouches for its buffer.
-            let (turns, len) =
-                unsafe { fragment.copy_turns(&entries[at..], first, step, turn.count) };
-            if turns > 0 {
-                // The last of them ends in the usual way.
-                stack[depth].count -= turns - 1;
-                stack[depth].disp += (turns - 1) as isize * step;
-                at += len;
-                continue;
+            let (flags, extent) = (
+                u32::from((*datatype).flags),
+                (*datatype).ub - (*datatype).lb,
+            );
+            (
+                flags,
+                (*datatype).size,
+                (*datatype).true_lb,
+                extent,
+                entries,
+            )
+        };
+        if flags & ffi::OPAL_DATATYPE_FLAG_CONTIGUOUS != 0 {
+            let (len, count) = match extent == size as isize {
+                true => (size * self.data.count, 1),
+                false => (size, self.data.count),
+            };
+            let (first, step) = (self.data.base.wrapping_add_signed(lower_bound), extent);
+            fragment.copy(
+                Run {
+                    first,
+                    step,
+                    len,
+                    count,
+                },
+                offset,
+            );
+            return;
+        }
+        if offset == 0 {
+            (self.offset, self.entry, self.done, self.origin) = (0, 0, 0, self.data.base);
+            self.loops.clear();
+        }
+        assert!(offset == self.offset && !entries.is_empty());
+        let (mut at, mut done, mut origin) = (self.entry, self.done, self.origin);
+        while fragment.left > 0 {
+            let (first_entry, more, step) = match self.loops.last() {
+                Some(open) => (open.first_entry, open.turns_left, open.step),
+                None => (0, self.data.count - 1, extent),
+            };
+            if (at, done) == (first_entry, 0) && more > 0 && memory == Memory::Host {
+                let (turns, body) = fragment.copy_turns(&entries[at..], origin, step, more + 1);
+                if turns > 0 {
+                    // The last of them ends in the usual way.
+                    origin = origin.wrapping_add_signed((turns - 1) as isize * step);
+                    at += body;
+                    if let Some(open) = self.loops.last_mut() {
+                        open.turns_left -= turns - 1;
+                    }
+                }
+            }
+            match entries.get(at).map(decode) {
+                None => (origin, at) = (origin.wrapping_add_signed(extent), 0),
+                Some(Entry::Loop { turns, step }) => {
+                    at += 1;
+                    self.loops.push(OpenLoop {
+                        first_entry: at,
+                        turns_left: turns - 1,
+                        step,
+                        outer_origin: origin,
+                    });
+                }
+                Some(Entry::EndOfLoop) => {
+                    let open = self
+                        .loops
+                        .last_mut()
+                        .expect("a loop ends only after it began");
+                    if open.turns_left == 0 {
+                        (origin, at) = (open.outer_origin, at + 1);
+                        self.loops.pop();
+                    } else {
+                        open.turns_left -= 1;
+                        (origin, at) = (origin.wrapping_add_signed(open.step), open.first_entry);
+                    }
+                }
+                Some(Entry::Data(mut run)) => loop {
+                    run.first = run.first.wrapping_add(origin);
+                    done = fragment.copy(run, done);
+                    if done < run.len * run.count {
+                        break;
+                    }
+                    (at, done) = (at + 1, 0);
+                    match entries.get(at).map(decode) {
+                        Some(Entry::Data(next)) => run = next,
+                        _ => break,
+                    }
+                },
             }
         }
-        // SAFETY: the entries are a committed description's.
-        match entries.get(at).map(|entry| unsafe { decode(entry) }) {
-            None => (stack[0].disp, at) = (origin + extent, 0),
-            Some(Entry::Loop { count }) => {
-                depth += 1;
-                stack[depth] = frame(at, count, origin);
-                at += 1;
-            }
-            Some(Entry::EndOfLoop) if turn.count == 1 => (depth, at) = (depth - 1, at + 1),
-            Some(Entry::EndOfLoop) => {
-                let start = turn.index as usize;
-                // SAFETY: that entry opened this loop.
-                let step = unsafe { entries[start].loop_.extent };
-                stack[depth] = frame(start, turn.count - 1, origin + step);
-                at = start + 1;
-            }
-            Some(Entry::Data(mut run)) => loop {
-                run.first = run.first.wrapping_add(first);
-                // SAFETY: the program vouches for its buffer.
-                done = unsafe { fragment.copy(run, done) };
-                if done < run.len * run.count {
-                    break;
-                }
-                (at, done) = (at + 1, 0);
-                // SAFETY: the entries are a committed description's.
-                match entries.get(at).map(|entry| unsafe { decode(entry) }) {
-                    Some(Entry::Data(next)) => run = next,
-                    _ => break,
-                }
-            },
-        }
+        (self.offset, self.entry, self.done, self.origin) = (offset + left, at, done, origin);
     }
-    stack[depth + 1] = frame(at, done, 0);
-    convertor.stack_pos = depth as u32 + 1;
-}
-
-enum Entry {
-    Loop {
-        count: usize,
-    },
-    EndOfLoop,
-    /// Relative to the origin of the loop that it is in.
-    Data(Run),
 }
 
 #[inline(always)]
-unsafe fn decode(entry: &dt_elem_desc) -> Entry {
+fn decode(entry: &dt_elem_desc) -> Entry {
     // SAFETY: every member of the union is plain numbers, and begins with the same `common`. Open
     // MPI has a datatype for each basic type.
     unsafe {
         match u32::from(entry.elem.common.type_) {
             ffi::OPAL_DATATYPE_LOOP => Entry::Loop {
-                count: entry.loop_.loops as usize,
+                turns: entry.loop_.loops as usize,
+                step: entry.loop_.extent,
             },
             ffi::OPAL_DATATYPE_END_LOOP => Entry::EndOfLoop,
             basic => Entry::Data(Run {
@@ -174,29 +214,14 @@ unsafe fn decode(entry: &dt_elem_desc) -> Entry {
     }
 }
 
-#[inline(always)]
-fn frame(entry: usize, count: usize, origin: isize) -> dt_stack_t {
-    dt_stack_t {
-        index: entry as i32,
-        type_: 0,
-        padding: 0,
-        count,
-        disp: origin,
-    }
-}
-
 impl<const IS_PACKING: bool> Fragment<IS_PACKING> {
-    /// Copies as much of the blocks as the fragment allows, after the first `done` bytes. Returns how
-    /// many are then done.
-    ///
-    /// # Safety
-    /// The blocks must be the program's to send, or to receive into.
+    /// Copies as much of the blocks as the fragment allows, after the first `done` bytes. Returns
+    /// how many are then done.
     #[inline(always)]
-    unsafe fn copy(&mut self, run: Run, mut done: usize) -> usize {
+    fn copy(&mut self, run: Run, mut done: usize) -> usize {
         let total = run.len * run.count;
         if done == 0 && total <= self.left {
-            // SAFETY: the caller vouches for them, and they fit.
-            unsafe { self.copy_whole(run) };
+            self.copy_whole(run);
             return total;
         }
         while done < total && self.left > 0 {
@@ -207,34 +232,29 @@ impl<const IS_PACKING: bool> Fragment<IS_PACKING> {
                 true => ((run.len - skipped).min(self.left), 1),
                 false => (run.len, (run.count - number).min(self.left / run.len)),
             };
-            // SAFETY: these are a part of the blocks, and fit.
-            unsafe {
-                self.copy_whole(Run {
-                    first,
-                    len,
-                    count,
-                    ..run
-                })
-            };
+            self.copy_whole(Run {
+                first,
+                len,
+                count,
+                ..run
+            });
             done += len * count;
         }
         done
     }
 
     #[inline(always)]
-    unsafe fn copy_whole(&mut self, run: Run) {
-        // SAFETY: our caller vouches for both sides.
-        unsafe { copy_run::<IS_PACKING>(run, self.packed) };
+    fn copy_whole(&mut self, run: Run) {
+        // SAFETY: the run is part of the data, whose maker promised that it is valid, and `copy`
+        // has cut it to what is left of the fragment.
+        unsafe { self.memory.copy::<IS_PACKING>(run, self.packed) };
         self.advance(run.len * run.count);
     }
 
     /// Copies as many whole turns of a loop as the fragment allows, up to `most`. Its body begins
     /// `entries`. Returns their number and the body's length, or zeroes if there is nothing to gain.
-    ///
-    /// # Safety
-    /// As for `copy`, and the entries must be a committed description's.
     #[inline(never)]
-    unsafe fn copy_turns(
+    fn copy_turns(
         &mut self,
         entries: &[dt_elem_desc],
         origin: usize,
@@ -243,8 +263,7 @@ impl<const IS_PACKING: bool> Fragment<IS_PACKING> {
     ) -> (usize, usize) {
         let (mut runs, mut used, mut len) = ([Run::default(); MOST_RUNS], 0, 0);
         for entry in entries {
-            // SAFETY: the caller vouches for the entry.
-            match unsafe { decode(entry) } {
+            match decode(entry) {
                 Entry::Data(run) if used < MOST_RUNS => {
                     runs[used] = Run {
                         first: run.first.wrapping_add(origin),
@@ -260,7 +279,7 @@ impl<const IS_PACKING: bool> Fragment<IS_PACKING> {
         if count < 2 {
             return (0, 0);
         }
-        // SAFETY: the caller vouches for the blocks, and they fit.
+        // SAFETY: these turns are part of the data, which is valid and on the host, and they fit.
         unsafe {
             copy_repeats::<IS_PACKING>(&runs[..used], Repeats { step, len, count }, self.packed)
         };

@@ -1,85 +1,84 @@
 //! The entry points that start, widen and end a job.
 
 use std::ffi::c_int;
-use std::{env, slice};
 
-use super::envelope::{self, ORPHANED};
+use super::client::Requests;
+use super::comm::{self, Comm, ORPHANED};
 use super::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
-use super::lock::{self, lock};
-use super::names::{Names, ProcessName};
+use super::lock::{LOCK, lock, lock_from_any_thread};
+use super::modex::{self, ProcessName};
+use super::names::Names;
 use super::plugin::Plugin;
-use super::requests::Requests;
-use super::{SUCCESS, entries, launcher, log, peers, report, shortcut, turns, variables};
-use crate::endpoint::{Helper, Job, Turn, Worker};
+use super::{SUCCESS, memory, object, pml, report, series, variables, wait, wait_calls};
+use crate::endpoint::{Helper, Turn, Worker};
+use crate::engine::PeerId;
 use crate::matching::Key;
+use crate::mtl::log;
+use crate::transport::Kind;
+
+/// A process could not be connected, and the user has been told why.
+struct Unreachable;
 
 pub fn start(is_multiple: bool) -> Result<(), String> {
     let settings = variables::settings().map_err(|error| error.to_string())?;
-    // SAFETY: the launcher's details are in place before any component's init.
-    let launched = unsafe { ffi::tagmq_job() };
-    log::start(settings.verbose, launched.rank);
-    // SAFETY: it only reads a figure. Our own affinity would not do, as ranks are often bound.
-    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-    let job = Job {
-        key: launcher::job_key(launched.id),
-        ranks: launched.ranks,
-        local_rank: launched.local_rank,
-        local_ranks: launched.local_ranks,
-        is_oversubscribed: u32::try_from(cores).is_ok_and(|cores| launched.local_ranks > cores),
-        spans_hosts: launched.local_ranks < launched.ranks || is_spawned(),
+    let us = ProcessName::ours();
+    log::start(settings.verbose, us.rank);
+    crate::heap::note_rank(us.rank);
+    let failed = |error: &dyn std::fmt::Display| {
+        let system = rustix::system::uname();
+        format!(
+            "rank {} on {}: {error}",
+            us.rank,
+            system.nodename().to_string_lossy()
+        )
     };
-    let host = || {
-        rustix::system::uname()
-            .nodename()
-            .to_string_lossy()
-            .into_owned()
-    };
-    let failed =
-        |error: &dyn std::fmt::Display| format!("rank {} on {}: {error}", launched.rank, host());
-    let worker =
-        Worker::open(Requests::default(), &settings, job).map_err(|error| failed(&error))?;
-    if !launcher::publish(&worker.address().encode()) {
+    let worker = Worker::open(Requests::default(), &settings, modex::job());
+    let worker = worker.map_err(|error| failed(&error))?;
+    if !modex::publish(worker.address()) {
         return Err(failed(
             &"the launcher would not take our address; see its own messages",
         ));
     }
-    // Open MPI 5 leaves this to ob1, though its windows need them under any layer. Ours come
-    // first, as a library may allow a process only one endpoint.
-    #[cfg(ompi5)]
-    // SAFETY: their framework is open, and they are in time to publish their addresses.
-    if unsafe { ffi::tagmq_start_btls(is_multiple) } != SUCCESS {
+    // Ours come first, as a library may allow a process only one endpoint.
+    if !series::start_btls(is_multiple) {
         return Err(failed(
             &"Open MPI's own transports, which windows need, did not start; add --mca btl self",
         ));
     }
+    object::set_threaded(is_multiple);
+    memory::survey();
     let presence = worker.presence().clone();
-    let names = Names::new(ProcessName {
-        job: launched.id,
-        rank: launched.rank,
-    });
-    lock::replace(
-        Some(Plugin::new(worker, names)),
-        is_multiple || settings.progress_thread,
-    );
-    if settings.progress_thread {
-        let turn =
-            || lock::try_lock().map_or(Turn::Interrupted, |mut it| it.worker.helper_turn(|| true));
-        let helper = Helper::start(presence, true, || (), turn).map_err(|error| {
+    let mut state = lock_from_any_thread();
+    state.pool.methods = pml::METHODS;
+    state.plugin = Some(Plugin::new(worker, Names::new(us)));
+    drop(state);
+    if settings.helper || settings.progress_thread {
+        let prepare = || LOCK.enable_bias(|| !object::is_threaded());
+        let helper = Helper::start(presence, settings.progress_thread, prepare, help);
+        lock().helper = Some(helper.map_err(|error| {
             failed(&format!(
-                "the progress thread could not start: {error}; raise ulimit -u, or turn it off"
+                "the helper thread could not start: {error}; raise ulimit -u, or set helper=0"
             ))
-        })?;
-        lock().helper = Some(helper);
+        })?);
+    } else {
+        LOCK.enable_bias(|| !object::is_threaded());
     }
     // SAFETY: `finalize` removes it.
-    unsafe { ffi::opal_progress_register(Some(entries::progress)) };
+    unsafe { ffi::opal_progress_register(Some(wait::progress)) };
     Ok(())
 }
 
-/// A spawned job may fit on one host while its parents are on another. The launcher's count of
-/// hosts does not tell, as it covers this job alone.
-fn is_spawned() -> bool {
-    env::var_os("OMPI_PARENT_PORT").is_some()
+/// One turn of the helper, which only queues the requests that end.
+fn help() -> Turn {
+    LOCK.give_way();
+    let mut state = lock_from_any_thread();
+    let Some(Plugin { worker, .. }) = &mut state.plugin else {
+        return Turn::Idle;
+    };
+    worker.engine.client.must_queue = true;
+    let turn = worker.helper_turn(|| LOCK.is_wanted());
+    worker.engine.client.must_queue = false;
+    turn
 }
 
 pub unsafe extern "C" fn add_procs(
@@ -87,101 +86,141 @@ pub unsafe extern "C" fn add_procs(
     count: usize,
     processes: *mut *mut ompi_proc_t,
 ) -> c_int {
-    // SAFETY: Open MPI vouches for them.
-    let is_connected =
-        count == 0 || unsafe { peers::connect(slice::from_raw_parts(processes, count)) }.is_some();
+    // SAFETY: the caller has that many, all alive.
+    let name = |index| unsafe { ProcessName::of(*processes.add(index)) };
+    let connected = connect(&Vec::from_iter((0..count).map(name)));
     let mut plugin = lock();
     let is_first = !std::mem::replace(&mut plugin.has_added_procs, true);
     let wants_shortcut = plugin.worker.settings().shortcut;
     drop(plugin);
     if is_first {
         // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
-        unsafe {
-            turns::learn_functions();
-            if wants_shortcut {
-                shortcut::install();
-            }
-        }
+        unsafe { wait_calls::install(wants_shortcut && pml::install()) };
     }
-    if is_connected {
-        SUCCESS
-    } else {
-        ffi::OPAL_ERR_UNREACH
+    connected.map_or(ffi::OPAL_ERR_UNREACH, |_| SUCCESS)
+}
+
+/// The peers that these processes are, connecting those that are new.
+fn connect(processes: &[ProcessName]) -> Result<Box<[PeerId]>, Unreachable> {
+    let plugin = lock();
+    let is_new = |name: &ProcessName| plugin.names.peer_named(*name).is_none();
+    let new = Vec::from_iter(processes.iter().copied().filter(is_new));
+    drop(plugin);
+    if !new.is_empty() {
+        connect_new(&new)?;
     }
+    let plugin = lock();
+    let peer = |&name| plugin.names.peer_named(name).ok_or(Unreachable);
+    processes.iter().map(peer).collect()
+}
+
+fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
+    // A fetch may block, so it is made with the lock free.
+    let fetch = |&name| {
+        modex::fetch(name).map_err(|cause| {
+            let plugin = lock();
+            report::unreachable(&plugin.worker, &plugin.names, name, None, &cause);
+            Unreachable
+        })
+    };
+    let addresses: Vec<_> = processes.iter().map(fetch).collect::<Result<_, _>>()?;
+    let mut guard = lock();
+    let plugin = &mut *guard;
+    let (worker, names) = (&mut plugin.worker, &mut plugin.names);
+    log::name_peers(
+        worker.engine.next_peer(),
+        processes.iter().map(|&name| names.process(name)),
+    );
+    let connected = worker.connect(&addresses, |index| processes[index].job == names.us.job);
+    let peers = connected.map_err(|error| {
+        let (name, host) = (
+            processes[error.index],
+            addresses[error.index].place.host.as_str(),
+        );
+        report::unreachable(worker, names, name, Some(host), &error.fault.to_string());
+        Unreachable
+    })?;
+    for (peer, &name) in peers.into_iter().zip(processes) {
+        names.add_peer(peer, name);
+        plugin.has_remote_peers |= worker.transport_to(peer) != Some(Kind::Shm);
+    }
+    Ok(())
 }
 
 /// Comes once, at finalize, when the communicators have already been freed.
-pub unsafe extern "C" fn del_procs(
-    _: *mut Module,
-    count: usize,
-    processes: *mut *mut ompi_proc_t,
-) -> c_int {
+pub extern "C" fn del_procs(_: *mut Module, _: usize, _: *mut *mut ompi_proc_t) -> c_int {
     mute();
-    for index in 0..count {
-        // SAFETY: Open MPI vouches for them.
-        unsafe { peers::forget(*processes.add(index)) };
-    }
     SUCCESS
 }
 
 fn mute() {
-    let requests = &mut lock().worker.engine.client;
+    let mut plugin = lock();
+    let requests = &mut plugin.worker.engine.client;
     requests.is_muted = true;
     requests.finished.clear();
     requests.mishaps.clear();
 }
 
 pub unsafe extern "C" fn add_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
+    if object::is_threaded() {
+        // A later session may have brought threads, and it needs a communicator to use them.
+        LOCK.disable_bias();
+    }
+    // SAFETY: it lives until `del_comm`, which makes the names forget it.
+    let comm = unsafe { Comm::new(comm) };
     // Open MPI 5.0.7 gives `add_procs` none of the processes of a spawn or connect, and we take
     // no message from a process that is not connected.
-    // SAFETY: Open MPI vouches for it.
-    if unsafe { peers::connect_members(comm) }.is_none() {
+    let Ok(peers) = connect(&comm.members()) else {
         return ffi::OPAL_ERR_UNREACH;
-    }
-    // SAFETY: Open MPI vouches for it until `del_comm`.
-    unsafe { lock().names.add_comm(envelope::context(&*comm), comm) };
+    };
+    comm.set_peers(Some(peers));
+    lock().names.add_comm(comm.context(), comm);
     SUCCESS
 }
 
 pub unsafe extern "C" fn del_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
-    if lock::is_open() {
-        // SAFETY: Open MPI vouches for it.
-        let context = envelope::context(unsafe { &*comm });
-        let mut plugin = lock();
+    // SAFETY: its destructor calls this before it frees anything that we read.
+    let comm = unsafe { Comm::new(comm) };
+    comm.set_peers(None);
+    let (mut plugin, context) = (lock(), comm.context());
+    if plugin.is_open() {
         plugin.names.remove_comm(context);
         let orphan = |key: Key| Key::new(context | ORPHANED, key.source(), key.tag);
         plugin
             .worker
             .engine
-            .rekey(envelope::whole_context(context), orphan);
+            .rekey(comm::whole_context(context), orphan);
     }
     SUCCESS
 }
 
 pub extern "C" fn finalize(_: *mut Module) -> c_int {
-    // SAFETY: `start` registered it.
-    unsafe { ffi::opal_progress_unregister(Some(entries::progress)) };
-    // SAFETY: MPI is ending.
-    unsafe { shortcut::remove() };
+    // SAFETY: MPI is ending, and `start` registered the callback.
+    unsafe {
+        ffi::opal_progress_unregister(Some(wait::progress));
+        pml::remove();
+        wait_calls::remove();
+    }
     mute();
     // The thread needs the lock to finish its turn, so it is joined outside.
     let helper = lock().helper.take();
     drop(helper);
-    if let Some(mut plugin) = lock::replace(None, false) {
-        plugin.names.forget_comms();
-        let closing = plugin
-            .worker
-            .close(|worker, peers| report::long_close(worker, &plugin.names, peers));
-        report::closing(&plugin, &closing);
-        report::unreceived(&plugin);
-        if plugin.worker.settings().stats {
-            report::stats(&plugin);
+    LOCK.disable_bias();
+    let plugin = lock_from_any_thread().plugin.take();
+    if let Some(Plugin {
+        mut worker,
+        mut names,
+        ..
+    }) = plugin
+    {
+        names.forget_comms();
+        let closing = worker.close(|worker, peers| report::long_close(worker, &names, peers));
+        report::closing(&worker, &names, &closing);
+        report::unreceived(&worker, &names);
+        if worker.settings().stats {
+            report::stats(&worker, &names);
         }
     }
-    #[cfg(ompi5)]
-    // SAFETY: all windows are gone, as they are when ob1 does this.
-    unsafe {
-        ffi::tagmq_stop_btls()
-    };
+    series::stop_btls();
     SUCCESS
 }

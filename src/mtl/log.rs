@@ -1,6 +1,7 @@
-//! What `verbose` prints: `tracing` events, signed by this rank and with peers named by rank.
+//! Standard error: the plugin's own lines, and the `tracing` events that `verbose` prints.
 
 use std::fmt::{self, Write};
+use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tracing::field::{Field, Visit};
@@ -14,6 +15,12 @@ use crate::engine::PeerId;
 /// By peer. Events come from under the plugin's lock and from any thread, so this has its own.
 static PEERS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
+/// In one write, so that ranks do not interleave. A closed standard error is no reason to stop.
+pub fn print(text: &str) {
+    let lines = text.lines().map(|line| format!("tagmq: {line}\n"));
+    let _ = io::Write::write_all(&mut io::stderr(), lines.collect::<String>().as_bytes());
+}
+
 pub fn start(verbose: u32, rank: u32) {
     let level = match verbose {
         0 => return,
@@ -25,7 +32,7 @@ pub fn start(verbose: u32, rank: u32) {
     // This fails only when a second session finds the first one's logger in place.
     let _ = tracing_subscriber::fmt()
         .with_max_level(level)
-        .with_writer(std::io::stderr)
+        .with_writer(io::stderr)
         .event_format(Signed { rank })
         .try_init();
 }

@@ -1,24 +1,18 @@
 //! What users call processes, communicators and messages.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 
-use super::envelope::{self, ORPHANED};
-use super::ffi::{self, ompi_communicator_t};
+use super::comm::{self, Comm, ORPHANED};
+use super::modex::ProcessName;
 use crate::engine::{Envelope, PeerId};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ProcessName {
-    pub job: u32,
-    /// In that job's MPI_COMM_WORLD.
-    pub rank: u32,
-}
 
 pub struct Names {
     pub us: ProcessName,
     peers: HashMap<PeerId, ProcessName>,
+    by_name: HashMap<ProcessName, PeerId>,
     /// By context. The program may rename a living communicator at any time.
-    living: HashMap<u32, *const ompi_communicator_t>,
+    living: HashMap<u32, Comm>,
     /// The last name that each context had, for reports at finalize.
     freed: HashMap<u32, String>,
 }
@@ -27,7 +21,8 @@ impl Names {
     pub fn new(us: ProcessName) -> Self {
         Self {
             us,
-            peers: HashMap::new(),
+            peers: HashMap::from([(PeerId::SELF, us)]),
+            by_name: HashMap::from([(us, PeerId::SELF)]),
             living: HashMap::new(),
             freed: HashMap::new(),
         }
@@ -35,11 +30,16 @@ impl Names {
 
     pub fn add_peer(&mut self, peer: PeerId, name: ProcessName) {
         self.peers.insert(peer, name);
+        self.by_name.insert(name, peer);
     }
 
-    /// # Safety
-    /// `remove_comm` must be called before the communicator is freed.
-    pub unsafe fn add_comm(&mut self, context: u32, comm: *const ompi_communicator_t) {
+    /// `None` until that process is connected.
+    pub fn peer_named(&self, name: ProcessName) -> Option<PeerId> {
+        self.by_name.get(&name).copied()
+    }
+
+    /// `remove_comm` must follow before the communicator is freed.
+    pub fn add_comm(&mut self, context: u32, comm: Comm) {
         self.living.insert(context, comm);
     }
 
@@ -78,14 +78,7 @@ impl Names {
     }
 
     pub fn comm(&self, context: u32) -> String {
-        let living = self.living.get(&context).and_then(|&comm| {
-            // SAFETY: it is alive, and its name is null or a terminated string.
-            unsafe {
-                ffi::tagmq_comm_name(comm)
-                    .as_ref()
-                    .map(|name| CStr::from_ptr(name).to_string_lossy().into_owned())
-            }
-        });
+        let living = self.living.get(&context).map(|comm| comm.name());
         let name = living.or_else(|| self.freed.get(&(context & !ORPHANED)).cloned());
         name.filter(|name| !name.is_empty())
             .unwrap_or_else(|| format!("communicator {}", context & !ORPHANED))
@@ -95,7 +88,7 @@ impl Names {
     pub fn message(&self, Envelope { key, len }: Envelope) -> String {
         format!(
             "{}, {len} bytes, on {}",
-            tag(envelope::tag(key)),
+            tag(comm::tag(key)),
             self.comm(key.context())
         )
     }

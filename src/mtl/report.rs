@@ -1,25 +1,15 @@
 //! What the plugin tells the user.
 
-use std::io::Write;
-
-use super::envelope;
-use super::names::{self, Names, ProcessName};
-use super::plugin::Plugin;
-use super::requests::Requests;
+use super::client::Requests;
+use super::comm;
+use super::modex::ProcessName;
+use super::names::{self, Names};
 use crate::endpoint::{Closing, Worker, counters};
 use crate::engine::{Envelope, PeerId, Unmatched};
+use crate::mtl::log::print;
 
 /// Longer lists are cut short, with a count of the rest.
 pub const LONGEST_LIST: usize = 10;
-
-/// In one write, so that ranks do not interleave. A closed standard error is no reason to stop.
-pub fn print(text: &str) {
-    let lines: String = text
-        .lines()
-        .map(|line| format!("tagmq: {line}\n"))
-        .collect();
-    let _ = std::io::stderr().write_all(lines.as_bytes());
-}
 
 /// Each line names the rank, as the lines of many may be shuffled together.
 pub fn say(names: &Names, text: &str) {
@@ -54,34 +44,37 @@ pub fn arrival(names: &Names, Unmatched { peer, envelope }: Unmatched) -> String
     )
 }
 
-pub fn truncation(plugin: &Plugin, Envelope { key, len }: Envelope, room: usize) {
+pub fn truncation(names: &Names, Envelope { key, len }: Envelope, room: usize) {
     let text = format!(
         "a message was truncated: rank {} sent {len} bytes with {} on {}, but the receive had room \
          for {room} bytes; enlarge the buffer or check the counts and datatypes",
         key.source(),
-        names::tag(envelope::tag(key)),
-        plugin.names.comm(key.context()),
+        names::tag(comm::tag(key)),
+        names.comm(key.context()),
     );
-    say(&plugin.names, &text);
+    say(names, &text);
 }
 
-pub fn lost_peer(plugin: &Plugin, peer: PeerId, cause: Option<&str>) {
+pub fn lost_peer(worker: &Worker<Requests>, names: &Names, peer: PeerId, cause: Option<&str>) {
     let cause = cause.unwrap_or("it has finalized, and takes no more messages");
-    let (ours, theirs) = (
-        plugin.worker.host_of(PeerId::SELF),
-        plugin.worker.host_of(peer),
-    );
-    let name = plugin.names.peer(peer);
+    let (ours, theirs) = (worker.host_of(PeerId::SELF), worker.host_of(peer));
+    let name = names.peer(peer);
     say(
-        &plugin.names,
+        names,
         &format!("requests between {ours} and {name} on {theirs} fail: {cause}"),
     );
 }
 
-pub fn unreachable(plugin: &Plugin, name: ProcessName, host: Option<&str>, cause: &str) {
-    let (us, them) = (plugin.names.us.rank, plugin.names.process(name));
+pub fn unreachable(
+    worker: &Worker<Requests>,
+    names: &Names,
+    name: ProcessName,
+    host: Option<&str>,
+    cause: &str,
+) {
+    let (us, them) = (names.us.rank, names.process(name));
     let (ours, theirs) = (
-        plugin.worker.host_of(PeerId::SELF),
+        worker.host_of(PeerId::SELF),
         host.map(|host| format!(" on {host}")),
     );
     print(&format!(
@@ -108,11 +101,11 @@ pub fn long_close(worker: &Worker<Requests>, names: &Names, peers: &[PeerId]) {
     say(names, &text);
 }
 
-pub fn closing(plugin: &Plugin, closing: &Closing) {
+pub fn closing(worker: &Worker<Requests>, names: &Names, closing: &Closing) {
     if closing.is_graceful() {
         return;
     }
-    let mut silent = peers_and_hosts(&plugin.worker, &plugin.names, &closing.silent);
+    let mut silent = peers_and_hosts(worker, names, &closing.silent);
     if silent.is_empty() {
         silent.extend(
             closing
@@ -132,34 +125,33 @@ pub fn closing(plugin: &Plugin, closing: &Closing) {
          mtl_tagmq_close_timeout if it is only slow",
         silent.join(", "),
     );
-    say(&plugin.names, &text);
+    say(names, &text);
 }
 
-pub fn unreceived(plugin: &Plugin) {
-    let total = plugin.worker.engine.unmatched_messages().count();
+pub fn unreceived(worker: &Worker<Requests>, names: &Names) {
+    let total = worker.engine.unmatched_messages().count();
     if total > 0 {
-        let lines = plugin
-            .worker
+        let lines = worker
             .engine
             .unmatched_messages()
-            .map(|message| arrival(&plugin.names, message));
+            .map(|message| arrival(names, message));
         let text = format!(
             "{} arrived but never received:\n{}",
             count(total, "message"),
             list(lines, total)
         );
-        say(&plugin.names, &text);
+        say(names, &text);
     }
 }
 
 /// Transports that carried nothing are left out.
-pub fn stats(plugin: &Plugin) {
+pub fn stats(worker: &Worker<Requests>, names: &Names) {
     let values = counters()
         .into_iter()
-        .map(|counter| (counter.read(&plugin.worker), counter));
+        .map(|counter| (counter.read(worker), counter));
     let shown = values.filter(|(value, counter)| *value > 0 || !counter.is_traffic());
     say(
-        &plugin.names,
+        names,
         &shown
             .map(|(value, counter)| format!("stats: {} {value}\n", counter.name))
             .collect::<String>(),

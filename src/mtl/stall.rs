@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::envelope::{self, ORPHANED};
+use super::client::Requests;
+use super::comm::{self, ORPHANED};
 use super::names::{self, Names};
 use super::report::{self, LONGEST_LIST, count, list};
-use super::requests::Requests;
 use crate::endpoint::Worker;
 use crate::engine::{Sink, Unfinished, Unmatched, Waiting};
 use crate::matching::Pattern;
@@ -138,9 +138,9 @@ impl Stall<'_> {
     }
 
     fn wanted(&self, pattern: Pattern, room: Option<usize>) -> String {
-        let source = envelope::wanted_source(pattern)
-            .map_or("any rank".into(), |rank| format!("rank {rank}"));
-        let tag = envelope::wanted_tag(pattern).map_or("any tag".into(), names::tag);
+        let source =
+            comm::wanted_source(pattern).map_or("any rank".into(), |rank| format!("rank {rank}"));
+        let tag = comm::wanted_tag(pattern).map_or("any tag".into(), names::tag);
         let room = room
             .map(|room| format!(" {room} bytes,"))
             .unwrap_or_default();
@@ -178,13 +178,13 @@ impl Stall<'_> {
             let key = message.envelope.key;
             let differences = [
                 (key.context() != pattern.key.context(), "communicator"),
-                (envelope::wanted_source(pattern).is_some_and(|rank| rank as u32 != key.source()), "source"),
+                (comm::wanted_source(pattern).is_some_and(|rank| rank as u32 != key.source()), "source"),
                 ((key.tag ^ pattern.key.tag) & pattern.mask.tag != 0, "tag"),
             ];
             let mut differing = differences.into_iter().filter(|(differs, _)| *differs);
             let ((_, respect), None) = (differing.next()?, differing.next()) else { return None };
             // A collective's message is no near miss for the program's own receive, nor the reverse.
-            let is_alike = (envelope::tag(key) < 0) == (envelope::tag(pattern.key) < 0);
+            let is_alike = (comm::tag(key) < 0) == (comm::tag(pattern.key) < 0);
             (is_alike && key.context() & ORPHANED == 0).then(|| {
                 let (arrival, wanted) = (report::arrival(self.names, message), self.wanted(pattern, None));
                 format!("near miss: the arrival {arrival} differs only by its {respect} from the receive {wanted}\n")

@@ -96,11 +96,8 @@ unsafe extern "C" fn read_counter(
     // SAFETY: the context is the counter that we registered, and the value is of our type.
     unsafe {
         let counter = &*(*variable).ctx.cast::<Counter>();
-        let count = if lock::is_open() {
-            counter.read(&lock::lock().worker)
-        } else {
-            0
-        };
+        let state = lock::lock_from_any_thread();
+        let count = (state.plugin.as_ref()).map_or(0, |plugin| counter.read(&plugin.worker));
         value.cast::<u64>().write_unaligned(count);
     }
     SUCCESS

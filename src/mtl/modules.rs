@@ -1,0 +1,38 @@
+//! All that is compiled once for each layout. Each group uses only those above it.
+
+// Open MPI's objects.
+mod any_request;
+mod buffer;
+mod comm;
+mod datatype;
+mod memory;
+mod modex;
+mod object;
+
+// Requests, and the state that holds them.
+mod client;
+mod lock;
+mod names;
+mod plugin;
+mod report;
+mod request;
+mod stall;
+
+// What is done with them.
+mod completion;
+mod probe;
+mod receive;
+mod send;
+mod wait;
+
+// The tables that Open MPI calls.
+mod adapter;
+pub mod component;
+mod lifecycle;
+mod pml;
+mod variables;
+mod wait_calls;
+
+use super::{ffi, series};
+
+const SUCCESS: std::ffi::c_int = ffi::OPAL_SUCCESS;
