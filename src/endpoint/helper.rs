@@ -132,8 +132,8 @@ impl Shared {
             };
             tick = (2 * tick).min(IDLE_TICK);
             self.nap(bell, own_ticket, nap);
-            is_summoned = presence.helper.has_rung(ticket);
-            ticket = presence.helper.arm();
+            // Arming gives the same ticket again unless the doorbell has rung.
+            is_summoned = std::mem::replace(&mut ticket, presence.helper.arm()) != ticket;
         }
     }
 

@@ -12,7 +12,7 @@ const ARMED: u32 = 1;
 pub struct Doorbell(AtomicU32);
 
 /// Names one arming, which the next ring ends.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u32);
 
 impl Doorbell {

@@ -63,8 +63,17 @@ impl Chooser {
             return forced.unwrap_or(burst.method);
         }
         let class = len.max(1).ilog2() as usize;
-        if self.contests.len() <= class {
-            self.contests.resize(class + 1, Contest::default());
+        while self.contests.len() <= class {
+            // A program may make only a few huge transfers. They fit no cache, and it is likely to
+            // be sending too, so that a second copy finds no idle core.
+            let leader = match self.contests.len() >= HUGE_BURST.ilog2() as usize {
+                true => Method::SingleCopy,
+                false => Method::Pipeline,
+            };
+            self.contests.push(Contest {
+                leader,
+                ..Contest::default()
+            });
         }
         let method = forced.unwrap_or_else(|| self.contests[class].method());
         let class = forced.is_none().then_some(class);
@@ -188,6 +197,12 @@ mod tests {
             contest.record(cost, HUGE_BURST);
             assert_eq!(contest.method(), next);
         }
+    }
+
+    #[test]
+    fn the_first_huge_transfer_is_a_single_copy() {
+        assert_eq!(Chooser::default().begin(18 << 20, None), Method::SingleCopy);
+        assert_eq!(Chooser::default().begin(1 << 20, None), Method::Pipeline);
     }
 
     #[test]
