@@ -11,7 +11,7 @@ use rstest::rstest;
 use tagmq::Settings;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
-use tagmq::internals::transport::network::{self, Contact, Network, Priority};
+use tagmq::internals::transport::network::{self, Contact, Network, Priority, Wakeup};
 use tagmq::internals::transport::{Fault, Kind, Opening, WorkerId};
 
 #[path = "common/libraries.rs"]
@@ -74,6 +74,34 @@ fn a_record_called_safe_needs_no_more_polling(#[values(24, 1001, 7001, 60_001)] 
                 (right.poll().held, left.poll().held) == (0, 0) && right.heard.records == left.sent
             });
         }
+    });
+}
+
+#[test]
+fn a_record_wakes_a_sleeper() {
+    alone(&[], || {
+        let [mut left, mut right] = Side::pair();
+        left.greet(&mut right);
+        let mut wakeup = Wakeup::Busy;
+        wait(|| {
+            left.poll();
+            right.poll();
+            wakeup = right.network.arm();
+            wakeup != Wakeup::Busy
+        });
+        let Wakeup::Descriptor(fd) = wakeup else {
+            panic!("UCX gave no wait object");
+        };
+        assert_eq!(left.send(8), Handoff::Inline);
+        let (events, revents) = (libc::POLLIN, 0);
+        let mut asked = libc::pollfd {
+            fd,
+            events,
+            revents,
+        };
+        // SAFETY: the call fills in only this one entry.
+        assert_eq!(unsafe { libc::poll(&mut asked, 1, 20_000) }, 1);
+        wait(|| right.poll().records == 2);
     });
 }
 
