@@ -11,7 +11,7 @@ fn with_transports(job: Job, even: &str, odd: &str) -> Job {
 }
 
 #[rstest]
-#[case::one_in_common("auto", "shm,ucx")]
+#[case::one_in_common("shm,ofi,ucx", "shm,ucx")]
 #[case::opposite_orders("shm,ofi,ucx", "ucx,ofi,shm")]
 fn hosts_agree_on_a_transport_that_both_have(#[case] host1: &str, #[case] host2: &str) {
     let Some(job) = Job::on(Route::TwoHostsUcx) else {

@@ -77,6 +77,9 @@ fn run(seed: u64, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
     for _ in 0..(4 * TIMEOUT).as_secs() * 10 {
         job.step(SECOND / 10);
     }
+    // Whoever waits pings now and then.
+    job.ranks.iter_mut().for_each(|rank| rank.awaits.clear());
+    job.run_for(3 * SECOND);
     job
 }
 

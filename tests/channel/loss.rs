@@ -61,6 +61,17 @@ fn a_dropped_packet_is_a_loss_even_if_it_was_the_last(#[values(0, 3)] later: usi
 }
 
 #[test]
+fn a_last_packet_that_vanishes_without_an_error_is_a_loss_too() {
+    let mut job = Job::new(Traits::TCP, 2);
+    job.greet(0, 1);
+    job.ranks[1].send(0, 8).unwrap();
+    job.world.lock().node(0).inbox.clear();
+    job.ranks[0].awaits.push(1);
+    job.run_for(3 * TIMEOUT);
+    assert!(job.failure(0, 1).0.contains("dropped a message"));
+}
+
+#[test]
 fn a_record_that_is_only_late_because_its_sender_is_stopped_is_no_loss() {
     let mut job = Job::new(Traits::RDMA, 2);
     job.ranks[1].send(0, 8).unwrap();

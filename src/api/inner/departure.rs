@@ -22,6 +22,18 @@ impl State {
         }
     }
 
+    /// The engine does not know which peer a receive names, so it cannot have a network probe it.
+    pub fn watch_named_peers(&mut self) {
+        if self.worker.address().networks.is_empty() {
+            return;
+        }
+        for (_, operation) in self.operations.iter().filter(|(_, it)| !it.is_over) {
+            if let Some(peer) = operation.peer {
+                self.worker.watch(peer.name.worker);
+            }
+        }
+    }
+
     fn notice_domain_gone(&mut self, worker: PeerId, error: Error) {
         self.withdraw_all(&error, |operation| {
             let is_answer = matches!(operation.action, Action::Answer { .. });

@@ -30,6 +30,7 @@ impl State {
             Effort::Full => self.worker.progress_fully(),
         };
         if std::mem::take(&mut self.worker.has_ticked) {
+            self.watch_named_peers();
             self.discard_orphans();
             self.service.postponed.clear();
         }

@@ -99,6 +99,7 @@ impl<C: Client> Worker<C> {
                     return awaited;
                 }
                 if is_review_due {
+                    awaited.iter().for_each(|&peer| self.watch(peer));
                     let is_hopeless = limit.is_none() && self.are_beyond_hope(&awaited);
                     let fingerprint = self.engine.fingerprint();
                     if stall.extend(now - reviewed_at, fingerprint, is_hopeless) >= PATIENCE {

@@ -282,7 +282,7 @@ impl<C: Client> Worker<C> {
                     .map(|error| format!("; {}: {}", error.kind, error.fault.cause)),
             );
         }
-        let remedy = "install libfabric or UCX on both hosts, and allow it on both sides in the \
+        let remedy = "install libfabric or UCX on both hosts, and name it on both sides in the \
                       setting transports (for instance shm,ofi)";
         Fault::new(cause, remedy)
     }

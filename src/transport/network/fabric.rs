@@ -192,7 +192,7 @@ pub trait Events {
     fn record(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow;
     /// The sequence number of the oldest record from this peer that has not arrived.
     fn next_sequence(&self, from: PeerId) -> u32;
-    /// Something arrived and could not be read. The channel finds out whose it was.
+    /// A packet was lost, coming or going. The channel finds out whose it was.
     fn dropped(&mut self);
     /// The library has let go of an operation's buffer. An error loses the peer, unless the
     /// operation was cancelled.

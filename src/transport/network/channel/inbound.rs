@@ -57,7 +57,7 @@ impl Events for Inbound<'_> {
 
     #[cold]
     fn dropped(&mut self) {
-        tracing::debug!("dropped a packet that could not be read");
+        tracing::debug!("a packet was lost, or could not be read");
         self.state.has_dropped = true;
     }
 

@@ -29,6 +29,8 @@ pub struct Health {
     pub is_visited: bool,
     pub interval: Duration,
     pub watched_until: Duration,
+    /// When it was last heard or pinged, while something waited for it.
+    pub quiet_since: Duration,
     /// For how long a record has been missing while later ones came.
     pub gap_age: Duration,
     /// Since when the fabric has refused to connect.
@@ -74,6 +76,7 @@ impl Health {
             is_visited: false,
             interval: Duration::ZERO,
             watched_until: Duration::ZERO,
+            quiet_since: Duration::ZERO,
             gap_age: Duration::ZERO,
             unreached_since: None,
         }

@@ -147,7 +147,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
         let (clock, pace) = (self.timers.clock, self.timers.pace);
         for peer in self.state.to_visit.drain(..) {
-            self.state.links[peer].health.interval = pace;
+            let health = &mut self.state.links[peer].health;
+            (health.interval, health.quiet_since) = (pace, clock);
             self.timers.visits.push(Reverse((clock + pace, peer)));
         }
         let mut has_news = false;
@@ -193,6 +194,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
         if std::mem::take(&mut health.is_heard) {
             (health.troubled_since, health.interval) = (None, timers.pace);
+            health.quiet_since = timers.clock;
             // A gap counts only while the peer shows that it runs, and so could have filled it.
             if has_gap {
                 health.gap_age += timers.pace;
@@ -224,6 +226,12 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             (health.has_answered, health.troubled_since) = (true, None);
             let longest = LONGEST_INTERVAL.min(timers.timeout / 4).max(PACE);
             health.interval = (2 * health.interval).clamp(PACE, longest);
+            // A connection that was reset can lose its last record with no error at either end.
+            let is_long_quiet = timers.clock - health.quiet_since >= timers.timeout;
+            if is_long_quiet && health.is_visited && health.is_reached {
+                health.quiet_since = timers.clock;
+                state.ping(peer);
+            }
             return;
         }
         // A greeting concerns a link that nothing waits for.
@@ -243,7 +251,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             Verdict::Wait => return,
             Verdict::Ended if health.has_answered || !health.is_heard => {
                 health.is_gone = true;
-                Cause::There("its process has ended; see its output for the reason".into())
+                Cause::There("its process has ended, or has closed tagmq; see its output".into())
             }
             // The next visit will find that the fabric gets through.
             _ if health.is_heard => return,

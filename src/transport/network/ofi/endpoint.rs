@@ -226,22 +226,26 @@ impl Endpoint {
         check(unsafe { call!((*ep).msg, inject(ep, start, bytes.len(), to)) })
     }
 
-    /// Lets the provider work, and adds what has completed to `done`.
+    /// Lets the provider work, and adds what has completed to `done`. An error with no slot is
+    /// that of an inject, or of one of the provider's own operations.
     #[inline]
-    pub fn poll(&mut self, done: &mut Vec<(Slot, Outcome)>) {
+    pub fn poll(&mut self, done: &mut Vec<(Option<Slot>, Outcome)>) {
         let mut entries = [MaybeUninit::<sys::fi_cq_msg_entry>::uninit(); BATCH];
         let (queue, room) = (self.queue.object.as_ptr(), entries.as_mut_ptr().cast());
         // SAFETY: there is room for this many entries of the queue's format.
         let count = unsafe { call!((*queue).ops, read(queue, room, BATCH)) };
         if count == ERROR_WAITING {
-            return done.extend(self.take_error());
+            return done.push(self.take_error());
         }
         for entry in &entries[..count.max(0) as usize] {
             self.queue.note_completion();
             // SAFETY: the entry was just filled in, with a context that `post` gave.
             done.push(unsafe {
                 let entry = entry.assume_init_ref();
-                ((*entry.op_context.cast::<Scratch>()).slot, Ok(entry.len))
+                (
+                    Some((*entry.op_context.cast::<Scratch>()).slot),
+                    Ok(entry.len),
+                )
             });
         }
     }
@@ -258,14 +262,13 @@ impl Endpoint {
     }
 
     #[cold]
-    fn take_error(&mut self) -> Option<(Slot, Outcome)> {
+    fn take_error(&mut self) -> (Option<Slot>, Outcome) {
         let (queue, mut entry) = (self.queue.object.as_ptr(), sys::fi_cq_err_entry::default());
         // SAFETY: the entry is as long as the version that we asked for expects.
         unsafe { call!((*queue).ops, readerr(queue, &mut entry, 0)) };
         tracing::debug!(entry.err, entry.prov_errno, "an operation failed");
-        // An error may belong to an inject, or to one of the provider's own operations.
         let is_its = |context: &Context| context.0.as_ptr().cast() == entry.op_context;
-        Some((self.contexts.iter().position(is_its)?, Err(entry.err.abs())))
+        (self.contexts.iter().position(is_its), Err(entry.err.abs()))
     }
 }
 

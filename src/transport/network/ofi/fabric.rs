@@ -27,7 +27,7 @@ pub struct Ofi {
     unposted: Vec<Slot>,
     receives: usize,
     chunk_receives: usize,
-    done: Vec<(Slot, Outcome)>,
+    done: Vec<(Option<Slot>, Outcome)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -345,7 +345,10 @@ impl Fabric for Ofi {
         self.endpoint().poll(&mut done);
         let found = !done.is_empty();
         for (slot, outcome) in done.drain(..) {
-            self.finish(slot, outcome, events);
+            match slot {
+                Some(slot) => self.finish(slot, outcome, events),
+                None => events.dropped(),
+            }
         }
         self.done = done;
         // All were used at once, so more may have come unexpected, which costs an adapter dear.
