@@ -68,6 +68,10 @@ impl WorkerAddress {
         }
     }
 
+    pub fn is_on_this_host(&self) -> bool {
+        self.place == Place::here()
+    }
+
     /// The transports that it offers, for a message.
     pub fn offers(&self) -> String {
         let networks = self.networks.iter().map(|network| network.fabric.as_str());

@@ -56,16 +56,23 @@ pub fn job() -> Job {
         )
     };
     let local_ranks = local_peers as u32 + 1;
-    // A spawned job may fit on one host while its parents are on another.
-    let is_spawned = env::var_os("OMPI_PARENT_PORT").is_some();
     Job {
         key: job_key(ProcessName::ours().job),
         ranks,
         local_rank: local_rank as u32,
         local_ranks,
         is_oversubscribed: u32::try_from(cores).is_ok_and(|cores| local_ranks > cores),
-        spans_hosts: local_ranks < ranks || is_spawned,
+        spans_hosts: local_ranks < ranks || has_distant_parent(),
     }
+}
+
+/// A spawned job may fit on one host while its parent is on another, or has peers there.
+fn has_distant_parent() -> bool {
+    env::var("OMPI_PARENT_PORT").is_ok_and(|port| {
+        let address = series::fetch_from_parent(&port, &key(1));
+        let address = address.and_then(|bytes| WorkerAddress::decode(&bytes).ok());
+        !address.is_some_and(|address| address.networks.is_empty() && address.is_on_this_host())
+    })
 }
 
 /// The launcher's key, or else one that every rank can make from the job's number.

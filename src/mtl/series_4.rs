@@ -1,7 +1,7 @@
 //! What Open MPI 4.1 does in its own way. `series_5.rs` has the same items.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::{ptr, slice};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::{mem, ptr, slice};
 
 use super::ffi::{self, ompi_communicator_t, opal_process_name_t, opal_value_t};
 use crate::mtl::symbols;
@@ -45,7 +45,7 @@ fn pmix() -> ffi::opal_pmix_base_module_t {
 pub fn publish(key: &CStr, bytes: &[u8]) -> bool {
     // SAFETY: all zeroes are valid for a value, of which `put` reads and copies only these fields.
     unsafe {
-        let mut value: opal_value_t = std::mem::zeroed();
+        let mut value: opal_value_t = mem::zeroed();
         value.key = key.as_ptr().cast_mut();
         value.type_ = ffi::TAGMQ_BYTE_OBJECT as u8;
         value.data.bo = ffi::opal_byte_object_t {
@@ -78,6 +78,21 @@ pub fn fetch(process: opal_process_name_t, key: &CStr) -> Option<Vec<u8>> {
         libc::free(value.cast());
         bytes
     }
+}
+
+/// What the process that spawned this job has published. Its port is `JOB.RANK:TAG`.
+pub fn fetch_from_parent(port: &str, key: &CStr) -> Option<Vec<u8>> {
+    type Register = Option<unsafe extern "C" fn(u32, *const c_char)>;
+    let (job, rank) = port.split_once(':')?.0.split_once('.')?;
+    let (jobid, vpid, namespace) = (
+        job.parse().ok()?,
+        rank.parse().ok()?,
+        CString::new(job).ok()?,
+    );
+    // SAFETY: `pmix.h` gives the entry this type, and it copies the name. `MPI_Init` makes the same
+    // call later, when it connects to the parent.
+    unsafe { mem::transmute::<u64, Register>(pmix().register_jobid)?(jobid, namespace.as_ptr()) };
+    fetch(opal_process_name_t { jobid, vpid }, key)
 }
 
 /// The job's key, where the launcher gives it by some other way than the environment.

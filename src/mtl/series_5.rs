@@ -61,24 +61,61 @@ pub fn publish(key: &CStr, bytes: &[u8]) -> bool {
 }
 
 pub fn fetch(process: opal_process_name_t, key: &CStr) -> Option<Vec<u8>> {
-    get(process, key, &[])
+    get(&pmix_name(process)?, key, &[])
+}
+
+/// Only this host's server is asked, so it never waits.
+pub fn fetch_from_parent(_port: &str, key: &CStr) -> Option<Vec<u8>> {
+    /// PMIx's `PMIX_PROC`.
+    const PROCESS: u16 = 22;
+    // SAFETY: Open MPI makes the local process before it starts any MTL.
+    let ours = pmix_name(unsafe { (*ffi::ompi_proc_local_proc).super_.proc_name })?;
+    let value = get_value(&ours, c"pmix.parent", &[flag(ffi::PMIX_OPTIONAL)])?;
+    // SAFETY: the value is ours to free, with what it points to, and its type says what that is.
+    let parent = unsafe {
+        let name = ((*value).type_ == PROCESS).then(|| (*value).data.proc_);
+        let parent = name.and_then(|name| name.as_ref().copied());
+        libc::free(name.unwrap_or(ptr::null_mut()).cast());
+        libc::free(value.cast());
+        parent?
+    };
+    get(&parent, key, &[flag(b"pmix.immediate")])
 }
 
 pub fn credential(jobid: u32) -> Option<String> {
-    // SAFETY: all zeroes are valid for it.
-    let mut optional: pmix_info_t = unsafe { mem::zeroed() };
-    for (place, &byte) in optional.key.iter_mut().zip(ffi::PMIX_OPTIONAL) {
-        *place = byte as c_char;
-    }
-    (optional.value.type_, optional.value.data.flag) = (ffi::PMIX_BOOL as u16, true);
     let key = CStr::from_bytes_with_nul(ffi::PMIX_CREDENTIAL).ok()?;
     let vpid = WHOLE_JOB;
-    String::from_utf8(get(opal_process_name_t { jobid, vpid }, key, &[optional])?).ok()
+    let job = pmix_name(opal_process_name_t { jobid, vpid })?;
+    String::from_utf8(get(&job, key, &[flag(ffi::PMIX_OPTIONAL)])?).ok()
 }
 
-/// A value that is bytes or a string.
-fn get(name: opal_process_name_t, key: &CStr, info: &[pmix_info_t]) -> Option<Vec<u8>> {
+/// A directive that is switched on.
+fn flag(name: &[u8]) -> pmix_info_t {
+    // SAFETY: all zeroes are valid for it.
+    let mut info: pmix_info_t = unsafe { mem::zeroed() };
+    for (place, &byte) in info.key.iter_mut().zip(name) {
+        *place = byte as c_char;
+    }
+    (info.value.type_, info.value.data.flag) = (ffi::PMIX_BOOL as u16, true);
+    info
+}
+
+fn pmix_name(name: opal_process_name_t) -> Option<pmix_proc_t> {
     type Convert = unsafe extern "C" fn(*mut c_char, u32) -> c_int;
+    let mut process = pmix_proc_t {
+        nspace: [0; size_of::<ffi::pmix_nspace_t>()],
+        rank: name.vpid,
+    };
+    // SAFETY: that is the function's type, and it writes one namespace.
+    unsafe {
+        let convert = symbols::function::<Convert>(c"opal_pmix_convert_jobid")?;
+        convert(process.nspace.as_mut_ptr(), name.jobid);
+    }
+    Some(process)
+}
+
+/// The caller frees the value, and what it points to.
+fn get_value(process: &pmix_proc_t, key: &CStr, info: &[pmix_info_t]) -> Option<*mut pmix_value_t> {
     type Get = unsafe extern "C" fn(
         *const pmix_proc_t,
         *const c_char,
@@ -86,23 +123,20 @@ fn get(name: opal_process_name_t, key: &CStr, info: &[pmix_info_t]) -> Option<Ve
         usize,
         *mut *mut pmix_value_t,
     ) -> c_int;
-    let mut process = pmix_proc_t {
-        nspace: [0; size_of::<ffi::pmix_nspace_t>()],
-        rank: name.vpid,
+    let first = info.first().map_or(ptr::null(), ptr::from_ref);
+    let mut value = ptr::null_mut();
+    // SAFETY: that is the function's type, and it only reads the name, the key and the directives.
+    let status = unsafe {
+        symbols::function::<Get>(c"PMIx_Get")?(process, key.as_ptr(), first, info.len(), &mut value)
     };
-    let (first, mut value) = (
-        info.first().map_or(ptr::null(), ptr::from_ref),
-        ptr::null_mut(),
-    );
-    // SAFETY: those are the functions' types. On success the value is null or ours to free, with
-    // what it points to, and its type says what its union holds.
+    (status == 0 && !value.is_null()).then_some(value)
+}
+
+/// A value that is bytes or a string.
+fn get(process: &pmix_proc_t, key: &CStr, info: &[pmix_info_t]) -> Option<Vec<u8>> {
+    let value = get_value(process, key, info)?;
+    // SAFETY: the value is ours to free, with what it points to, and its type says what that is.
     unsafe {
-        let convert = symbols::function::<Convert>(c"opal_pmix_convert_jobid")?;
-        convert(process.nspace.as_mut_ptr(), name.jobid);
-        let get = symbols::function::<Get>(c"PMIx_Get")?;
-        if get(&process, key.as_ptr(), first, info.len(), &mut value) != 0 || value.is_null() {
-            return None;
-        }
         let data = &(*value).data;
         let (start, len) = match u32::from((*value).type_) {
             ffi::PMIX_BYTE_OBJECT => (data.bo.bytes, data.bo.size),
