@@ -12,11 +12,13 @@
 
 #define WORLD MPI_COMM_WORLD
 
-static int rank;
+static int rank, is_cut;
 
 static void expect_error(int error) {
     puts(error == MPI_SUCCESS ? "no error" : "got an error");
     fflush(stdout);
+    /* The launcher needs the link to end the job. */
+    if (is_cut && system("nft delete table inet cut") != 0) MPI_Abort(WORLD, 2);
     MPI_Abort(WORLD, 0);
 }
 
@@ -36,6 +38,7 @@ static void cut_link_after(int bytes) {
              "add rule inet cut in iifname eth0 quota over %d bytes drop'",
              bytes);
     if (system(command) != 0) MPI_Abort(WORLD, 2);
+    is_cut = 1;
 }
 
 static void silent_in_steady_traffic(void) {

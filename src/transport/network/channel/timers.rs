@@ -259,10 +259,15 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             Verdict::NotThere => Cause::There(format!(
                 "it is not at {host}, or its process has ended; {remedy}"
             )),
-            Verdict::Silent => Cause::There(format!(
-                "it has not answered at {host} for {seconds} s; check that host, the network and \
-                 any firewall, or raise connect_timeout; if it has never answered, {remedy}"
-            )),
+            Verdict::Silent => {
+                let advice = match evidence.has_host_answered {
+                    true => "check that host and the network".into(),
+                    false => format!("check any firewall, {remedy}"),
+                };
+                Cause::There(format!(
+                    "it has not answered at {host} for {seconds} s; {advice}, or raise connect_timeout"
+                ))
+            }
             Verdict::NoDescriptor => Cause::Here(no_descriptor()),
         };
         state.fail(peer, cause);
