@@ -67,7 +67,7 @@ pub enum Error {
     /// A [`Peer`](super::Peer) or a [`Counter`](super::Counter) was used outside its domain.
     #[error("the peer or the counter belongs to another domain; make one in this domain")]
     OtherDomain,
-    /// The domain has made a million endpoints, or met four million other domains.
+    /// The domain has made a million endpoints, or has four million other domains on record.
     #[error("the domain has run out of numbers for endpoints or peers; open another")]
     Exhausted,
 }

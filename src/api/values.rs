@@ -15,6 +15,8 @@ pub struct EndpointId {
 pub struct Peer {
     pub(super) domain: WorkerId,
     pub(super) name: EndpointId,
+    /// How many earlier domains have had the number in `name`.
+    pub(super) generation: u32,
 }
 
 /// Describes a message, or a put or get.

@@ -120,9 +120,10 @@ impl Counter {
                     .into_iter()
                     .chain(worker.engine.remote_peers());
                 let on_route = peers.filter(|&peer| worker.transport_to(peer) == kind);
+                let forgotten = (kind == Some(Kind::Shm)).then(|| read(&worker.forgotten_traffic));
                 on_route
                     .map(|peer| read(&worker.engine.traffic(peer)))
-                    .fold(0, u64::wrapping_add)
+                    .fold(forgotten.unwrap_or(0), u64::wrapping_add)
             }
         }
     }

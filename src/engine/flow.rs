@@ -8,14 +8,14 @@ use std::collections::VecDeque;
 
 use super::arrival::{Body, Carrier, Place};
 use super::credit::cost;
-use super::peer::{Peer, Starved};
+use super::peer::Starved;
 use super::record::{FETCH, Malformed};
 use super::{Client, Engine, Path, PeerId, Record};
 use crate::matching::Handle;
 
 #[derive(Default)]
 pub struct Shortage {
-    /// The peers that have small messages waiting as an RTS.
+    /// The peers that have small messages waiting as an RTS, or being fetched.
     starved: VecDeque<PeerId>,
     /// Where the next recall starts, so that each peer has its turn.
     next_peer: usize,
@@ -38,8 +38,8 @@ impl<C: Client> Engine<C> {
             let oldest = messages.find_map(|&entry| self.starved_len(id, entry));
             oldest.is_some_and(|len| cost(len) <= room)
         };
-        let is_fetching = |peer: &Peer| peer.incoming[Carrier::Fetch as usize].is_expected();
-        self.shortage.starved.iter().any(would_fit) || self.peers.iter().any(is_fetching)
+        let is_fetching = |&id: &PeerId| self.peers[id.index()].is_fetching();
+        (self.shortage.starved.iter()).any(|id| is_fetching(id) || would_fit(id))
     }
 
     #[cold]
@@ -151,8 +151,8 @@ impl<C: Client> Engine<C> {
 
     /// Lists them all afresh, after their handles have changed.
     pub(super) fn relist_starved(&mut self) {
-        while let Some(id) = self.shortage.starved.pop_front() {
-            self.peer(id).starved = Starved::default();
+        for id in &self.shortage.starved {
+            self.peers[id.index()].starved.messages = VecDeque::new();
         }
         let entries = self.unexpected.entries();
         let starved = entries.filter(|(.., arrival)| arrival.is_starved());
@@ -181,7 +181,7 @@ impl<C: Client> Engine<C> {
             return;
         };
         self.relieve(id);
-        match self.peer(id).starved.messages.is_empty() {
+        match self.peer(id).starved.messages.is_empty() && !self.peer(id).is_fetching() {
             true => self.peer(id).starved = Starved::default(),
             false => self.shortage.starved.push_back(id),
         }
@@ -190,7 +190,7 @@ impl<C: Client> Engine<C> {
     /// Fetches a peer's oldest starved message, if there is room. Its arrival starts the next.
     pub(super) fn relieve(&mut self, from: PeerId) {
         while let Some(&entry) = self.peer(from).starved.messages.front()
-            && !self.peer(from).incoming(Carrier::Fetch).is_expected()
+            && !self.peer(from).is_fetching()
         {
             let len = self.starved_len(from, entry);
             if len.is_some_and(|len| !self.has_room_for(len)) {

@@ -29,7 +29,7 @@ mod store;
 mod survey;
 mod wire;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use slab::Slab;
 
@@ -53,6 +53,8 @@ use store::Store;
 pub struct Engine<C: Client> {
     pub client: C,
     peers: Vec<Peer>,
+    /// The numbers of forgotten peers.
+    spare_peers: Vec<PeerId>,
     posted: Posted<C::Receive>,
     unexpected: Unexpected<Arrival>,
     /// Messages taken by a matched probe.
@@ -94,6 +96,7 @@ impl<C: Client> Engine<C> {
         Self {
             client,
             peers: vec![Peer::this_process()],
+            spare_peers: Vec::new(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             claimed: Slab::new(),
@@ -122,15 +125,38 @@ impl<C: Client> Engine<C> {
 
     /// The number that the next peer will get.
     pub fn next_peer(&self) -> PeerId {
-        PeerId(self.peers.len() as u32)
+        let fresh = PeerId(self.peers.len() as u32);
+        self.spare_peers.last().copied().unwrap_or(fresh)
     }
 
     /// `credit` is that peer's `first_credit`.
     pub fn add_peer(&mut self, limits: Limits, credit: usize) -> PeerId {
         let id = self.next_peer();
-        self.peers
-            .push(Peer::new(limits, credit, self.budget.open_account()));
+        let peer = Peer::new(limits, credit, self.budget.open_account());
+        match self.spare_peers.pop() {
+            Some(_) => *self.peer(id) = peer,
+            None => self.peers.push(peer),
+        }
         id
+    }
+
+    /// Frees the numbers of those of these peers that are gone and have left no message or request
+    /// behind. Returns them, with their traffic. No transport may still report on any of them.
+    pub fn forget_peers(&mut self, peers: Vec<PeerId>) -> Vec<(PeerId, Traffic)> {
+        let senders = self.unmatched_messages().map(|message| message.peer);
+        let unreported = self.losses.iter().map(|&(id, _)| id);
+        let in_use: HashSet<_> = senders.chain(unreported).collect();
+        let mut forgotten = Vec::new();
+        for id in peers.into_iter().filter(|id| !in_use.contains(id)) {
+            let peer = &mut self.peers[id.index()];
+            let is_listed = peer.is_ready || peer.is_in_backlog || peer.starved.is_listed;
+            if peer.is_gone() && peer.requests == 0 && !is_listed {
+                forgotten.push((id, std::mem::take(&mut peer.traffic)));
+                self.notes.forget(id);
+                self.spare_peers.push(id);
+            }
+        }
+        forgotten
     }
 
     /// Whether `resume` has anything to do.

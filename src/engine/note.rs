@@ -17,6 +17,13 @@ pub struct Notes {
     incoming: BTreeMap<PeerId, Vec<u8>>,
 }
 
+impl Notes {
+    pub(super) fn forget(&mut self, peer: PeerId) {
+        self.outgoing.remove(&peer);
+        self.incoming.remove(&peer);
+    }
+}
+
 impl<C: Client> Engine<C> {
     /// The peer's client gets it through [`Client::note`]. `flush_notes` next.
     pub fn send_note(&mut self, to: PeerId, note: Vec<u8>) {

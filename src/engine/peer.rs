@@ -119,6 +119,10 @@ impl Peer {
         &mut self.incoming[carrier as usize]
     }
 
+    pub fn is_fetching(&self) -> bool {
+        self.incoming[Carrier::Fetch as usize].is_expected()
+    }
+
     #[inline]
     pub fn is_gone(&self) -> bool {
         matches!(self.life, Life::Closed | Life::Failed)

@@ -57,6 +57,15 @@ pub struct Unmatched {
 }
 
 impl Traffic {
+    pub fn add(&mut self, other: &Self) {
+        self.eager_messages += other.eager_messages;
+        self.received_messages += other.received_messages;
+        self.rendezvous_messages += other.rendezvous_messages;
+        self.eager_bytes = self.eager_bytes.wrapping_add(other.eager_bytes);
+        self.received_bytes = self.received_bytes.wrapping_add(other.received_bytes);
+        self.rendezvous_bytes = self.rendezvous_bytes.wrapping_add(other.rendezvous_bytes);
+    }
+
     #[inline]
     pub fn sent_messages(&self) -> u64 {
         self.eager_messages + self.rendezvous_messages

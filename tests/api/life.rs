@@ -183,3 +183,53 @@ fn messages_for_a_dropped_endpoint_give_their_room_back() {
     drop(doomed);
     pair.until(is_roomy);
 }
+
+/// A peer's `Debug` text is the only outward sign of the number that it was given.
+#[test]
+fn a_server_meets_any_number_of_clients_in_turn() {
+    let server = endpoint(&[]);
+    let (mut peers, mut numbers) = (Vec::new(), std::collections::HashSet::new());
+    for round in 0..700_u32 {
+        let pair = Pair::of(endpoint(&[("helper", "0")]), server.clone());
+        let (to_client, message) = (pair.to_a, round.to_le_bytes().to_vec());
+        pair.bytes(
+            pair.a
+                .send(pair.to_b, if round == 0 { 7 } else { 0 }, message.clone()),
+        );
+        // The first client's message stays unreceived, which keeps that client on record.
+        if round > 0 {
+            let (status, bytes) = pair
+                .end(server.receive(None, 0, EXACT, vec![0; 4]))
+                .unwrap();
+            assert_eq!((status.peer, bytes), (to_client, message));
+        }
+        if let Some(&old) = peers.get(round as usize / 3 + 1) {
+            assert_eq!(end(server.send(old, 0, vec![1])), Err(Error::PeerClosed));
+        }
+        let text = format!("{to_client:?}");
+        numbers.insert(
+            text.split("PeerId")
+                .nth(1)
+                .unwrap()
+                .split(')')
+                .next()
+                .unwrap()
+                .to_owned(),
+        );
+        peers.push(to_client);
+        drop(pair);
+        assert_eq!(
+            end(server.receive(Some(to_client), 9, EXACT, Vec::new())),
+            Err(Error::PeerClosed)
+        );
+    }
+    assert!(numbers.len() < 600, "{} numbers", numbers.len());
+    assert_eq!(
+        std::collections::HashSet::<_>::from_iter(&peers).len(),
+        peers.len()
+    );
+    assert_eq!(
+        end(server.receive(Some(peers[0]), 7, EXACT, vec![9; 4])),
+        Ok(vec![0; 4])
+    );
+}

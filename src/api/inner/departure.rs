@@ -40,6 +40,7 @@ impl State {
             is_launched_with(operation, |name| name.worker == worker) && !is_answer
         });
         self.departures.domains.insert(worker, error);
+        self.departures.order.push(worker);
     }
 
     /// Ends what waits for a dropped endpoint, except puts and gets, which its domain still answers.

@@ -43,9 +43,11 @@ impl State {
         let operation = &self.operations[id];
         let (action, us, len) = (operation.action, operation.endpoint, operation.len);
         let name = operation.peer.map(|peer| peer.name);
+        let is_forgotten = operation.peer.is_some_and(|peer| self.is_forgotten(peer));
         let departure = name.and_then(|name| self.departure_of(name));
         match (action, name, departure) {
             _ if self.is_closed => self.fail(id, Error::Closed),
+            _ if is_forgotten => self.fail(id, Error::PeerClosed),
             (Action::Receive { tag, mask }, _, departure) => {
                 let room = self.operations[id].buffer.take().into_whole();
                 self.post(id, Class::Tagged.pattern(name, us, tag, mask), room);

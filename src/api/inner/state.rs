@@ -17,6 +17,9 @@ use crate::endpoint::{Helper, Worker, WorkerAddress};
 use crate::engine::{Envelope, PeerId};
 use crate::transport::WorkerId;
 
+/// At least this many departed domains are remembered, with why they went.
+const REMEMBERED: usize = 128;
+
 pub struct State {
     pub worker: Worker<Events>,
     pub operations: Slab<Operation>,
@@ -39,6 +42,11 @@ pub struct State {
 #[derive(Default)]
 pub struct Departures {
     pub domains: HashMap<PeerId, Error>,
+    /// Those domains, oldest first, and how many could not be forgotten when we last tried.
+    pub order: Vec<PeerId>,
+    kept: usize,
+    /// By number: how many domains that had it have been forgotten.
+    generations: Vec<u32>,
     pub endpoints: HashSet<EndpointId>,
     /// The domains that the last tick told of a dropped endpoint of ours.
     pub told: HashSet<(PeerId, u32)>,
@@ -72,8 +80,46 @@ impl State {
     }
 
     pub fn peer(&self, name: EndpointId) -> Peer {
-        let domain = self.id();
-        Peer { domain, name }
+        let (domain, generation) = (self.id(), self.generation(name.worker));
+        Peer {
+            domain,
+            name,
+            generation,
+        }
+    }
+
+    fn generation(&self, worker: PeerId) -> u32 {
+        let generations = &self.departures.generations;
+        generations.get(worker.index()).copied().unwrap_or(0)
+    }
+
+    /// Whether the peer went so long ago that its number may now be another's.
+    #[inline]
+    pub fn is_forgotten(&self, peer: Peer) -> bool {
+        peer.generation != self.generation(peer.name.worker)
+    }
+
+    /// Forgets the older half of the departed domains, once there are many.
+    fn forget_departed(&mut self) {
+        let departures = &mut self.departures;
+        if departures.order.len() < departures.kept + 2 * REMEMBERED {
+            return;
+        }
+        let oldest = departures.order[..departures.order.len() - REMEMBERED].to_vec();
+        for worker in self.worker.forget(oldest) {
+            departures.domains.remove(&worker);
+            let len = departures.generations.len().max(worker.index() + 1);
+            departures.generations.resize(len, 0);
+            let generation = &mut departures.generations[worker.index()];
+            *generation = generation.wrapping_add(1);
+        }
+        let engine = &self.worker.engine;
+        let is_known =
+            |worker: &PeerId| !engine.is_gone(*worker) || departures.domains.contains_key(worker);
+        departures.order.retain(is_known);
+        departures.endpoints.retain(|name| is_known(&name.worker));
+        departures.told.retain(|(worker, _)| is_known(worker));
+        departures.kept = departures.order.len() - REMEMBERED;
     }
 
     pub fn status(&self, Envelope { key, len }: Envelope) -> Status {
@@ -102,6 +148,7 @@ impl State {
 
     pub fn connect(&mut self, address: WorkerAddress, endpoint: u32) -> Result<Peer, Error> {
         self.admit(None)?;
+        self.forget_departed();
         if self.worker.engine.next_peer().0 > LAST_PEER {
             return Err(Error::Exhausted);
         }
@@ -121,6 +168,9 @@ impl State {
         mask: u64,
     ) -> Result<Option<Status>, Error> {
         self.admit(from.map(|peer| peer.domain))?;
+        if from.is_some_and(|peer| self.is_forgotten(peer)) {
+            return Err(Error::PeerClosed);
+        }
         let from = from.map(|peer| peer.name);
         let pattern = Class::Tagged.pattern(from, endpoint, tag, mask);
         match self.worker.engine.probe(pattern) {

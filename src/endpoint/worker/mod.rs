@@ -1,6 +1,7 @@
 //! One engine with its transports, and its opening, connecting and polling.
 
 mod close;
+mod forget;
 mod linger;
 mod progress;
 
@@ -16,7 +17,7 @@ use super::pace::Pace;
 use super::place::Place;
 use super::router::{self, Choice, OpenNetwork, Route, Router};
 use super::watcher::Watcher;
-use crate::engine::{Client, Engine, Injection, Listener, Loss, Mode, PeerId, Started};
+use crate::engine::{Client, Engine, Injection, Listener, Loss, Mode, PeerId, Started, Traffic};
 use crate::matching::Key;
 use crate::settings::Settings;
 use crate::sync::{Presence, PresenceHandle};
@@ -42,6 +43,8 @@ pub struct Worker<C: Client> {
     by_worker: HashMap<WorkerId, PeerId>,
     /// By peer: its host, and whether it is of our own job.
     peers: Vec<(Box<str>, bool)>,
+    /// That of the local peers that have been forgotten.
+    pub(super) forgotten_traffic: Traffic,
     /// Why each network that was left out could not open.
     absent: Vec<OpenError>,
     settings: Settings,
@@ -154,6 +157,7 @@ impl<C: Client> Worker<C> {
             by_worker: HashMap::from([(worker, PeerId::SELF)]),
             peers: vec![(address.place.host.as_str().into(), true)],
             address,
+            forgotten_traffic: Traffic::default(),
             absent,
             settings: settings.clone(),
             _enrolment: close::Enrolment::new(worker),
@@ -251,10 +255,14 @@ impl<C: Client> Worker<C> {
             _ => return Err(self.no_route(address)),
         };
         self.engine.add_peer(limits, address.credit as usize);
-        self.router.routes.push(route);
+        let about = (address.place.host.as_str().into(), is_sibling);
+        if peer.index() < self.peers.len() {
+            (self.router.routes[peer.index()], self.peers[peer.index()]) = (route, about);
+        } else {
+            self.router.routes.push(route);
+            self.peers.push(about);
+        }
         self.by_worker.insert(worker, peer);
-        self.peers
-            .push((address.place.host.as_str().into(), is_sibling));
         let by = match route {
             Route::Network(index, _) => self.address.networks[usize::from(index)].fabric.as_str(),
             _ => Kind::Shm.name(),

@@ -141,7 +141,8 @@ impl<C: Client> Worker<C> {
                 Turn::Again
             }
             () if is_unfinished => Turn::Unfinished,
-            () if self.has_network_peers => Turn::Listening,
+            // Recalling credit and fetching go by the tick, which no peer rings for.
+            () if self.has_network_peers || self.engine.may_yet_fetch() => Turn::Listening,
             () => Turn::Idle,
         }
     }
