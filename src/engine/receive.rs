@@ -6,6 +6,7 @@ use super::arrival::{Arrival, Body, Carrier, Incoming, Place, SendId, Small};
 use super::peer::Peer;
 use super::send::{Sending, Stage};
 use super::{Claim, Client, Engine, Envelope, Outcome, PeerId, Record, Sink, Task};
+use crate::copy::Stores;
 use crate::matching::{Handle, Key, Pattern};
 
 /// A receive that has matched.
@@ -172,8 +173,11 @@ impl<C: Client> Engine<C> {
         match body {
             Body::Small(Small(bytes)) => request.write(0, &bytes[..wanted]),
             Body::Buffered(span) => {
-                self.store
-                    .read(span, wanted, |offset, part| request.write(offset, part));
+                let stores = self.store.stores(wanted);
+                self.store.read(span, wanted, |offset, part| match stores {
+                    Stores::Cached => request.write(offset, part),
+                    Stores::PastCache => request.write_in_flood(offset, part),
+                });
                 self.store.free(span, len);
             }
             Body::Arriving(carrier) => {

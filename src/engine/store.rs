@@ -10,10 +10,13 @@ use std::time::Duration;
 use memmap2::{MmapMut, MmapOptions};
 use slab::Slab;
 
-use crate::copy::copy;
+use crate::copy::Stores;
 
 const SMALLEST_CHUNK: usize = 4 << 10;
 const LARGEST_CHUNK: usize = 256 << 10;
+
+/// With this much held, payload would only push other data out of the cache before it is read.
+const PAST_CACHE_FROM: usize = 12 << 20;
 
 /// Longer payload starts on a cache line, which makes it quicker to copy.
 const ALIGNED_FROM: usize = 4 << 10;
@@ -134,15 +137,25 @@ impl Store {
         options.len(self.chunk_len).map_anon().or(Err(OutOfMemory))
     }
 
+    /// How a payload of this length is best copied, into the store or out of it.
+    #[inline]
+    pub fn stores(&self, len: usize) -> Stores {
+        match len >= ALIGNED_FROM && self.live >= PAST_CACHE_FROM {
+            true => Stores::PastCache,
+            false => Stores::Cached,
+        }
+    }
+
     /// Stores `bytes` from `offset` on in the payload.
     #[inline]
     pub fn write(&mut self, span: Span, offset: usize, mut bytes: &[u8]) {
         let (mut id, mut at) = (span.chunk, span.offset as usize + offset);
+        let stores = self.stores(bytes.len());
         while !bytes.is_empty() {
             let chunk = &mut self.chunks[id as usize];
             let room = chunk.bytes.get_mut(at..).unwrap_or_default();
             let (part, rest) = bytes.split_at(room.len().min(bytes.len()));
-            copy(&mut room[..part.len()], part);
+            stores.copy(&mut room[..part.len()], part);
             (id, at, bytes) = (chunk.next, at.saturating_sub(self.chunk_len), rest);
         }
     }
