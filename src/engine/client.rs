@@ -26,9 +26,9 @@ pub trait Sink {
     /// The bytes always fit. Offsets follow on from each other.
     fn write(&mut self, offset: usize, bytes: &[u8]);
 
-    /// The same, while more is arriving than any cache would hold.
+    /// The same, for part of more payload than any cache would hold.
     #[inline]
-    fn write_in_flood(&mut self, offset: usize, bytes: &[u8]) {
+    fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
         self.write(offset, bytes);
     }
 

@@ -176,7 +176,7 @@ impl<C: Client> Engine<C> {
                 let stores = self.store.stores(wanted);
                 self.store.read(span, wanted, |offset, part| match stores {
                     Stores::Cached => request.write(offset, part),
-                    Stores::PastCache => request.write_in_flood(offset, part),
+                    Stores::PastCache => request.write_past_cache(offset, part),
                 });
                 self.store.free(span, len);
             }

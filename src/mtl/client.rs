@@ -143,7 +143,7 @@ impl Sink for &'static Request {
         store(self, offset, bytes, copy);
     }
 
-    fn write_in_flood(&mut self, offset: usize, bytes: &[u8]) {
+    fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
         store(self, offset, bytes, copy_past_cache);
     }
 
