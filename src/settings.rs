@@ -15,6 +15,7 @@ pub struct Settings {
     /// `None` chooses by timing.
     pub(crate) single_copy: Option<bool>,
     pub(crate) shortcut: bool,
+    pub(crate) collectives: bool,
     pub(crate) connect_timeout: Duration,
     /// `None` forces only against a peer that cannot answer.
     pub(crate) close_timeout: Option<Duration>,
@@ -103,7 +104,7 @@ pub struct Setting {
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
-pub const TABLE: [Setting; 15] = [
+pub const TABLE: [Setting; 16] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -155,6 +156,13 @@ pub const TABLE: [Setting; 15] = [
         accepts: SWITCH,
         meaning: "Take contiguous messages before Open MPI's pml/cm builds its own request for them.",
         apply: |to, text| store(&mut to.shortcut, switch(text)),
+    },
+    Setting {
+        name: "collectives",
+        default: "1",
+        accepts: SWITCH,
+        meaning: "Do the common blocking collectives on one host in shared memory. 0 leaves them to Open MPI.",
+        apply: |to, text| store(&mut to.collectives, switch(text)),
     },
     Setting {
         name: "connect_timeout",
@@ -259,6 +267,7 @@ impl Default for Settings {
             unexpected_limit: 0,
             single_copy: None,
             shortcut: false,
+            collectives: false,
             connect_timeout: Duration::ZERO,
             close_timeout: None,
             stall_report: Duration::ZERO,

@@ -63,6 +63,22 @@ impl Comm {
         unsafe { *(*self.0).c_pml_comm.cast::<PeerId>().add(rank as usize) }
     }
 
+    /// Of the remote group.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        // SAFETY: it keeps its groups alive, and their sizes do not change.
+        unsafe { (*(*self.0).c_remote_group).grp_proc_count as usize }
+    }
+
+    pub fn peers(self) -> impl Iterator<Item = PeerId> {
+        (0..self.size() as c_int).map(move |rank| self.peer(rank))
+    }
+
+    pub fn is_inter(self) -> bool {
+        // SAFETY: it is alive.
+        unsafe { (*self.0).c_flags & ffi::OMPI_COMM_INTER != 0 }
+    }
+
     /// `None` for `MPI_ANY_SOURCE`.
     #[inline(always)]
     pub fn source(self, rank: c_int) -> Option<PeerId> {

@@ -9,7 +9,7 @@ use super::lock::{LOCK, lock, lock_from_any_thread};
 use super::modex::{self, ProcessName};
 use super::names::Names;
 use super::plugin::Plugin;
-use super::{SUCCESS, memory, object, pml, report, series, variables, wait, wait_calls};
+use super::{SUCCESS, coll, memory, object, pml, report, series, variables, wait, wait_calls};
 use crate::endpoint::{Helper, Turn, Worker};
 use crate::engine::PeerId;
 use crate::matching::Key;
@@ -34,7 +34,10 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     };
     let worker = Worker::open(Requests::default(), &settings, modex::job());
     let worker = worker.map_err(|error| failed(&error))?;
-    if !modex::publish(worker.address()) {
+    let wants_coll = settings.collectives && worker.address().shm.is_some();
+    // SAFETY: only the MTL's `init` calls this function.
+    let has_coll = wants_coll && unsafe { coll::offer() };
+    if !modex::publish(worker.address(), has_coll) {
         return Err(failed(
             &"the launcher would not take our address; see its own messages",
         ));
@@ -123,7 +126,8 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
             Unreachable
         })
     };
-    let addresses: Vec<_> = processes.iter().map(fetch).collect::<Result<_, _>>()?;
+    let (addresses, have_coll): (Vec<_>, Vec<_>) =
+        processes.iter().map(fetch).collect::<Result<_, _>>()?;
     let mut guard = lock();
     let plugin = &mut *guard;
     let (worker, names) = (&mut plugin.worker, &mut plugin.names);
@@ -140,8 +144,13 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
         report::unreachable(worker, names, name, Some(host), &error.fault.to_string());
         Unreachable
     })?;
-    for (peer, &name) in peers.into_iter().zip(processes) {
-        names.add_peer(peer, name);
+    let here = &worker.address().place;
+    for (index, peer) in peers.into_iter().enumerate() {
+        names.add_peer(peer, processes[index]);
+        let there = &addresses[index].place;
+        if have_coll[index] && (&there.host, &there.boot) == (&here.host, &here.boot) {
+            plugin.has_coll_here.insert(peer);
+        }
         plugin.has_remote_peers |= worker.transport_to(peer) != Some(Kind::Shm);
     }
     Ok(())
@@ -184,6 +193,9 @@ pub unsafe extern "C" fn del_comm(_: *mut Module, comm: *mut ompi_communicator_t
     comm.set_peers(None);
     let (mut plugin, context) = (lock(), comm.context());
     if plugin.is_open() {
+        // A barrier in shared memory does not bring in the messages that were sent before it.
+        plugin.worker.take_local_arrivals();
+        plugin.note_event();
         plugin.names.remove_comm(context);
         let orphan = |key: Key| Key::new(context | ORPHANED, key.source(), key.tag);
         plugin

@@ -10,8 +10,9 @@
 mod log;
 mod symbols;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_int};
 
+use self::symbols::c_array;
 use crate::layout::Layout;
 
 #[path = "."]
@@ -156,15 +157,6 @@ const fn header(framework: &str, register: extern "C" fn() -> c_int) -> mca_base
         mca_component_flags: 0,
         reserved: c_array(""),
     }
-}
-
-const fn c_array<const N: usize>(text: &str) -> [c_char; N] {
-    let (mut array, mut at) = ([0; N], 0);
-    while at < text.len() {
-        array[at] = text.as_bytes()[at] as c_char;
-        at += 1;
-    }
-    array
 }
 
 const fn number(text: &str) -> c_int {

@@ -88,13 +88,15 @@ fn job_key(job: u32) -> [u8; 16] {
 }
 
 /// Returns whether the launcher took the address. Call it once for each start.
-pub fn publish(address: &WorkerAddress) -> bool {
-    let (start, address) = (STARTS.fetch_add(1, Ordering::Relaxed) + 1, address.encode());
+pub fn publish(address: &WorkerAddress, has_coll: bool) -> bool {
+    let (start, mut address) = (STARTS.fetch_add(1, Ordering::Relaxed) + 1, address.encode());
+    address.push(has_coll.into());
     series::publish(&key(1), &address) && (start == 1 || series::publish(&key(start), &address))
 }
 
-/// The address that a process has published, or why there is none. It may block.
-pub fn fetch(process: ProcessName) -> Result<WorkerAddress, String> {
+/// The address that a process has published and whether it has our `coll` component, or why there
+/// is none. It may block.
+pub fn fetch(process: ProcessName) -> Result<(WorkerAddress, bool), String> {
     // The launcher may answer with a value that has since been replaced, so each start has a key
     // of its own. Another job's count is unknown, and the first key is the best we have.
     let start = match process.job == ProcessName::ours().job {
@@ -105,11 +107,13 @@ pub fn fetch(process: ProcessName) -> Result<WorkerAddress, String> {
         jobid: process.job,
         vpid: process.rank,
     };
-    let address = series::fetch(name, &key(start)).ok_or(
+    let mut address = series::fetch(name, &key(start)).ok_or(
         "it has published no address, so it is not running tagmq; start every part \
          of the job with `tagmq run`, and check that its host can read the plugin",
     )?;
-    WorkerAddress::decode(&address).map_err(|error| error.to_string())
+    let has_coll = address.pop() == Some(1);
+    let address = WorkerAddress::decode(&address).map_err(|error| error.to_string())?;
+    Ok((address, has_coll))
 }
 
 /// Without a version in it, so that unlike builds meet and can say what is wrong.

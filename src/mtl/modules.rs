@@ -27,6 +27,7 @@ mod wait;
 
 // The tables that Open MPI calls.
 mod adapter;
+mod coll;
 pub mod component;
 mod lifecycle;
 mod pml;

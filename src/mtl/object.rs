@@ -36,6 +36,20 @@ pub unsafe fn construct(object: *mut opal_object_t, class: *mut opal_class_t) {
     }
 }
 
+/// `OBJ_NEW`.
+///
+/// # Safety
+/// The class must be valid.
+pub unsafe fn create(class: *mut opal_class_t) -> *mut opal_object_t {
+    // SAFETY: the new memory has room for an instance.
+    unsafe {
+        let object = libc::calloc(1, (*class).cls_sizeof).cast::<opal_object_t>();
+        assert!(!object.is_null(), "out of memory");
+        construct(object, class);
+        object
+    }
+}
+
 /// `OBJ_RETAIN`.
 ///
 /// # Safety

@@ -30,6 +30,9 @@ pub struct Plugin {
     /// Set when the user is told of the first crash, for the next thread that reports a request.
     pub owes_head_start: bool,
     pub has_added_procs: bool,
+    /// The processes on this host that have our `coll` component. They all have the same set, as
+    /// far as they know each other, so they agree on which communicators get it.
+    pub has_coll_here: HashSet<PeerId>,
     pub names: Names,
     pub stall: StallWatch,
     pub helper: Option<Helper>,
@@ -53,6 +56,7 @@ impl Plugin {
             has_remote_peers: false,
             owes_head_start: false,
             has_added_procs: false,
+            has_coll_here: HashSet::from([PeerId::SELF]),
             names,
             helper: None,
             idle_messages: Vec::new(),
@@ -166,6 +170,11 @@ impl Plugin {
     #[inline(always)]
     pub fn has_lost(&self, peer: Option<PeerId>) -> bool {
         self.has_failed_peers && peer.is_some_and(|peer| !self.worker.engine.is_open(peer))
+    }
+
+    /// Whether it was lost without closing.
+    pub fn has_died(&self, peer: PeerId) -> bool {
+        self.causes.get(&peer).is_some_and(Option::is_some)
     }
 
     #[cold]

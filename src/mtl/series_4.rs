@@ -9,6 +9,9 @@ use crate::mtl::symbols;
 pub const PEER_FAILED: c_int = ffi::MPI_ERR_OTHER as c_int;
 pub const MTL_FLAGS: u32 = 0;
 
+/// Open MPI passes over a `coll` component that has any other.
+pub const COLL_VERSION: (c_int, c_int) = (2, 0);
+
 /// A nonblocking collective's error goes to the handler of `MPI_COMM_WORLD`.
 pub const WORLD_HANDLES_COLLECTIVE_ERRORS: bool = true;
 

@@ -10,6 +10,7 @@ use crate::mtl::symbols;
 
 pub const PEER_FAILED: c_int = ffi::MPI_ERR_PROC_FAILED as c_int;
 pub const MTL_FLAGS: u32 = ffi::MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID;
+pub const COLL_VERSION: (c_int, c_int) = (2, 4);
 pub const WORLD_HANDLES_COLLECTIVE_ERRORS: bool = false;
 
 /// PMIx's `PMIX_RANK_WILDCARD`, which stands for a whole job.

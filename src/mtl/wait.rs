@@ -37,7 +37,7 @@ pub enum Awaited<'a> {
     /// A condition in shared memory, whose writers ring this process.
     Collective {
         comm: Comm,
-        name: &'static str,
+        member: c_int,
     },
 }
 

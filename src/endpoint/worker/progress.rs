@@ -9,7 +9,7 @@ use crate::endpoint::watcher::Watcher;
 use crate::engine::{Client, PeerId};
 use crate::sync::PresenceHandle;
 use crate::transport::network::Wakeup;
-use crate::transport::shm::{Caller, Shm};
+use crate::transport::shm::{self, Caller, Shm};
 
 /// The longest sleep while a network must be polled to find anything.
 const POLLED_NAP: Duration = Duration::from_millis(1);
@@ -62,6 +62,22 @@ impl<C: Client> Worker<C> {
         self.router.has_used_network = true;
         self.watch_clock();
         self.progress()
+    }
+
+    /// Takes in all that local peers have written so far, however much more they go on to write.
+    pub fn take_local_arrivals(&mut self) {
+        // Each poll takes at least one record from every ring that has any.
+        for _ in 0..shm::MOST_CELLS {
+            if !self.poll_shm() {
+                break;
+            }
+        }
+        self.flush();
+    }
+
+    /// Whether a wait that spins keeps no other rank from running.
+    pub fn may_spin(&self) -> bool {
+        self.crowding.may_spin()
     }
 
     #[inline(never)]

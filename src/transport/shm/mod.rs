@@ -33,7 +33,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use layout::VERSION;
+pub use layout::{MOST_CELLS, VERSION};
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Opening, WorkerId};
