@@ -11,18 +11,20 @@ pub enum Method {
     SingleCopy,
 }
 
-/// The first burst after a change of method meets cold caches, so a trial has more than one.
-const TRIAL: u32 = 3;
-/// From this size caches matter little and a trial is dear, so one clear loss ends it.
-const HUGE_BURST: usize = 4 << 20;
+/// A trial must outlast the cold caches and untouched pages that follow a change of method.
+const TRIAL_BURSTS: u32 = 3;
+const TRIAL_BYTES: usize = 8 << 20;
+/// From this size a trial is dear, so a clear loss in its second burst ends it.
+const HUGE_BURST: usize = 8 << 20;
 const CLEAR_LOSS: f32 = 1.25;
 const FIRST_WAIT: u32 = 32;
 const LONGEST_WAIT: u32 = 4096;
 /// A burst that never pauses is cut off here, so that the method can still change.
 const LONGEST_BURST: usize = 1 << 30;
 
-#[derive(Default)]
 pub struct Chooser {
+    /// What a single copy's time is multiplied by.
+    handicap: f32,
     /// By the logarithm of the size.
     contests: Vec<Contest>,
     burst: Option<Burst>,
@@ -46,9 +48,19 @@ struct Contest {
     /// Bursts since the last trial ended, and how many the leader gets before the next.
     bursts: u32,
     wait: u32,
+    /// What the rival has moved in this trial.
+    trial_bytes: usize,
 }
 
 impl Chooser {
+    pub fn new(handicap: f32) -> Self {
+        Self {
+            handicap,
+            contests: Vec::new(),
+            burst: None,
+        }
+    }
+
     pub fn begin(&mut self, len: usize, forced: Option<Method>) -> Method {
         if let Some(burst) = &mut self.burst {
             burst.bytes += len;
@@ -64,16 +76,9 @@ impl Chooser {
         }
         let class = len.max(1).ilog2() as usize;
         while self.contests.len() <= class {
-            // A program may make only a few huge transfers. They fit no cache, and it is likely to
-            // be sending too, so that a second copy finds no idle core.
-            let leader = match self.contests.len() >= HUGE_BURST.ilog2() as usize {
-                true => Method::SingleCopy,
-                false => Method::Pipeline,
-            };
-            self.contests.push(Contest {
-                leader,
-                ..Contest::default()
-            });
+            let bursts_to_warm = (TRIAL_BYTES >> self.contests.len()) as u32;
+            self.contests
+                .push(Contest::new(bursts_to_warm.max(TRIAL_BURSTS)));
         }
         let method = forced.unwrap_or_else(|| self.contests[class].method());
         let class = forced.is_none().then_some(class);
@@ -94,18 +99,35 @@ impl Chooser {
         });
         if let Some(Burst {
             class: Some(class),
+            method,
             start,
             bytes,
             ..
         }) = ended
         {
             let cost = start.elapsed().as_nanos() as f32 / bytes as f32;
-            self.contests[class].record(cost, bytes);
+            let handicap = if method == Method::SingleCopy {
+                self.handicap
+            } else {
+                1.0
+            };
+            self.contests[class].record(cost * handicap, bytes);
         }
     }
 }
 
 impl Contest {
+    fn new(wait: u32) -> Self {
+        Self {
+            leader: Method::Pipeline,
+            leader_cost: f32::INFINITY,
+            rival_cost: f32::INFINITY,
+            bursts: 0,
+            wait,
+            trial_bytes: 0,
+        }
+    }
+
     fn method(&self) -> Method {
         match (self.bursts < self.wait, self.leader) {
             (true, leader) => leader,
@@ -122,33 +144,27 @@ impl Contest {
             return;
         }
         self.rival_cost = cost.min(self.rival_cost);
-        let has_lost = bytes >= HUGE_BURST && self.rival_cost > CLEAR_LOSS * self.leader_cost;
-        if self.bursts < self.wait + TRIAL && !has_lost {
+        self.trial_bytes += bytes;
+        let has_lost = bytes >= HUGE_BURST
+            && self.trial_bytes > bytes
+            && self.rival_cost > CLEAR_LOSS * self.leader_cost;
+        let is_over = self.bursts >= self.wait + TRIAL_BURSTS && self.trial_bytes >= TRIAL_BYTES;
+        if !is_over && !has_lost {
             return;
         }
+        let shortest_wait = FIRST_WAIT.max(4 * (self.bursts - self.wait));
         if self.rival_cost < self.leader_cost {
-            (self.leader, self.leader_cost, self.wait) = (method, self.rival_cost, FIRST_WAIT);
+            (self.leader, self.leader_cost, self.wait) = (method, self.rival_cost, shortest_wait);
         } else {
             // The further behind the rival is, the more each trial costs.
             let factor = (2.0 * self.rival_cost / self.leader_cost) as u32;
             self.wait = self
                 .wait
                 .saturating_mul(factor)
-                .clamp(FIRST_WAIT, LONGEST_WAIT);
+                .min(LONGEST_WAIT)
+                .max(shortest_wait);
         }
-        (self.bursts, self.rival_cost) = (0, f32::INFINITY);
-    }
-}
-
-impl Default for Contest {
-    fn default() -> Self {
-        Self {
-            leader: Method::Pipeline,
-            leader_cost: f32::INFINITY,
-            rival_cost: f32::INFINITY,
-            bursts: 0,
-            wait: TRIAL,
-        }
+        (self.bursts, self.trial_bytes, self.rival_cost) = (0, 0, f32::INFINITY);
     }
 }
 
@@ -174,41 +190,37 @@ mod tests {
 
     #[test]
     fn the_faster_method_gets_nearly_all_and_a_change_is_noticed() {
-        let mut contest = Contest::default();
-        assert!(single_copies(&mut contest, 10_000, 1.0, 3.0) < 30);
+        let mut contest = Contest::new(TRIAL_BURSTS);
+        assert!(single_copies(&mut contest, 10_000, 1.0, 3.0) < 80);
         assert!(single_copies(&mut contest, 20_000, 3.0, 1.0) > 15_000);
         assert_eq!(contest.leader, Method::SingleCopy);
     }
 
     #[test]
     fn one_slow_burst_does_not_unseat_the_leader() {
-        let mut contest = Contest::default();
+        let mut contest = Contest::new(TRIAL_BURSTS);
         single_copies(&mut contest, 2, 1.0, 2.0);
-        single_copies(&mut contest, 4, 1000.0, 2.0);
+        single_copies(&mut contest, 12, 1000.0, 2.0);
         assert_eq!(contest.leader, Method::Pipeline);
     }
 
     #[test]
-    fn one_huge_burst_ends_a_trial_only_if_it_clearly_lost() {
+    fn two_huge_bursts_end_a_trial_only_if_they_clearly_lost() {
         for (cost, next) in [(2.0, Method::Pipeline), (1.1, Method::SingleCopy)] {
-            let mut contest = Contest::default();
-            (0..TRIAL).for_each(|_| contest.record(1.0, HUGE_BURST));
-            assert_eq!(contest.method(), Method::SingleCopy);
-            contest.record(cost, HUGE_BURST);
+            let mut contest = Contest::new(1);
+            contest.record(1.0, HUGE_BURST);
+            for _ in 0..2 {
+                assert_eq!(contest.method(), Method::SingleCopy);
+                contest.record(cost, HUGE_BURST);
+            }
             assert_eq!(contest.method(), next);
         }
     }
 
     #[test]
-    fn the_first_huge_transfer_is_a_single_copy() {
-        assert_eq!(Chooser::default().begin(18 << 20, None), Method::SingleCopy);
-        assert_eq!(Chooser::default().begin(1 << 20, None), Method::Pipeline);
-    }
-
-    #[test]
     fn overlapping_transfers_share_a_method() {
-        let mut chooser = Chooser::default();
-        for _ in 0..2 * TRIAL {
+        let mut chooser = Chooser::new(1.0);
+        for _ in 0..8 + TRIAL_BURSTS {
             let methods = [1 << 20, 4 << 20].map(|len| chooser.begin(len, None));
             assert_eq!(methods[0], methods[1]);
             chooser.end();

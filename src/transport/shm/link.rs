@@ -116,6 +116,7 @@ impl Link {
         window: MappedWindow,
         inlet: Inlet,
         process: Process,
+        chooser: Chooser,
     ) -> Self {
         Self {
             peer: inlet.peer,
@@ -126,7 +127,7 @@ impl Link {
             inlet: Some(inlet),
             bounces: Bounces::default(),
             process,
-            chooser: Chooser::default(),
+            chooser,
             incoming: VecDeque::new(),
             outgoing: VecDeque::new(),
             incoming_stall: Stall::default(),

@@ -40,6 +40,7 @@ use super::{Fault, Opening, WorkerId};
 use crate::copy::Stores;
 use crate::engine::{Limits, PeerId, TransferId};
 use crate::sync::{Presence, PresenceHandle};
+use chooser::Chooser;
 use keeper::Keeper;
 use link::{Inlet, Link, Links};
 use process::Process;
@@ -203,7 +204,15 @@ impl Shm {
         };
         let may_copy = self.tuning.single_copy != Some(false);
         let process = Process::new(worker, at.process, at.mapped_at, may_copy);
-        Ok(Link::new(segment, (anchor, cells), window, inlet, process))
+        let chooser = Chooser::new(self.tuning.single_copy_handicap);
+        Ok(Link::new(
+            segment,
+            (anchor, cells),
+            window,
+            inlet,
+            process,
+            chooser,
+        ))
     }
 
     /// The links that have gone. Call it before `connect`, which may use their numbers again.

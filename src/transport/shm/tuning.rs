@@ -27,6 +27,8 @@ pub struct Tuning {
     pub flood: usize,
     /// `None` chooses by timing.
     pub single_copy: Option<bool>,
+    /// How many times faster single copies must prove, to be chosen.
+    pub single_copy_handicap: f32,
     /// How long a peer that holds us up must be away before we wake its helper.
     pub absence: Duration,
 }
@@ -65,6 +67,9 @@ impl Tuning {
             // of the time with 32 MiB arriving, but adds two thirds with 4 to 8 MiB.
             flood: if is_amd { 12 << 20 } else { usize::MAX },
             single_copy,
+            // On an EPYC they win by a few percent at best. The pipeline can win twofold, but
+            // needs both directions, and any timing there is upset when a core moves.
+            single_copy_handicap: if is_amd { 1.5 } else { 1.0 },
             // A rank that has merely lost its core will poll again by itself.
             absence: Duration::from_micros(if is_oversubscribed { 1000 } else { 15 }),
         }
