@@ -133,6 +133,7 @@ impl Shm {
         let Some(link) = link.filter(|link| !link.incoming.is_empty() && !link.has_ended()) else {
             return false;
         };
+        let is_alone = link.incoming_stall.extend(&link.segment.head().presence);
         if link.process.is_out_of_reach() {
             return false;
         }
@@ -140,7 +141,6 @@ impl Shm {
             link.change_wishes(Wish::Push);
             return false;
         }
-        let is_alone = link.incoming_stall.is_long();
         for incoming in &mut link.incoming {
             let claims = &link.window.claims[incoming.ticket.slot()];
             let is_pulled = incoming.wish == Wish::Push || is_alone;
@@ -195,7 +195,10 @@ impl Shm {
         if let Some(link) = self.links.get_mut(id) {
             match has_staged {
                 true => link.outgoing_stall.end(),
-                false => link.outgoing[index].is_pushed = link.outgoing_stall.is_long(),
+                false => {
+                    link.outgoing[index].is_pushed =
+                        link.outgoing_stall.extend(&link.segment.head().presence)
+                }
             }
         }
         has_staged

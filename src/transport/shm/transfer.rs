@@ -1,12 +1,13 @@
 //! The two ends of a large contiguous transfer, and how both cut its payload.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::claim::{MOST_UNITS, Wish};
 use super::layout::{CLAIM_SLOTS, FRAGMENT_LEN};
 use crate::engine::TransferId;
 use crate::region::Region;
+use crate::sync::Presence;
 
 pub const LARGEST: usize = MOST_UNITS as usize * FRAGMENT_LEN;
 /// The most that one cross-process copy moves, and so the longest that it holds the caller's lock.
@@ -77,22 +78,41 @@ pub struct Outgoing {
     pub is_pushed: bool,
 }
 
-/// Since when one direction of a link has had transfers, and no fragment has passed.
+/// A time in which one direction of a link has had transfers, and no fragment has passed.
 #[derive(Default)]
-pub struct Stall(Option<Instant>);
+pub struct Stall {
+    since: Option<Instant>,
+    /// The peer's heartbeat, and how long the stall had lasted when we read it.
+    heartbeat: Option<(u32, Duration)>,
+    is_peer_away: bool,
+}
 
 impl Stall {
-    /// Several times what a fragment takes.
-    const PATIENCE_IN_MICROSECONDS: u128 = 25;
+    /// Several times what a fragment takes. Sooner than this we read none of the peer's lines.
+    const GAP: Duration = Duration::from_micros(10);
+    /// A peer that polls and serves others is waited for this long.
+    const LONGEST: Duration = Duration::from_micros(400);
 
     #[inline]
     pub fn end(&mut self) {
-        self.0 = None;
+        *self = Self::default();
     }
 
-    /// Call when no fragment can pass. Returns whether that has lasted long enough to act alone.
-    pub fn is_long(&mut self) -> bool {
+    /// Call when no fragment can pass. Returns whether to go on without the peer.
+    pub fn extend(&mut self, peer: &Presence) -> bool {
         let now = Instant::now();
-        (now - *self.0.get_or_insert(now)).as_micros() >= Self::PATIENCE_IN_MICROSECONDS
+        let length = now - *self.since.get_or_insert(now);
+        if length >= self.heartbeat.map_or(Duration::ZERO, |(_, at)| at) + Self::GAP {
+            let heartbeat = peer.heartbeat();
+            let before = self.heartbeat.replace((heartbeat, length));
+            let is_still = before.is_some_and(|(before, _)| before == heartbeat);
+            self.is_peer_away = is_still && !peer.is_engaged();
+        }
+        self.is_peer_away || length >= Self::LONGEST
+    }
+
+    /// Whether it is more than a gap between two fragments.
+    pub fn is_long(&self) -> bool {
+        self.heartbeat.is_some()
     }
 }
