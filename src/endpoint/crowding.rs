@@ -7,7 +7,9 @@ use crate::settings::Wait;
 
 /// Waking takes up to 100 µs, which this keeps to about a hundredth of any wait that sleeps.
 const SPIN_ALONE: Duration = Duration::from_millis(8);
-const SPIN_SHARED: Duration = Duration::from_micros(500);
+/// Ranks that sleep wake up together on whichever core is idle, and the scheduler takes several
+/// ticks to spread them again. Yielding meanwhile takes little from the others.
+const SPIN_SHARED: Duration = Duration::from_millis(25);
 /// Where spinning takes time that a peer needs, and a yield would not hand it over.
 const SPIN_BRIEFLY: Duration = Duration::from_micros(20);
 /// A yield this long went to a thread that computes. The scheduler favours a sleeper over that
