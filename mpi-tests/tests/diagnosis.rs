@@ -105,7 +105,9 @@ fn tools_can_read_the_counters() {
 #[case::two_hosts(Route::TwoHostsUcx, "ucx")]
 fn stats_are_printed_by_transport(#[case] route: Route, #[case] transport: &str) {
     let Some(job) = Job::on(route) else { return };
-    let job = job.set("stats", "1").set("unexpected_limit", "0");
+    // Setting up the shared collectives would add a few bytes.
+    let job = job.set("stats", "1").set("collectives", "0");
+    let job = job.set("unexpected_limit", "0");
     let outcome = job.run(&["counted_traffic"]);
     outcome.assert_passed().assert_never_says("stats: psm");
     outcome.assert_says(&[&format!(
