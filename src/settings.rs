@@ -20,6 +20,9 @@ pub struct Settings {
     /// `None` forces only against a peer that cannot answer.
     pub(crate) close_timeout: Option<Duration>,
     pub(crate) stall_report: Duration,
+    pub(crate) on_deadlock: OnDeadlock,
+    pub(crate) strict: bool,
+    pub(crate) warn_unreceived: bool,
     pub(crate) helper: bool,
     pub(crate) progress_thread: bool,
     pub(crate) wait: Wait,
@@ -33,6 +36,14 @@ pub(crate) enum Wait {
     Auto,
     Spin,
     Sleep,
+}
+
+/// What follows the proof of a deadlock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OnDeadlock {
+    Report,
+    Abort,
+    Ignore,
 }
 
 /// Which transports to open.
@@ -104,7 +115,7 @@ pub struct Setting {
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
-pub const TABLE: [Setting; 16] = [
+pub const TABLE: [Setting; 19] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -185,8 +196,29 @@ pub const TABLE: [Setting; 16] = [
         name: "stall_report",
         default: "0",
         accepts: SECONDS,
-        meaning: "Seconds without progress after which a rank prints what it waits for; 0 is off.",
+        meaning: "Seconds without progress after which the job prints what it waits for; 0 is off.",
         apply: |to, text| store(&mut to.stall_report, seconds(text)),
+    },
+    Setting {
+        name: "on_deadlock",
+        default: "report",
+        accepts: "report, abort or ignore",
+        meaning: "What follows the proof of a deadlock. abort reports it and ends the job, and ignore does not look for one.",
+        apply: |to, text| store(&mut to.on_deadlock, on_deadlock(text)),
+    },
+    Setting {
+        name: "strict",
+        default: "0",
+        accepts: SWITCH,
+        meaning: "A program's standard send completes only when it is matched, which exposes any reliance on buffering.",
+        apply: |to, text| store(&mut to.strict, switch(text)),
+    },
+    Setting {
+        name: "warn_unreceived",
+        default: "1",
+        accepts: SWITCH,
+        meaning: "List the messages never received, at finalize.",
+        apply: |to, text| store(&mut to.warn_unreceived, switch(text)),
     },
     Setting {
         name: "wait",
@@ -271,6 +303,9 @@ impl Default for Settings {
             connect_timeout: Duration::ZERO,
             close_timeout: None,
             stall_report: Duration::ZERO,
+            on_deadlock: OnDeadlock::Report,
+            strict: false,
+            warn_unreceived: false,
             helper: false,
             progress_thread: false,
             wait: Wait::Auto,
@@ -339,6 +374,15 @@ fn wait(text: &str) -> Option<Wait> {
         "auto" => Some(Wait::Auto),
         "spin" => Some(Wait::Spin),
         "sleep" => Some(Wait::Sleep),
+        _ => None,
+    }
+}
+
+fn on_deadlock(text: &str) -> Option<OnDeadlock> {
+    match text {
+        "report" => Some(OnDeadlock::Report),
+        "abort" => Some(OnDeadlock::Abort),
+        "ignore" => Some(OnDeadlock::Ignore),
         _ => None,
     }
 }

@@ -1,49 +1,7 @@
 //! What tagmq tells the user about a faulty program, and about its traffic.
 
-use std::thread::sleep;
-use std::time::Duration;
-
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, Route};
-
-/// All that a deadlocked job says in several periods of `stall_report`.
-fn report_of(case: &str) -> Outcome {
-    let mut job = Job::local().set("stall_report", "0.2").start(&[case]);
-    let _ = job.wait_for("rank 0: stalled");
-    let _ = job.wait_for("rank 1: stalled");
-    sleep(Duration::from_millis(800));
-    job.wait_for("")
-}
-
-#[test]
-fn a_stuck_job_explains_itself_once() {
-    let report = report_of("deadlock_over_a_tag");
-    let send = ["MPI_COMM_WORLD", "to rank 1", "tag 71", "1234 bytes"];
-    let receive = ["MPI_COMM_WORLD", "from rank 0", "tag 17", "4321 bytes"];
-    let arrival = ["MPI_COMM_WORLD", "from rank 0", "tag 71", "1234 bytes"];
-    report
-        .assert_says(&send)
-        .assert_says(&receive)
-        .assert_says(&arrival);
-    report.assert_says(&["near miss", "only by its tag"]);
-    assert_eq!(report.lines_with(&send), 1, "{report}");
-}
-
-#[test]
-fn a_near_miss_by_communicator_is_pointed_out() {
-    let report = report_of("deadlock_over_a_communicator");
-    report.assert_says(&["solver", "tag 17", "1234 bytes"]);
-    report.assert_says(&["near miss", "only by its communicator"]);
-}
-
-#[test]
-fn long_queues_are_summarised() {
-    let report = report_of("deadlock_with_long_queues");
-    report
-        .assert_says(&["5000 posted receives"])
-        .assert_says(&["5000 unmatched arrivals"]);
-    assert!(report.output().lines().count() < 100, "{report}");
-}
+use tagmq_mpi_tests::{Job, Route};
 
 #[test]
 fn a_job_that_moves_is_not_reported() {

@@ -10,7 +10,7 @@ use super::any_request::status;
 use super::request::Request;
 use super::{SUCCESS, ffi, series};
 use crate::copy::{copy, copy_past_cache};
-use crate::engine::{Client, Envelope, Outcome, Sink, Source};
+use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
 use crate::region::Region;
 
@@ -28,6 +28,8 @@ pub struct Requests {
     pub finished: VecDeque<&'static Request>,
     /// What the user may need to be told before that.
     pub mishaps: Vec<Mishap>,
+    /// From other ranks, for explaining the job.
+    pub notes: Vec<(PeerId, Vec<u8>)>,
     /// Set while no request may be reported at once, as during the helper's turns.
     pub must_queue: bool,
     /// Set once the communicators have been freed, when a report would write to freed memory.
@@ -59,6 +61,10 @@ impl Client for Requests {
         }
         (request.view()).set_status(status(envelope.key, envelope.len, SUCCESS));
         self.complete(request);
+    }
+
+    fn note(&mut self, from: PeerId, note: Vec<u8>) {
+        self.notes.push((from, note));
     }
 }
 

@@ -207,11 +207,6 @@ pub fn is_nonblocking_collective(tag: c_int) -> bool {
     tag <= ffi::MCA_COLL_BASE_TAG_NONBLOCKING_BASE
 }
 
-/// `None` for `MPI_ANY_SOURCE`.
-pub fn wanted_source(pattern: Pattern) -> Option<c_int> {
-    (pattern.mask.source() != 0).then_some(pattern.key.source() as c_int)
-}
-
 /// `None` for `MPI_ANY_TAG`.
 pub fn wanted_tag(pattern: Pattern) -> Option<c_int> {
     (pattern.mask.tag != TAG_SIGN).then_some(tag(pattern.key))

@@ -9,7 +9,9 @@ use super::lock::{LOCK, lock, lock_from_any_thread};
 use super::modex::{self, ProcessName};
 use super::names::Names;
 use super::plugin::Plugin;
-use super::{SUCCESS, coll, memory, object, pml, report, series, variables, wait, wait_calls};
+use super::{
+    SUCCESS, coll, memory, object, pml, report, series, variables, wait, wait_calls, why_strict,
+};
 use crate::endpoint::{Helper, Turn, Worker};
 use crate::engine::PeerId;
 use crate::matching::Key;
@@ -75,13 +77,20 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
 fn help() -> Turn {
     LOCK.give_way();
     let mut state = lock_from_any_thread();
-    let Some(Plugin { worker, .. }) = &mut state.plugin else {
+    let Some(Plugin {
+        worker, names, why, ..
+    }) = &mut state.plugin
+    else {
         return Turn::Idle;
     };
     worker.engine.client.must_queue = true;
     let turn = worker.helper_turn(|| LOCK.is_wanted());
+    why.serve(worker, names, None);
     worker.engine.client.must_queue = false;
-    turn
+    match turn {
+        Turn::Listening | Turn::Idle if why.is_busy() => Turn::Unfinished,
+        _ => turn,
+    }
 }
 
 pub unsafe extern "C" fn add_procs(
@@ -95,10 +104,20 @@ pub unsafe extern "C" fn add_procs(
     let mut plugin = lock();
     let is_first = !std::mem::replace(&mut plugin.has_added_procs, true);
     let wants_shortcut = plugin.worker.settings().shortcut;
+    let is_strict = plugin.worker.settings().strict;
+    let Plugin {
+        worker, names, why, ..
+    } = &mut *plugin;
+    why.start(worker, names, modex::job().ranks);
     drop(plugin);
     if is_first {
         // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
-        unsafe { wait_calls::install(wants_shortcut && pml::install()) };
+        unsafe {
+            wait_calls::install(wants_shortcut && pml::install());
+            if is_strict {
+                why_strict::install();
+            }
+        }
     }
     connected.map_or(ffi::OPAL_ERR_UNREACH, |_| SUCCESS)
 }
@@ -210,6 +229,7 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
     // SAFETY: MPI is ending, and `start` registered the callback.
     unsafe {
         ffi::opal_progress_unregister(Some(wait::progress));
+        why_strict::remove();
         pml::remove();
         wait_calls::remove();
     }
@@ -228,7 +248,9 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
         names.forget_comms();
         let closing = worker.close(|worker, peers| report::long_close(worker, &names, peers));
         report::closing(&worker, &names, &closing);
-        report::unreceived(&worker, &names);
+        if worker.settings().warn_unreceived {
+            report::unreceived(&worker, &names);
+        }
         if worker.settings().stats {
             report::stats(&worker, &names);
         }

@@ -16,7 +16,8 @@ mod names;
 mod plugin;
 mod report;
 mod request;
-mod stall;
+mod why;
+mod why_state;
 
 // What is done with them.
 mod completion;
@@ -24,6 +25,7 @@ mod probe;
 mod receive;
 mod send;
 mod wait;
+mod why_watch;
 
 // The tables that Open MPI calls.
 mod adapter;
@@ -33,6 +35,7 @@ mod lifecycle;
 mod pml;
 mod variables;
 mod wait_calls;
+mod why_strict;
 
 use super::{ffi, series};
 

@@ -38,6 +38,16 @@ impl Names {
         self.by_name.get(&name).copied()
     }
 
+    /// Its world rank, if it is of our job.
+    pub fn rank(&self, peer: PeerId) -> Option<u32> {
+        let name = self.peers.get(&peer)?;
+        (name.job == self.us.job).then_some(name.rank)
+    }
+
+    pub fn living(&self, context: u32) -> Option<Comm> {
+        self.living.get(&context).copied()
+    }
+
     /// `remove_comm` must follow before the communicator is freed.
     pub fn add_comm(&mut self, context: u32, comm: Comm) {
         self.living.insert(context, comm);

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::client::{Mishap, Requests};
 use super::ffi::ompi_message_t;
 use super::names::Names;
-use super::stall::StallWatch;
+use super::why::Why;
 use super::{comm, report};
 use crate::endpoint::{Helper, Worker};
 use crate::engine::{Loss, Outcome, PeerId, Sink};
@@ -34,7 +34,7 @@ pub struct Plugin {
     /// far as they know each other, so they agree on which communicators get it.
     pub has_coll_here: HashSet<PeerId>,
     pub names: Names,
-    pub stall: StallWatch,
+    pub why: Why,
     pub helper: Option<Helper>,
     #[allow(clippy::vec_box, reason = "the program is given their addresses")]
     pub idle_messages: Vec<Box<ompi_message_t>>,
@@ -46,7 +46,7 @@ pub struct Plugin {
 impl Plugin {
     pub fn new(worker: Worker<Requests>, names: Names) -> Self {
         Self {
-            stall: StallWatch::new(worker.settings().stall_report),
+            why: Why::default(),
             worker,
             events: 0,
             instant_ends: INSTANT_ENDS,
@@ -136,7 +136,7 @@ impl Plugin {
         }
         if has_ticked {
             self.watch_silent_peers();
-            self.stall.check(&self.worker, &self.names);
+            self.why.tick(&mut self.worker, &self.names, self.events);
         }
     }
 

@@ -69,7 +69,7 @@ impl Probe {
         let mut found = None;
         let mut is_over = |plugin: &mut Plugin| {
             found = look(plugin, pattern, claims);
-            plugin.stall.note_probe(found.is_none().then_some(pattern));
+            plugin.why.missed_probe = found.is_none().then_some((pattern, peer));
             if let (None, Some(peer), true) = (found, peer, plugin.has_remote_peers) {
                 plugin.worker.watch(peer);
             }
@@ -77,7 +77,7 @@ impl Probe {
         };
         let mut plugin = lock();
         if self.is_blocking {
-            plugin = wait::until(plugin, Awaited::Probe(pattern), is_over);
+            plugin = wait::until(plugin, Awaited::Probe((pattern, peer)), is_over);
         } else if !is_over(&mut plugin) {
             plugin = plugin.unlocked(wait::run_open_mpi);
             is_over(&mut plugin);

@@ -7,9 +7,11 @@ use super::comm::Comm;
 use super::lock::{Guard, LOCK, lock};
 use super::plugin::Plugin;
 use super::request::Request;
+use super::why_state::{Probed, Wanted};
+use super::why_watch::{self, Watch};
 use super::{completion, ffi, object};
 use crate::endpoint::{Linger, Waiter};
-use crate::matching::Pattern;
+use crate::why::Until;
 
 /// Open MPI's own loops yield only when it knows of oversubscription. They do after this long too.
 const POLLS_BEFORE_YIELDING: u32 = 8192;
@@ -24,7 +26,6 @@ const QUIET_ROUNDS: u32 = 2;
 
 /// What a blocking call waits for.
 #[derive(Clone, Copy)]
-#[allow(dead_code, reason = "it is for describing a wait")]
 pub enum Awaited<'a> {
     /// A blocking send or receive.
     Own(&'static Request),
@@ -33,8 +34,8 @@ pub enum Awaited<'a> {
         requests: &'a [AnyRequest],
         needs_all: bool,
     },
-    Probe(Pattern),
-    /// A condition in shared memory, whose writers ring this process.
+    Probe(Probed),
+    /// A member's part in a collective in shared memory. Its writer rings this process.
     Collective {
         comm: Comm,
         member: c_int,
@@ -66,6 +67,25 @@ impl Awaited<'_> {
         };
         requests.iter().map(source).max().unwrap_or(Source::Engine)
     }
+
+    fn describe(self) -> (Until, Vec<Wanted>) {
+        let only = match self {
+            Self::Own(request) => Wanted::Request(request.raw().addr()),
+            Self::Probe(probe) => Wanted::Probe(probe),
+            Self::Collective { comm, member } => Wanted::Member {
+                context: comm.context(),
+                peer: comm.peer(member),
+            },
+            Self::Requests {
+                requests,
+                needs_all,
+            } => {
+                let until = if needs_all { Until::All } else { Until::Any };
+                return (until, why_watch::wanted(requests, until));
+            }
+        };
+        (Until::All, vec![only])
+    }
 }
 
 /// Polls, then yields or sleeps, until `is_over`. That runs under the lock, and its last answer
@@ -81,6 +101,7 @@ pub fn until(
     }
     let mut wait = Wait {
         waiter: Waiter::default(),
+        watch: Watch::new(&mut plugin),
         events: plugin.events,
         source: None,
         polls_left: 0,
@@ -93,6 +114,7 @@ pub fn until(
             plugin = completion::report(plugin);
         }
         if is_over(&mut plugin) {
+            wait.watch.end(&mut plugin);
             return plugin;
         }
         plugin = wait.pause(plugin, &awaited);
@@ -101,6 +123,7 @@ pub fn until(
 
 struct Wait {
     waiter: Waiter,
+    watch: Watch,
     /// The plugin's count, as last seen.
     events: u32,
     source: Option<Source>,
@@ -143,7 +166,8 @@ impl Wait {
             && !is_polled
             && (source == Source::Engine || has_operations(&plugin));
         plugin.has_just_polled = true;
-        plugin.unlocked(run_open_mpi)
+        plugin = plugin.unlocked(run_open_mpi);
+        self.watch.turn(plugin, || awaited.describe())
     }
 }
 

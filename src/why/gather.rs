@@ -133,6 +133,7 @@ fn is_unchanged(first: &RankState, second: &RankState) -> bool {
         Activity::Polling(_) => discriminant(&Activity::Outside),
         ref activity => discriminant(activity),
     };
-    (first.stamp, kind(first), &first.links) == (second.stamp, kind(second), &second.links)
+    (first.stamp, kind(first)) == (second.stamp, kind(second))
+        && (first.activity == Activity::Outside || first.links == second.links)
         && (second.is_moving || !first.is_moving)
 }

@@ -16,7 +16,11 @@ mod ranks;
 pub mod socket;
 #[cfg(feature = "mtl")]
 mod source;
+#[cfg(feature = "mtl")]
+mod stack;
 mod state;
+#[cfg(feature = "mtl")]
+mod station;
 mod survey;
 mod text;
 
@@ -28,8 +32,12 @@ pub use phrases::{clip, headline};
 pub use ranks::{Rank, RankSet};
 #[cfg(feature = "mtl")]
 pub use source::Sources;
+#[cfg(feature = "mtl")]
+pub use stack::Stack;
 pub use state::{
     Action, Activity, Call, Comm, Hold, Link, Message, Need, Party, RankState, Site, Until, Wait,
 };
+#[cfg(feature = "mtl")]
+pub use station::{Station, Subject};
 pub use survey::{Absence, Seen, Survey};
 pub use text::{MOST_LINES, text};

@@ -1,6 +1,6 @@
 //! The socket through which a rank is asked.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::{Arc, OnceLock, Weak};
@@ -63,5 +63,29 @@ fn rubbish_and_callers_that_leave_harm_nothing() {
         stream.set_nonblocking(true).unwrap();
         let _ = stream.write_all(&vec![0xFF; len]);
     }
+    assert!(ask(&[address]).unwrap() == survey());
+}
+
+#[test]
+fn another_user_is_told_nothing() {
+    if !rustix::process::geteuid().is_root() {
+        assert!(std::env::var_os("CI").is_none(), "this test needs root");
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped: it needs root, to act as two users"
+        );
+        return;
+    }
+    let address = address(0);
+    let _listener = answering(address);
+    let name = SocketAddr::from_abstract_name(address.name()).unwrap();
+    let stranger = std::thread::spawn(move || {
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).unwrap();
+        UnixStream::connect_addr(&name)
+            .unwrap()
+            .read(&mut [0])
+            .unwrap()
+    });
+    assert_eq!(stranger.join().unwrap(), 0);
     assert!(ask(&[address]).unwrap() == survey());
 }

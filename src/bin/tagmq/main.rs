@@ -9,6 +9,7 @@ mod options;
 mod parameters;
 mod plugin;
 mod slurm;
+mod why;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -38,6 +39,15 @@ enum Action {
         /// What you would give srun, such as: -N 2 -n 8 ./program
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         srun_arguments: Vec<OsString>,
+    },
+    /// Ask a running job what it is waiting for
+    Why {
+        /// The process id of the job's launcher, or of any of its ranks; needed only where you
+        /// have several jobs on this host
+        pid: Option<u32>,
+        /// Print one JSON object, with an entry for each rank
+        #[arg(long)]
+        json: bool,
     },
     /// Print the shell variables that put plain mpirun, srun or a singleton on tagmq
     Env,
@@ -72,7 +82,8 @@ const EXAMPLES: &str = "\
 Examples:
   tagmq run -n 4 ./program
   tagmq run --mca mtl_tagmq_transports shm,ucx --hostfile hosts ./program
-  tagmq srun -N 2 -n 8 ./program";
+  tagmq srun -N 2 -n 8 ./program
+  tagmq why";
 
 fn main() -> ExitCode {
     // SAFETY: no handler is installed. `tagmq info | head` should end quietly, not panic.
@@ -105,6 +116,7 @@ fn perform(action: Action) -> Result<(), Fault> {
                 println!("export {name}={}", plugin::quote(value));
             }
         }
+        Action::Why { pid, json } => why::print(pid, json)?,
         Action::Info => info::print()?,
         Action::Bench { mpirun_options } => {
             slurm::check_not_a_task("bench")?;

@@ -32,6 +32,15 @@ impl<C: Client> Worker<C> {
         }
     }
 
+    /// Sends what it can of the engine's notes, and has their readers woken. Returns whether any
+    /// are left.
+    pub fn flush_notes(&mut self) -> bool {
+        let readers = self.engine.note_backlog();
+        self.engine.flush_notes(&mut self.router);
+        readers.into_iter().for_each(|peer| self.summon(peer));
+        !self.engine.note_backlog().is_empty()
+    }
+
     #[inline(never)]
     fn resume_work(&mut self) -> bool {
         let has_moved = self.engine.resume(&mut self.router);

@@ -4,50 +4,10 @@ use std::time::{Duration, Instant};
 
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use crate::channel::{Channel, Mode, channel};
-use crate::payload::{Layout, Payload};
+use crate::channel::{Channel, channel};
 use crate::session::{argument, rank, world};
 
-cases![
-    deadlock_over_a_tag,
-    deadlock_over_a_communicator,
-    deadlock_with_long_queues,
-    slow_but_steady,
-    fatal_truncation,
-    messages_never_received,
-];
-
-/// Rank 0 sends tag 71, and rank 1 waits for tag 17.
-fn deadlock_over_a_tag() {
-    if rank() == 0 {
-        let payload = Payload::filled(Layout::Plain, 1234, 0);
-        assert_eq!(channel(1, 71).send_as(Mode::Synchronous, payload), 0);
-    } else {
-        channel(0, 17).expect(4321, 0);
-    }
-}
-
-fn deadlock_over_a_communicator() {
-    let solver = world().duplicate();
-    solver.set_name("solver");
-    if rank() == 0 {
-        Channel::on(&solver, 1, 17).send(1234, 0);
-        world().barrier();
-    } else {
-        channel(0, 17).expect(1234, 0);
-    }
-}
-
-fn deadlock_with_long_queues() {
-    let peer = 1 - rank();
-    let _sends: Vec<_> = (0..5000)
-        .map(|tag| channel(peer, tag).start(8, 0))
-        .collect();
-    let mut receives: Vec<_> = (5000..10_000)
-        .map(|tag| channel(peer, tag).post(8))
-        .collect();
-    receives[0].expect(8, 0);
-}
+cases![slow_but_steady, fatal_truncation, messages_never_received,];
 
 /// Not faulty: a receive stays posted for a second, and the ranks compute, while messages flow.
 fn slow_but_steady() {
