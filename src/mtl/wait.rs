@@ -140,7 +140,9 @@ impl Wait {
         if has_moved {
             (self.quiet_rounds, self.may_sleep) = (0, false);
         }
-        let pause = (self.waiter).next(&mut plugin.worker, has_moved, self.may_sleep);
+        // A nonblocking collective may be ready for its next step, so a round precedes any yield.
+        let is_busy = has_moved || self.source.is_none();
+        let pause = (self.waiter).next(&mut plugin.worker, is_busy, self.may_sleep);
         let is_round_due = self.polls_left == 0 || pause.is_sleep();
         self.polls_left = self.polls_left.wrapping_sub(1);
         plugin = plugin.unlocked(|| pause.take());

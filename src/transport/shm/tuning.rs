@@ -43,7 +43,8 @@ impl Tuning {
         // again, which favours a large staging area. On a Xeon it must fit the core's own cache.
         // Many ranks would rather have the memory, and those that share a core its cache.
         let (fewest_sharers, shortest_bounced) = match (is_oversubscribed, is_amd) {
-            (true, _) => (128, usize::MAX),
+            (true, true) => (32, usize::MAX),
+            (true, false) => (128, usize::MAX),
             (false, true) => (16, 1 << 10),
             (false, false) => (64, 8 << 10),
         };
@@ -51,7 +52,9 @@ impl Tuning {
             limits: Limits {
                 short: 16 << 10,
                 fragment: FRAGMENT_LEN,
-                eager: match is_oversubscribed && single_copy == Some(true) {
+                // A handshake costs ranks that share a core two turns on it, which is more than a
+                // second copy. With very many of them, the memory for copies counts for more.
+                eager: match is_oversubscribed && ranks > 32 && single_copy == Some(true) {
                     true => SMALLEST_TRANSFER - 1,
                     false => 256 << 10,
                 },
