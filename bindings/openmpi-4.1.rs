@@ -483,6 +483,7 @@ pub struct opal_infosubscriber_t {
     pub s_subscriber_table: opal_hash_table_t,
     pub s_info: *mut opal_info_t,
 }
+pub type MPI_Comm = *mut ompi_communicator_t;
 pub type MPI_Datatype = *mut ompi_datatype_t;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -505,6 +506,24 @@ pub type MPI_User_function = ::std::option::Option<
         arg3: *mut ::std::os::raw::c_int,
         arg4: *mut MPI_Datatype,
     ),
+>;
+pub type MPI_Comm_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Comm,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Comm_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Comm,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
 >;
 #[repr(C)]
 pub struct ompi_predefined_communicator_t {
@@ -1492,6 +1511,91 @@ pub struct mca_coll_base_comm_t {
     pub cached_pipeline_root: ::std::os::raw::c_int,
     pub cached_in_order_bintree: *mut ompi_coll_tree_t,
 }
+pub type ompi_hook_base_component_mpi_initialized_top_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(flag: *mut ::std::os::raw::c_int),
+>;
+pub type ompi_hook_base_component_mpi_initialized_bottom_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(flag: *mut ::std::os::raw::c_int),
+>;
+pub type ompi_hook_base_component_mpi_init_thread_top_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        argc: *mut ::std::os::raw::c_int,
+        argv: *mut *mut *mut ::std::os::raw::c_char,
+        required: ::std::os::raw::c_int,
+        provided: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_hook_base_component_mpi_init_thread_bottom_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        argc: *mut ::std::os::raw::c_int,
+        argv: *mut *mut *mut ::std::os::raw::c_char,
+        required: ::std::os::raw::c_int,
+        provided: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_hook_base_component_mpi_finalized_top_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(flag: *mut ::std::os::raw::c_int),
+>;
+pub type ompi_hook_base_component_mpi_finalized_bottom_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(flag: *mut ::std::os::raw::c_int),
+>;
+pub type ompi_hook_base_component_mpi_init_top_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        argc: ::std::os::raw::c_int,
+        argv: *mut *mut ::std::os::raw::c_char,
+        requested: ::std::os::raw::c_int,
+        provided: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_hook_base_component_mpi_init_top_post_opal_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        argc: ::std::os::raw::c_int,
+        argv: *mut *mut ::std::os::raw::c_char,
+        requested: ::std::os::raw::c_int,
+        provided: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_hook_base_component_mpi_init_bottom_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        argc: ::std::os::raw::c_int,
+        argv: *mut *mut ::std::os::raw::c_char,
+        requested: ::std::os::raw::c_int,
+        provided: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_hook_base_component_mpi_init_error_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        argc: ::std::os::raw::c_int,
+        argv: *mut *mut ::std::os::raw::c_char,
+        requested: ::std::os::raw::c_int,
+        provided: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_hook_base_component_mpi_finalize_top_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(),
+>;
+pub type ompi_hook_base_component_mpi_finalize_bottom_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(),
+>;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_hook_base_component_1_0_0_t {
+    pub hookm_version: mca_base_component_t,
+    pub hookm_data: mca_base_component_data_t,
+    pub hookm_mpi_initialized_top: ompi_hook_base_component_mpi_initialized_top_fn_t,
+    pub hookm_mpi_initialized_bottom: ompi_hook_base_component_mpi_initialized_bottom_fn_t,
+    pub hookm_mpi_init_thread_top: ompi_hook_base_component_mpi_init_thread_top_fn_t,
+    pub hookm_mpi_init_thread_bottom: ompi_hook_base_component_mpi_init_thread_bottom_fn_t,
+    pub hookm_mpi_finalized_top: ompi_hook_base_component_mpi_finalized_top_fn_t,
+    pub hookm_mpi_finalized_bottom: ompi_hook_base_component_mpi_finalized_bottom_fn_t,
+    pub hookm_mpi_init_top: ompi_hook_base_component_mpi_init_top_fn_t,
+    pub hookm_mpi_init_top_post_opal: ompi_hook_base_component_mpi_init_top_post_opal_fn_t,
+    pub hookm_mpi_init_bottom: ompi_hook_base_component_mpi_init_bottom_fn_t,
+    pub hookm_mpi_init_error: ompi_hook_base_component_mpi_init_error_fn_t,
+    pub hookm_mpi_finalize_top: ompi_hook_base_component_mpi_finalize_top_fn_t,
+    pub hookm_mpi_finalize_bottom: ompi_hook_base_component_mpi_finalize_bottom_fn_t,
+}
+pub type ompi_hook_base_component_t = ompi_hook_base_component_1_0_0_t;
 pub const MCA_PML_BASE_SEND_SYNCHRONOUS: mca_pml_base_send_mode_t = 0;
 pub const MCA_PML_BASE_SEND_COMPLETE: mca_pml_base_send_mode_t = 1;
 pub const MCA_PML_BASE_SEND_BUFFERED: mca_pml_base_send_mode_t = 2;
@@ -2159,12 +2263,27 @@ unsafe extern "C" {
     ) -> ::std::os::raw::c_int;
     pub static mut opal_process_info: opal_process_info_t;
     pub static mut ompi_mpi_comm_world: ompi_predefined_communicator_t;
+    pub static mut ompi_mpi_comm_self: ompi_predefined_communicator_t;
     pub static mut ompi_request_null: ompi_predefined_request_t;
     pub static mut ompi_message_null: ompi_predefined_message_t;
     pub static mut ompi_mpi_op_band: ompi_predefined_op_t;
     pub static mut ompi_mpi_byte: ompi_predefined_datatype_t;
     pub static mut ompi_mpi_int: ompi_predefined_datatype_t;
     pub static mut ompi_mpi_errors_are_fatal: ompi_predefined_errhandler_t;
+    pub fn PMPI_Comm_create_keyval(
+        comm_copy_attr_fn: MPI_Comm_copy_attr_function,
+        comm_delete_attr_fn: MPI_Comm_delete_attr_function,
+        comm_keyval: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int;
+    pub fn PMPI_Comm_free_keyval(
+        comm_keyval: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
+    pub fn PMPI_Comm_set_attr(
+        comm: MPI_Comm,
+        comm_keyval: ::std::os::raw::c_int,
+        attribute_val: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int;
     pub fn PMPI_Get_library_version(
         version: *mut ::std::os::raw::c_char,
         resultlen: *mut ::std::os::raw::c_int,
@@ -2215,6 +2334,9 @@ unsafe extern "C" {
         dtype: *mut ompi_datatype_t,
         op: *mut ompi_op_t,
         module: *mut mca_coll_base_module_t,
+    ) -> ::std::os::raw::c_int;
+    pub fn ompi_hook_base_register_callbacks(
+        comp: *mut ompi_hook_base_component_t,
     ) -> ::std::os::raw::c_int;
     pub static mut mca_pml: mca_pml_base_module_t;
     pub static mut mca_pml_base_selected_component: mca_pml_base_component_t;

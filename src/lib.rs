@@ -56,6 +56,8 @@ mod mtl;
 mod os;
 #[allow(missing_docs)]
 mod region;
+#[cfg(any(plugin, all(test, feature = "mtl")))]
+mod report;
 #[allow(missing_docs)]
 mod settings;
 #[allow(missing_docs)]

@@ -1,5 +1,6 @@
 //! The one table of settings. It drives MCA registration, `tagmq info` and the Rust API.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::kind::Kind;
@@ -26,6 +27,7 @@ pub struct Settings {
     pub(crate) helper: bool,
     pub(crate) progress_thread: bool,
     pub(crate) wait: Wait,
+    pub(crate) report: Option<PathBuf>,
     pub(crate) stats: bool,
     pub(crate) verbose: u32,
 }
@@ -112,10 +114,12 @@ pub struct Setting {
     apply: fn(&mut Settings, &str) -> bool,
 }
 
+/// The one setting whose value keeps its letter case.
+const REPORT: &str = "report";
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
-pub const TABLE: [Setting; 19] = [
+pub const TABLE: [Setting; 20] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -242,6 +246,20 @@ pub const TABLE: [Setting; 19] = [
         apply: |to, text| store(&mut to.progress_thread, switch(text)),
     },
     Setting {
+        name: REPORT,
+        default: "none",
+        accepts: "none, or a file's name",
+        meaning: "Write where an MPI job's time went: a page, or JSON if the name ends in .json.",
+        apply: |to, text| {
+            // `report 1` is meant as a switch, and would leave a page in a file named 1.
+            let file = match switch(&text.to_ascii_lowercase()) {
+                Some(is_on) => (!is_on).then_some(None),
+                None => Some((!text.eq_ignore_ascii_case("none")).then(|| text.into())),
+            };
+            store(&mut to.report, file)
+        },
+    },
+    Setting {
         name: "stats",
         default: "0",
         accepts: SWITCH,
@@ -275,10 +293,12 @@ impl Settings {
             .iter()
             .find(|row| row.name.eq_ignore_ascii_case(name.trim()));
         let setting = found.ok_or_else(|| SettingError::Unknown { name: name.into() })?;
-        let text = value.to_ascii_lowercase();
-        let text = text.trim_matches(|c: char| c == ',' || c.is_whitespace());
+        let text = match setting.name {
+            REPORT => bare(value).into(),
+            _ => bare(value).to_ascii_lowercase(),
+        };
         let is_empty = text.is_empty();
-        if (setting.apply)(self, if is_empty { setting.default } else { text }) {
+        if (setting.apply)(self, if is_empty { setting.default } else { &text }) {
             return Ok(());
         }
         Err(SettingError::Invalid {
@@ -309,6 +329,7 @@ impl Default for Settings {
             helper: false,
             progress_thread: false,
             wait: Wait::Auto,
+            report: None,
             stats: false,
             verbose: 0,
         };
@@ -319,6 +340,16 @@ impl Default for Settings {
         }
         settings
     }
+}
+
+/// Open MPI leaves a parameter file's quotes, and a comment at the end of a line, in the value.
+fn bare(value: &str) -> &str {
+    let comments = value.match_indices('#').map(|(at, _)| &value[..at]);
+    let mut comments = comments.filter(|before| before.ends_with(char::is_whitespace));
+    let text = comments.next().unwrap_or(value);
+    let text = text.trim_matches(|c: char| c == ',' || c.is_whitespace());
+    let unquoted = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
+    unquoted('"').or(unquoted('\'')).unwrap_or(text)
 }
 
 fn names() -> String {

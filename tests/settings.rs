@@ -33,6 +33,9 @@ fn after(name: &str, value: &str) -> String {
 #[case("close_timeout", "Some(0ns)", &["0", "0s", "0.0"])]
 #[case("stall_report", "10s", &["10", "\t10\n"])]
 #[case("progress_thread", "true", &["1", "on", "Yes"])]
+#[case("unexpected_limit", "2048", &["2K  # checked", "\"2K\"", "'2k'\t# quoted"])]
+#[case("report", "Some(\"Runs/Job#1.html\")", &["Runs/Job#1.html", " \"Runs/Job#1.html\" # ours"])]
+#[case("report", "None", &["none", "None", "0", "off"])]
 #[case("stats", "true", &["1", "TRUE"])]
 #[case("verbose", "1", &["1", "on", "true"])]
 #[case("verbose", "100", &["100"])]
@@ -55,6 +58,7 @@ fn spellings_agree(#[case] name: &str, #[case] parsed: &str, #[case] spellings: 
 #[case("single_copy", &["2", "cma"])]
 #[case("connect_timeout", &["0", "-3", "never"])]
 #[case("close_timeout", &["s", "-1", "5x", "1m30", "0,5", "inf", "99999999999999999999"])]
+#[case("report", &["1", "On"])]
 #[case("stats", &["2", "auto"])]
 #[case("verbose", &["-1", "debug"])]
 fn nonsense_is_refused_and_changes_nothing(#[case] name: &str, #[case] values: &[&str]) {

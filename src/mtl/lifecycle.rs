@@ -10,7 +10,8 @@ use super::modex::{self, ProcessName};
 use super::names::Names;
 use super::plugin::Plugin;
 use super::{
-    SUCCESS, coll, memory, object, pml, report, series, variables, wait, wait_calls, why_strict,
+    SUCCESS, coll, memory, object, pml, profile, report, series, variables, wait, wait_calls,
+    why_strict,
 };
 use crate::endpoint::{Helper, Turn, Worker};
 use crate::engine::PeerId;
@@ -57,6 +58,9 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
     state.pool.methods = pml::METHODS;
     state.plugin = Some(Plugin::new(worker, Names::new(us)));
     drop(state);
+    if let Some(file) = &settings.report {
+        profile::prepare(file).map_err(|error| failed(&error))?;
+    }
     if settings.helper || settings.progress_thread {
         let prepare = || LOCK.enable_bias(|| !object::is_threaded());
         let helper = Helper::start(presence, settings.progress_thread, prepare, help);

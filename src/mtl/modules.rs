@@ -33,6 +33,7 @@ mod coll;
 pub mod component;
 mod lifecycle;
 mod pml;
+mod profile;
 mod variables;
 mod wait_calls;
 mod why_strict;

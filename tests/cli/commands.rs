@@ -70,6 +70,7 @@ fn info_explains_each_transport_and_setting() {
             .trim()
     };
     assert!(line("mpirun").starts_with("usable: Open MPI "), "{text}");
+    assert!(line("layout").starts_with("usable: "), "{text}");
     for kind in Kind::ALL {
         let verdict = line(kind.name());
         let has_remedy = verdict.starts_with("not usable: ") && verdict.contains("; ");

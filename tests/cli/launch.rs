@@ -141,3 +141,12 @@ fn a_program_of_another_mpi_is_refused(#[case] link: &str, #[values("run", "srun
     let parts = ["program is linked with libmpi.so.12", "build it again"];
     User::new().sh(&script).refused(&parts);
 }
+
+#[test]
+fn a_release_with_an_unknown_layout_is_refused() {
+    let user = User::new();
+    user.write("bin/mpirun", "#!/bin/sh\necho 'mpirun (Open MPI) 5.0.1'\n");
+    let script = r#"mkdir other; cp bin/mpirun other; PATH="$HOME/other:$PATH" tagmq run hostname"#;
+    user.sh(script)
+        .refused(&["layout of Open MPI 5.0.1", "MPICC"]);
+}

@@ -22,6 +22,8 @@ const ITEMS: &[&str] = &[
     "ompi_message_(null|f_to_c_table)|opal_pointer_array_set_item",
     "ompi_request_(empty|null|functions|f_to_c_table)|ompi_wait_sync_t",
     "opal_(progress|progress_(un)?register|uses_threads)",
+    // The start and end of a report.
+    "ompi_hook_base_register_callbacks|PMPI_Comm_((create|free)_keyval|set_attr)|ompi_mpi_comm_self",
     // Datatypes.
     "opal_convertor_t|CONVERTOR_SEND",
     "opal_datatype_(basicDatatypes|copy_content_same_ddt)|OPAL_DATATYPE_(END_)?LOOP",

@@ -18,7 +18,11 @@ pub fn print() -> Result<(), Fault> {
     let selection = Selection::new(open_mpi, &[]);
     println!("tagmq {}", env!("CARGO_PKG_VERSION"));
     let describe = |it: OpenMpi| format!("Open MPI {}, {}", it.version, it.mpirun.display());
+    let layout = open_mpi.map(|it| it.layout().map(|layout| layout.to_string()));
     report("mpirun", found.map(describe));
+    if let Some(layout) = layout {
+        report("layout", layout);
+    }
     report(
         "plugin",
         selection.map(|it| it.plugin_folder.display().to_string()),

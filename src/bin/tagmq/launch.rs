@@ -132,6 +132,7 @@ impl Selection {
 
 /// `mpirun ARGUMENTS`, on tagmq.
 pub fn mpirun(open_mpi: &OpenMpi, mut arguments: Vec<OsString>) -> Result<Command, Fault> {
+    open_mpi.layout()?;
     let options = Options::read(&arguments);
     for Assignment { name, value, place } in &options.assignments {
         match place {

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use tagmq::internals::layout::Layout;
 use tagmq::internals::transport::Fault;
 
 /// The same in both series.
@@ -45,6 +46,11 @@ impl OpenMpi {
             }
         };
         Err(Fault::new(cause, PUT_FIRST))
+    }
+
+    /// The plugin goes further when it is loaded, and also declines a debug build.
+    pub fn layout(&self) -> Result<Layout, Fault> {
+        Layout::for_version(&self.version).map_err(|it| Fault::new(it.cause(), it.remedy()))
     }
 
     pub fn is_4(&self) -> bool {

@@ -12,8 +12,10 @@ use super::ffi::{
     self, mca_coll_base_module_t as Base, ompi_communicator_t, ompi_datatype_t, ompi_op_t,
 };
 use super::module::{Module, Shared, call_stock};
+use super::profile::Timer;
 use super::reduction::{Kernel, Target};
 use crate::coll::{Failure, Shape};
+use crate::report::Activity;
 
 const IN_PLACE: usize = 1;
 const TRUNCATED: c_int = ffi::MPI_ERR_TRUNCATE as c_int;
@@ -273,6 +275,7 @@ unsafe fn dispatch(
     stock: impl FnOnce(&Module) -> c_int,
     ours: impl FnOnce(&mut Shared) -> Option<Result<c_int, Failure>>,
 ) -> c_int {
+    let _timer = Timer::start(Activity::Collective(call));
     // SAFETY: the communicator keeps its module alive.
     let module = unsafe { &*module.cast::<Module>() };
     // SAFETY: the caller's promise is the same.

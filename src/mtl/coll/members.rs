@@ -6,6 +6,7 @@ use std::io;
 use super::comm::Comm;
 use super::lock::lock;
 use super::plugin::Plugin;
+use super::profile;
 use super::wait::{self, Awaited};
 use super::{completion, ffi, memory, report, series};
 use crate::coll::{Failure, Scheduler};
@@ -126,7 +127,10 @@ impl Scheduler for Members {
             }
             std::hint::spin_loop();
         }
-        self.wait_with_progress(member as c_int, is_ready, watch)
+        let member = member as c_int;
+        profile::waiting_for(self.comm.peer(member), || {
+            self.wait_with_progress(member, is_ready, watch)
+        })
     }
 
     fn wake(&mut self, member: usize) {

@@ -14,6 +14,6 @@ mod reduction;
 pub use component::offer;
 
 use super::{
-    SUCCESS, buffer, comm, completion, datatype, ffi, lock, memory, object, plugin, report, series,
-    wait,
+    SUCCESS, buffer, comm, completion, datatype, ffi, lock, memory, object, plugin, profile,
+    report, series, wait,
 };
