@@ -159,6 +159,11 @@ impl Endpoint {
         slot
     }
 
+    #[inline]
+    pub fn needs_registration(&self) -> bool {
+        self.mr_mode & sys::FI_MR_LOCAL != 0
+    }
+
     /// Registers the slot's buffer if the provider wants that of us and it is not done yet.
     /// Providers for adapters keep a cache, so a buffer that comes again is not pinned again.
     ///
@@ -166,7 +171,7 @@ impl Endpoint {
     /// `buffer` must stay valid until `unregister`, or until the endpoint is dropped.
     #[inline]
     pub unsafe fn register(&mut self, slot: Slot, verb: Verb, buffer: Region) -> Result<(), i32> {
-        if self.mr_mode & sys::FI_MR_LOCAL == 0 || self.registrations[slot].is_some() {
+        if !self.needs_registration() || self.registrations[slot].is_some() {
             return Ok(());
         }
         let access = u64::from(match verb {

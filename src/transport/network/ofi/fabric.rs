@@ -12,6 +12,11 @@ use crate::transport::Fault;
 use crate::transport::network::fabric::{Abilities, Chunk, Events, Fabric, Refusal, Sent, Token};
 use crate::transport::network::interface::{Contact, Wakeup};
 
+/// Registered send buffers. The first few are set aside at the start, so that a transfer can still
+/// be copied when the program has used up `ulimit -l`.
+const FEWEST_BOUNCE_BUFFERS: usize = 8;
+const MOST_BOUNCE_BUFFERS: usize = 512;
+
 pub struct Ofi {
     /// `None` once shut down. First, so that it closes before any buffer is freed.
     endpoint: Option<Endpoint>,
@@ -27,6 +32,9 @@ pub struct Ofi {
     unposted: Vec<Slot>,
     receives: usize,
     chunk_receives: usize,
+    /// The slots of the bounce buffers that are free, and how many more may be made.
+    bounce: Vec<Slot>,
+    bounce_left: usize,
     done: Vec<(Option<Slot>, Outcome)>,
 }
 
@@ -41,6 +49,8 @@ enum Operation {
     /// A receive for anyone's packet. It keeps its slot, buffer and registration for good.
     Arrival(Vec<u8>),
     Packet(Token, Vec<u8>),
+    /// A copy of a packet, for a provider that sends only registered memory. It lasts likewise.
+    Bounce(Option<Token>, Vec<u8>),
     ChunkSend(Token),
     /// With the length that must come.
     ChunkReceive(Token, usize),
@@ -72,23 +82,74 @@ impl Ofi {
             unposted: Vec::new(),
             receives: 0,
             chunk_receives: 0,
+            bounce: Vec::new(),
+            bounce_left: MOST_BOUNCE_BUFFERS,
             done: Vec::new(),
         };
         fabric.add_receives(fabric.profile.fewest_receives);
-        match fabric.post_receives() {
-            Err(error) if fabric.unposted.len() == fabric.receives => {
-                let (name, reason) = (
-                    &fabric.profile.abilities.name,
-                    fabric.library.describe(error),
-                );
-                let remedy =
-                    shortage_remedy(error).unwrap_or("run with FI_LOG_LEVEL=warn to see why");
-                Err(Fault::new(
-                    format!("{name} cannot post a receive ({reason})"),
-                    remedy,
-                ))
+        let started = fabric.set_aside_buffers();
+        started.map_err(|error| {
+            let name = &fabric.profile.abilities.name;
+            let reason = fabric.library.describe(error);
+            let other = "run with FI_LOG_LEVEL=warn to see why";
+            let remedy = shortage_remedy(error).unwrap_or(other);
+            Fault::new(
+                format!("{name} cannot set up its buffers ({reason})"),
+                remedy,
+            )
+        })?;
+        Ok(fabric)
+    }
+
+    fn set_aside_buffers(&mut self) -> Result<(), i32> {
+        if self.endpoint().needs_registration() {
+            (0..FEWEST_BOUNCE_BUFFERS).try_for_each(|_| self.add_bounce_buffer())?;
+        }
+        match self.post_receives() {
+            Err(error) if self.unposted.len() == self.receives => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn add_bounce_buffer(&mut self) -> Result<(), i32> {
+        let (slot, buffer) = (
+            self.take_slot(),
+            vec![0; self.profile.abilities.packet_size],
+        );
+        // SAFETY: the slot keeps the buffer for as long as it is registered.
+        let registered = unsafe {
+            let whole = Region::new(buffer.as_ptr(), buffer.len());
+            self.endpoint().register(slot, Verb::Send(0), whole)
+        };
+        self.operations[slot] = Operation::Bounce(None, buffer);
+        match registered {
+            Ok(()) => self.bounce.push(slot),
+            Err(_) => _ = self.release(slot),
+        }
+        // After one failure there is no more room to pin, and trying again is dear.
+        self.bounce_left = registered.map_or(0, |()| self.bounce_left - 1);
+        registered
+    }
+
+    fn send_bounced(&mut self, verb: Verb, bytes: &[u8], token: Token) -> Result<Sent, Refusal> {
+        if self.bounce.is_empty() && (self.bounce_left == 0 || self.add_bounce_buffer().is_err()) {
+            return Err(Refusal::Again);
+        }
+        let (Some(&slot), Some(endpoint)) = (self.bounce.last(), &mut self.endpoint) else {
+            return Err(Refusal::Again);
+        };
+        let Operation::Bounce(owner, buffer) = &mut self.operations[slot] else {
+            unreachable!("a bounce buffer keeps its slot");
+        };
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        // SAFETY: the slot is free, and its buffer is left alone until it completes.
+        match unsafe { endpoint.post(slot, verb, Region::new(buffer.as_ptr(), bytes.len())) } {
+            Ok(()) => {
+                *owner = Some(token);
+                self.bounce.pop();
+                Ok(Sent::Pending)
             }
-            _ => Ok(fabric),
+            Err(error) => Err(self.refusal(error)),
         }
     }
 
@@ -200,12 +261,19 @@ impl Ofi {
 
     #[inline]
     fn finish(&mut self, slot: Slot, outcome: Outcome, events: &mut impl Events) {
-        match &self.operations[slot] {
+        match &mut self.operations[slot] {
             Operation::Arrival(buffer) => {
                 self.unposted.push(slot);
                 match outcome.ok().and_then(|len| buffer.get(..len)) {
                     Some(packet) => _ = events.packet(packet),
                     None => events.dropped(),
+                }
+                return;
+            }
+            Operation::Bounce(token, _) => {
+                if let Some(token) = token.take() {
+                    self.bounce.push(slot);
+                    events.completed(token, outcome.map(drop).map_err(|it| self.fault(it)));
                 }
                 return;
             }
@@ -227,7 +295,7 @@ impl Ofi {
                     outcome.and_then(|it| is_whole(it).then_some(it).ok_or(libc::EMSGSIZE)),
                 )
             }
-            Operation::Idle | Operation::Arrival(_) => unreachable!("they were dealt with above"),
+            _ => unreachable!("they were dealt with above"),
         };
         events.completed(token, outcome.map(drop).map_err(|error| self.fault(error)));
     }
@@ -292,6 +360,9 @@ impl Fabric for Ofi {
         if len <= self.profile.inject_size {
             let injected = self.endpoint().inject(to, bytes);
             return injected.map(|()| Sent::Done).map_err(|it| self.refusal(it));
+        }
+        if self.endpoint().needs_registration() {
+            return self.send_bounced(Verb::Send(to), bytes, token);
         }
         let slot = self.take_slot();
         // SAFETY: the slot is idle, and keeps the buffer untouched until it completes.

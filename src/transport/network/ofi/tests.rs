@@ -30,8 +30,12 @@ fn buffers_are_registered_for_a_provider_that_insists(#[values("net", "tcp")] pr
         Endpoint::open(offer, wishes).unwrap()
     };
     let mut pair = Pair::new([open(), open()], |_, _| ());
-    pair.send(b"registered");
-    pair.until(|pair| pair.heard.records == [b"registered"]);
+    // More than the buffers that are registered at the start.
+    for count in 1..=40 {
+        pair.send(b"registered");
+        pair.until(|pair| count > 1 || pair.heard.records.len() == 1);
+    }
+    pair.until(|pair| pair.heard.records == [b"registered"; 40]);
     assert_eq!(pair.transfer(300_000, 300_000), Moved::Whole);
 }
 
