@@ -35,7 +35,7 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    /// A send that has matched is still delivered. `flush` next.
+    /// A send that has matched is still delivered. Call `flush` next.
     pub fn cancel_send(&mut self, Handle(id): Handle, is_meant: impl FnOnce(&C::Send) -> bool) {
         let Some(send) = self.sends.get_mut(id as usize) else {
             return;
@@ -76,7 +76,7 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    /// For a send that would now be finished, had it not been cancelled on its way out.
+    /// Asks the receiver to withdraw a message that was cancelled while it was leaving.
     #[cold]
     pub(super) fn send_cancel(&mut self, id: u32) {
         let send = &mut self.sends[id as usize];
@@ -126,7 +126,7 @@ impl<C: Client> Engine<C> {
         Ok(())
     }
 
-    /// The send may have finished first, and its number gone to another.
+    /// The send may have finished first, and another may now have its `id`. `number` tells.
     pub(super) fn on_cancel_ack(&mut self, from: PeerId, id: u32, number: u64, withdrawn: bool) {
         let send = self
             .send_to(from, id)

@@ -12,14 +12,14 @@ pub trait Source {
     /// each other unless there is a region. It may stop up to 32 bytes short, except at the end.
     fn read(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
-    /// All the bytes, if they lie side by side.
+    /// All the bytes, if they are contiguous.
     fn bytes(&self) -> Option<&[u8]>;
 
     /// The same, to lend to a transport.
     fn region(&self) -> Option<Region>;
 }
 
-/// The room of a receive.
+/// The buffer of a receive.
 pub trait Sink {
     fn capacity(&self) -> usize;
 
@@ -32,7 +32,7 @@ pub trait Sink {
         self.write(offset, bytes);
     }
 
-    /// All the room, if it lies side by side.
+    /// The whole buffer, if it is contiguous.
     fn region(&mut self) -> Option<Region>;
 }
 
@@ -69,7 +69,7 @@ pub trait Client {
     /// What a peer gave to `Engine::send_note`.
     fn note(&mut self, _from: PeerId, _note: Vec<u8>) {}
 
-    /// The key to match an arrival by, for a client whose senders do not know their own names.
+    /// The key to match an arrival by. A client that knows a sender only by its `PeerId` adds that.
     #[inline]
     fn localize(key: Key, _from: PeerId) -> Key {
         key

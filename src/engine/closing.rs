@@ -8,7 +8,7 @@ use super::{Claim, Client, Engine, Loss, Outcome, PeerId, Record};
 
 impl<C: Client> Engine<C> {
     /// Sends `Close` to every peer that we have dealt with. Nothing may be started afterwards,
-    /// but what is under way still finishes. `flush` next.
+    /// but what is under way still finishes. Call `flush` next.
     pub fn begin_close(&mut self) {
         self.is_closing = true;
         self.decline_all(|_| true);
@@ -39,10 +39,10 @@ impl<C: Client> Engine<C> {
         peers.filter(|id| owes_notice(&self.peers[id.index()]))
     }
 
-    /// The peers that keep us from being quiet.
+    /// The peers with an unfinished request, or that wait for a control record of ours.
     pub fn unfinished_peers(&self) -> Vec<PeerId> {
         let mut peers = Vec::from_iter(self.owed_notices());
-        // Either table can be very long.
+        // Either table can be very long, so walk the shorter.
         if self.peers.len() < self.sends.len() + self.receives.len() {
             let ids = (0..self.peers.len() as u32).map(PeerId);
             peers.extend(ids.filter(|id| self.peers[id.index()].requests > 0));
@@ -133,7 +133,8 @@ impl<C: Client> Engine<C> {
             peer.life = Life::Closing;
             // No envelope follows a `Close`, and not every network tells when a peer has left.
             self.budget.close_account(&mut peer.account);
-            // Without credit, new sends miss the fast path and so are refused.
+            // The fast path does not look at `life`. Taking its credit sends new sends the slow
+            // way, where they fail.
             peer.credit.bytes = 0;
             self.losses.push((from, Loss::Closed));
         }
@@ -191,7 +192,7 @@ impl<C: Client> Engine<C> {
         if peer.is_gone() {
             return;
         }
-        // A network cannot tell a crash from an exit, but a `Close` can.
+        // A network may report an exit as a failure. After a `Close` we know better.
         let was_closing = peer.life == Life::Closing;
         let loss = if was_closing { Loss::Closed } else { loss };
         // A peer that we never dealt with leaves without a `Close`. If only our recall has found
@@ -229,7 +230,7 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    /// Leaves out those whose buffers a transport has: it ends each of them itself.
+    /// Ends the requests with a lost peer, except direct transfers, which their transport ends.
     fn end_requests_with(&mut self, peer: PeerId, loss: &Loss) {
         let sends = self.sends.iter().filter(|(_, send)| send.peer == peer);
         for (id, stage) in sends

@@ -30,7 +30,7 @@ pub struct Memory {
 }
 
 impl<C: Client> Engine<C> {
-    /// Call several times a second, with the time since any fixed moment. `flush` next.
+    /// Call several times a second, with the time since any fixed moment. Call `flush` next.
     pub fn upkeep(&mut self, now: Duration) {
         self.relieve_all();
         self.store.expire(now, IDLE);

@@ -16,19 +16,19 @@ pub struct Peer {
     pub traffic: Traffic,
     /// Sends whose envelope has not wholly left, in order.
     pub envelopes: VecDeque<u32>,
-    /// Accepted sends whose payload has not wholly left.
+    /// Sends that have their CTS, and whose payload has not wholly left.
     pub streams: VecDeque<u32>,
     /// Control records. A `Fin` may come with the receive that it ends, until the next flush.
     pub notices: VecDeque<(Record, Option<u32>)>,
     /// How many of them were queued when the transport last refused one.
     pub refused_notices: usize,
-    /// By `Carrier`.
+    /// The payloads that are partly here, indexed by `Carrier`.
     pub incoming: [Incoming; 2],
     pub starved: Starved,
     pub unsettled: Unsettled,
     /// Its sends and matched receives that are not over.
     pub requests: u32,
-    /// Whether it is in the engine's lists of those names.
+    /// Whether it is in `Engine::ready`, and in `Engine::backlog`.
     pub is_ready: bool,
     pub is_in_backlog: bool,
     pub life: Life,
@@ -46,9 +46,10 @@ pub struct Starved {
 /// Requests that would be finished, but whose records the transport still holds.
 #[derive(Default)]
 pub struct Unsettled {
+    /// How many records the transport has taken as `Handoff::Pending`, and how many have settled.
     pub taken: u64,
     pub settled: u64,
-    /// Each is finished once `settled` reaches its figure.
+    /// Each request, with the value of `settled` at which it is finished.
     pub waiting: VecDeque<(u64, Request)>,
 }
 
@@ -71,7 +72,7 @@ pub enum Life {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Handshake {
     Idle,
-    /// Each of these two leaves once the envelopes have.
+    /// Our `Close`, or our `CloseAck`, waits behind the queued envelopes.
     CloseQueued,
     AckQueued,
     /// `is_outdated` if a request has finished since our `Close` left, so that the

@@ -14,9 +14,9 @@ pub struct Receiving<R> {
     pub request: R,
     pub peer: PeerId,
     pub envelope: Envelope,
-    /// What fits.
+    /// How many bytes of the message fit the buffer.
     pub wanted: usize,
-    /// What has arrived.
+    /// How many have arrived.
     pub offset: usize,
     pub phase: Phase,
 }
@@ -38,7 +38,7 @@ pub enum Phase {
 }
 
 impl<C: Client> Engine<C> {
-    /// Returns a handle for cancelling if no message was waiting. Otherwise, `flush` next.
+    /// Returns a handle for cancelling if no message was waiting. Otherwise, call `flush` next.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, request: C::Receive) -> Option<Handle> {
         if !self.unexpected.is_empty()
@@ -54,7 +54,7 @@ impl<C: Client> Engine<C> {
 
     #[inline(never)]
     fn receive_unexpected(&mut self, handle: Handle, mut request: C::Receive) {
-        // The commonest kind is read where it lies, which keeps it out of the stack.
+        // A small eager message is read in place, since moving the entry out first is slower.
         let Some((key, arrival)) = self.unexpected.get(handle) else {
             return self.receive_any_unexpected(handle, request);
         };
@@ -108,7 +108,7 @@ impl<C: Client> Engine<C> {
         Some((claim, envelope))
     }
 
-    /// `flush` next.
+    /// Receives the message that `claim` took. Call `flush` next.
     pub fn receive_claimed(&mut self, claim: Claim, request: C::Receive) {
         match self.claimed.try_remove(claim.0 as usize) {
             Some((key, arrival)) => self.deliver(key, arrival, request),
@@ -118,7 +118,7 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    /// Gives new keys, which `pattern` must not accept, to the waiting messages that it does.
+    /// Gives new keys to the waiting messages that `pattern` accepts. It must not accept those.
     pub fn rekey(&mut self, pattern: Pattern, new_key: impl Fn(Key) -> Key) {
         while let Some(old) = self.unexpected.find(&pattern)
             && let Some((key, arrival)) = self.take_unexpected(old)
@@ -285,7 +285,7 @@ impl<C: Client> Engine<C> {
     }
 }
 
-/// Tells whatever knows an arrival by its place that it has moved.
+/// Updates the references to an arrival that has moved: from its partial payload, or its own send.
 pub fn repoint<S>(peers: &mut [Peer], sends: &mut Slab<Sending<S>>, arrival: &Arrival, new: Place) {
     if let Body::Arriving(carrier) = arrival.body
         && let Incoming::Buffer { place, .. } = peers[arrival.peer.index()].incoming(carrier)

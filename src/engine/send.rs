@@ -61,13 +61,13 @@ pub enum Stage {
     },
     /// The transport has the buffer.
     Direct,
-    /// Finished, but for records that the transport holds.
+    /// All its records are with the transport, which still needs polling for them.
     Settling,
     /// A send to this process that waits in the unexpected queue.
     Local(Handle),
 }
 
-/// Names no send, since the table never grows so far.
+/// The handle of a send that failed at once. Cancelling it finds nothing.
 const NO_SEND: Handle = Handle(u32::MAX);
 
 impl<C: Client> Engine<C> {
@@ -182,7 +182,7 @@ impl<C: Client> Engine<C> {
         }) as u32
     }
 
-    /// The send that a record from `from` names, if it has any right to.
+    /// The send that a record names, provided that it is a send to the record's author.
     pub(super) fn send_to(&mut self, from: PeerId, id: u32) -> Option<&mut Sending<C::Send>> {
         self.sends
             .get_mut(id as usize)

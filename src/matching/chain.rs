@@ -93,7 +93,7 @@ impl Chain {
 /// Each chain keeps its entries in the order filed, so the first that fits is the oldest.
 pub struct Table {
     chains: MappedVec<Chain>,
-    /// Leaves the high bits of a hash.
+    /// A hash shifted right by this is the number of its chain.
     shift: u32,
     len: usize,
     grow_at: usize,

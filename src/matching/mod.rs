@@ -1,8 +1,8 @@
 //! Posted and unexpected queues over a key and a mask. They know nothing of messages or MPI.
 //!
 //! Both are plain lists until a search has to skip more than a few entries. That search files
-//! what it skips in a hash table, so in-order traffic never hashes at any depth, and other
-//! traffic pays for each entry once per mask.
+//! what it skips in a hash table (such entries are "on file"), so in-order traffic never hashes at
+//! any depth, and other traffic pays for each entry once per mask.
 #![forbid(unsafe_code)]
 
 mod arena;
@@ -66,7 +66,7 @@ impl Pattern {
         context_source | tag == 0
     }
 
-    /// Best in its high bits. Consecutive tags spread evenly, with no collisions to mispredict.
+    /// Use its high bits. Consecutive tags spread evenly over them, so chains stay short.
     #[inline]
     fn hash(&self) -> u32 {
         let salt = self.mask.context_source.rotate_left(17) ^ self.mask.tag;

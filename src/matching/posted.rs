@@ -12,7 +12,7 @@ pub struct Posted<T> {
     arena: Arena<Entry<T>>,
     listed: Chain,
     filed: Table,
-    /// Each mask on file, and how many entries have it. One that none has keeps its place for now.
+    /// Each mask on file, and how many entries have it. Entries name a mask by its position.
     masks: Vec<(Key, usize)>,
     posts: u64,
 }
@@ -161,7 +161,7 @@ impl<T> Posted<T> {
         }
     }
 
-    /// With its mask's place.
+    /// The oldest entry on file that accepts `key`, and its mask's position in `masks`.
     #[inline(never)]
     fn oldest_filed(&self, key: Key) -> Option<(u32, usize)> {
         let in_use = self.masks.iter().filter(|&&(_, count)| count > 0);
@@ -171,7 +171,7 @@ impl<T> Posted<T> {
         Some((id, self.arena[id as usize].mask?.into()))
     }
 
-    /// Returns the new head of the list.
+    /// Files entries from the head of the list until one accepts `key`. Returns the new head.
     fn file_until_match(&mut self, key: Key) -> u32 {
         let (mut id, mut at) = (self.listed.head, 0);
         let arena = &mut *self.arena;

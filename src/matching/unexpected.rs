@@ -1,5 +1,5 @@
 //! Messages that wait for a receive: one list in order of arrival, and an index for each mask
-//! that has needed one. An index holds the oldest entries, up to a point of its own.
+//! that has needed one. An index holds the oldest entries, as far as its searches have gone.
 
 use super::arena::Arena;
 use super::chain::{Chain, Link, NONE, Table};
