@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, compile};
+use tagmq_mpi_tests::{Job, Outcome, compile, require, rig, succeeds};
 
 #[rstest]
 #[case(2, "1")]
@@ -43,24 +43,55 @@ fn the_counters_show_who_does_them(#[case] line: &str, #[case] are_ours: bool) {
     let count = |line: &str| line.split_once("shm_received_messages ")?.1.parse().ok();
     let counts: Vec<u64> = outcome.stderr.lines().filter_map(count).collect();
     let is_right = |&count: &u64| if are_ours { count < 10 } else { count > 4000 };
-    assert!(counts.len() == 2 && counts.iter().all(is_right), "{outcome}");
+    assert!(
+        counts.len() == 2 && counts.iter().all(is_right),
+        "{outcome}"
+    );
 }
 
 #[test]
 fn lengths_that_differ_are_errors() {
-    run(&Job::local().ranks(3), "wrong_lengths_are_errors")
-        .assert_says(&["tagmq: rank 1", "MPI_Allreduce", "different lengths"]);
+    run(&Job::local().ranks(3), "wrong_lengths_are_errors").assert_says(&[
+        "tagmq: rank 1",
+        "MPI_Allreduce",
+        "different lengths",
+    ]);
 }
 
 #[test]
 fn a_death_is_an_error() {
     let job = Job::local().ranks(3).options(["--enable-recovery"]);
-    let running = job.limit(20).start_program(program(), &["a_death_is_an_error"]);
+    let running = job
+        .limit(20)
+        .start_program(program(), &["a_death_is_an_error"]);
     running
         .finish()
         .assert_says(&["rank 0 got its errors"])
         .assert_says(&["rank 1 got its errors"])
         .assert_says(&["tagmq: rank 0", "rank 2", "fail"]);
+}
+
+#[test]
+fn ranks_in_different_calls_wait() {
+    let job = Job::local().set("on_deadlock", "abort").limit(30);
+    let outcome = job.start_program(program(), &["different_calls"]).finish();
+    outcome
+        .assert_stopped()
+        .assert_says(&["rank 0", "MPI_Allreduce"])
+        .assert_says(&["rank 1", "MPI_Bcast"])
+        .assert_never_says("a call returned");
+}
+
+#[test]
+fn open_mpi_5_has_them_too() {
+    let rig = rig("in-conda");
+    let is_there = succeeds([&*rig.to_string_lossy(), "ompi5", "true"]);
+    if require(is_there, "`rigs/install-peers ompi5`") {
+        let job = Job::local().inside([rig.into_os_string(), "ompi5".into()]);
+        for case in ["random_calls", "areas_are_bounded"] {
+            run(&job, case).assert_never_says("tagmq:");
+        }
+    }
 }
 
 #[track_caller]
