@@ -99,7 +99,7 @@ impl Parameters {
 /// Open MPI silently ignores a misspelt name, so this is the one place that can catch it.
 pub fn apply(settings: &mut Settings, name: &str, value: &str) -> Result<Option<String>, Fault> {
     let proper = name.trim().to_ascii_lowercase();
-    if !proper.contains("tagmq") || proper.starts_with("coll_tagmq_") {
+    if !proper.contains("tagmq") {
         return Ok(None);
     }
     let remedy = format!("correct or remove {name}");
