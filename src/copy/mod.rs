@@ -166,7 +166,11 @@ mod x86 {
             at += LINE;
         }
         if PAST_CACHE {
-            _mm_sfence();
+            #[allow(unused_unsafe, reason = "the intrinsic is unsafe in Rust 1.88")]
+            // SAFETY: every x86-64 processor has the instruction.
+            unsafe {
+                _mm_sfence();
+            }
         }
         if at != from.len() {
             into[last..].copy_from_slice(&from[last..]);

@@ -28,9 +28,12 @@ const OF_INTEREST: &str = "pml ompi_pml mtl ompi_mtl osc pml_monitoring_enable o
     opal_mca_base_component_path mca_base_component_path mca_component_path mca_base_env_list \
     mca_base_env_list_delimiter mca_base_env_list_internal";
 
+/// By name, each with its source.
+pub type Values = BTreeMap<String, (String, Source)>;
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Parameters {
-    pub values: BTreeMap<String, (String, Source)>,
+    pub values: Values,
     /// Open MPI's own folder of components.
     pub components: PathBuf,
     pub lacks_dlopen: bool,
@@ -84,7 +87,7 @@ impl Parameters {
     }
 
     /// Checks the variables that are meant for tagmq, and gives them the names that Open MPI knows.
-    pub fn settings(&self) -> Result<(Settings, BTreeMap<String, (String, Source)>), Fault> {
+    pub fn settings(&self) -> Result<(Settings, Values), Fault> {
         let (mut settings, mut named) = (Settings::default(), BTreeMap::new());
         // Lower case sorts last, so the spelling that Open MPI knows wins.
         for (name, (value, source)) in &self.values {
