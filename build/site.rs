@@ -6,6 +6,8 @@ use std::process::Command;
 
 use crate::Outcome;
 
+const GENERATOR: &str = "bindings/generate/Cargo.toml";
+
 pub struct Site {
     series: char,
     folders: Vec<PathBuf>,
@@ -38,6 +40,9 @@ pub fn find() -> Outcome<Option<Site>> {
     if !folders.iter().any(has_header) {
         return pass_over("has no internal headers (configure it --with-devel-headers)");
     }
+    if !Path::new(GENERATOR).exists() {
+        return pass_over("needs a build from the repository, not from a packaged crate");
+    }
     if series == '5' {
         let flags = words("pkg-config", &["--cflags-only-I", "pmix"]);
         folders.extend(
@@ -63,7 +68,7 @@ impl Site {
             .args(["run", "--quiet", "--locked"])
             .args([
                 "--manifest-path",
-                "bindings/generate/Cargo.toml",
+                GENERATOR,
                 "--",
                 "site",
             ])

@@ -35,6 +35,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 #![warn(missing_docs)]
+#![cfg_attr(
+    not(feature = "internals"),
+    allow(dead_code, unused_imports, reason = "the plugin and the program use the rest")
+)]
 
 mod api;
 #[allow(missing_docs)]
@@ -74,6 +78,7 @@ pub use api::{
 pub use settings::{SettingError, Settings};
 
 /// What the program, the benchmarks and the tests need. It may change in any release.
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
     pub use crate::region::Region;

@@ -169,7 +169,7 @@ pub const TABLE: [Setting; 20] = [
         name: "shortcut",
         default: "1",
         accepts: SWITCH,
-        meaning: "Take contiguous messages before Open MPI's pml/cm builds its own request for them.",
+        meaning: "Take every message before Open MPI's pml/cm builds its own request for it.",
         apply: |to, text| store(&mut to.shortcut, switch(text)),
     },
     Setting {

@@ -24,7 +24,7 @@ mod running;
 pub use compile::compile;
 pub use job::Job;
 pub use machine::{
-    is_root, may_unshare, ranks_program, require, rig, scratch_folder, succeeds, tagmq,
+    has_conda, is_root, may_unshare, ranks_program, require, rig, scratch_folder, succeeds, tagmq,
 };
 pub use outcome::Outcome;
 pub use route::Route;

@@ -63,6 +63,13 @@ pub fn require(present: bool, need: &str) -> bool {
     present
 }
 
+/// Whether `rigs/in-conda` has this Open MPI; see [`require`].
+#[must_use]
+pub fn has_conda(name: &str) -> bool {
+    let is_installed = succeeds([&*rig("in-conda").to_string_lossy(), name, "true"]);
+    require(is_installed, &format!("`rigs/install-peers {name}`"))
+}
+
 pub fn is_root() -> bool {
     // SAFETY: geteuid has no preconditions.
     unsafe { libc::geteuid() == 0 }

@@ -147,7 +147,13 @@ impl Handles {
     /// Runs one of Open MPI's own calls, and mends its result.
     #[inline(always)]
     fn hand_back(self, call: impl FnOnce(&ompi_request_fns_t) -> Option<c_int>) -> c_int {
+        let is_missed =
+            |&request: &AnyRequest| request.is_inactive() && is_failed_persistent(request);
         match call_original(call) {
+            // Some of them end a persistent request without a look at its error.
+            SUCCESS if has_any_failed() && self.requests().iter().any(is_missed) => {
+                self.shield_persistent(IN_STATUS)
+            }
             SUCCESS => SUCCESS,
             error => self.shield_persistent(error),
         }
@@ -320,17 +326,9 @@ unsafe extern "C" fn test_all(
     is_over: *mut c_int,
     statuses: *mut Status,
 ) -> c_int {
-    let handles = Handles(array, count);
-    let is_missed = |&request: &AnyRequest| request.is_inactive() && is_failed_persistent(request);
-    handles.hand_back(|calls| {
-        // SAFETY: the arguments are the caller's.
-        match unsafe { calls.req_test_all?(count, array, is_over, statuses) } {
-            SUCCESS if has_any_failed() && handles.requests().iter().any(is_missed) => {
-                Some(IN_STATUS)
-            }
-            result => Some(result),
-        }
-    })
+    // SAFETY: the arguments are the caller's.
+    Handles(array, count)
+        .hand_back(|calls| Some(unsafe { calls.req_test_all?(count, array, is_over, statuses) }))
 }
 
 unsafe extern "C" fn test_some(

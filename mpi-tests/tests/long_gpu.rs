@@ -1,0 +1,14 @@
+//! Every case of `rigs/gpu`, under conda-forge's CUDA-aware Open MPI and a stand-in driver.
+
+use tagmq_mpi_tests::{Job, has_conda, rig};
+
+/// Open MPI's own `MPI_Iallreduce` reads device memory from the host, under any layer.
+#[test]
+fn device_buffers_work_in_every_call() {
+    if has_conda("ompi5") {
+        let job = Job::local().around([rig("with-fake-gpu")]);
+        let job = job.options(["--bind-to", "none"]).env("SKIP", "iallreduce");
+        // With no case named, it runs them all.
+        job.assert_conforms_in("");
+    }
+}
