@@ -66,6 +66,8 @@ pub struct Engine<C: Client> {
     ready: Vec<PeerId>,
     /// Peers with work that has been tried, and that only `resume` tries again.
     backlog: Vec<PeerId>,
+    /// Peers whose last turn ended for want of an answer about credit.
+    on_credit: HashSet<PeerId>,
     tasks: VecDeque<Task>,
     budget: Budget,
     shortage: Shortage,
@@ -104,6 +106,7 @@ impl<C: Client> Engine<C> {
             receives: Slab::new(),
             ready: Vec::new(),
             backlog: Vec::new(),
+            on_credit: HashSet::new(),
             tasks: VecDeque::new(),
             budget: Budget::new(unexpected_limit, expected_peers),
             shortage: Shortage::default(),
@@ -163,6 +166,14 @@ impl<C: Client> Engine<C> {
     #[inline]
     pub fn has_work(&self) -> bool {
         !self.ready.is_empty() || !self.backlog.is_empty() || !self.tasks.is_empty()
+    }
+
+    /// Whether any send is queued until a peer answers about credit. No flush can help it, but the
+    /// answer must be read even if the program is away.
+    #[inline]
+    pub fn awaits_credit(&self) -> bool {
+        !self.on_credit.is_empty()
+            && (self.on_credit.iter()).any(|id| self.peers[id.index()].has_queued())
     }
 
     /// Whether any receive has matched and not finished.

@@ -108,6 +108,11 @@ impl<C: Client> Engine<C> {
             PeerId::SELF => self.continue_local_copy(),
             _ => self.take_turn(wire, to),
         };
+        if turn == Err(Blocked::OnCredit) {
+            self.on_credit.insert(to);
+        } else if !self.on_credit.is_empty() {
+            self.on_credit.remove(&to);
+        }
         if turn == Err(Blocked::ForNow)
             && !std::mem::replace(&mut self.peer(to).is_in_backlog, true)
         {

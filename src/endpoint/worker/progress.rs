@@ -18,7 +18,7 @@ impl<C: Client> Worker<C> {
     /// Sends what the last call into the engine has queued.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if self.engine.has_work() {
+        if self.engine.has_work() || self.engine.awaits_credit() {
             self.flush_work();
         }
     }
@@ -49,7 +49,8 @@ impl<C: Client> Worker<C> {
     }
 
     fn publish_backlog(&self) {
-        self.presence().set_backlog(self.engine.has_work());
+        let has_backlog = self.engine.has_work() || self.engine.awaits_credit();
+        self.presence().set_backlog(has_backlog);
     }
 
     /// Polls every transport once, and sends what it can. Returns whether anything moved.
