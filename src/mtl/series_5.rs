@@ -65,22 +65,9 @@ pub fn fetch(process: opal_process_name_t, key: &CStr) -> Option<Vec<u8>> {
     get(&pmix_name(process)?, key, &[])
 }
 
-/// Only this host's server is asked, so it never waits.
-pub fn fetch_from_parent(_port: &str, key: &CStr) -> Option<Vec<u8>> {
-    /// PMIx's `PMIX_PROC`.
-    const PROCESS: u16 = 22;
-    // SAFETY: Open MPI makes the local process before it starts any MTL.
-    let ours = pmix_name(unsafe { (*ffi::ompi_proc_local_proc).super_.proc_name })?;
-    let value = get_value(&ours, c"pmix.parent", &[flag(ffi::PMIX_OPTIONAL)])?;
-    // SAFETY: the value is ours to free, with what it points to, and its type says what that is.
-    let parent = unsafe {
-        let name = ((*value).type_ == PROCESS).then(|| (*value).data.proc_);
-        let parent = name.and_then(|name| name.as_ref().copied());
-        libc::free(name.unwrap_or(ptr::null_mut()).cast());
-        libc::free(value.cast());
-        parent?
-    };
-    get(&parent, key, &[flag(b"pmix.immediate")])
+/// This series is not asked, so its spawned jobs always open the networks.
+pub fn fetch_from_parent(_port: &str, _key: &CStr) -> Option<Vec<u8>> {
+    None
 }
 
 pub fn credential(jobid: u32) -> Option<String> {
