@@ -29,7 +29,9 @@ pub struct Area {
 }
 
 #[derive(Clone)]
-pub struct Handler(Arc<Mutex<dyn FnMut(Peer, Vec<u8>) + Send>>);
+pub struct Handler(Arc<Mutex<Call>>);
+
+type Call = dyn FnMut(Peer, Vec<u8>) + Send;
 
 pub struct Arrival {
     pub endpoint: u32,
