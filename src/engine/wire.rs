@@ -11,6 +11,7 @@ impl PeerId {
     /// This process. Its traffic never reaches a transport.
     pub const SELF: Self = Self(0);
 
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }

@@ -114,8 +114,14 @@ impl Span {
     /// Only for the room of a receive, or memory of our own.
     #[inline(always)]
     pub fn fill(self, write: impl FnOnce(&mut [u8])) {
+        write(self.room());
+    }
+
+    /// The same bytes as `fill` gives. Keep the result only for one copy.
+    #[inline(always)]
+    pub fn room<'a>(self) -> &'a mut [u8] {
         // SAFETY: the span's maker promised that it stays valid and that nothing else uses it.
-        write(unsafe { slice::from_raw_parts_mut(self.start, self.len) });
+        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
     }
 
     #[inline(always)]

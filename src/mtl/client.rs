@@ -146,23 +146,21 @@ impl Sink for &'static Request {
 
     #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
-        store(self, offset, bytes, copy);
+        match self.is_walked.get() {
+            false => copy(&mut self.span.get().room()[offset..][..bytes.len()], bytes),
+            true => unpack(self, offset, bytes),
+        }
     }
 
     fn write_past_cache(&mut self, offset: usize, bytes: &[u8]) {
-        store(self, offset, bytes, copy_past_cache);
+        match self.is_walked.get() {
+            false => copy_past_cache(&mut self.span.get().room()[offset..][..bytes.len()], bytes),
+            true => unpack(self, offset, bytes),
+        }
     }
 
     fn region(&mut self) -> Option<Region> {
         Source::region(self)
-    }
-}
-
-#[inline(always)]
-fn store(request: &Request, offset: usize, bytes: &[u8], copy: impl FnOnce(&mut [u8], &[u8])) {
-    match request.is_walked.get() {
-        false => (request.span.get()).fill(|room| copy(&mut room[offset..][..bytes.len()], bytes)),
-        true => unpack(request, offset, bytes),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Communicators: their members as peers, and their messages' envelopes as keys and patterns.
 
 use std::ffi::{CStr, c_int};
-use std::{ptr, slice};
+use std::ptr;
 
 use super::ffi::{self, ompi_communicator_t};
 use super::modex::ProcessName;
@@ -94,7 +94,7 @@ impl Comm {
             let old = ptr::replace(&raw mut (*self.0).c_pml_comm, table).cast::<PeerId>();
             if !old.is_null() && table.is_null() {
                 let len = (*(*self.0).c_remote_group).grp_proc_count as usize;
-                drop(Box::from_raw(slice::from_raw_parts_mut(old, len)));
+                drop(Box::from_raw(ptr::slice_from_raw_parts_mut(old, len)));
             }
         }
     }

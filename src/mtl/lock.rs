@@ -2,9 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::object;
 use super::plugin::Plugin;
 use super::request::Pool;
+use super::series;
 use crate::sync::{self, BiasedLock};
 
 pub struct State {
@@ -29,9 +29,10 @@ pub struct Guard(sync::Guard<'static, State>);
 /// For a thread that is inside an MPI call.
 #[inline(always)]
 pub fn lock() -> Guard {
-    match object::is_threaded() {
+    match series::has_gained_threads() {
         true => Guard(LOCK.lock_shared()),
-        // SAFETY: below `MPI_THREAD_MULTIPLE`, only one thread is inside MPI at a time.
+        // SAFETY: it is biased only if MPI started below `MPI_THREAD_MULTIPLE`, and is still so.
+        // Only one thread is then inside MPI at a time.
         false => Guard(unsafe { LOCK.lock() }),
     }
 }
@@ -61,20 +62,23 @@ impl Guard {
     }
 }
 
-const CLOSED: &str = "Open MPI called tagmq before init or after finalize";
-
 impl Deref for Guard {
     type Target = Plugin;
 
     #[inline(always)]
     fn deref(&self) -> &Plugin {
-        self.0.plugin.as_ref().expect(CLOSED)
+        debug_assert!(self.is_open());
+        // SAFETY: Open MPI calls the MTL, and our tables are installed, only between init and
+        // finalize. The two callers that can come later use only the pool, or ask `is_open`.
+        unsafe { self.0.plugin.as_ref().unwrap_unchecked() }
     }
 }
 
 impl DerefMut for Guard {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Plugin {
-        self.0.plugin.as_mut().expect(CLOSED)
+        debug_assert!(self.is_open());
+        // SAFETY: as for `deref`.
+        unsafe { self.0.plugin.as_mut().unwrap_unchecked() }
     }
 }

@@ -255,10 +255,12 @@ unsafe extern "C" fn imrecv(
 unsafe extern "C" fn start(count: usize, requests: *mut *mut ompi_request_t) -> c_int {
     // SAFETY: the caller has that many. Open MPI may mix in null ones, and those of other types.
     for &raw in unsafe { slice::from_raw_parts(requests, count) } {
-        // SAFETY: while our table is installed, every request of this type is ours.
-        let request = match unsafe { raw.as_ref().map(|request| request.req_type) } {
-            Some(ffi::OMPI_REQUEST_PML) => unsafe { Request::from_raw(raw) },
-            _ => continue,
+        // SAFETY: it is null or alive. While our table is installed, all of this type are ours.
+        let request = unsafe {
+            if raw.is_null() || (*raw).req_type != ffi::OMPI_REQUEST_PML {
+                continue;
+            }
+            Request::from_raw(raw)
         };
         if request.is_active.get() {
             return ffi::MPI_ERR_REQUEST as c_int;

@@ -6,9 +6,10 @@ use super::buffer::Data;
 use super::comm::Comm;
 use super::completion;
 use super::lock::{Guard, lock};
+use super::plugin::Plugin;
 use super::request::{Kind, Operation, Request};
 use crate::engine::{Claim, Outcome};
-use crate::matching::Pattern;
+use crate::matching::{Handle, Pattern};
 
 /// A receive, as its call describes it.
 #[derive(Clone, Copy)]
@@ -63,9 +64,10 @@ pub fn start(plugin: Guard, request: &'static Request) -> Guard {
 fn post(mut guard: Guard, request: &'static Request, pattern: Pattern, tag: c_int) -> Guard {
     let plugin = &mut *guard;
     request.activate();
-    plugin.worker.engine.client.must_queue = !plugin.may_end_at_once(tag);
-    let posted = plugin.worker.engine.receive(pattern, request);
-    plugin.worker.engine.client.must_queue = false;
+    let posted = match plugin.may_end_at_once(tag) {
+        true => plugin.worker.engine.receive(pattern, request),
+        false => post_to_end_later(plugin, request),
+    };
     if let Some(handle) = posted {
         request.handle.set(handle);
         if !plugin.has_lost(request.operation.get().peer) {
@@ -74,6 +76,16 @@ fn post(mut guard: Guard, request: &'static Request, pattern: Pattern, tag: c_in
         plugin.worker.engine.end_receive(handle, Outcome::Failed);
     }
     completion::settle(guard)
+}
+
+#[cold]
+fn post_to_end_later(plugin: &mut Plugin, request: &'static Request) -> Option<Handle> {
+    let Operation { rank, tag, .. } = request.operation.get();
+    let engine = &mut plugin.worker.engine;
+    engine.client.must_queue = true;
+    let posted = engine.receive(request.comm().pattern(rank, tag), request);
+    engine.client.must_queue = false;
+    posted
 }
 
 /// Starts a request for the message that a matched probe took.

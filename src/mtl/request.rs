@@ -41,6 +41,7 @@ pub struct Request {
     /// Whether the engine moves its bytes through the cursor.
     pub is_walked: Cell<bool>,
     holds_comm: Cell<bool>,
+    next_idle: Cell<Option<&'static Request>>,
     /// Whether anything below, or persistence, must be undone before it is used again.
     is_dirty: Cell<bool>,
     owner: Cell<Owner>,
@@ -228,7 +229,8 @@ pub struct Methods {
 }
 
 pub struct Pool {
-    idle: Vec<&'static Request>,
+    /// The first of a list.
+    idle: Option<&'static Request>,
     batches: Vec<&'static [Request]>,
     pub methods: Methods,
 }
@@ -244,7 +246,7 @@ pub struct References {
 impl Pool {
     pub const fn new() -> Self {
         Self {
-            idle: Vec::new(),
+            idle: None,
             batches: Vec::new(),
             methods: Methods {
                 start: None,
@@ -257,7 +259,11 @@ impl Pool {
     /// A request that the program holds, and that has yet to be given its data.
     #[inline(always)]
     pub fn take(&mut self, comm: Comm, operation: Operation) -> &'static Request {
-        let request = self.idle.pop().unwrap_or_else(|| self.grow());
+        let request = match self.idle {
+            Some(request) => request,
+            None => self.grow(),
+        };
+        self.idle = request.next_idle.get();
         request.holders.set(1);
         request.operation.set(operation);
         request.holds_comm.set(comm.retain());
@@ -273,7 +279,7 @@ impl Pool {
         if request.holders.get() > 0 {
             return None;
         }
-        self.idle.push(request);
+        request.next_idle.set(self.idle.replace(request));
         // SAFETY: it has no holder, so it is ours alone. A Fortran handle is an index in this table.
         unsafe {
             let base = &mut *request.raw();
@@ -284,7 +290,10 @@ impl Pool {
                 ffi::opal_pointer_array_set_item(table, index, ptr::null_mut());
             }
         }
-        (request.holds_comm.get() | request.is_dirty.get()).then(|| References {
+        if !(request.holds_comm.get() | request.is_dirty.get()) {
+            return None;
+        }
+        Some(References {
             comm: request.holds_comm.get().then(|| request.comm()),
             data: request.is_dirty.get().then(|| clean(request)).flatten(),
         })
@@ -311,7 +320,9 @@ impl Pool {
             }
         }
         self.batches.push(batch);
-        self.idle.extend(batch[1..].iter().rev());
+        for pair in batch.windows(2) {
+            pair[0].next_idle.set(Some(&pair[1]));
+        }
         &batch[0]
     }
 }
@@ -334,6 +345,7 @@ fn idle_request() -> Request {
         needs_finishing: Cell::new(false),
         is_walked: Cell::new(false),
         holds_comm: Cell::new(false),
+        next_idle: Cell::new(None),
         is_dirty: Cell::new(false),
         owner: Cell::new(Owner::Program),
         cursor: RefCell::new(None),

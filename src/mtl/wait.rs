@@ -99,6 +99,20 @@ pub fn until(
     if is_over(&mut plugin) {
         return plugin;
     }
+    // Many waits end at their first poll, and need none of the state below.
+    plugin.poll();
+    if !plugin.has_news() && is_over(&mut plugin) {
+        return plugin;
+    }
+    keep_waiting(plugin, awaited, is_over)
+}
+
+#[inline(never)]
+fn keep_waiting(
+    mut plugin: Guard,
+    awaited: Awaited<'_>,
+    mut is_over: impl FnMut(&mut Plugin) -> bool,
+) -> Guard {
     let mut wait = Wait {
         waiter: Waiter::default(),
         watch: Watch::new(&mut plugin),
@@ -109,7 +123,6 @@ pub fn until(
         may_sleep: false,
     };
     loop {
-        plugin.poll();
         if plugin.has_news() {
             plugin = completion::report(plugin);
         }
@@ -118,6 +131,7 @@ pub fn until(
             return plugin;
         }
         plugin = wait.pause(plugin, &awaited);
+        plugin.poll();
     }
 }
 
@@ -236,7 +250,7 @@ pub extern "C" fn progress() -> c_int {
 /// Waits for a blocking send or receive, lets go of it, and returns its status.
 #[inline(always)]
 pub fn for_own(plugin: Guard, request: &'static Request) -> ffi::ompi_status_public_t {
-    let plugin = until(plugin, Awaited::Own(request), |_| {
+    let plugin = until(plugin, Awaited::Own(request), move |_| {
         request.view().is_complete()
     });
     let status = request.view().status();

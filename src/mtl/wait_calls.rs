@@ -249,8 +249,8 @@ unsafe extern "C" fn wait_some(
 ) -> c_int {
     let handles = Handles(array, count);
     handles.await_any();
-    // SAFETY: the arguments are the caller's.
     handles.hand_back(|calls| {
+        // SAFETY: the arguments are the caller's.
         Some(unsafe { calls.req_wait_some?(count, array, found, indices, statuses) })
     })
 }
@@ -284,8 +284,8 @@ unsafe extern "C" fn wait_all(count: usize, array: *mut Handle, statuses: *mut S
             }
         } else {
             held = None;
-            // SAFETY: the handle is in the caller's array.
             status.MPI_ERROR = call_original(|calls| {
+                // SAFETY: the handle is in the caller's array.
                 Some(unsafe { calls.req_wait?(array.add(index), &mut status) })
             });
         }
@@ -314,8 +314,8 @@ unsafe extern "C" fn test_any(
     is_over: *mut c_int,
     status: *mut Status,
 ) -> c_int {
-    // SAFETY: the arguments are the caller's.
     Handles(array, count).hand_back(|calls| {
+        // SAFETY: the arguments are the caller's.
         Some(unsafe { calls.req_test_any?(count, array, index, is_over, status) })
     })
 }
@@ -326,9 +326,10 @@ unsafe extern "C" fn test_all(
     is_over: *mut c_int,
     statuses: *mut Status,
 ) -> c_int {
-    // SAFETY: the arguments are the caller's.
-    Handles(array, count)
-        .hand_back(|calls| Some(unsafe { calls.req_test_all?(count, array, is_over, statuses) }))
+    Handles(array, count).hand_back(|calls| {
+        // SAFETY: the arguments are the caller's.
+        Some(unsafe { calls.req_test_all?(count, array, is_over, statuses) })
+    })
 }
 
 unsafe extern "C" fn test_some(
@@ -338,8 +339,8 @@ unsafe extern "C" fn test_some(
     indices: *mut c_int,
     statuses: *mut Status,
 ) -> c_int {
-    // SAFETY: the arguments are the caller's.
     Handles(array, count).hand_back(|calls| {
+        // SAFETY: the arguments are the caller's.
         Some(unsafe { calls.req_test_some?(count, array, found, indices, statuses) })
     })
 }
