@@ -66,12 +66,7 @@ impl Site {
     pub fn bind(&self, out: &Path) -> Outcome {
         let status = Command::new(env::var("CARGO")?)
             .args(["run", "--quiet", "--locked"])
-            .args([
-                "--manifest-path",
-                GENERATOR,
-                "--",
-                "site",
-            ])
+            .args(["--manifest-path", GENERATOR, "--", "site"])
             .arg(out.join("openmpi.rs"))
             .args(&self.folders)
             .env("CARGO_TARGET_DIR", out.join("generate"))

@@ -147,7 +147,7 @@ fn data_moves_outside_mpi() {
 /// It takes no signal, sleeps while nothing happens, and is gone after MPI_Finalize.
 fn progress_thread_keeps_to_itself() {
     world().barrier();
-    let [thread] = &threads_named("tagmq-progress")[..] else {
+    let [thread] = &threads_named("tagmq-helper")[..] else {
         panic!("expected one progress thread");
     };
     let field = |name| proc_field(thread.join("status"), name);
