@@ -37,7 +37,11 @@
 #![warn(missing_docs)]
 #![cfg_attr(
     not(feature = "internals"),
-    allow(dead_code, unused_imports, reason = "the plugin and the program use the rest")
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "the plugin and the program use the rest"
+    )
 )]
 
 mod api;
