@@ -81,6 +81,11 @@ static void missing_send(void) {
     if (rank == 0) take(2, 0, WORLD);
 }
 
+static void wrong_destination(void) {
+    if (rank == 0) give(2, 9, WORLD);
+    if (rank == 1) take(0, 9, WORLD);
+}
+
 static void other_collective(void) {
     if (rank == 2) MPI_Barrier(WORLD); /* at: other_collective */
     else sum(WORLD);
@@ -225,6 +230,8 @@ static void window(MPI_Comm pair, int us) {
     MPI_Win_free(&window);
 }
 
+static void slow_window(void) { window(WORLD, rank); }
+
 static void file(MPI_Comm pair, int us) {
     MPI_File file;
     MPI_File_open(pair, "data", MPI_MODE_CREATE | MPI_MODE_RDWR, MPI_INFO_NULL, &file);
@@ -310,6 +317,7 @@ static const struct {
     CASE(waits_for_any_of_none), CASE(long_queues), CASE(part_of_a_job),
     CASE(tests_for_a_wrong_tag), CASE(slow_rank), CASE(stopped_rank), CASE(busy),
     CASE(slow_pairs), CASE(another_thread), CASE(slow_child), CASE(strictly_correct),
+    CASE(wrong_destination), CASE(slow_window),
 };
 
 /* why CASE [threads] */

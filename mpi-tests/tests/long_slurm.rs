@@ -108,3 +108,22 @@ fn a_shell_that_slurm_started_may_call_tagmq_run() {
         "{outcome}"
     );
 }
+
+#[test]
+fn a_stuck_step_is_found_by_its_srun_and_from_another_step() {
+    let program = tagmq_mpi_tests::compile("why", &[]);
+    let script = format!(
+        r#"
+        tagmq srun -N 2 -n 2 '{}' wrong_tag 2>errors &
+        until grep -qs Deadlock errors; do sleep 0.1; done
+        tagmq why $!
+        srun --overlap --jobid "$(squeue -h -o %i)" -N 1 -n 1 tagmq why
+        scancel --user root"#,
+        program.display()
+    );
+    let Some(outcome) = on_cluster(&script) else {
+        return;
+    };
+    let answers = outcome.lines_with(&["Deadlock: rank 0 sent tag 12, but rank 1 waits"]);
+    assert_eq!(answers, 2, "{outcome}");
+}

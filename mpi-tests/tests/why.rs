@@ -53,6 +53,8 @@ fn bugs() -> Vec<Bug> {
             &["unexpected_limit"]),
         bug("missing_send", local(3), "rank 0 waits for rank 2, which is in MPI_Finalize", &[2],
             &["rank 2", "MPI_Finalize", "@finalize"]),
+        bug("wrong_destination", local(3), "rank 1 waits for rank 0, which is in MPI_Finalize", &[0],
+            &["it sent 800 bytes, tag 9, to rank 2"]),
         bug("other_collective", local(4), "rank 2 is in MPI_Barrier on MPI_COMM_WORLD, but ranks 0-1,3 are in MPI_Allreduce", &[2],
             &["rank 2", "MPI_Barrier on MPI_COMM_WORLD", "@other_collective"]),
         bug("barrier_for_one", local(3).set("collectives", "0"), "rank 0 is in MPI_Barrier on MPI_COMM_WORLD, but ranks 1-2 are in MPI_Finalize", &[0],
@@ -201,8 +203,12 @@ fn slow_programs_are_explained_and_left_alone() {
         start(&aborting(14), &["slow_pairs"]),
         start(&aborting(2), &["another_thread", "threads"]),
         start(&aborting(2), &["slow_child"]),
+        start(&aborting(2), &["slow_window"]),
     ];
     let [slow, stopped, busy, others @ ..] = &mut jobs;
+    let on_a_window = "Waiting: rank 0 waits for rank 1, which is outside MPI.";
+    let text = ask_until(&mut others[3], on_a_window);
+    assert_has_line(&text, &["rank 0", "polling in MPI_Win_lock"]);
     let text = ask_until(
         slow,
         "Waiting: ranks 0,2 wait for rank 1, which is outside MPI.",

@@ -154,14 +154,16 @@ impl Sight<'_> {
             ([], _) if is_finalizing() => Activity::Finalizing(polled_from().unwrap_or_default()),
             ([first, ..], _) => Activity::Blocked(self.blocked_in(engine, call(&first.stack))),
             ([], Some(poll)) if poll.goes_on(stamp) => {
+                // A window keeps a receive posted for which the program does not wait.
                 let pending = self
                     .pending(engine)
                     .filter(|pending| !pending.is_background || pending.need.is_collective());
-                let needs = poll.probe.map(|probe| self.receive(probe)).into_iter();
+                let mut needs = Vec::from_iter(poll.probe.map(|probe| self.receive(probe)));
+                needs.extend(pending.map(|pending| pending.need));
                 Activity::Polling(Wait {
                     call: polled_from().unwrap_or_default(),
                     until: Until::Any,
-                    needs: needs.chain(pending.map(|pending| pending.need)).collect(),
+                    needs,
                     ..Wait::default()
                 })
             }

@@ -204,10 +204,15 @@ fn find_late(survey: &Survey) -> (Cause, RankSet) {
     };
     let finalizing = survey.those(|seen| seen.is_finalizing() && seen.steady().is_some());
     let (named, all) = (awaited(|peer| peer != Party::AnyMember), awaited(|_| true));
+    // A wait of Open MPI's own, as on a window, does not tell whom it is for.
+    let pollers = survey.those(|seen| seen.steady().is_some_and(|state| state.wait().is_some()));
+    let idle = survey.those(|seen| !matches!(seen, Seen::Changing(_)));
+    let idle = idle.filter(|rank| is_late(rank) && !pollers.contains(rank));
     let (late, waiters) = match (named.is_empty(), all.is_empty()) {
         (false, _) => (named, waiters),
         (true, false) => (all, waiters),
         _ if !waiters.is_empty() => return (Cause::Elsewhere, ends_of_waiting(survey, &waiters)),
+        _ if !pollers.is_empty() && !idle.is_empty() => (idle, pollers),
         _ => (survey.ranks().filter(|&r| is_late(r)).collect(), finalizing),
     };
     if late.is_empty() || waiters.is_empty() {

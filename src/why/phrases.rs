@@ -162,10 +162,20 @@ pub fn place(seen: &Seen) -> String {
     };
     match (&state.activity, state.wait().and_then(|w| w.collective())) {
         (Activity::Outside, _) => "outside MPI".into(),
+        (_, Some(context)) if is_wait_call(state) => {
+            format!("in a nonblocking collective on {}", comm(state, context))
+        }
         (_, Some(context)) => format!("in {} on {}", call(state), comm(state, context)),
         (Activity::Polling(_), _) => format!("polling in {}", call(state)),
         _ => format!("in {}", call(state)),
     }
+}
+
+/// Whether its call takes requests, and so does not tell what they are.
+pub fn is_wait_call(state: &RankState) -> bool {
+    ["MPI_Wait", "MPI_Test"]
+        .iter()
+        .any(|start| call(state).starts_with(start))
 }
 
 pub fn call(state: &RankState) -> &str {
@@ -204,7 +214,7 @@ pub fn party(party: Party) -> String {
 pub fn need(state: &RankState, need: &Need, peer: &str) -> String {
     let (tag, comm) = (tag(need.tag), comm(state, need.context));
     match need.action {
-        Action::Foreign => "for a request that is not a message".into(),
+        Action::Foreign => "for something other than a message".into(),
         _ if need.is_collective() => format!("for a collective on {comm}"),
         Action::Send { bytes, .. } => format!("to {peer}, {tag}, {bytes} bytes, on {comm}"),
         Action::Transfer { bytes } => format!("moving {bytes} bytes with {peer}, {tag}, on {comm}"),

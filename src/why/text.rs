@@ -62,8 +62,9 @@ pub fn text(
         let peer = first.map(|need| phrases::party(need.peer));
         let what = describe(seen, first, &peer.unwrap_or_default());
         rows.push(Row::new(&ranks, what, site(rank)));
-        let details = details(survey, finding, rank, first);
-        rows.extend(details.into_iter().map(Row::detail));
+        let details = details(survey, finding, rank, first).into_iter();
+        let stray = stray(survey, finding, rank);
+        rows.extend(details.chain(stray).map(Row::detail));
     }
     let others = survey.ranks().filter(|rank| !shown.contains(rank));
     let groups = group(survey, finding, others, &mut site);
@@ -177,13 +178,12 @@ fn describe(seen: &Seen, first: Option<&Need>, peer: &str) -> String {
     let Some(wait) = state.wait() else {
         return phrases::place(seen).trim_start_matches("in ").into();
     };
-    let is_waiting_call = call.starts_with("MPI_Wait") || call.starts_with("MPI_Test");
     let call = match state.activity {
         Activity::Polling(_) => format!("polling in {call}"),
         _ => call.into(),
     };
     match (wait.collective(), first) {
-        (Some(context), _) if !is_waiting_call => {
+        (Some(context), _) if !phrases::is_wait_call(state) => {
             format!("{call} on {}", phrases::comm(state, context))
         }
         (_, Some(need)) => format!("{call} {}", phrases::need(state, need, peer)),
@@ -211,6 +211,22 @@ fn details(survey: &Survey, finding: &Finding, rank: Rank, first: Option<&Need>)
     lines
 }
 
+/// A rank that has finalized without sending what is awaited may have sent it to another.
+fn stray(survey: &Survey, finding: &Finding, sender: Rank) -> Option<String> {
+    let Cause::Finalized { waiters } = &finding.cause else {
+        return None;
+    };
+    let mut others = survey.ranks().filter(|&rank| !waiters.contains(rank));
+    others.find_map(|rank| {
+        let mut messages = survey.of(rank).state()?.unmatched.iter();
+        let message = messages.find(|m| m.from == Party::Rank(sender) && m.tag >= 0)?;
+        let (bytes, tag) = (message.bytes, message.tag);
+        Some(format!(
+            "it sent {bytes} bytes, tag {tag}, to rank {rank}, where they are unmatched"
+        ))
+    })
+}
+
 fn other_needs(state: &RankState, first: Option<&Need>) -> Vec<String> {
     let Some(wait) = state.wait().filter(|wait| wait.collective().is_none()) else {
         return Vec::new();
@@ -236,6 +252,7 @@ fn other_needs(state: &RankState, first: Option<&Need>) -> Vec<String> {
 fn unmatched(state: &RankState, finding: &Finding, first: Option<&Need>) -> Vec<String> {
     let mut messages = Vec::from_iter(state.unmatched.iter().filter(|message| message.tag >= 0));
     let of_collectives = state.unmatched.len() - messages.len();
+    messages.dedup();
     if let Cause::NearMiss(miss) = &finding.cause {
         messages.sort_by_key(|message| **message != miss.message);
     }
