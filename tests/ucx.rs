@@ -178,18 +178,19 @@ fn a_peer_that_closes_is_not_taken_for_dead() {
 fn a_host_that_never_answers_is_given_up() {
     let rig = concat!(env!("CARGO_MANIFEST_DIR"), "/rigs/two-hosts");
     alone_under(rig, &["UCX_NET_DEVICES=eth0"], || {
-        let [mut left, _right] = Side::pair();
         // The address that both published now belongs to nobody, and packets to it vanish.
         let script = "ip address flush dev eth0 && ip address add 192.0.2.3/24 dev eth0 && \
                       ip neighbour add 192.0.2.1 lladdr 02:00:00:00:00:01 dev eth0";
-        assert!(succeeds("sh", &["-c", script]));
+        let [mut left, _right] = Side::pair_after(|| assert!(succeeds("sh", &["-c", script])));
         assert_eq!(left.send(8), Handoff::Pending);
         wait(|| {
             thread::sleep(Duration::from_millis(10));
             left.poll().loss.is_some()
         });
         let names_remedy = |why: &str| why.contains("UCX_NET_DEVICES");
-        assert!(matches!(&left.heard.loss, Some(Loss::Failed(why)) if names_remedy(why)));
+        let loss = left.heard.loss;
+        let is_explained = matches!(&loss, Some(Loss::Failed(why)) if names_remedy(why));
+        assert!(is_explained, "{loss:?}");
     });
 }
 
@@ -256,8 +257,14 @@ struct Side {
 
 impl Side {
     fn pair() -> [Self; 2] {
+        Self::pair_after(|| {})
+    }
+
+    /// Runs `change` between opening and connecting.
+    fn pair_after(change: impl FnOnce()) -> [Self; 2] {
         let workers = [WorkerId(1), WorkerId(2)];
         let mut networks = workers.map(|worker| open(worker).unwrap());
+        change();
         for (this, other) in [(0, 1), (1, 0)] {
             let contact = Contact {
                 peer: PEER,
