@@ -178,6 +178,7 @@ static void test_loop(MPI_Comm pair, int us) {
 }
 
 static int on_free(MPI_Comm self, int key, void *pair, void *state) {
+    (void)self, (void)key, (void)state;
     dawdle();
     give(0, 0, *(MPI_Comm *)pair);
     return MPI_SUCCESS;
@@ -205,7 +206,10 @@ static void one_of_two(MPI_Comm pair, int us) {
     MPI_Wait(&requests[0], IGNORE);
 }
 
-static void slow_sum(void *from, void *into, int *count, MPI_Datatype *type) { dawdle(); }
+static void slow_sum(void *from, void *into, int *count, MPI_Datatype *type) {
+    (void)from, (void)into, (void)count, (void)type;
+    dawdle();
+}
 
 /* Both wait in MPI, while its progress runs the program's own slow operation. */
 static void slow_operation(MPI_Comm pair, int us) {
@@ -266,7 +270,7 @@ static void slow_pairs(void) {
 static void *send_late(void *nothing) {
     dawdle();
     give(0, 0, WORLD);
-    return NULL;
+    return nothing;
 }
 
 static void another_thread(void) {

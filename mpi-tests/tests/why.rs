@@ -230,10 +230,8 @@ fn slow_programs_are_explained_and_left_alone() {
         .iter_mut()
         .for_each(|job| _ = ask_until(job, "Waiting"));
     // SAFETY: kill touches no memory, and this process is a rank of our job.
-    assert_eq!(
-        unsafe { libc::kill(pid.parse().unwrap(), libc::SIGCONT) },
-        0
-    );
+    let status = unsafe { libc::kill(pid.parse().unwrap(), libc::SIGCONT) };
+    assert_eq!(status, 0);
     jobs.iter().for_each(let_go);
     for job in jobs {
         job.finish().assert_succeeded().assert_never_says("tagmq");
