@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tagmq_mpi_tests::{Job, require, scratch_folder, succeeds};
 
-/// About 10% above the count on x86-64. Lower it when the path gets shorter.
+/// A little above the count on x86-64. Lower it when the path gets shorter.
 const CEILING: f64 = 660.0;
 
 /// For each receive and send. It allows for what happens once in a batch of a hundred.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::time::{ClockId, Timespec};
+
 /// Few enough that a program which polls rarely still notices a dead peer in good time.
 const POLLS_PER_CLOCK: u32 = 4;
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
@@ -23,7 +25,7 @@ pub struct Due {
 pub struct Pace {
     /// The count of polls when something last moved.
     moved_at: u32,
-    now: Duration,
+    now: Timespec,
     next_upkeep: Duration,
     warmth: u32,
     empty_polls: u32,
@@ -34,7 +36,7 @@ impl Pace {
     pub fn new() -> Self {
         Self {
             moved_at: 0,
-            now: coarse_now(),
+            now: Timespec::default(),
             next_upkeep: Duration::ZERO,
             warmth: WARM_POLLS,
             empty_polls: 0,
@@ -51,24 +53,33 @@ impl Pace {
         polls.is_multiple_of(POLLS_PER_CLOCK)
     }
 
+    #[inline]
     pub fn read_clock(&mut self, polls: u32) -> Due {
         let now = coarse_now();
-        let has_clock_moved = std::mem::replace(&mut self.now, now) != now;
-        self.has_clock_moved |= has_clock_moved;
-        let upkeep = now >= self.next_upkeep;
-        if upkeep {
-            self.next_upkeep = now + UPKEEP_INTERVAL;
+        if now == self.now {
+            let idle = polls.wrapping_sub(self.moved_at) / POLLS_PER_CLOCK * POLLS_PER_CLOCK;
+            let is_lull = || idle.is_power_of_two() || idle.is_multiple_of(RAREST_NUDGE);
+            let nudge = idle >= FIRST_NUDGE && is_lull();
+            return Due {
+                nudge,
+                upkeep: false,
+            };
         }
-        let idle = polls.wrapping_sub(self.moved_at) / POLLS_PER_CLOCK * POLLS_PER_CLOCK;
-        let is_lull = idle.is_power_of_two() || idle.is_multiple_of(RAREST_NUDGE);
-        // The clock serves a program that polls rarely, or is always busy with other peers.
-        let nudge = has_clock_moved || is_lull && idle >= FIRST_NUDGE;
-        Due { nudge, upkeep }
+        (self.now, self.has_clock_moved) = (now, true);
+        let upkeep = self.now() >= self.next_upkeep;
+        if upkeep {
+            self.next_upkeep = self.now() + UPKEEP_INTERVAL;
+        }
+        // This serves a program that polls rarely, or is always busy with other peers.
+        Due {
+            nudge: true,
+            upkeep,
+        }
     }
 
     /// The time since boot, as of the last `read_clock`.
     pub fn now(&self) -> Duration {
-        self.now
+        Duration::new(self.now.tv_sec as u64, self.now.tv_nsec as u32)
     }
 
     /// A network's poll may be a system call, several times the cost of a local message. An idle
@@ -98,7 +109,7 @@ impl Pace {
 }
 
 /// Several times cheaper than `Instant::now`.
-fn coarse_now() -> Duration {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+#[inline]
+fn coarse_now() -> Timespec {
+    rustix::time::clock_gettime(ClockId::MonotonicCoarse)
 }

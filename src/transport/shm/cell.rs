@@ -47,6 +47,12 @@ pub fn outside(body: &mut Body, header: Header, area: Area, offset: u32, len: us
     control(body, header, area as u8)
 }
 
+/// Whether the header's kind and word are 0.
+#[inline(always)]
+pub fn is_plain(control: u64) -> bool {
+    control & 0xFFFF_FFFF_00FF_0000 == 0
+}
+
 #[inline(always)]
 pub fn header(control: u64, body: &Body) -> Header {
     Header {

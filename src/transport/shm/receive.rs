@@ -9,11 +9,11 @@ use super::Shm;
 use super::bounce::Bounce;
 use super::cell::{self, Area, FRAGMENT, Payload};
 use super::layout::{Head, Window};
-use super::link::{Inlet, Links};
+use super::link::{Inlet, Link};
 use super::ring::Body;
 use super::transfer::Ticket;
 use crate::copy::{Stores, prefetch};
-use crate::engine::{Flow, Listener, Loss};
+use crate::engine::{Flow, Header, Listener, Loss};
 
 /// Records read from one ring before the others, and the caller, get a turn.
 const BATCH: usize = 64;
@@ -25,14 +25,6 @@ const MOST_POLLED: usize = 16;
 const RECORDS_TO_BE_POLLED: u64 = 8;
 /// It stops being polled after this many rounds of upkeep without one.
 const IDLE_ROUNDS: u32 = 5;
-
-/// What reading needs of the transport, apart from the ring itself.
-struct Reading<'a> {
-    ours: &'a Head,
-    links: &'a mut Links,
-    stores: Stores,
-    odometer: &'a mut u64,
-}
 
 impl Shm {
     /// Whether `poll` could find anything.
@@ -49,15 +41,18 @@ impl Shm {
     /// Returns whether anything moved.
     #[inline(always)]
     pub fn poll(&mut self, listener: &mut impl Listener) -> bool {
-        let mut reading = Reading {
-            ours: self.segment.head(),
-            links: &mut self.links,
-            stores: self.stores,
-            odometer: &mut self.odometer,
-        };
         let mut has_moved = false;
         for inlet in &mut self.polled {
-            has_moved |= inlet.drain(&mut reading, listener, Flow::Enough);
+            has_moved |= inlet.drain(
+                listener,
+                Flow::Enough,
+                #[inline(always)]
+                |link, control, body, listener| {
+                    self.odometer += 1;
+                    let link = self.links.get_mut(link)?;
+                    Some(link.deliver(self.segment.head(), self.stores, control, body, listener))
+                },
+            );
         }
         if self.has_other_work() {
             has_moved |= self.poll_the_rest(listener);
@@ -96,17 +91,14 @@ impl Shm {
             return false;
         };
         let mut unpolled = link.inlet.take();
-        let mut reading = Reading {
-            ours: self.segment.head(),
-            links: &mut self.links,
-            stores: self.stores,
-            odometer: &mut self.odometer,
-        };
         let inlet = (unpolled.as_mut()).or_else(|| self.polled.iter_mut().find(|it| it.link == id));
-        let has_moved = inlet.is_some_and(|it| it.drain(&mut reading, listener, Flow::Continue));
-        if let Some(link) = self.links.get_mut(id) {
-            link.inlet = unpolled;
-        }
+        let has_moved = inlet.is_some_and(|inlet| {
+            inlet.drain(listener, Flow::Continue, |_, control, body, listener| {
+                self.odometer += 1;
+                Some(link.deliver(self.segment.head(), self.stores, control, body, listener))
+            })
+        });
+        link.inlet = unpolled;
         has_moved
     }
 
@@ -161,16 +153,20 @@ impl Inlet {
         self.reader.is_ready(&self.window().ring)
     }
 
-    /// With `Flow::Enough`, it stops when the listener says that.
+    /// With `Flow::Enough`, it stops when the listener says that. All but short, plain records go
+    /// to `deliver`, with their link's number.
     #[inline(always)]
-    fn drain(&mut self, reading: &mut Reading<'_>, listener: &mut impl Listener, on: Flow) -> bool {
-        let (window, sender) = (self.window(), self.sender());
-        let (peer, link, staging, mut count) = (self.peer, self.link, self.staging, 0);
+    fn drain<L: Listener>(
+        &mut self,
+        listener: &mut L,
+        on: Flow,
+        mut deliver: impl FnMut(usize, u64, &Body, &mut L) -> Option<Flow>,
+    ) -> bool {
+        let (window, mut count) = (self.window(), 0);
         while let Some((flow, is_long)) = self.reader.read(
             &window.ring,
             #[inline(always)]
             |control, body| {
-                let header = cell::header(control, body);
                 let payload = match cell::payload(control, body) {
                     Payload::Inline(bytes) => Some(bytes),
                     Payload::Outside {
@@ -178,18 +174,21 @@ impl Inlet {
                         offset,
                         len,
                     } if len as usize <= LONG => {
+                        let span = self.staging.span(offset, len);
                         // SAFETY: it is mapped, and left alone until the cell is consumed.
-                        staging
-                            .span(offset, len)
-                            .map(|span| unsafe { span.as_ref() })
+                        span.map(|span| unsafe { span.as_ref() })
                     }
                     _ => None,
                 };
-                match payload {
-                    Some(payload) if header.kind != FRAGMENT => {
-                        (listener.record(peer, header, payload), false)
+                match payload.filter(|_| cell::is_plain(control)) {
+                    Some(payload) => {
+                        let header = Header::plain(body.first, body.second);
+                        (listener.record(self.peer, header, payload), false)
                     }
-                    _ => (reading.deliver(link, control, body, listener), true),
+                    None => {
+                        let flow = deliver(self.link, control, body, listener);
+                        (flow.unwrap_or(Flow::Continue), true)
+                    }
                 }
             },
         ) {
@@ -204,6 +203,7 @@ impl Inlet {
         }
         if count > 0 {
             self.reader.publish(&window.ring);
+            let sender = self.sender();
             if sender.presence.waiters.is_armed() && sender.presence.has_backlog() {
                 // It may be asleep for want of the room that we have just made.
                 sender.presence.waiters.ring_unfenced();
@@ -213,31 +213,29 @@ impl Inlet {
     }
 }
 
-impl Reading<'_> {
+impl Link {
     /// Delivers a record of any kind, wherever its payload is.
     #[inline(never)]
     fn deliver(
         &mut self,
-        id: usize,
+        ours: &Head,
+        stores: Stores,
         control: u64,
         body: &Body,
         listener: &mut impl Listener,
     ) -> Flow {
-        let Some(link) = self.links.get_mut(id) else {
-            return Flow::Continue;
-        };
         let payload = match cell::payload(control, body) {
             Payload::Inline(bytes) => Some(bytes),
             Payload::Outside { area, offset, len } => {
                 let view = match area {
-                    Area::Staging => link.segment.staging(),
-                    Area::Reserve => link.window.reserve.view(),
-                    Area::SenderBounce => link.segment.head().bounce_buffers.view(),
-                    Area::ReceiverBounce => self.ours.bounce_buffers.view(),
+                    Area::Staging => self.segment.staging(),
+                    Area::Reserve => self.window.reserve.view(),
+                    Area::SenderBounce => self.segment.head().bounce_buffers.view(),
+                    Area::ReceiverBounce => ours.bounce_buffers.view(),
                 };
                 if matches!(area, Area::SenderBounce | Area::ReceiverBounce) {
                     let is_ours = area == Area::ReceiverBounce;
-                    link.bounces.keep(Bounce { offset, is_ours });
+                    self.bounces.keep(Bounce { offset, is_ours });
                 }
                 // SAFETY: the link keeps it mapped. Its sender leaves it alone until the cell is
                 // consumed, and a bounce buffer until we send that back, which no listener can.
@@ -246,20 +244,19 @@ impl Reading<'_> {
             Payload::Corrupt => None,
         };
         let header = cell::header(control, body);
-        self.ours.presence.beat();
-        *self.odometer += 1;
+        ours.presence.beat();
         let flow = payload.and_then(|payload| match header.kind {
             FRAGMENT => {
                 let ticket = Ticket(header.first);
-                link.store_fragment(ticket, header.second, payload, self.stores)
+                self.store_fragment(ticket, header.second, payload, stores)
             }
-            _ => Some(listener.record(link.peer, header, payload)),
+            _ => Some(listener.record(self.peer, header, payload)),
         });
         flow.unwrap_or_else(|| {
             let cause = "its shared memory is corrupt; check the program for stray writes";
             // The engine must take nothing that follows the record that is missing.
-            listener.lost(link.peer, Loss::Failed(cause.into()));
-            link.fault = Some(cause.into());
+            listener.lost(self.peer, Loss::Failed(cause.into()));
+            self.fault = Some(cause.into());
             Flow::Continue
         })
     }

@@ -58,25 +58,23 @@ impl Shm {
         len: usize,
         fill: impl FnOnce(&mut [u8], Stores) -> (Header, usize),
     ) -> bool {
-        if self
-            .links
-            .get(id)
-            .is_none_or(|link| link.outlet.is_none() || link.has_ended())
-        {
-            self.open_outlet(id);
-        }
-        let Some(link) = self.links.get_mut(id).filter(|link| !link.has_ended()) else {
-            return false;
-        };
-        let Some(outlet) = &mut link.outlet else {
-            return false;
+        let (outlet, theirs) = loop {
+            if let Some(link) = self.links.get_mut(id)
+                && !link.has_ended()
+                && let Some(outlet) = &mut link.outlet
+            {
+                break (outlet, link.segment.head());
+            }
+            if !self.open_outlet(id) {
+                return false;
+            }
         };
         if !outlet.writer.has_room(&outlet.window.ring) {
             return false;
         }
         if len <= INLINE {
             outlet.publish(
-                link.segment.head(),
+                theirs,
                 #[inline(always)]
                 move |body| {
                     let (header, len) = fill(&mut body.payload[..len], Stores::Cached);
@@ -113,14 +111,21 @@ impl Shm {
         true
     }
 
+    /// Returns whether the link can now be written.
     #[cold]
-    fn open_outlet(&mut self, id: usize) {
-        if let Some(link) = self.links.get_mut(id) {
-            link.find_window(self.worker, self.tuning.measures_distance);
-            if link.has_ended() || link.fault.is_some() {
-                self.suspect_departures();
-            }
+    fn open_outlet(&mut self, id: usize) -> bool {
+        let Some(link) = self.links.get_mut(id) else {
+            return false;
+        };
+        link.find_window(self.worker, self.tuning.measures_distance);
+        let (is_lost, is_open) = (
+            link.has_ended() || link.fault.is_some(),
+            link.outlet.is_some(),
+        );
+        if is_lost {
+            self.suspect_departures();
         }
+        is_open && !is_lost
     }
 
     /// Finds room for the payload of the link's next record, which must then be written.
