@@ -25,7 +25,11 @@ fn senders_wait_when_memory_runs_out() {
 #[test]
 fn a_rank_that_cannot_go_on_names_itself_and_the_limits() {
     run(&Job::local(), "envelopes_outgrow_memory")
-        .assert_says(&["tagmq: rank 1: out of memory", "ulimit -v", "unexpected_limit"])
+        .assert_says(&[
+            "tagmq: rank 1: out of memory",
+            "ulimit -v",
+            "unexpected_limit",
+        ])
         .assert_never_says("case passed");
 }
 
