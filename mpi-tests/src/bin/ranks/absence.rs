@@ -1,7 +1,7 @@
 //! Ways for a rank to be away, or in another's way, chosen at random.
 
 use std::mem::zeroed;
-use std::ptr::null_mut;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -24,26 +24,17 @@ fn compute_for(time: Duration) {
     while start.elapsed() < time {}
 }
 
-/// Stops every thread. The timer repeats, as it may first fire before the stop.
+/// Stops every thread. Another process ends the stop, and keeps at it, as it may act too early.
+/// A timer would not do: Linux parks one whose signal went unheeded.
 fn stop_for(time: Duration) {
-    // SAFETY: all zeroes are valid for these structures, which outlive the calls.
-    unsafe {
-        let (mut event, mut period): (libc::sigevent, libc::timespec) = (zeroed(), zeroed());
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGCONT);
-        period.tv_nsec = time.as_nanos().max(100_000) as i64;
-        let mut timer = null_mut();
-        assert_eq!(
-            libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer),
-            0
-        );
-        let when = libc::itimerspec {
-            it_interval: period,
-            it_value: period,
-        };
-        assert_eq!(libc::timer_settime(timer, 0, &when, null_mut()), 0);
-        libc::raise(libc::SIGSTOP);
-        libc::timer_delete(timer);
-    }
+    let script = r#"while sleep "$0" && kill -CONT "$PPID"; do :; done"#;
+    let mut waker = Command::new("sh");
+    waker.args(["-c", script, &time.as_secs_f64().to_string()]);
+    let mut waker = waker.spawn().unwrap();
+    // SAFETY: it takes no pointer.
+    unsafe { libc::raise(libc::SIGSTOP) };
+    waker.kill().unwrap();
+    waker.wait().unwrap();
 }
 
 /// Where the processors named are not allowed, the thread stays as it is.
