@@ -84,16 +84,31 @@ static void cancel_needs_no_call_from_the_peer(void) {
     kill(peer, SIGUSR1);
 }
 
-/* Returns once the thread is seen asleep many times running, which one that polls never is. */
-static void await_sleep(int thread) {
+/* Returns once the thread is seen in that state many times running. */
+static void await_state(int thread, char wanted) {
     char path[64], state;
     snprintf(path, sizeof path, "/proc/%d/stat", thread);
-    for (int looks = 0; looks < 10; looks = state == 'S' ? looks + 1 : 0) {
+    for (int looks = 0; looks < 10; looks = state == wanted ? looks + 1 : 0) {
         FILE *file = fopen(path, "r");
         CHECK(file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1);
         fclose(file);
         usleep(500);
     }
+}
+
+static void await_sleep(int thread) { await_state(thread, 'S'); }
+
+/* Other ranks' one-sided calls may need this one to poll, and cannot ring it. */
+static void a_wait_polls_only_while_there_is_a_window(void) {
+    MPI_Win window;
+    void *memory;
+    int peer = peer_process();
+    MPI_Win_allocate(8, 1, MPI_INFO_NULL, WORLD, &memory, &window);
+    if (rank == 0) usleep(200000), await_state(peer, 'R');
+    MPI_Barrier(WORLD);
+    MPI_Win_free(&window);
+    if (rank == 0) await_sleep(peer);
+    MPI_Barrier(WORLD);
 }
 
 static void every_blocking_call_sleeps(void) {
@@ -145,7 +160,9 @@ static void another_thread_ends_a_sleep(void) {
     pthread_join(thread, NULL);
 }
 
-/* Returns how many there are, and checks that none would take an asynchronous signal. */
+static int helper;
+
+/* Returns how many there are, and notes the last in `helper`. None may take an asynchronous signal. */
 static int helpers(void) {
     char path[300], line[256];
     int found = 0;
@@ -157,7 +174,7 @@ static int helpers(void) {
         unsigned long long blocked;
         while (is_helper && fgets(line, sizeof line, file))
             if (sscanf(line, "SigBlk: %llx", &blocked) == 1) CHECK(blocked >> (SIGINT - 1) & blocked >> (SIGALRM - 1) & 1);
-        found += is_helper;
+        if (is_helper) found++, helper = atoi(thread->d_name);
         if (file) fclose(file);
     }
     closedir(threads);
@@ -172,6 +189,37 @@ static void helper_survives_a_forked_child(void) {
     CHECK(helpers() == 1);
 }
 
+static long helper_naps(void) {
+    char path[64], line[256];
+    long naps = -1;
+    CHECK(helpers() == 1);
+    await_sleep(helper);
+    snprintf(path, sizeof path, "/proc/%d/status", helper);
+    FILE *file = fopen(path, "r");
+    while (file && fgets(line, sizeof line, file)) sscanf(line, "voluntary_ctxt_switches: %ld", &naps);
+    CHECK(naps >= 0);
+    fclose(file);
+    return naps;
+}
+
+/* Rank 1 is away while small messages arrive, whose sender needs nothing from it. */
+static void helper_rests_unless_a_peer_waits(void) {
+    enum { MESSAGES = 20 };
+    int peer = peer_process(), value;
+    if (rank == 0) {
+        kill(peer, SIGUSR1), be_away();
+        for (int i = 0; i < MESSAGES; i++) MPI_Send(&i, 1, MPI_INT, 1, 0, WORLD), usleep(10000);
+        kill(peer, SIGUSR1);
+        return be_away();
+    }
+    be_away();
+    long naps = helper_naps();
+    kill(peer, SIGUSR1), be_away();
+    CHECK(helper_naps() == naps);
+    kill(peer, SIGUSR1);
+    for (int i = 0; i < MESSAGES; i++) MPI_Recv(&value, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE), CHECK(value == i);
+}
+
 static void no_helper(void) {
     peer_process();
     CHECK(helpers() == 0);
@@ -184,6 +232,7 @@ static const struct test_case CASES[] = {
     CASE(every_blocking_call_sleeps), THREADED(every_blocking_call_sleeps),
     CASE(cancel_needs_no_call_from_the_peer), THREADED(another_thread_ends_a_sleep),
     CASE(helper_survives_a_forked_child), CASE(no_helper),
+    CASE(a_wait_polls_only_while_there_is_a_window), CASE(helper_rests_unless_a_peer_waits),
 };
 
 int main(int argc, char **argv) {

@@ -30,6 +30,8 @@ fn passes_with_default_settings(
         "threaded_every_blocking_call_sleeps",
         "cancel_needs_no_call_from_the_peer",
         "threaded_another_thread_ends_a_sleep",
+        "a_wait_polls_only_while_there_is_a_window",
+        "helper_rests_unless_a_peer_waits",
         "helper_survives_a_forked_child"
     )]
     case: &str,
