@@ -229,15 +229,21 @@ impl<const IS_PACKING: bool> Grid<IS_PACKING> {
     unsafe fn by_lines(self, len: usize) {
         let blocks_ahead = AHEAD.div_ceil(len) as isize;
         let user_ahead = blocks_ahead.wrapping_mul(self.inner.user);
+        let (target_ahead, source_ahead) = match IS_PACKING {
+            true => (AHEAD as isize / 2, user_ahead),
+            false => (user_ahead, AHEAD as isize),
+        };
+        // It has been measured to pay only on a Xeon.
+        let fetches_target = !super::is_amd();
         self.for_each(
             #[inline(always)]
             |target, source| {
                 let mut at = 0;
                 while at < len {
                     at = at.min(len - LINE);
-                    match IS_PACKING {
-                        true => prefetch::to_read(source.wrapping_offset(user_ahead + at as isize)),
-                        false => prefetch::to_read(source.wrapping_add(AHEAD + at)),
+                    prefetch::to_read(source.wrapping_offset(source_ahead).wrapping_add(at));
+                    if fetches_target {
+                        prefetch::to_write(target.wrapping_offset(target_ahead).wrapping_add(at));
                     }
                     // SAFETY: our caller vouches for the block, and a line at `at` lies within it.
                     unsafe { move_bytes::<LINE>(target, source, at) };

@@ -59,7 +59,7 @@ pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_amd() && into.len() == from.len() && from.len() >= LONGEST_PLAIN {
         // SAFETY: those are its conditions.
-        return unsafe { x86::vectors::<true>(into, from) };
+        return unsafe { x86::vectors::<true, 0>(into, from) };
     }
     into.copy_from_slice(from);
 }
@@ -80,7 +80,7 @@ fn choose() -> Copier {
     // The C library ends up in `rep movsb`. Between two cores of a Zen 3, a plain loop measured
     // a tenth to a fifth faster. On a Zen 5 it is the slower one.
     if x86::AMD_FAMILY.is_some_and(|family| family <= 0x19) {
-        return x86::vectors::<false>;
+        return x86::vectors::<false, 0>;
     }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && !x86::has_fast_short_string_move() {
@@ -98,6 +98,8 @@ mod x86 {
     use once_cell::sync::Lazy;
 
     const LINE: usize = 64;
+    const LONGEST_UNFETCHED: usize = 4 << 10;
+    const LONGEST_LOOP: usize = 256 << 10;
 
     /// `None` unless this is an AMD processor with AVX2.
     pub static AMD_FAMILY: Lazy<Option<u32>> = Lazy::new(|| {
@@ -117,25 +119,33 @@ mod x86 {
         unsafe { __cpuid_count(leaf, 0) }
     }
 
-    /// On a Skylake, `rep movsb` overtakes the loop only after 16 KiB.
+    /// On a Skylake, `rep movsb` wins only on what outgrows the core's cache. The processor's own
+    /// prefetcher stops at each page, and keeps too few of another core's lines on their way.
     ///
     /// # Safety
     /// As for [`vectors`].
     #[target_feature(enable = "avx2")]
     pub unsafe fn vectors_unless_long(into: &mut [u8], from: &[u8]) {
-        if from.len() > 16 << 10 {
-            return into.copy_from_slice(from);
-        }
         // SAFETY: our caller's promise is the same.
-        unsafe { vectors::<false>(into, from) }
+        unsafe {
+            match from.len() {
+                len if len <= LONGEST_UNFETCHED => vectors::<false, 0>(into, from),
+                len if len <= LONGEST_LOOP => vectors::<false, 1024>(into, from),
+                _ => into.copy_from_slice(from),
+            }
+        }
     }
 
-    /// Writes whole lines in order, which is what the prefetcher follows best.
+    /// Writes whole lines in order, which is what the prefetcher follows best. It fetches both
+    /// sides `AHEAD` bytes early, but never past their ends, where a peer may be at work.
     ///
     /// # Safety
     /// The processor must have AVX2, and both slices the same length of at least a line.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn vectors<const PAST_CACHE: bool>(into: &mut [u8], from: &[u8]) {
+    pub unsafe fn vectors<const PAST_CACHE: bool, const AHEAD: usize>(
+        into: &mut [u8],
+        from: &[u8],
+    ) {
         let (last, head) = (
             from.len() - LINE,
             into.as_ptr().addr().wrapping_neg() % LINE,
@@ -143,8 +153,17 @@ mod x86 {
         if head != 0 {
             into[..LINE].copy_from_slice(&from[..LINE]);
         }
+        let (source, target) = (from.as_ptr(), into.as_ptr());
+        let fetch = |at: usize| {
+            super::prefetch::to_read(source.wrapping_add(at));
+            super::prefetch::to_write(target.wrapping_add(at));
+        };
+        (0..AHEAD.min(last)).step_by(LINE).for_each(fetch);
         let mut at = head;
         while at <= last {
+            if AHEAD > 0 && at + AHEAD <= last {
+                fetch(at + AHEAD);
+            }
             // SAFETY: a whole line lies at `at` in both, and is aligned in `into`. The stores are
             // volatile so that the compiler does not turn the loop back into a call.
             unsafe {
@@ -204,8 +223,9 @@ mod tests {
         #[cfg(target_arch = "x86_64")]
         match is_x86_feature_detected!("avx2") {
             true => {
-                check(LONGEST_PLAIN..400, x86::vectors::<false>);
-                check(LONGEST_PLAIN..400, x86::vectors::<true>);
+                check(LONGEST_PLAIN..400, x86::vectors::<false, 0>);
+                check(LONGEST_PLAIN..400, x86::vectors::<true, 0>);
+                check(4095..4099, x86::vectors_unless_long);
                 check(16_383..16_386, x86::vectors_unless_long);
             }
             false => eprintln!("skipped the vector copy: this processor has no AVX2"),
