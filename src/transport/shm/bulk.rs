@@ -54,9 +54,14 @@ impl Shm {
             Method::SingleCopy => forced.unwrap_or(Wish::Push),
             Method::Pipeline => forced.unwrap_or(Wish::Stage),
         };
-        let into = Buffer(into);
+        let into = Buffer::new(into, link.process.worker, self.worker);
         let claims = &link.window.claims[ticket.slot()];
-        claims.open(ticket.generation(), into.units(), into.0.address(), wish);
+        claims.open(
+            ticket.generation(),
+            into.units(),
+            into.region.address(),
+            wish,
+        );
         if link.incoming.is_empty() {
             link.incoming_stall.end();
         }
@@ -68,7 +73,7 @@ impl Shm {
             wish,
             arrived: 0,
         });
-        self.inflow += into.0.size();
+        self.inflow += into.region.size();
         if self.inflow >= self.tuning.flood {
             self.stores = Stores::PastCache;
         }
@@ -77,14 +82,13 @@ impl Shm {
     }
 
     pub fn send_bulk(&mut self, id: LinkId, transfer: TransferId, from: Region, ticket: u64) {
-        let outgoing = Outgoing {
-            id: transfer,
-            ticket: Ticket(ticket),
-            from: Buffer(from),
-            is_pushed: false,
-        };
         match self.links.get_mut(id.index()) {
-            Some(link) => link.outgoing.push_back(outgoing),
+            Some(link) => link.outgoing.push_back(Outgoing {
+                id: transfer,
+                ticket: Ticket(ticket),
+                from: Buffer::new(from, self.worker, link.process.worker),
+                is_pushed: false,
+            }),
             None => self.orphans.push(transfer),
         }
         self.start_moving(id.index());
@@ -283,7 +287,7 @@ impl Shm {
             if is_whole {
                 link.slots_in_use &= !(1 << incoming.ticket.slot());
                 link.chooser.end();
-                self.inflow -= incoming.into.0.size();
+                self.inflow -= incoming.into.region.size();
                 listener.bulk_received(incoming.id, Moved::Whole);
             }
             !is_whole
@@ -318,7 +322,7 @@ impl Link {
             return Some(Flow::Continue);
         }
         let incoming = self.incoming.iter_mut().find(|it| it.ticket == ticket)?;
-        let into = incoming.into.0.part(offset as usize, payload.len());
+        let into = incoming.into.region.part(offset as usize, payload.len());
         if into.size() != payload.len() {
             return None;
         }

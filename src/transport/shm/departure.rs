@@ -59,7 +59,7 @@ impl Shm {
         let has_closed = loss == Loss::Closed;
         listener.lost(link.peer, loss);
         for incoming in link.incoming {
-            self.inflow -= incoming.into.0.size();
+            self.inflow -= incoming.into.region.size();
             listener.bulk_received(incoming.id, Moved::Failed);
         }
         for outgoing in link.outgoing {

@@ -6,7 +6,7 @@ use crate::region::Region;
 use crate::transport::WorkerId;
 
 pub struct Process {
-    worker: WorkerId,
+    pub worker: WorkerId,
     id: u32,
     /// Where it keeps its worker's name, in its own address space.
     name_at: u64,

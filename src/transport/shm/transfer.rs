@@ -8,6 +8,7 @@ use super::layout::{CLAIM_SLOTS, FRAGMENT_LEN};
 use crate::engine::TransferId;
 use crate::region::Region;
 use crate::sync::Presence;
+use crate::transport::WorkerId;
 
 pub const LARGEST: usize = MOST_UNITS as usize * FRAGMENT_LEN;
 /// The most that one cross-process copy moves, and so the longest that it holds the caller's lock.
@@ -29,23 +30,37 @@ impl Ticket {
 
 /// One side's buffer.
 #[derive(Clone, Copy)]
-pub struct Buffer(pub Region);
+pub struct Buffer {
+    pub region: Region,
+    /// Whether units are counted from its end.
+    is_mirrored: bool,
+}
 
 impl Buffer {
+    /// Of two processes, each starts at the same end whichever of them sends. So when data comes
+    /// back, each finds the part that it copies in its own cache.
+    pub fn new(region: Region, sender: WorkerId, receiver: WorkerId) -> Self {
+        let is_mirrored = sender.0 > receiver.0;
+        Self {
+            region,
+            is_mirrored,
+        }
+    }
+
     /// What one record carries. A small payload has small units, so that its two copies overlap.
     pub fn unit(self) -> usize {
-        let eighth = (self.0.size() / 8).next_multiple_of(4 << 10);
+        let eighth = (self.region.size() / 8).next_multiple_of(4 << 10);
         eighth.clamp(8 << 10, FRAGMENT_LEN)
     }
 
     pub fn units(self) -> u64 {
-        self.0.size().div_ceil(self.unit()) as u64
+        self.region.size().div_ceil(self.unit()) as u64
     }
 
     /// The units of one cross-process copy. If `is_shared`, the other side gets some too.
     pub fn chunk(self, is_shared: bool) -> u64 {
         let len = if is_shared {
-            self.0.size() / 4
+            self.region.size() / 4
         } else {
             usize::MAX
         };
@@ -54,8 +69,12 @@ impl Buffer {
 
     /// The offset of these units, and their bytes.
     pub fn part(self, units: &Range<u64>) -> (u64, Region) {
-        let [start, end] = [units.start, units.end].map(|unit| unit as usize * self.unit());
-        (start as u64, self.0.part(start, end - start))
+        let bounds = match self.is_mirrored && !units.is_empty() {
+            true => [units.end, units.start].map(|unit| self.units().saturating_sub(unit)),
+            false => [units.start, units.end],
+        };
+        let [start, end] = bounds.map(|unit| unit as usize * self.unit());
+        (start as u64, self.region.part(start, end - start))
     }
 }
 
