@@ -55,6 +55,10 @@ pub const OPAL_DATATYPE_FLAG_CONTIGUOUS: u32 = 16;
 pub const OPAL_DATATYPE_FLAG_NO_GAPS: u32 = 32;
 pub const CONVERTOR_SEND: u32 = 262144;
 pub const OMPI_DATATYPE_FLAG_PREDEFINED: u32 = 512;
+pub const OMPI_DATATYPE_FLAG_DATA_INT: u32 = 4096;
+pub const OMPI_DATATYPE_FLAG_DATA_FLOAT: u32 = 8192;
+pub const OMPI_DATATYPE_FLAG_DATA_COMPLEX: u32 = 12288;
+pub const OMPI_DATATYPE_FLAG_DATA_TYPE: u32 = 12288;
 pub const MCA_COLL_BASE_TAG_NONBLOCKING_BASE: i32 = -27;
 pub const MCA_MTL_BASE_FLAG_REQUIRE_WORLD: u32 = 1;
 pub const OMPI_OP_FLAGS_INTRINSIC: u32 = 1;
@@ -541,12 +545,6 @@ pub struct ompi_predefined_request_t {
 pub struct ompi_predefined_message_t {
     pub message: ompi_message_t,
     pub padding: [::std::os::raw::c_char; 160usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_op_t {
-    pub op: ompi_op_t,
-    pub padding: [::std::os::raw::c_char; 640usize],
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -2266,7 +2264,6 @@ unsafe extern "C" {
     pub static mut ompi_mpi_comm_self: ompi_predefined_communicator_t;
     pub static mut ompi_request_null: ompi_predefined_request_t;
     pub static mut ompi_message_null: ompi_predefined_message_t;
-    pub static mut ompi_mpi_op_band: ompi_predefined_op_t;
     pub static mut ompi_mpi_byte: ompi_predefined_datatype_t;
     pub static mut ompi_mpi_int: ompi_predefined_datatype_t;
     pub static mut ompi_mpi_errors_are_fatal: ompi_predefined_errhandler_t;

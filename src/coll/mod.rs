@@ -8,9 +8,11 @@ mod group;
 mod mapping;
 mod movement;
 mod reduction;
+mod sum;
 
 pub use area::{Area, LINE, Shape};
 pub use group::{Failure, Group, Scheduler};
 pub use mapping::{Handle, Mapping};
 pub use movement::Blocks;
 pub use reduction::Operation;
+pub use sum::Sum;

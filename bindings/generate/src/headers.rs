@@ -11,7 +11,7 @@ const ITEMS: &[&str] = &[
     "mca_pml|mca_pml_base_selected_component|mca_pml_base_bsend_request_(alloc_buf|free)",
     "mca_coll_base_(component_2_._0|module|comm_coll)_t|mca_coll_base_module_t_class",
     "ompi_coll_base_framework|mca_base_component_list_item_t(_class)?|mca_coll_base_component_t",
-    "mca_coll_base_reduce_local|ompi_mpi_op_band",
+    "mca_coll_base_reduce_local",
     "mca_bml_base_module_t|opal_accelerator_base_module_t",
     // Objects.
     "opal_class_(initialize|init_epoch)|opal_(object|pointer_array|convertor)_t_class",
@@ -27,7 +27,7 @@ const ITEMS: &[&str] = &[
     // Datatypes.
     "opal_convertor_t|CONVERTOR_SEND",
     "opal_datatype_(basicDatatypes|copy_content_same_ddt)|OPAL_DATATYPE_(END_)?LOOP",
-    "OPAL_DATATYPE_FLAG_(CONTIGUOUS|NO_GAPS|PREDEFINED)|OMPI_DATATYPE_FLAG_PREDEFINED",
+    "OPAL_DATATYPE_FLAG_(CONTIGUOUS|NO_GAPS|PREDEFINED)|OMPI_DATATYPE_FLAG_(PREDEFINED|DATA_(TYPE|INT|FLOAT|COMPLEX))",
     // The launcher.
     "opal_pmix_base_module_t|TAGMQ_BYTE_OBJECT|pmix_info_t",
     "PMIX_(BOOL|BYTE_OBJECT|CREDENTIAL|GLOBAL|OPTIONAL|STRING)",

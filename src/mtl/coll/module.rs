@@ -1,7 +1,7 @@
 //! A communicator's module: the collectives that it replaces, and its shared area once it has one.
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::{io, ptr};
 
 use super::comm::Comm;
@@ -142,15 +142,13 @@ impl Module {
         if handle == Handle::default() {
             return Ok(());
         }
-        let (vote, mut are_all_ready) = (u8::from(ready.is_ok()), 0_u8);
-        let (from, into) = (
-            ptr::from_ref(&vote).cast(),
-            (&raw mut are_all_ready).cast::<c_void>(),
-        );
-        let and = (&raw mut ffi::ompi_mpi_op_band).cast();
-        // SAFETY: every member has the same handle, and so makes this call, on one byte.
-        check(unsafe { call_stock!(self, allreduce(from, into, 1, bytes, and, comm.raw())) })?;
-        if let (Ok((mapping, members)), 1) = (ready, are_all_ready) {
+        // Not an allreduce: Open MPI's kernel for bytes leaves AVX-512 state behind, with which
+        // every later context switch on a Xeon takes a third longer.
+        let (vote, mut votes) = (u8::from(ready.is_ok()), vec![0_u8; size]);
+        let (from, into) = (ptr::from_ref(&vote).cast(), votes.as_mut_ptr().cast());
+        // SAFETY: every member has the same handle, and so makes this call, with one byte.
+        check(unsafe { call_stock!(self, allgather(from, 1, bytes, into, 1, bytes, comm.raw())) })?;
+        if let (Ok((mapping, members)), false) = (ready, votes.contains(&0)) {
             // SAFETY: the area is new, and each member gets here once. The state is ours, as above.
             unsafe {
                 let group = Group::new(mapping, members, me, size);

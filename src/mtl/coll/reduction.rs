@@ -1,4 +1,4 @@
-//! Reductions with Open MPI's own kernels.
+//! Reductions, with our own kernels for common sums and Open MPI's for the rest.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -7,7 +7,7 @@ use super::buffer::{Data, Span};
 use super::datatype::Cursor;
 use super::ffi::{self, ompi_datatype_t, ompi_op_t};
 use super::module::Shared;
-use crate::coll::{Failure, LINE, Operation};
+use crate::coll::{Failure, LINE, Operation, Sum};
 
 /// A predefined operation on a predefined datatype.
 pub struct Kernel {
@@ -15,6 +15,7 @@ pub struct Kernel {
     datatype: *mut ompi_datatype_t,
     /// Of the length of an element.
     log2: u32,
+    sum: Option<Sum>,
 }
 
 /// Who gets the result.
@@ -35,10 +36,11 @@ impl Kernel {
     pub unsafe fn find(op: *mut ompi_op_t, datatype: *mut ompi_datatype_t) -> Option<Self> {
         const WANTED: u32 = ffi::OMPI_OP_FLAGS_INTRINSIC | ffi::OMPI_OP_FLAGS_COMMUTE;
         // SAFETY: both are valid, and these fields do not change.
-        let (op_flags, flags, len, extent) = unsafe {
+        let (op_flags, op_type, flags, len, extent) = unsafe {
             let inner = &raw const (*datatype).super_;
             (
                 (*op).o_flags,
+                (*op).op_type,
                 u32::from((*inner).flags),
                 (*inner).size,
                 (*inner).ub - (*inner).lb,
@@ -53,6 +55,7 @@ impl Kernel {
             op,
             datatype,
             log2: len.trailing_zeros(),
+            sum: sum_of(flags, len).filter(|_| op_type == ffi::OMPI_OP_SUM),
         })
     }
 
@@ -115,9 +118,26 @@ impl Kernel {
     }
 }
 
+/// Given a predefined datatype's flags and length. A complex sum is one of twice as many reals.
+#[inline(always)]
+fn sum_of(flags: u32, len: usize) -> Option<Sum> {
+    match (flags & ffi::OMPI_DATATYPE_FLAG_DATA_TYPE, len) {
+        (ffi::OMPI_DATATYPE_FLAG_DATA_FLOAT, 8) => Some(Sum::F64),
+        (ffi::OMPI_DATATYPE_FLAG_DATA_FLOAT, 4) => Some(Sum::F32),
+        (ffi::OMPI_DATATYPE_FLAG_DATA_COMPLEX, 16) => Some(Sum::F64),
+        (ffi::OMPI_DATATYPE_FLAG_DATA_COMPLEX, 8) => Some(Sum::F32),
+        (ffi::OMPI_DATATYPE_FLAG_DATA_INT, 8) => Some(Sum::U64),
+        (ffi::OMPI_DATATYPE_FLAG_DATA_INT, 4) => Some(Sum::U32),
+        _ => None,
+    }
+}
+
 impl Operation for Kernel {
     #[inline(always)]
     fn combine(&self, from: &[u8], into: &mut [u8]) {
+        if let Some(sum) = self.sum {
+            return sum.combine(from, into);
+        }
         assert!(from.len() == into.len());
         let count = (from.len() >> self.log2) as c_int;
         let (from, into) = (from.as_ptr().cast::<c_void>(), into.as_mut_ptr().cast());
