@@ -21,7 +21,7 @@ const POLLS_PER_YIELD: u32 = 256;
 const POLLS_PER_ROUND: u32 = 16;
 
 /// A nonblocking collective takes one round to see that a step is over, and may need another to
-/// start the next. A wait sleeps only after this many in which nothing moved.
+/// start the next. It yields, and any wait sleeps, only after this many in which nothing moved.
 const QUIET_ROUNDS: u32 = 2;
 
 /// What a blocking call waits for.
@@ -154,8 +154,11 @@ impl Wait {
         if has_moved {
             (self.quiet_rounds, self.may_sleep) = (0, false);
         }
-        // A nonblocking collective may be ready for its next step, so a round precedes any yield.
-        let is_busy = has_moved || self.source.is_none();
+        let is_busy = match self.source {
+            None => true,
+            Some(Source::Collective) => self.quiet_rounds < QUIET_ROUNDS,
+            Some(_) => has_moved,
+        };
         let pause = (self.waiter).next(&mut plugin.worker, is_busy, self.may_sleep);
         let is_round_due = self.polls_left == 0 || pause.is_sleep();
         self.polls_left = self.polls_left.wrapping_sub(1);
