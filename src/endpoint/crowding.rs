@@ -16,6 +16,8 @@ const SPIN_BRIEFLY: Duration = Duration::from_micros(20);
 /// thread, and puts one that yields behind it.
 const LONG_YIELD: Duration = Duration::from_micros(700);
 const YIELDS_PER_CHECK: u32 = 64;
+/// A preemption this soon after a probe is taken for the probe's own.
+const RECENT_PROBE: Duration = Duration::from_micros(500);
 
 /// How a wait should behave for now.
 pub struct Habit {
@@ -35,6 +37,8 @@ pub struct Crowding {
     /// Yields since `preemptions` was read.
     yields: u32,
     preemptions: u64,
+    /// When a probe began whose yield has not been noted.
+    open_probe: Option<Instant>,
     shuns_yields_until: Option<Instant>,
 }
 
@@ -51,6 +55,7 @@ impl Crowding {
             is_core_shared: false,
             yields: 0,
             preemptions: 0,
+            open_probe: None,
             shuns_yields_until: None,
         }
     }
@@ -74,14 +79,21 @@ impl Crowding {
     }
 
     /// Call before a yield whose purpose is to find out whether another thread wants the core.
-    pub fn begin_probe(&mut self) {
-        (self.yields, self.preemptions) = (YIELDS_PER_CHECK - 1, os::preemptions());
+    pub fn begin_probe(&mut self, now: Instant) {
+        let before = std::mem::replace(&mut self.preemptions, os::preemptions());
+        // A yield that lets the peer answer ends its wait, which then never notes it.
+        let was_preempted = self.preemptions != before;
+        match self.open_probe.replace(now) {
+            Some(at) if was_preempted && now - at < RECENT_PROBE => self.set_core_shared(true),
+            _ => self.yields = YIELDS_PER_CHECK - 1,
+        }
     }
 
     pub fn note_yield(&mut self, took: Duration, now: Instant) {
         if self.is_oversubscribed {
             return;
         }
+        self.open_probe = None;
         // One may be any passing process. Only a second in a row changes how we wait.
         if took > LONG_YIELD && self.is_core_shared {
             self.shuns_yields_until = Some(now + 10 * took.min(Duration::from_millis(10)));
@@ -90,9 +102,13 @@ impl Crowding {
         if self.yields >= YIELDS_PER_CHECK {
             let before = std::mem::replace(&mut self.preemptions, os::preemptions());
             let least = if self.is_core_shared { 4 } else { 1 };
-            self.is_core_shared = self.preemptions.wrapping_sub(before) >= least;
-            self.may_spin = !self.is_core_shared && !self.sleeps_at_once;
-            self.yields = 0;
+            self.set_core_shared(self.preemptions.wrapping_sub(before) >= least);
         }
+    }
+
+    fn set_core_shared(&mut self, is_shared: bool) {
+        self.is_core_shared = is_shared;
+        self.may_spin = !is_shared && !self.sleeps_at_once;
+        self.yields = 0;
     }
 }

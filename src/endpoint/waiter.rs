@@ -129,7 +129,7 @@ impl Waiter {
         }
         if !yields {
             lull.next_probe = idle + idle.min(LONGEST_PROBE_GAP);
-            worker.crowding.begin_probe();
+            worker.crowding.begin_probe(now);
         }
         lull.stage = Stage::Yielded(now);
         self.rest(worker, None)
