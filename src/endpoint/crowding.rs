@@ -43,7 +43,7 @@ pub struct Crowding {
 }
 
 impl Crowding {
-    pub fn new(is_oversubscribed: bool, local_ranks: u32, wait: Wait) -> Self {
+    pub(super) fn new(is_oversubscribed: bool, local_ranks: u32, wait: Wait) -> Self {
         let is_throttled =
             local_ranks > 1 && os::cpu_quota().is_some_and(|cores| cores < local_ranks as usize);
         let sleeps_at_once = wait == Wait::Sleep;
@@ -66,6 +66,12 @@ impl Crowding {
         self.may_spin
     }
 
+    /// Whether yields have found another thread on this core, where the launcher knew of none.
+    #[inline(always)]
+    pub fn is_core_shared(&self) -> bool {
+        self.is_core_shared
+    }
+
     pub fn habit(&self, now: Instant, may_sleep: bool) -> Habit {
         let shuns_yields = may_sleep && self.shuns_yields_until.is_some_and(|end| now < end);
         let is_shared = self.is_oversubscribed || self.is_core_shared;
@@ -80,6 +86,9 @@ impl Crowding {
 
     /// Call before a yield whose purpose is to find out whether another thread wants the core.
     pub fn begin_probe(&mut self, now: Instant) {
+        if self.is_oversubscribed {
+            return;
+        }
         let before = std::mem::replace(&mut self.preemptions, os::preemptions());
         // A yield that lets the peer answer ends its wait, which then never notes it.
         let was_preempted = self.preemptions != before;

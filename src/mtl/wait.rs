@@ -1,6 +1,7 @@
 //! Polling: Open MPI's progress callback, and the one loop in which every blocking call waits.
 
 use std::ffi::c_int;
+use std::time::Instant;
 
 use super::any_request::AnyRequest;
 use super::comm::Comm;
@@ -15,7 +16,9 @@ use crate::why::Until;
 
 /// Open MPI's own loops yield only when it knows of oversubscription. They do after this long too.
 const POLLS_BEFORE_YIELDING: u32 = 8192;
-const POLLS_PER_YIELD: u32 = 256;
+const POLLS_PER_YIELD: u32 = 1024;
+/// In place of both, once a yield has shown that the core is shared.
+const POLLS_ON_A_SHARED_CORE: u32 = 8;
 
 /// Our own poll is much shorter than Open MPI's progress, which runs once in this many.
 const POLLS_PER_ROUND: u32 = 16;
@@ -242,12 +245,29 @@ pub extern "C" fn progress() -> c_int {
         return 1;
     }
     plugin.empty_polls += 1;
-    if plugin.empty_polls == POLLS_BEFORE_YIELDING {
-        plugin.empty_polls -= POLLS_PER_YIELD;
-        drop(plugin);
-        std::thread::yield_now();
+    let patience = match plugin.worker.crowding.is_core_shared() {
+        true => POLLS_ON_A_SHARED_CORE,
+        false => POLLS_BEFORE_YIELDING,
+    };
+    if plugin.empty_polls >= patience {
+        plugin.empty_polls = patience.saturating_sub(POLLS_PER_YIELD);
+        yield_and_learn(plugin);
     }
     0
+}
+
+#[cold]
+fn yield_and_learn(mut plugin: Guard) {
+    let start = Instant::now();
+    if !plugin.worker.crowding.is_core_shared() {
+        plugin.worker.crowding.begin_probe(start);
+    }
+    plugin = plugin.unlocked(std::thread::yield_now);
+    // Another thread may have ended the last session meanwhile.
+    if plugin.is_open() {
+        let now = Instant::now();
+        plugin.worker.crowding.note_yield(now - start, now);
+    }
 }
 
 /// Waits for a blocking send or receive, lets go of it, and returns its status.

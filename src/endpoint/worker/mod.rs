@@ -31,7 +31,7 @@ pub struct Worker<C: Client> {
     watcher: Option<Watcher>,
     router: Router,
     pace: Pace,
-    pub(super) crowding: Crowding,
+    pub crowding: Crowding,
     /// What `has_moved_bulk` last saw, and the polls in which a network found something.
     odometer: u64,
     network_moves: u64,
