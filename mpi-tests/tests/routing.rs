@@ -55,3 +55,12 @@ fn a_bad_setting_stops_the_job(#[case] name: &str, #[case] value: &str, #[case] 
         .assert_stopped()
         .assert_says(&[name, value, accepts]);
 }
+
+#[test]
+fn a_child_on_its_parents_host_opens_no_network() {
+    let job = Job::local().set("verbose", "2");
+    let outcome = job.run(&["children=1", "spawn"]);
+    outcome.assert_passed().assert_says(&["opened shm"]);
+    outcome.assert_never_says("opened ofi");
+    outcome.assert_never_says("opened ucx");
+}

@@ -70,8 +70,9 @@ pub fn job() -> Job {
 fn has_distant_parent() -> bool {
     env::var("OMPI_PARENT_PORT").is_ok_and(|port| {
         let address = series::fetch_from_parent(&port, &key(1));
-        let address = address.and_then(|bytes| WorkerAddress::decode(&bytes).ok());
-        !address.is_some_and(|address| address.networks.is_empty() && address.is_on_this_host())
+        let address = address.and_then(|bytes| decode(bytes).ok());
+        !address
+            .is_some_and(|(address, _)| address.networks.is_empty() && address.is_on_this_host())
     })
 }
 
@@ -107,12 +108,16 @@ pub fn fetch(process: ProcessName) -> Result<(WorkerAddress, bool), String> {
         jobid: process.job,
         vpid: process.rank,
     };
-    let mut address = series::fetch(name, &key(start)).ok_or(
+    let published = series::fetch(name, &key(start)).ok_or(
         "it has published no address, so it is not running tagmq; start every part \
          of the job with `tagmq run`, and check that its host can read the plugin",
     )?;
-    let has_coll = address.pop() == Some(1);
-    let address = WorkerAddress::decode(&address).map_err(|error| error.to_string())?;
+    decode(published)
+}
+
+fn decode(mut published: Vec<u8>) -> Result<(WorkerAddress, bool), String> {
+    let has_coll = published.pop() == Some(1);
+    let address = WorkerAddress::decode(&published).map_err(|error| error.to_string())?;
     Ok((address, has_coll))
 }
 
