@@ -31,6 +31,8 @@ pub fn build(out: &Path) -> Outcome {
         .args(["--", "-Cno-vectorize-slp"])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
+        .env("CARGO_PROFILE_RELEASE_LTO", "fat")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
         .env(IS_NESTED, "1")
         .env_remove("CARGO_FEATURE_CLI")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
