@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use crate::Outcome;
 
-/// Set for the nested build, the only one that compiles `src/mtl`.
+/// Set for the nested build, the only one that compiles `src/openmpi`.
 pub const IS_NESTED: &str = "TAGMQ_PLUGIN_BUILD";
 
 /// Names one folder for all nested builds, so that `cargo build`, `test` and `clippy` do not

@@ -47,33 +47,25 @@
 mod api;
 #[allow(missing_docs)]
 mod coll;
-mod copy;
 #[allow(missing_docs)]
-mod endpoint;
+mod diagnose;
 #[allow(missing_docs)]
 mod engine;
-mod heap;
 #[allow(missing_docs)]
-mod kind;
-#[allow(missing_docs)]
+#[path = "openmpi/layout.rs"]
 mod layout;
 #[allow(missing_docs)]
 mod matching;
 #[cfg(plugin)]
-mod mtl;
-mod os;
-#[allow(missing_docs)]
-mod region;
-#[cfg(any(plugin, all(test, feature = "mtl")))]
-mod report;
+mod openmpi;
 #[allow(missing_docs)]
 mod settings;
 #[allow(missing_docs)]
-mod sync;
+mod sys;
 #[allow(missing_docs)]
 mod transport;
 #[allow(missing_docs)]
-mod why;
+mod worker;
 
 pub use api::{
     ActiveMessage, Closing, Counter, Domain, Endpoint, Error, Failure, Memory, MemoryKey, Peer,
@@ -85,13 +77,13 @@ pub use settings::{SettingError, Settings};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::region::Region;
+    pub use crate::sys::region::Region;
 
     pub mod coll {
         pub use crate::coll::*;
     }
-    pub mod endpoint {
-        pub use crate::endpoint::*;
+    pub mod worker {
+        pub use crate::worker::*;
     }
     pub mod layout {
         pub use crate::layout::*;
@@ -106,12 +98,12 @@ pub mod internals {
         pub use crate::settings::*;
     }
     pub mod sync {
-        pub use crate::sync::*;
+        pub use crate::sys::sync::*;
     }
     pub mod transport {
         pub use crate::transport::*;
     }
     pub mod why {
-        pub use crate::why::*;
+        pub use crate::diagnose::why::*;
     }
 }

@@ -7,9 +7,9 @@ use fastrand::Rng;
 use rstest::rstest;
 use tagmq::Settings;
 use tagmq::internals::Region;
-use tagmq::internals::endpoint::{Job, Worker};
 use tagmq::internals::engine::{Client, Envelope, Mode, Outcome, PeerId, Sink, Source, Started};
 use tagmq::internals::matching::{Key, Pattern};
+use tagmq::internals::worker::{Job, Worker};
 
 #[rstest]
 fn steady_traffic_allocates_nothing(

@@ -11,7 +11,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::Resource;
 
 use super::area::{Area, Shape};
-use crate::copy::prefetch;
+use crate::sys::copy::prefetch;
 use crate::transport::WorkerId;
 
 /// Areas that a process has at one time. This bounds its share of their memory at 129 MiB.

@@ -138,7 +138,7 @@ impl<A: Area, S: Scheduler> Group<A, S> {
                 // SAFETY: the member has posted the one, and we have taken the other.
                 unsafe {
                     self.area.read(self.offset(cells, member), len, |from| {
-                        let copy = |into: &mut [u8]| crate::copy::copy(into, from);
+                        let copy = |into: &mut [u8]| crate::sys::copy::copy(into, from);
                         self.area.write(at + (member - me) * len, len, copy);
                     });
                 }

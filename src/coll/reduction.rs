@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::area::{Area, INLINE, LINE};
 use super::group::{Call, Failure, Group, Place, Scheduler, fragment_len, wrap};
-use crate::copy::copy;
+use crate::sys::copy::copy;
 
 /// Combines arrays of elements, whose length must divide `LINE`.
 pub trait Operation {

@@ -4,7 +4,7 @@
 
 use super::area::LINE;
 use super::reduction::Operation;
-use crate::copy::prefetch;
+use crate::sys::copy::prefetch;
 
 /// How far ahead to fetch. Another core has usually just written one side.
 const AHEAD: usize = 1024;

@@ -2,7 +2,7 @@
 
 use super::PeerId;
 use crate::matching::Key;
-use crate::region::Region;
+use crate::sys::region::Region;
 
 /// The bytes of a send.
 pub trait Source {

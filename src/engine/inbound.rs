@@ -177,7 +177,7 @@ impl<C: Client> Engine<C> {
         if let Some(arrival) = self.unexpected.get_mut(handle)
             && let Body::Small(Small(bytes)) = &mut arrival.body
         {
-            crate::copy::copy(&mut bytes[..len], payload);
+            crate::sys::copy::copy(&mut bytes[..len], payload);
         }
     }
 

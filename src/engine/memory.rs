@@ -107,7 +107,7 @@ impl<C: Client> Engine<C> {
         self.count_held(len);
         match self.store.allocate(len) {
             Ok(span) => span,
-            Err(OutOfMemory) => crate::heap::out_of_memory(),
+            Err(OutOfMemory) => crate::sys::heap::out_of_memory(),
         }
     }
 

@@ -6,8 +6,8 @@ use super::arrival::{Arrival, Body, Carrier, Incoming, Place, SendId, Small};
 use super::peer::Peer;
 use super::send::{Sending, Stage};
 use super::{Claim, Client, Engine, Envelope, Outcome, PeerId, Record, Sink, Task};
-use crate::copy::Stores;
 use crate::matching::{Handle, Key, Pattern};
+use crate::sys::copy::Stores;
 
 /// A receive that has matched.
 pub struct Receiving<R> {

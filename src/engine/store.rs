@@ -10,7 +10,7 @@ use std::time::Duration;
 use memmap2::{MmapMut, MmapOptions};
 use slab::Slab;
 
-use crate::copy::Stores;
+use crate::sys::copy::Stores;
 
 const SMALLEST_CHUNK: usize = 4 << 10;
 const LARGEST_CHUNK: usize = 256 << 10;

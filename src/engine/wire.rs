@@ -1,6 +1,6 @@
 //! What the engine asks of whatever moves its bytes.
 
-use crate::region::Region;
+use crate::sys::region::Region;
 
 /// A peer's number within this process. Numbers are dense, and are used again only once the
 /// client has had the peer forgotten.

@@ -4,7 +4,7 @@
 use std::ops::{Deref, DerefMut};
 
 use super::chain::{Link, NONE};
-use crate::heap::{Mapped, MappedVec};
+use crate::sys::heap::{Mapped, MappedVec};
 
 /// Derefs to all its entries. A vacant one keeps what it had, but for its link.
 pub struct Arena<N> {

@@ -1,6 +1,6 @@
 //! Doubly linked lists with 32-bit links, and a hash table made of them.
 
-use crate::heap::{Mapped, MappedVec};
+use crate::sys::heap::{Mapped, MappedVec};
 
 pub const NONE: u32 = u32::MAX;
 

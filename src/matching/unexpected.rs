@@ -4,7 +4,7 @@
 use super::arena::Arena;
 use super::chain::{Chain, Link, NONE, Table};
 use super::{Handle, Key, Pattern, SHORT_WALK};
-use crate::heap::{Mapped, MappedVec};
+use crate::sys::heap::{Mapped, MappedVec};
 
 /// Every removal visits each index. MPI needs four; past this many, the stalest is dropped.
 const MOST_INDEXES: usize = 8;

@@ -1,9 +1,13 @@
 //! Ways of moving bytes. None of them knows about tags.
 
+pub mod channel;
 pub mod network;
+mod ofi;
+mod psm;
 pub mod shm;
+mod ucx;
 
-pub use crate::kind::Kind;
+pub use crate::settings::Kind;
 use crate::settings::Settings;
 
 /// The random name of one open set of transports, known only to those given its address.

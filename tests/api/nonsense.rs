@@ -1,9 +1,9 @@
 //! A peer that runs the engine, but not the library's protocol.
 
 use tagmq::internals::Region;
-use tagmq::internals::endpoint::{Job, Worker, WorkerAddress};
 use tagmq::internals::engine::{Client, Envelope, Mode, Outcome, PeerId, Sink, Source};
 use tagmq::internals::matching::Key;
+use tagmq::internals::worker::{Job, Worker, WorkerAddress};
 use tagmq::{Endpoint, Error, MemoryKey, Peer};
 
 use crate::pair::{Pair, end, endpoint, pattern, settings, until};

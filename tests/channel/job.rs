@@ -6,7 +6,8 @@ use std::time::Duration;
 use tagmq::Settings;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
-use tagmq::internals::transport::network::{Channel, Contact, Network};
+use tagmq::internals::transport::channel::Channel;
+use tagmq::internals::transport::network::{Contact, Network};
 use tagmq::internals::transport::{Opening, WorkerId};
 
 use crate::fabric::Process;

@@ -13,6 +13,10 @@ mod claim;
 mod ring;
 mod sync;
 
+mod sys {
+    pub(crate) use crate::sync;
+}
+
 mod claims;
 mod rings;
 mod waking;

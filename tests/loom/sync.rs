@@ -1,8 +1,8 @@
 //! The crate's `sync` module over loom's types.
 
-#[path = "../../src/sync/bias.rs"]
+#[path = "../../src/sys/sync/bias.rs"]
 pub mod bias;
-#[path = "../../src/sync/doorbell.rs"]
+#[path = "../../src/sys/sync/doorbell.rs"]
 pub mod doorbell;
 
 pub mod primitives {

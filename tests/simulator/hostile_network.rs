@@ -7,9 +7,10 @@ use std::time::Duration;
 use tagmq::Settings;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{Listener, PeerId};
+use tagmq::internals::transport::channel::Channel;
 use tagmq::internals::transport::network::{
-    Abilities, Access, Answer, Channel, Chunk, Contact, Events, Fabric, Host, Network, Packing,
-    Priority, Refusal, Sent, Token, Wiring,
+    Abilities, Access, Answer, Chunk, Contact, Events, Fabric, Host, Network, Packing, Priority,
+    Refusal, Sent, Token, Wiring,
 };
 use tagmq::internals::transport::{Fault, Opening, WorkerId};
 

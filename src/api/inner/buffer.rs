@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::wire;
-use crate::copy::copy;
 use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
-use crate::region::Region;
+use crate::sys::copy::copy;
+use crate::sys::region::Region;
 
 pub enum Buffer {
     Whole(Vec<u8>),

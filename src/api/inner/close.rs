@@ -7,8 +7,8 @@ use super::say::say;
 use super::state::State;
 use crate::api::error::Error;
 use crate::api::values::{Closing, EndpointId};
-use crate::endpoint::counters;
 use crate::transport::Kind;
+use crate::worker::counters;
 
 impl State {
     pub fn close(&mut self) -> Closing {

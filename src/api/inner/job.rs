@@ -5,8 +5,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use crate::Settings;
-use crate::endpoint::Job;
 use crate::transport::Kind;
+use crate::worker::Job;
 
 /// PSM's limit on a host's ranks.
 const MOST_LOCAL_RANKS: u32 = 256;

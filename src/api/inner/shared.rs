@@ -11,7 +11,7 @@ use super::state::State;
 use crate::Settings;
 use crate::api::error::Error;
 use crate::api::values::Closing;
-use crate::endpoint::{Helper, Linger, Turn, Waiter};
+use crate::worker::{Helper, Linger, Turn, Waiter};
 
 pub struct Shared {
     state: Mutex<State>,

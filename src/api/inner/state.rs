@@ -13,9 +13,9 @@ use super::wire::{self, Class, LAST_ENDPOINT, LAST_PEER};
 use crate::Settings;
 use crate::api::error::Error;
 use crate::api::values::{EndpointId, Peer, Status};
-use crate::endpoint::{Helper, Worker, WorkerAddress};
 use crate::engine::{Envelope, PeerId};
 use crate::transport::WorkerId;
+use crate::worker::{Helper, Worker, WorkerAddress};
 
 /// At least this many departed domains are remembered, with why they went.
 const REMEMBERED: usize = 128;

@@ -5,9 +5,9 @@
 
 use crate::api::error::Error;
 use crate::api::values::EndpointId;
-use crate::endpoint::{AddressError, WorkerAddress};
 use crate::engine::PeerId;
 use crate::matching::{Key, Pattern};
+use crate::worker::{AddressError, WorkerAddress};
 
 pub const LAST_ENDPOINT: u32 = (1 << 20) - 1;
 pub const LAST_PEER: u32 = (1 << 22) - 1;

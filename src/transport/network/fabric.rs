@@ -1,4 +1,4 @@
-//! What a [`Channel`](super::Channel) asks of one library.
+//! What a [`Channel`](crate::transport::channel::Channel) asks of one library.
 //!
 //! A fabric wraps calls and states its limits. It need keep no order, retry nothing and judge no
 //! peer. No method blocks, except `add_peers` and `close`.
@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::interface::{Contact, Priority, Wakeup};
 use crate::engine::{Flow, Header, PeerId};
-use crate::region::Region;
+use crate::sys::region::Region;
 use crate::transport::Fault;
 
 /// What a fabric can do. It is asked once.

@@ -1,10 +1,10 @@
-//! What a [`Channel`](super::Channel) asks of the operating system, so that it can be simulated.
+//! What a [`Channel`](crate::transport::channel::Channel) asks of the operating system, so that it can be simulated.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::engine::PeerId;
-use crate::region::Region;
+use crate::sys::region::Region;
 
 /// What a peer's kernel said to a TCP connection to its probe port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::time::Instant;
 use crate::engine::{
     Flow, Handoff, Header, Injection, Limits, Listener, Loss, Moved, PeerId, TransferId,
 };
-use crate::region::Region;
+use crate::sys::region::Region;
 use crate::transport::{Fault, WorkerId};
 
 /// How much a network is wanted. Two peers use the best one that they share.

@@ -1,18 +1,13 @@
 //! What every fabric library's transport provides, and the parts that they share.
 
-mod adapters;
-mod channel;
+pub(super) mod adapters;
 mod fabric;
-mod frame;
+pub(super) mod frame;
 mod host;
 mod interface;
-mod ofi;
-mod psm;
 mod selection;
-mod system;
-mod ucx;
+pub(super) mod system;
 
-pub use channel::Channel;
 pub use fabric::{
     Abilities, Chunk, Events, Fabric, Injected, Packing, Refusal, Sent, Token, Wiring,
 };

@@ -6,9 +6,9 @@
 
 use super::adapters::Adapters;
 use super::interface::{Network, Priority};
-use super::ofi::{self, Wanted};
-use super::{psm, ucx};
+use crate::transport::ofi::{self, Wanted};
 use crate::transport::{Fault, Kind, Opening};
+use crate::transport::{psm, ucx};
 
 type Opened = Result<Vec<Box<dyn Network>>, Fault>;
 

@@ -14,13 +14,13 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
 
-use super::channel::Channel;
 use super::fabric::{Fabric, Wiring};
 use super::host::{Access, Answer, Host};
 use super::interface::Network;
 use crate::engine::PeerId;
-use crate::region::Region;
+use crate::sys::region::Region;
 use crate::transport::Opening;
+use crate::transport::channel::Channel;
 
 /// The listener is emptied once in this many calls of `answers`.
 const SWEEP_PERIOD: u32 = 100;

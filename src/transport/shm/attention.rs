@@ -1,6 +1,6 @@
 //! Tells a receiver which of the rings that it does not poll have something new.
 
-use crate::sync::primitives::{AtomicU64, Ordering};
+use crate::sys::sync::primitives::{AtomicU64, Ordering};
 
 /// A bit for each link, and one for each word of those. Valid when zeroed. A sender that stops
 /// between the two delays nobody else, as each sets both.

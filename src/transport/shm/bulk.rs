@@ -13,9 +13,9 @@ use super::process::Direction;
 use super::transfer::{self, Buffer, Incoming, Outgoing, Ticket};
 use super::tuning::SMALLEST_TRANSFER;
 use super::{Caller, LinkId, Shm};
-use crate::copy::Stores;
 use crate::engine::{Flow, Header, Listener, Moved, Path, TransferId};
-use crate::region::Region;
+use crate::sys::copy::Stores;
+use crate::sys::region::Region;
 
 /// Fragments staged for one peer before the others, and polling, get a turn.
 const FRAGMENTS_PER_TURN: usize = 16;

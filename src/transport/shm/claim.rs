@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::sync::primitives::{AtomicU32, AtomicU64, Ordering};
+use crate::sys::sync::primitives::{AtomicU32, AtomicU64, Ordering};
 
 pub const MOST_UNITS: u64 = (1 << 20) - 1;
 

@@ -17,7 +17,7 @@ use rustix::net::{
 };
 
 use super::segment::{self, Segment, SegmentFile};
-use crate::os::{check_same_user, with_signals_blocked};
+use crate::sys::{check_same_user, with_signals_blocked};
 use crate::transport::WorkerId;
 
 pub struct Keeper {

@@ -10,7 +10,7 @@ use super::attention::Attention;
 use super::claim::Claims;
 use super::liveness::Liveness;
 use super::ring;
-use crate::sync::Presence;
+use crate::sys::sync::Presence;
 
 /// Local peers at one time.
 pub const MOST_LINKS: usize = 4096;

@@ -37,9 +37,9 @@ pub use layout::{MOST_CELLS, VERSION};
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Opening, WorkerId};
-use crate::copy::Stores;
 use crate::engine::{Limits, PeerId, TransferId};
-use crate::sync::{Presence, PresenceHandle};
+use crate::sys::copy::Stores;
+use crate::sys::sync::{Presence, PresenceHandle};
 use chooser::Chooser;
 use keeper::Keeper;
 use link::{Inlet, Link, Links};

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::region::Region;
+use crate::sys::region::Region;
 use crate::transport::WorkerId;
 
 pub struct Process {

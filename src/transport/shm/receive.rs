@@ -12,8 +12,8 @@ use super::layout::{Head, Window};
 use super::link::{Inlet, Link};
 use super::ring::Body;
 use super::transfer::Ticket;
-use crate::copy::{Stores, prefetch};
 use crate::engine::{Flow, Header, Listener, Loss};
+use crate::sys::copy::{Stores, prefetch};
 
 /// Records read from one ring before the others, and the caller, get a turn.
 const BATCH: usize = 64;

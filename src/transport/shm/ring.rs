@@ -3,7 +3,7 @@
 //! The reader never writes a cell: a stamp that changes with each lap tells new from old. Payload
 //! never lies where a control word does, so it cannot be taken for one. Positions count for ever.
 
-use crate::sync::primitives::{AtomicU64, Ordering, UnsafeCell};
+use crate::sys::sync::primitives::{AtomicU64, Ordering, UnsafeCell};
 
 /// What a cell carries beside its control word.
 #[repr(C)]

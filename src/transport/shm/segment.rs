@@ -11,7 +11,7 @@ use rustix::mm::{Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::Resource;
 
 use super::layout::{GRANULE, Head, MOST_CELLS, MOST_LINKS, View, WINDOW_LEN, Window};
-use crate::sync::Presence;
+use crate::sys::sync::Presence;
 use crate::transport::WorkerId;
 
 const STAGING_START: usize = size_of::<Head>().next_multiple_of(GRANULE);

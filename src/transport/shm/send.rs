@@ -8,8 +8,8 @@ use super::layout::Head;
 use super::link::Outlet;
 use super::ring::Body;
 use super::{LinkId, Shm};
-use crate::copy::{Stores, prefetch};
 use crate::engine::{Header, Injection};
+use crate::sys::copy::{Stores, prefetch};
 
 /// From this length, payload for a distant core goes through memory.
 const THROUGH_MEMORY: usize = 4 << 10;
@@ -195,7 +195,7 @@ impl Outlet {
     fn publish(&mut self, theirs: &Head, fill: impl FnOnce(&mut Body) -> u64) {
         self.writer.write(&self.window.ring, fill);
         // A stop between these loads and the store must not leave the record unannounced.
-        crate::sync::primitives::light_fence();
+        crate::sys::sync::primitives::light_fence();
         if !self.is_polled() {
             theirs.attention.raise(self.name);
         }

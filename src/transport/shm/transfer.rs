@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::claim::{MOST_UNITS, Wish};
 use super::layout::{CLAIM_SLOTS, FRAGMENT_LEN};
 use crate::engine::TransferId;
-use crate::region::Region;
-use crate::sync::Presence;
+use crate::sys::region::Region;
+use crate::sys::sync::Presence;
 use crate::transport::WorkerId;
 
 pub const LARGEST: usize = MOST_UNITS as usize * FRAGMENT_LEN;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::layout::{BOUNCE_BUFFERS, FRAGMENT_LEN, MOST_CELLS};
-use crate::copy;
 use crate::engine::Limits;
+use crate::sys::copy;
 use crate::transport::Opening;
 
 /// Below this, a system call costs more than a second copy.

@@ -1,0 +1,195 @@
+//! Turns what a fabric finds into records in order, from known peers only.
+
+use super::State;
+use super::control::Control;
+use super::link::Cause;
+use super::strangers::cost;
+use crate::engine::{Flow, Header, Listener, PeerId};
+use crate::transport::Fault;
+use crate::transport::network::Frame;
+use crate::transport::network::{Events, Token};
+
+/// The most that may wait behind a missing record: far more than a window.
+const EARLY_LIMIT: usize = 64 << 20;
+
+pub struct Inbound<'a> {
+    pub(super) state: &'a mut State,
+    pub listener: &'a mut dyn Listener,
+}
+
+impl Events for Inbound<'_> {
+    #[inline]
+    fn packet(&mut self, mut bytes: &[u8]) -> Flow {
+        let mut flow = Flow::Continue;
+        while let Some((frame, payload, rest)) = Frame::decode_first(bytes) {
+            match self.state.links.peer_of(frame.sender) {
+                Some(peer) => flow = self.record(peer, frame.sequence, frame.header, payload),
+                None => self.state.strangers.keep(frame, payload),
+            }
+            bytes = rest;
+        }
+        if !bytes.is_empty() {
+            self.dropped();
+        }
+        flow
+    }
+
+    #[inline(always)]
+    fn record(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow {
+        if let Some(link) = self.state.links.get_mut(from)
+            && link.next_in == sequence
+            && link.is_used
+            && link.is_open()
+            && link.early.is_empty()
+            && !Control::is_one(header)
+        {
+            link.next_in = sequence.wrapping_add(1);
+            link.health.hear();
+            return deliver(self.listener, from, header, bytes);
+        }
+        self.sort(from, sequence, header, bytes)
+    }
+
+    #[inline(always)]
+    fn next_sequence(&self, from: PeerId) -> u32 {
+        self.state.links.get(from).map_or(0, |link| link.next_in)
+    }
+
+    #[cold]
+    fn dropped(&mut self) {
+        tracing::debug!("a packet was lost, or could not be read");
+        self.state.has_dropped = true;
+    }
+
+    #[inline]
+    fn completed(&mut self, token: Token, outcome: Result<(), Fault>) {
+        let (state, peer) = (&mut *self.state, token.peer());
+        match (token, outcome) {
+            (Token::Packet(_, number), Ok(())) => state.packet_sent(peer, number),
+            (Token::Packet(..), Err(fault)) => state.fail(peer, Cause::Library(fault)),
+            (Token::Chunk(_, key, number), outcome) => {
+                state.chunk_completed(key as usize, number, outcome);
+            }
+        }
+        state.report(peer, self.listener);
+        let link = &state.links[peer];
+        if link.outbox.unposted() > 0 || !link.unsent.is_empty() {
+            state.make_ready(peer);
+        }
+    }
+
+    #[inline]
+    fn recycle(&mut self, buffer: Vec<u8>) {
+        self.state.spares.give(buffer);
+    }
+
+    #[cold]
+    fn broken(&mut self, peer: PeerId, fault: Fault) {
+        self.state.fail(peer, Cause::Library(fault));
+    }
+
+    #[cold]
+    fn failed(&mut self, fault: Fault) {
+        self.state.fail_all(&fault);
+    }
+}
+
+impl Inbound<'_> {
+    /// Takes any record of a known peer.
+    #[inline(never)]
+    fn sort(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow {
+        let state = &mut *self.state;
+        if state.links.get(from).is_none_or(|link| link.is_lost()) {
+            return Flow::Continue;
+        }
+        state.use_link(from);
+        let link = &mut state.links[from];
+        link.health.hear();
+        if Control::decode(header) == Some(Control::Reset) {
+            state.note_reset(from, bytes);
+            return Flow::Continue;
+        }
+        if sequence != link.next_in {
+            state.keep_early(from, sequence, header, bytes);
+            return Flow::Continue;
+        }
+        let mut flow = self.take_next(from, header, bytes);
+        loop {
+            let link = &mut self.state.links[from];
+            let Some((header, bytes)) = link.early.remove(&link.next_in) else {
+                return flow;
+            };
+            link.early_bytes -= cost(&bytes);
+            flow = self.take_next(from, header, &bytes);
+        }
+    }
+
+    fn take_next(&mut self, from: PeerId, header: Header, bytes: &[u8]) -> Flow {
+        let state = &mut *self.state;
+        let link = &mut state.links[from];
+        link.next_in = link.next_in.wrapping_add(1);
+        link.health.gap_age = Default::default();
+        if !Control::is_one(header) {
+            return deliver(self.listener, from, header, bytes);
+        }
+        match Control::decode(header) {
+            Some(Control::Ping) => state.send_control(from, Control::Pong),
+            Some(Control::Pong) => {}
+            Some(Control::Goodbye) => state.fail(from, Cause::Closed),
+            Some(Control::Copied { ticket, offset }) => {
+                state.receive_copied(from, ticket, offset, bytes);
+                state.report(from, self.listener);
+            }
+            Some(Control::Reset) | None => state.fail_as_malformed(from),
+        }
+        Flow::Continue
+    }
+}
+
+#[inline(always)]
+fn deliver(listener: &mut dyn Listener, from: PeerId, header: Header, bytes: &[u8]) -> Flow {
+    match header.is_plain() {
+        true => listener.plain_record(from, header.first, header.second, bytes),
+        false => listener.record(from, header, bytes),
+    }
+}
+
+impl State {
+    fn keep_early(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) {
+        let link = &mut self.links[from];
+        let is_repeat = sequence.wrapping_sub(link.next_in) > u32::MAX / 2;
+        if is_repeat || link.early.contains_key(&sequence) {
+            return;
+        }
+        if link.early_bytes + cost(bytes) > EARLY_LIMIT {
+            return self.fail_as_gap(from);
+        }
+        link.early_bytes += cost(bytes);
+        link.early.insert(sequence, (header, bytes.to_vec()));
+        self.visit_later(from);
+    }
+
+    /// Delivers what came before its sender was connected. Returns whether there was any.
+    pub(super) fn release_strangers(&mut self, listener: &mut dyn Listener) -> bool {
+        let has_any = self.strangers.has_introductions();
+        while let Some((peer, waiting)) = self.strangers.take_introduced() {
+            let mut inbound = Inbound {
+                state: self,
+                listener,
+            };
+            for (frame, payload) in &waiting.records {
+                inbound.sort(peer, frame.sequence, frame.header, payload);
+            }
+            if waiting.has_overflowed {
+                let mebibytes = self.strangers.limit() >> 20;
+                let cause = format!(
+                    "messages were dropped, as over {mebibytes} MiB came from peers that were \
+                     not connected yet"
+                );
+                let remedy = "connect both sides before sending, or raise unexpected_limit";
+                self.fail(peer, Cause::Here(Fault::new(cause, remedy)));
+            }
+        }
+        has_any
+    }
+}

@@ -1,0 +1,354 @@
+//! The network protocol, written once above every [`Fabric`].
+//!
+//! It keeps two rules. A dropped record is a reported loss. A buffer returns to its owner only
+//! when the fabric has let go of it, or when the process that could touch it is proved gone.
+
+#![forbid(unsafe_code)]
+
+mod bulk;
+mod control;
+mod inbound;
+mod link;
+mod liveness;
+mod loss;
+mod outbound;
+mod outbox;
+mod strangers;
+mod timers;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+
+use self::bulk::Transfer;
+use self::control::Control;
+use self::inbound::Inbound;
+use self::link::{Link, Links};
+use self::outbox::{Burst, Spares};
+use self::strangers::Strangers;
+use self::timers::Timers;
+use super::network::FRAME_LEN;
+use super::network::Host;
+use super::network::{Abilities, Fabric, Wiring};
+use super::network::{Contact, Deaf, Network, Priority, Wakeup};
+use crate::engine::{Handoff, Header, Injection, Limits, Listener, PeerId, TransferId};
+use crate::sys::region::Region;
+use crate::transport::{Fault, Opening, WorkerId};
+
+/// How long closing waits to announce itself to peers that have been handed everything else.
+const COURTESY: Duration = Duration::from_millis(100);
+
+/// A busy poll skips the clock this many times in a row.
+const POLLS_PER_CLOCK: u32 = 16;
+
+pub struct Channel<F, H> {
+    // First, so that the library has closed before the probe port says that we are gone.
+    fabric: F,
+    host: H,
+    state: State,
+    timers: Timers,
+    /// What `reserve` lends for a record that starts a packet.
+    draft: Vec<u8>,
+    is_drafting: bool,
+    burst: Burst,
+    busy_polls: u32,
+    /// Whether the fabric has broken all its connections, and may no longer be polled.
+    is_shut_down: bool,
+}
+
+/// What a fabric's events change while the fabric is borrowed.
+struct State {
+    abilities: Abilities,
+    worker: WorkerId,
+    links: Links,
+    strangers: Strangers,
+    spares: Spares,
+    /// Links that have something to give the fabric, or to tell the listener.
+    ready: VecDeque<PeerId>,
+    /// Links whose last attempt was refused.
+    blocked: VecDeque<PeerId>,
+    /// Links that have just come into use.
+    opened: Vec<PeerId>,
+    /// Links whose timers are to start.
+    to_visit: Vec<PeerId>,
+    /// Links that are out of reach, which the listener has yet to hear.
+    failing: Vec<PeerId>,
+    /// How many packets have not settled, on all links together.
+    unsettled: usize,
+    transfers: Slab<Transfer>,
+    /// Transfers that have ended although the fabric still has a token of theirs.
+    written_off: usize,
+    /// Posted receives whose data is being copied instead.
+    to_cancel: Vec<super::network::Token>,
+    next_tag: u64,
+    /// Whether the fabric has dropped an arrival since the last tick.
+    has_dropped: bool,
+    /// Whether the next poll has work besides asking the fabric.
+    has_chores: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Address<'a> {
+    probe_port: Option<SocketAddr>,
+    network_namespace: u64,
+    fabric: &'a [u8],
+}
+
+impl<F: Fabric, H: Host> Channel<F, H> {
+    pub fn new(fabric: F, host: H, opening: &Opening<'_>) -> Self {
+        let settings = opening.settings;
+        Self {
+            state: State {
+                abilities: fabric.abilities(),
+                worker: opening.worker,
+                links: Links::default(),
+                strangers: Strangers::new(settings.unexpected_limit),
+                spares: Spares::default(),
+                ready: VecDeque::new(),
+                blocked: VecDeque::new(),
+                opened: Vec::new(),
+                to_visit: Vec::new(),
+                failing: Vec::new(),
+                unsettled: 0,
+                transfers: Slab::new(),
+                written_off: 0,
+                to_cancel: Vec::new(),
+                // Random, so that another job's stray chunk matches nothing.
+                next_tag: opening.worker.0,
+                has_dropped: false,
+                has_chores: false,
+            },
+            timers: Timers::new(host.coarse_now(), settings.connect_timeout),
+            fabric,
+            host,
+            draft: Vec::new(),
+            is_drafting: false,
+            burst: Burst::default(),
+            busy_polls: 0,
+            is_shut_down: false,
+        }
+    }
+
+    /// A peer's probe port, unless its address would lead to this host instead.
+    fn usable_port(&self, address: &Address<'_>) -> Option<SocketAddr> {
+        let port = address.probe_port?;
+        let is_ours = port.ip().is_loopback()
+            || self
+                .host
+                .probe_port()
+                .is_some_and(|own| own.ip() == port.ip());
+        let is_elsewhere = address.network_namespace != self.host.network_namespace();
+        // Where the fabric uses the same address, probing it is what exposes the mistake.
+        let is_apart = matches!(self.state.abilities.wiring, Wiring::Apart(_));
+        (!(is_ours && is_elsewhere && is_apart)).then_some(port)
+    }
+
+    /// Does what events and sends have left for a poll.
+    #[inline(never)]
+    fn do_chores(&mut self, listener: &mut dyn Listener) -> bool {
+        self.state.has_chores = false;
+        let mut has_moved = self.state.release_strangers(listener);
+        while let Some(peer) = self.state.opened.pop() {
+            if self.state.links[peer].is_open() {
+                self.fabric.open_link(peer);
+                self.greet(peer);
+            }
+        }
+        while let Some(token) = self.state.to_cancel.pop() {
+            self.fabric.cancel(token);
+        }
+        has_moved |= self.flush_links(listener);
+        if !self.state.failing.is_empty() {
+            has_moved |= self.report_losses(listener);
+        }
+        let state = &mut self.state;
+        state.has_chores |= !state.blocked.is_empty() || !state.failing.is_empty();
+        has_moved
+    }
+
+    /// Whether a peer that is still there is owed anything.
+    fn owes(&self) -> bool {
+        let state = &self.state;
+        let is_owed = |link: &Link| link.is_open() && link.outbox.has_records();
+        let is_sending =
+            |transfer: &Transfer| transfer.is_send() && state.links[transfer.peer].is_open();
+        (state.unsettled > 0 && state.links.iter().any(is_owed))
+            || state.transfers.iter().any(|(_, it)| is_sending(it))
+    }
+
+    fn poll_while(&mut self, patience: Duration, is_unfinished: impl Fn(&Self) -> bool) {
+        let start = self.host.now();
+        // Even a forced close takes the completions that are ready, so as to judge fairly.
+        self.poll(&mut Deaf);
+        while is_unfinished(self) && self.host.now() - start < patience {
+            self.host.relax();
+            self.poll(&mut Deaf);
+        }
+    }
+
+    fn say_goodbye(&mut self, patience: Duration) {
+        let is_ready = |link: &&Link| link.is_open() && link.is_used && link.outbox.is_empty();
+        let peers = self.state.links.iter().filter(is_ready);
+        let peers: Vec<_> = peers.map(|link| link.peer).collect();
+        for &peer in &peers {
+            self.state.send_control(peer, Control::Goodbye);
+        }
+        self.poll_while(patience, |channel| {
+            let mut links = peers.iter().map(|&peer| &channel.state.links[peer]);
+            links.any(|link| link.is_open() && !link.outbox.is_empty())
+        });
+    }
+}
+
+impl<F: Fabric, H: Host> Network for Channel<F, H> {
+    fn fabric(&self) -> &str {
+        &self.state.abilities.name
+    }
+
+    fn priority(&self) -> Priority {
+        self.state.abilities.priority
+    }
+
+    fn address(&self) -> Vec<u8> {
+        let address = Address {
+            probe_port: self.host.probe_port(),
+            network_namespace: self.host.network_namespace(),
+            fabric: &self.fabric.address(),
+        };
+        postcard::to_stdvec(&address).expect("a vector has room")
+    }
+
+    fn limits(&self) -> Limits {
+        let fragment = self.state.abilities.packet_size - FRAME_LEN;
+        Limits {
+            short: fragment,
+            fragment,
+            eager: self.state.abilities.eager,
+        }
+    }
+
+    fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        let (mut inner, mut ports) = (Vec::new(), Vec::new());
+        for contact in contacts {
+            if self.is_shut_down {
+                return Err((contact.peer, self.shutdown_fault()));
+            }
+            let address: Address<'_> = postcard::from_bytes(contact.address).map_err(|_| {
+                let cause = format!("its address for {} is damaged", self.fabric());
+                let remedy = "run the same build of tagmq on every host";
+                (contact.peer, Fault::new(cause, remedy))
+            })?;
+            ports.push(self.usable_port(&address));
+            inner.push(Contact {
+                address: address.fabric,
+                ..*contact
+            });
+        }
+        self.fabric.add_peers(&inner)?;
+        for (contact, port) in contacts.iter().zip(ports) {
+            self.state.links.insert(contact.worker, contact.peer, port);
+            self.state.strangers.introduce(contact.worker, contact.peer);
+            self.greet_early(contact.peer);
+        }
+        self.state.has_chores = true;
+        Ok(())
+    }
+
+    #[inline]
+    fn reserve(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]> {
+        self.lend(peer, len)
+    }
+
+    #[inline]
+    fn commit(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
+        self.send_lent(peer, header, len)
+    }
+
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
+        self.try_inject(peer, header, bytes)
+    }
+
+    fn inject_plain(&mut self, peer: PeerId, first: u64, second: u64, bytes: &[u8]) -> Injection {
+        self.try_inject(peer, Header::plain(first, second), bytes)
+    }
+
+    fn receive_bulk(&mut self, peer: PeerId, transfer: TransferId, into: Region) -> Option<u64> {
+        self.post_transfer(peer, transfer, into)
+    }
+
+    fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
+        self.state.queue_transfer(peer, transfer, from, ticket);
+        self.flush(peer);
+    }
+
+    fn poll(&mut self, listener: &mut dyn Listener) -> bool {
+        self.burst.end();
+        let mut found = self.state.has_chores && self.do_chores(listener);
+        if self.is_shut_down {
+            return found;
+        }
+        let state = &mut self.state;
+        if self.fabric.poll(&mut Inbound { state, listener }) {
+            // A completion may have made room, and the program may not call again.
+            if self.state.has_chores {
+                self.do_chores(listener);
+            }
+            found = true;
+            self.busy_polls += 1;
+            if self.busy_polls < POLLS_PER_CLOCK {
+                return true;
+            }
+        }
+        self.busy_polls = 0;
+        let now = self.host.coarse_now();
+        if self.timers.is_due(now) {
+            found |= self.tick(now, listener);
+        }
+        found
+    }
+
+    fn arm(&mut self) -> Wakeup {
+        let state = &self.state;
+        let is_ready = !state.ready.is_empty()
+            || !state.opened.is_empty()
+            || !state.to_cancel.is_empty()
+            || state.strangers.has_introductions();
+        if is_ready {
+            return Wakeup::Busy;
+        }
+        // Nothing says that a wait object wakes when a refused send could be taken.
+        if self.is_shut_down || !state.blocked.is_empty() {
+            return Wakeup::None;
+        }
+        self.fabric.arm()
+    }
+
+    fn has_unfinished(&self) -> bool {
+        let state = &self.state;
+        state.unsettled > 0
+            || state.transfers.len() > state.written_off
+            || !state.ready.is_empty()
+            || (!self.is_shut_down && self.fabric.has_unfinished())
+    }
+
+    fn watch(&mut self, peer: PeerId) {
+        self.timers.note_watch(&mut self.state, peer);
+    }
+
+    fn close(mut self: Box<Self>, deadline: Instant) -> bool {
+        let left = || deadline.saturating_duration_since(Instant::now());
+        self.timers.hurry();
+        self.poll_while(left(), Self::owes);
+        let is_drained = !self.owes();
+        if self.state.abilities.needs_goodbye {
+            self.say_goodbye(left().min(COURTESY));
+        }
+        let Self { fabric, host, .. } = *self;
+        let is_released = fabric.close(deadline);
+        drop(host);
+        is_drained && is_released
+    }
+}

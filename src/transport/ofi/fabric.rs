@@ -1,0 +1,444 @@
+//! The [`Fabric`] over one endpoint.
+
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::{Endpoint, Outcome, Slot, Verb, shortage_remedy};
+use super::library::Library;
+use super::profile::Profile;
+use super::sys::fi_addr_t;
+use crate::engine::PeerId;
+use crate::sys::region::Region;
+use crate::transport::Fault;
+use crate::transport::network::{Abilities, Chunk, Events, Fabric, Refusal, Sent, Token};
+use crate::transport::network::{Contact, Wakeup};
+
+/// Registered send buffers. The first few are set aside at the start, so that a transfer can still
+/// be copied when the program has used up `ulimit -l`.
+const FEWEST_BOUNCE_BUFFERS: usize = 8;
+const MOST_BOUNCE_BUFFERS: usize = 512;
+
+pub struct Ofi {
+    /// `None` once shut down. First, so that it closes before any buffer is freed.
+    endpoint: Option<Endpoint>,
+    library: &'static Library,
+    profile: Profile,
+    name: Vec<u8>,
+    /// By peer.
+    remotes: Vec<Remote>,
+    /// By slot.
+    operations: Vec<Operation>,
+    free: Vec<Slot>,
+    /// The slots of the receives for packets that the provider does not have.
+    unposted: Vec<Slot>,
+    receives: usize,
+    chunk_receives: usize,
+    /// The slots of the bounce buffers that are free, and how many more may be made.
+    bounce: Vec<Slot>,
+    bounce_left: usize,
+    done: Vec<(Option<Slot>, Outcome)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Remote {
+    address: fi_addr_t,
+    chunk_size: usize,
+}
+
+enum Operation {
+    Idle,
+    /// A receive for anyone's packet. It keeps its slot, buffer and registration for good.
+    Arrival(Vec<u8>),
+    Packet(Token, Vec<u8>),
+    /// A copy of a packet, for a provider that sends only registered memory. It lasts likewise.
+    Bounce(Option<Token>, Vec<u8>),
+    ChunkSend(Token),
+    /// With the length that must come.
+    ChunkReceive(Token, usize),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Address<'a> {
+    packet_size: usize,
+    chunk_size: usize,
+    name: &'a [u8],
+}
+
+/// Which step of starting an operation failed, with the error number.
+enum Failure {
+    Register(i32),
+    Post(i32),
+}
+
+impl Ofi {
+    pub fn new(endpoint: Endpoint, profile: Profile) -> Result<Self, Fault> {
+        let mut fabric = Self {
+            library: endpoint.offer().library(),
+            name: endpoint.name().into(),
+            endpoint: Some(endpoint),
+            profile,
+            remotes: Vec::new(),
+            operations: Vec::new(),
+            free: Vec::new(),
+            unposted: Vec::new(),
+            receives: 0,
+            chunk_receives: 0,
+            bounce: Vec::new(),
+            bounce_left: MOST_BOUNCE_BUFFERS,
+            done: Vec::new(),
+        };
+        fabric.add_receives(fabric.profile.fewest_receives);
+        let started = fabric.set_aside_buffers();
+        started.map_err(|error| {
+            let name = &fabric.profile.abilities.name;
+            let reason = fabric.library.describe(error);
+            let other = "run with FI_LOG_LEVEL=warn to see why";
+            let remedy = shortage_remedy(error).unwrap_or(other);
+            Fault::new(
+                format!("{name} cannot set up its buffers ({reason})"),
+                remedy,
+            )
+        })?;
+        Ok(fabric)
+    }
+
+    fn set_aside_buffers(&mut self) -> Result<(), i32> {
+        if self.endpoint().needs_registration() {
+            (0..FEWEST_BOUNCE_BUFFERS).try_for_each(|_| self.add_bounce_buffer())?;
+        }
+        match self.post_receives() {
+            Err(error) if self.unposted.len() == self.receives => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn add_bounce_buffer(&mut self) -> Result<(), i32> {
+        let (slot, buffer) = (
+            self.take_slot(),
+            vec![0; self.profile.abilities.packet_size],
+        );
+        // SAFETY: the slot keeps the buffer for as long as it is registered.
+        let registered = unsafe {
+            let whole = Region::new(buffer.as_ptr(), buffer.len());
+            self.endpoint().register(slot, Verb::Send(0), whole)
+        };
+        self.operations[slot] = Operation::Bounce(None, buffer);
+        match registered {
+            Ok(()) => self.bounce.push(slot),
+            Err(_) => _ = self.release(slot),
+        }
+        // After one failure there is no more room to pin, and trying again is dear.
+        self.bounce_left = registered.map_or(0, |()| self.bounce_left - 1);
+        registered
+    }
+
+    fn send_bounced(&mut self, verb: Verb, bytes: &[u8], token: Token) -> Result<Sent, Refusal> {
+        if self.bounce.is_empty() && (self.bounce_left == 0 || self.add_bounce_buffer().is_err()) {
+            return Err(Refusal::Again);
+        }
+        let (Some(&slot), Some(endpoint)) = (self.bounce.last(), &mut self.endpoint) else {
+            return Err(Refusal::Again);
+        };
+        let Operation::Bounce(owner, buffer) = &mut self.operations[slot] else {
+            unreachable!("a bounce buffer keeps its slot");
+        };
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        // SAFETY: the slot is free, and its buffer is left alone until it completes.
+        match unsafe { endpoint.post(slot, verb, Region::new(buffer.as_ptr(), bytes.len())) } {
+            Ok(()) => {
+                *owner = Some(token);
+                self.bounce.pop();
+                Ok(Sent::Pending)
+            }
+            Err(error) => Err(self.refusal(error)),
+        }
+    }
+
+    #[inline]
+    fn endpoint(&mut self) -> &mut Endpoint {
+        self.endpoint.as_mut().expect("nothing follows a shutdown")
+    }
+
+    #[inline]
+    fn take_slot(&mut self) -> Slot {
+        self.free.pop().unwrap_or_else(|| {
+            self.operations.push(Operation::Idle);
+            self.endpoint().add_slot()
+        })
+    }
+
+    #[inline]
+    fn release(&mut self, slot: Slot) -> Operation {
+        self.endpoint().unregister(slot);
+        self.free.push(slot);
+        std::mem::replace(&mut self.operations[slot], Operation::Idle)
+    }
+
+    /// # Safety
+    /// As for [`Endpoint::post`].
+    #[inline]
+    unsafe fn start(&mut self, slot: Slot, verb: Verb, buffer: Region) -> Result<(), Failure> {
+        let endpoint = self.endpoint();
+        // SAFETY: the caller's promise. A slot is unregistered when its buffer is given back.
+        unsafe {
+            (endpoint.register(slot, verb, buffer)).map_err(Failure::Register)?;
+            endpoint.post(slot, verb, buffer).map_err(Failure::Post)
+        }
+    }
+
+    fn start_chunk(&mut self, verb: Verb, chunk: Chunk, task: Operation) -> Result<(), Refusal> {
+        let slot = self.take_slot();
+        // SAFETY: the slot is idle, and the channel keeps the region lent until its token completes.
+        let Err(failure) = (unsafe { self.start(slot, verb, chunk.region) }) else {
+            self.operations[slot] = task;
+            return Ok(());
+        };
+        self.release(slot);
+        Err(match failure {
+            // A provider that registers for itself fails in the same ways.
+            Failure::Register(error)
+            | Failure::Post(error @ (libc::ENOMEM | libc::EFAULT | libc::EPERM | libc::EACCES)) => {
+                tracing::debug!(error, "cannot register a buffer, so it is copied");
+                Refusal::CannotRegister
+            }
+            Failure::Post(error) => self.refusal(error),
+        })
+    }
+
+    fn add_receives(&mut self, count: usize) {
+        for _ in 0..count.min(self.profile.most_receives - self.receives) {
+            let slot = self.take_slot();
+            let buffer = vec![0; self.profile.abilities.packet_size];
+            self.operations[slot] = Operation::Arrival(buffer);
+            self.unposted.push(slot);
+            self.receives += 1;
+        }
+    }
+
+    /// Any that are refused wait for the next call.
+    #[inline]
+    fn post_receives(&mut self) -> Result<(), i32> {
+        while let Some(&slot) = self.unposted.last()
+            && let Operation::Arrival(buffer) = &mut self.operations[slot]
+        {
+            // SAFETY: the buffer is left alone until the slot completes, and outlives the endpoint.
+            let started = unsafe {
+                let room = Region::new(buffer.as_mut_ptr(), buffer.len());
+                self.start(slot, Verb::Receive, room)
+            };
+            match started {
+                Ok(()) => _ = self.unposted.pop(),
+                Err(Failure::Post(error)) => return Err(error),
+                Err(Failure::Register(error)) if self.receives == 1 => return Err(error),
+                // Short of lockable memory, make do with the receives that are registered.
+                Err(Failure::Register(_)) => {
+                    self.unposted.pop();
+                    self.release(slot);
+                    self.receives -= 1;
+                    self.profile.most_receives = self.receives;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn refusal(&self, error: i32) -> Refusal {
+        match error {
+            libc::EAGAIN => Refusal::Again,
+            _ => Refusal::Failed(self.fault(error)),
+        }
+    }
+
+    #[cold]
+    fn fault(&self, error: i32) -> Fault {
+        let reason = self.library.describe(error);
+        let other = "see whether its process has ended, and check the network";
+        Fault::new(
+            format!("the connection to it failed ({reason})"),
+            shortage_remedy(error).unwrap_or(other),
+        )
+    }
+
+    #[inline]
+    fn finish(&mut self, slot: Slot, outcome: Outcome, events: &mut impl Events) {
+        match &mut self.operations[slot] {
+            Operation::Arrival(buffer) => {
+                self.unposted.push(slot);
+                match outcome.ok().and_then(|len| buffer.get(..len)) {
+                    Some(packet) => _ = events.packet(packet),
+                    None => events.dropped(),
+                }
+                return;
+            }
+            Operation::Bounce(token, _) => {
+                if let Some(token) = token.take() {
+                    self.bounce.push(slot);
+                    events.completed(token, outcome.map(drop).map_err(|it| self.fault(it)));
+                }
+                return;
+            }
+            // A provider may report one failure twice.
+            Operation::Idle => return,
+            _ => {}
+        }
+        let (token, outcome) = match self.release(slot) {
+            Operation::Packet(token, buffer) => {
+                events.recycle(buffer);
+                (token, outcome)
+            }
+            Operation::ChunkSend(token) => (token, outcome),
+            Operation::ChunkReceive(token, len) => {
+                self.chunk_receives -= 1;
+                let is_whole = |received| received == len;
+                (
+                    token,
+                    outcome.and_then(|it| is_whole(it).then_some(it).ok_or(libc::EMSGSIZE)),
+                )
+            }
+            _ => unreachable!("they were dealt with above"),
+        };
+        events.completed(token, outcome.map(drop).map_err(|error| self.fault(error)));
+    }
+}
+
+impl Fabric for Ofi {
+    fn abilities(&self) -> Abilities {
+        self.profile.abilities.clone()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        let address = Address {
+            packet_size: self.profile.abilities.packet_size,
+            chunk_size: self.profile.chunk_size,
+            name: &self.name,
+        };
+        postcard::to_stdvec(&address).expect("a vector has room")
+    }
+
+    fn add_peers(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        let Abilities {
+            name, packet_size, ..
+        } = self.abilities();
+        let unsuited = |place: usize| {
+            let cause = format!("its address does not suit this host's {name}");
+            let remedy = "use the same libfabric, settings and version of IP on every host";
+            (contacts[place].peer, Fault::new(cause, remedy))
+        };
+        let mut theirs = Vec::new();
+        for (place, contact) in contacts.iter().enumerate() {
+            let address = postcard::from_bytes::<Address<'_>>(contact.address).ok();
+            let suits = |it: &Address<'_>| it.packet_size == packet_size && it.chunk_size > 0;
+            theirs.push(address.filter(suits).ok_or_else(|| unsuited(place))?);
+        }
+        let names = Vec::from_iter(theirs.iter().map(|address| address.name));
+        let addresses = self.endpoint().insert(&names).map_err(unsuited)?;
+        for ((contact, theirs), address) in contacts.iter().zip(theirs).zip(addresses) {
+            let index = contact.peer.index();
+            let len = self.remotes.len().max(index + 1);
+            self.remotes.resize(len, Remote::default());
+            self.remotes[index] = Remote {
+                address,
+                chunk_size: self.profile.chunk_size.min(theirs.chunk_size),
+            };
+        }
+        Ok(())
+    }
+
+    fn open_link(&mut self, _: PeerId) {
+        self.add_receives(1);
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        to: PeerId,
+        packet: &mut Vec<u8>,
+        len: usize,
+        token: Token,
+    ) -> Result<Sent, Refusal> {
+        let (to, bytes) = (self.remotes[to.index()].address, &packet[..len]);
+        if len <= self.profile.inject_size {
+            let injected = self.endpoint().inject(to, bytes);
+            return injected.map(|()| Sent::Done).map_err(|it| self.refusal(it));
+        }
+        if self.endpoint().needs_registration() {
+            return self.send_bounced(Verb::Send(to), bytes, token);
+        }
+        let slot = self.take_slot();
+        // SAFETY: the slot is idle, and keeps the buffer untouched until it completes.
+        match unsafe { self.start(slot, Verb::Send(to), Region::new(bytes.as_ptr(), len)) } {
+            Ok(()) => {
+                self.operations[slot] = Operation::Packet(token, std::mem::take(packet));
+                Ok(Sent::Pending)
+            }
+            Err(Failure::Register(error) | Failure::Post(error)) => {
+                self.release(slot);
+                Err(self.refusal(error))
+            }
+        }
+    }
+
+    fn chunk_len(&self, peer: PeerId, remaining: usize) -> usize {
+        remaining.min(self.remotes[peer.index()].chunk_size)
+    }
+
+    fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
+        if self.chunk_receives == self.profile.most_chunk_receives {
+            return Err(Refusal::Again);
+        }
+        let task = Operation::ChunkReceive(chunk.token, chunk.region.size());
+        self.start_chunk(Verb::ReceiveTagged(chunk.tag), chunk, task)?;
+        self.chunk_receives += 1;
+        Ok(())
+    }
+
+    fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
+        let verb = Verb::SendTagged(self.remotes[chunk.peer.index()].address, chunk.tag);
+        self.start_chunk(verb, chunk, Operation::ChunkSend(chunk.token))
+    }
+
+    fn cancel(&mut self, token: Token) {
+        let is_it = |it: &Operation| matches!(it, Operation::ChunkReceive(its, _) if *its == token);
+        if let Some(slot) = self.operations.iter().position(is_it) {
+            self.endpoint().cancel(slot);
+        }
+    }
+
+    /// A reliable endpoint has no call that breaks one connection.
+    fn shut_down(&mut self) -> bool {
+        self.endpoint = None;
+        true
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        let mut done = std::mem::take(&mut self.done);
+        self.endpoint().poll(&mut done);
+        let found = !done.is_empty();
+        for (slot, outcome) in done.drain(..) {
+            match slot {
+                Some(slot) => self.finish(slot, outcome, events),
+                None => events.dropped(),
+            }
+        }
+        self.done = done;
+        // All were used at once, so more may have come unexpected, which costs an adapter dear.
+        if self.unposted.len() == self.receives && self.profile.inject_size > 0 && found {
+            self.add_receives(self.receives);
+        }
+        if let Err(error) = self.post_receives()
+            && error != libc::EAGAIN
+            && self.unposted.len() == self.receives
+        {
+            events.failed(self.fault(error));
+        }
+        found
+    }
+
+    fn arm(&mut self) -> Wakeup {
+        match self.unposted.is_empty() {
+            true => self.endpoint().arm(),
+            false => Wakeup::None,
+        }
+    }
+}

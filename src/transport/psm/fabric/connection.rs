@@ -1,0 +1,258 @@
+//! Opening, connecting and closing.
+
+use std::net::Ipv4Addr;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, mem, ptr};
+
+use super::super::address::Address;
+use super::super::depth::{DEEPEST, Depth};
+use super::super::device::{Chunking, Device, PACKET_SIZE};
+use super::super::envelope::{CHUNK, Name};
+use super::super::library::{
+    Calls, Closing, Endpoint, Error, Generation, Library, Options, Queue, Trouble,
+};
+use super::super::link::Link;
+use super::PsmFabric;
+use crate::engine::PeerId;
+use crate::transport::network::{Abilities, Events, Packing, Wiring};
+use crate::transport::network::{Contact, Priority};
+use crate::transport::{Fault, Opening};
+
+/// About where the libraries themselves turn to rendezvous on the wire.
+const EAGER: usize = 64 << 10;
+/// Through PSM's small shm slots, a chunk is quicker than packets from this size on.
+const STAGED_EAGER: usize = 16 << 10;
+
+/// One call connects a whole job, whose hosts start unevenly. Open MPI's own MTL allows as much.
+const TIME_FOR_EACH_PEER: Duration = Duration::from_millis(500);
+/// How long a running rank waits for new peers before it gets on with its other transports.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// The library's connect blocks until every peer has answered, and holds the library's lock. So
+/// it runs on a thread, and meanwhile the fabric calls nothing and refuses every send.
+pub struct Connector {
+    timeout: Duration,
+    has_connected: bool,
+    /// The peers of the call under way.
+    running: Vec<PeerId>,
+    /// Those that wait for the next call, with their endpoints.
+    waiting: Vec<(PeerId, u64)>,
+}
+
+impl Connector {
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        !self.running.is_empty()
+    }
+}
+
+impl<C: Calls> PsmFabric<C> {
+    pub fn open(library: Arc<Library<C>>, opening: &Opening<'_>) -> Result<Self, Fault> {
+        let settings = opening.settings;
+        let options = Options {
+            job_key: opening.job_key,
+            unit: settings.psm_unit,
+            port: settings.psm_port,
+            local_rank: opening.local_rank,
+            local_ranks: opening.local_ranks,
+        };
+        let endpoint = Endpoint::open(library, options)?;
+        let worker = Box::new(opening.worker);
+        let adapter = Device::adapter(C::GENERATION);
+        let shm = Device::shm(C::GENERATION, opening.local_ranks);
+        let has_adapter = endpoint.devices().adapter;
+        let abilities = Abilities {
+            name: name(C::GENERATION, has_adapter, endpoint.id()),
+            priority: Priority::Native,
+            packet_size: PACKET_SIZE,
+            eager: match if has_adapter { adapter } else { shm }.chunking {
+                Chunking::Large => EAGER,
+                Chunking::Staged => STAGED_EAGER,
+            },
+            packing: Packing::Never,
+            window: adapter.window as usize,
+            tag_bits: CHUNK.trailing_zeros(),
+            wiring: Wiring::Apart((!has_adapter).then_some(Ipv4Addr::LOCALHOST.into())),
+            needs_goodbye: false,
+            remedy: "check the fabric, or set transports to shm,ofi to run without it".into(),
+        };
+        let address = Address {
+            endpoint: endpoint.id(),
+            window: shm.window,
+            process: std::process::id(),
+            landmark: ptr::from_ref(&worker.0).expose_provenance() as u64,
+        };
+        let mut queue = Queue::open(endpoint)?.with_inbox(0, CHUNK, DEEPEST, PACKET_SIZE);
+        queue.refill(1).map_err(|error| no_receive(&error))?;
+        Ok(Self {
+            queue,
+            abilities,
+            worker,
+            address,
+            adapter,
+            shm,
+            single_copy: settings.single_copy != Some(false),
+            connector: Connector {
+                timeout: settings.connect_timeout,
+                has_connected: false,
+                running: Vec::new(),
+                waiting: Vec::new(),
+            },
+            links: Default::default(),
+            depth: Depth::new(),
+            pending: 0,
+            cancelled: Vec::new(),
+            broken: Vec::new(),
+        })
+    }
+
+    /// The first call has no traffic to hold up, so it waits for its outcome. If a later one takes
+    /// long, a poll reports its failure instead.
+    pub(super) fn add_links(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        let decode = |contact: &Contact<'_>| match Address::decode(contact.address) {
+            Ok(address) if address.endpoint == self.address.endpoint => Err(Fault::new(
+                "the library gave it the same id as this rank",
+                "unset MPI_LOCALRANKID, or give each rank on a host its own",
+            )),
+            decoded => decoded,
+        };
+        let decode = |contact| decode(contact).map_err(|fault| (contact.peer, fault));
+        let addresses: Vec<_> = contacts.iter().map(decode).collect::<Result<_, _>>()?;
+        for (contact, address) in contacts.iter().zip(addresses) {
+            let link = match self.queue.endpoint().shares_memory(address.endpoint) {
+                true => {
+                    let takes_chunks = !C::GENERATION.shm_reads_sender
+                        || (self.single_copy && address.is_readable(contact.worker));
+                    Link::new(address, self.shm, address.window, takes_chunks)
+                }
+                false => Link::new(address, self.adapter, self.adapter.window, true),
+            };
+            self.links
+                .insert(contact.peer, Name::of(contact.worker), link);
+            self.connector
+                .waiting
+                .push((contact.peer, address.endpoint));
+        }
+        if self.connector.is_busy() {
+            return Ok(());
+        }
+        let is_first = !mem::replace(&mut self.connector.has_connected, true);
+        self.start_connecting();
+        let outcome = self.finish_connecting(if is_first { Duration::MAX } else { PATIENCE });
+        outcome.map_err(|(_, culprit, fault)| (culprit, fault))
+    }
+
+    #[cold]
+    pub(super) fn poll_connector(&mut self, events: &mut impl Events) -> bool {
+        if let Err((peers, _, fault)) = self.finish_connecting(Duration::ZERO) {
+            for peer in peers {
+                events.broken(peer, fault.clone());
+            }
+        }
+        let is_over = !self.connector.is_busy();
+        if is_over {
+            self.start_connecting();
+        }
+        is_over
+    }
+
+    fn start_connecting(&mut self) {
+        let (peers, ids): (Vec<_>, Vec<_>) = self.connector.waiting.drain(..).unzip();
+        if !peers.is_empty() {
+            let timeout = TIME_FOR_EACH_PEER * peers.len() as u32;
+            let timeout = timeout.max(self.connector.timeout);
+            self.queue.endpoint().start_connecting(ids, timeout);
+            self.connector.running = peers;
+        }
+    }
+
+    /// An error has all the peers of the call, and the one at fault.
+    fn finish_connecting(&mut self, wait: Duration) -> Result<(), (Vec<PeerId>, PeerId, Fault)> {
+        let Some(outcome) = self.queue.endpoint().finish_connecting(wait) else {
+            return Ok(());
+        };
+        let peers = mem::take(&mut self.connector.running);
+        let remotes = match outcome {
+            Ok(remotes) => remotes,
+            Err((place, error)) => {
+                let culprit = peers[place];
+                return Err((peers, culprit, not_connected(C::GENERATION, &error)));
+            }
+        };
+        for (peer, remote) in peers.into_iter().zip(remotes) {
+            if let Some(link) = self.links.get_mut(peer) {
+                link.remote = Some(remote);
+                if link.tally.consume(0) {
+                    self.give_credit(peer, false);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Only unfinished traffic counts as forced. A peer that has kept up may well outlive us, as
+    /// the parent of a spawned job does, although the library's close then times out.
+    pub(super) fn close_endpoint(mut self, deadline: Instant) -> bool {
+        let is_backed_up = self.links.iter().any(|link| link.allowance.is_backed_up());
+        let endpoint = self.queue.endpoint();
+        // With an adapter, a dead peer's id and file may already be another job's.
+        let files = endpoint.files().filter(|_| !endpoint.devices().adapter);
+        let closing = self.queue.close(deadline);
+        tracing::debug!(?closing, "closed {}", C::GENERATION.kind);
+        if let Some(files) = files.filter(|_| closing != Closing::Graceful) {
+            let peers = self.links.iter().map(|link| link.address);
+            for peer in peers.filter(|peer| !is_running(peer.process)) {
+                files.remove(peer.endpoint);
+            }
+        }
+        closing == Closing::Graceful || !is_backed_up
+    }
+}
+
+/// Hosts whose names for the fabric differ choose another route. Without the adapter, the library
+/// reaches only processes that see the same `/dev/shm`. With it, PSM2 aborts on meeting a peer of
+/// another subnet.
+fn name(generation: &Generation, has_adapter: bool, id: u64) -> String {
+    let kind = generation.kind;
+    if has_adapter {
+        return match (generation.subnet)(id) {
+            0 => kind.name().into(),
+            subnet => format!("{kind}/subnet-{subnet:x}"),
+        };
+    }
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let mount = fs::metadata("/dev/shm").map_or(0, |folder| folder.dev());
+    format!("{kind}/shm-{boot:.8}-{mount:x}")
+}
+
+fn not_connected(generation: &Generation, error: &Error) -> Fault {
+    let kind = generation.kind;
+    match error.trouble {
+        Trouble::SameAdapter => Fault::new(
+            format!("{kind} does not connect two processes through one adapter ({error})"),
+            format!(
+                "set transports to shm,{kind}, or to shm,ofi between containers on one machine"
+            ),
+        ),
+        _ => Fault::new(
+            format!("{kind} could not connect to it ({error})"),
+            "check that it is running, on the same fabric and under the same job key, \
+             or raise connect_timeout",
+        ),
+    }
+}
+
+#[cold]
+pub fn no_receive(error: &Error) -> Fault {
+    let cause = format!("no receive could be posted ({error})");
+    Fault::new(cause, "check the host's free memory")
+}
+
+/// A stopped process does not count: it is likely to be killed, and so never to clear up.
+fn is_running(process: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let state = status.lines().find_map(|line| line.strip_prefix("State:"));
+    state.is_some_and(|state| !state.trim().starts_with(['T', 'Z']))
+}

@@ -1,0 +1,347 @@
+//! Joins a worker to its links.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use super::context::Devices;
+use super::link::{Link, Posted};
+use super::request::outcome;
+use super::shortage::Shortages;
+use super::unread::Receipt;
+use super::worker::{Offer, Recipient, Worker};
+use crate::engine::PeerId;
+use crate::transport::network::{
+    Abilities, Chunk, Events, Fabric, Packing, Refusal, Sent, Token, Wiring,
+};
+use crate::transport::network::{Contact, Priority, Wakeup};
+use crate::transport::{Fault, WorkerId};
+
+/// With the headers, a packet fills one of UCX's segments: 64 KiB over TCP and 8 KiB on
+/// InfiniBand. A longer one would be reassembled in a buffer from `malloc`.
+const TCP_PACKET: usize = (64 << 10) - 216;
+const RDMA_PACKET: usize = (8 << 10) - 88;
+
+const CHOOSE_DEVICE: &str = "set UCX_NET_DEVICES to a device that joins both hosts";
+
+/// How long closing waits for a peer that cannot lose anything by our leaving.
+const COURTESY: Duration = Duration::from_millis(100);
+
+pub struct UcxFabric {
+    /// Dropped first, as UCX may point into the links' buffers until then.
+    worker: Worker,
+    id: WorkerId,
+    devices: Devices,
+    address: Vec<u8>,
+    links: Links,
+    shortages: Shortages,
+    /// News for the next poll.
+    cancelled: Vec<Token>,
+    broken: Vec<(PeerId, Fault)>,
+    /// Whether something was started since the last poll, for which no event may come.
+    is_poll_due: bool,
+}
+
+// SAFETY: the worker allows any thread so long as calls do not overlap, and nothing that it
+// shares with its callbacks or its registrations is reachable from outside this structure.
+unsafe impl Send for UcxFabric {}
+
+#[derive(Default)]
+struct Links {
+    /// Indexed by peer, with gaps for peers on other routes.
+    all: Vec<Option<Box<Link>>>,
+    by_worker: HashMap<WorkerId, PeerId>,
+    /// Those with requests, which each poll visits.
+    listed: Vec<PeerId>,
+    /// By tag.
+    posted: HashMap<u64, Posted>,
+}
+
+impl UcxFabric {
+    pub fn new(worker: Worker, devices: Devices, id: WorkerId) -> Result<Self, Fault> {
+        Ok(Self {
+            address: worker.address()?,
+            worker,
+            id,
+            devices,
+            links: Links::default(),
+            shortages: Shortages::new(),
+            cancelled: Vec::new(),
+            broken: Vec::new(),
+            is_poll_due: false,
+        })
+    }
+}
+
+impl Fabric for UcxFabric {
+    fn abilities(&self) -> Abilities {
+        let (priority, packet_size, eager, packing) = match self.devices.has_rdma {
+            true => (Priority::Rdma, RDMA_PACKET, 64 << 10, Packing::WhenBlocked),
+            false => (Priority::Sockets, TCP_PACKET, 256 << 10, Packing::InBursts),
+        };
+        let (wiring, remedy) = match (self.devices.has_rdma, self.devices.only_address) {
+            (true, _) => (
+                Wiring::Apart(None),
+                format!("{CHOOSE_DEVICE}, or UCX_TLS to tcp"),
+            ),
+            (false, Some(address)) => (Wiring::Ip(address), CHOOSE_DEVICE.into()),
+            (false, None) => (Wiring::Apart(None), CHOOSE_DEVICE.into()),
+        };
+        Abilities {
+            name: "ucx".into(),
+            priority,
+            packet_size,
+            eager,
+            packing,
+            window: 64,
+            tag_bits: u64::BITS - 1,
+            wiring,
+            needs_goodbye: true,
+            remedy,
+        }
+    }
+
+    /// UCX parses an address without knowing its length, so ours has that before it.
+    fn address(&self) -> Vec<u8> {
+        let len = (self.address.len() as u32).to_le_bytes();
+        [&len[..], &[self.devices.has_rdma.into()], &self.address].concat()
+    }
+
+    fn add_peers(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        for contact in contacts {
+            let link = match contact.address.split_first_chunk() {
+                Some((&len, [has_rdma, address @ ..]))
+                    if address.len() == u32::from_le_bytes(len) as usize && !address.is_empty() =>
+                {
+                    Link::new(self.id, address, !self.devices.has_rdma || *has_rdma == 0)
+                }
+                _ => {
+                    let remedy = "run the same build of tagmq on every host";
+                    return Err((
+                        contact.peer,
+                        Fault::new("its UCX address is damaged", remedy),
+                    ));
+                }
+            };
+            let (all, index) = (&mut self.links.all, contact.peer.index());
+            all.resize_with(all.len().max(index + 1), || None);
+            all[index] = Some(Box::new(link));
+            self.links.by_worker.insert(contact.worker, contact.peer);
+        }
+        Ok(())
+    }
+
+    /// Only an endpoint of our own hears of the peer's death.
+    fn open_link(&mut self, peer: PeerId) {
+        self.is_poll_due = true;
+        if let Err(fault) = self.links.get(peer).open(&self.worker) {
+            self.broken.push((peer, fault));
+        }
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        to: PeerId,
+        packet: &mut Vec<u8>,
+        len: usize,
+        token: Token,
+    ) -> Result<Sent, Refusal> {
+        let sent = self.links.get(to).send(&self.worker, packet, len, token);
+        if sent == Ok(Sent::Pending) {
+            self.is_poll_due = true;
+            self.links.list(to);
+        }
+        sent.map_err(Refusal::Failed)
+    }
+
+    fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
+        let (token, memory) = (chunk.token, self.worker.register(chunk.region)?);
+        self.links
+            .posted
+            .insert(chunk.tag, Posted { token, memory });
+        Ok(())
+    }
+
+    fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
+        self.links.get(chunk.peer).send_chunk(&self.worker, chunk)?;
+        self.is_poll_due = true;
+        self.links.list(chunk.peer);
+        Ok(())
+    }
+
+    fn cancel(&mut self, token: Token) {
+        let withdrawn = self
+            .links
+            .posted
+            .extract_if(|_, posted| posted.token == token);
+        self.cancelled
+            .extend(withdrawn.map(|(_, posted)| posted.token));
+        self.is_poll_due = true;
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.links.list(peer).disconnect();
+        // An offer that is on its way must not start a transfer on a closed endpoint.
+        let withdrawn = (self.links.posted).extract_if(|_, posted| posted.token.peer() == peer);
+        self.cancelled
+            .extend(withdrawn.map(|(_, posted)| posted.token));
+        self.is_poll_due = true;
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut impl Events) -> bool {
+        self.is_poll_due = false;
+        let mut arrivals = Arrivals {
+            worker: &self.worker,
+            links: &mut self.links,
+            events,
+            has_any: false,
+        };
+        let found = self.worker.progress(&mut arrivals);
+        let mut has_moved = arrivals.has_any;
+        if !self.links.listed.is_empty() {
+            has_moved |= self.links.visit(&self.worker, events);
+        }
+        if let Err(fault) = (self.shortages).check(has_moved, !self.links.listed.is_empty()) {
+            events.failed(fault);
+        }
+        while let Some((endpoint, failure)) = self.worker.next_broken() {
+            let mut links = self.links.all.iter().zip(0..);
+            let peer = links.find(|(link, _)| link.iter().any(|link| link.uses(endpoint)));
+            if let Some((Some(link), peer)) = peer {
+                self.broken
+                    .push((PeerId(peer), link.explain(&self.worker, failure)));
+            }
+        }
+        let has_news = !self.broken.is_empty() || !self.cancelled.is_empty();
+        if has_news {
+            self.report(events);
+        }
+        found || has_moved || has_news
+    }
+
+    fn arm(&mut self) -> Wakeup {
+        match self.is_poll_due {
+            true => Wakeup::Busy,
+            false => self.worker.arm(),
+        }
+    }
+
+    /// A peer that does not answer the flush is only busy, since it has been handed everything.
+    fn close(mut self, deadline: Instant) -> bool {
+        let soon = deadline.min(Instant::now() + COURTESY);
+        let flush = |link: &Link| {
+            // Closing a socket with unread data resets it. So a peer that has more to read than
+            // it takes in one go would lose the rest if it answered the first part.
+            let has_much = link.unread.iter().any(|unread| !unread.is_little());
+            Some((link.flush()?, if has_much { deadline } else { soon }))
+        };
+        let links = self.links.all.iter().flatten();
+        let mut flushes = Vec::from_iter(links.filter_map(|link| flush(link)));
+        self.links.posted.clear();
+        while !flushes.is_empty() {
+            self.worker.progress(&mut Nobody);
+            let now = Instant::now();
+            flushes.retain(|(flush, until)| outcome(flush).is_none() && now < *until);
+            thread::yield_now();
+        }
+        true
+    }
+}
+
+impl UcxFabric {
+    #[cold]
+    fn report(&mut self, events: &mut impl Events) {
+        for (peer, fault) in self.broken.drain(..) {
+            events.broken(peer, fault);
+        }
+        for token in self.cancelled.drain(..) {
+            let fault = Fault::new(
+                "its transfer was cancelled",
+                "see the error before this one",
+            );
+            events.completed(token, Err(fault));
+        }
+    }
+}
+
+impl Drop for UcxFabric {
+    /// Endpoints, requests and registrations must go before the worker, and buffers after it.
+    fn drop(&mut self) {
+        self.links.posted.clear();
+        for link in self.links.all.iter_mut().flatten() {
+            link.disconnect();
+            link.give_up(&mut Vec::new());
+        }
+    }
+}
+
+impl Links {
+    #[inline]
+    fn get(&mut self, peer: PeerId) -> &mut Link {
+        let link = self.all[peer.index()].as_deref_mut();
+        link.expect("only peers that were added are named")
+    }
+
+    /// Has each poll visit the link, until it has no requests.
+    fn list(&mut self, peer: PeerId) -> &mut Link {
+        if !mem::replace(&mut self.get(peer).is_listed, true) {
+            self.listed.push(peer);
+        }
+        self.get(peer)
+    }
+
+    fn visit(&mut self, worker: &Worker, events: &mut impl Events) -> bool {
+        let (mut listed, mut has_moved) = (mem::take(&mut self.listed), false);
+        listed.retain(|&peer| {
+            let link = self.get(peer);
+            has_moved |= link.visit(worker, events);
+            link.is_listed = link.needs_visits();
+            link.is_listed
+        });
+        self.listed = listed;
+        has_moved
+    }
+}
+
+/// What one poll delivers to.
+struct Arrivals<'a, E> {
+    worker: &'a Worker,
+    links: &'a mut Links,
+    events: &'a mut E,
+    has_any: bool,
+}
+
+impl<E: Events> Recipient for Arrivals<'_, E> {
+    fn packet(&mut self, header: &[u8], bytes: &[u8]) {
+        self.has_any = true;
+        if let Some(receipt) = Receipt::decode(header)
+            && let Some(&peer) = self.links.by_worker.get(&receipt.sender)
+        {
+            let link = self.links.get(peer);
+            link.note_reached();
+            link.unread
+                .iter_mut()
+                .for_each(|unread| unread.note(receipt));
+        }
+        if !bytes.is_empty() {
+            self.events.packet(bytes);
+        }
+    }
+
+    fn offer(&mut self, tag: u64, offer: &mut Offer) {
+        if let Some(Posted { token, memory }) = self.links.posted.remove(&tag) {
+            let started = self.worker.accept(offer, memory);
+            self.links.list(token.peer()).receiving(token, started);
+        }
+    }
+}
+
+/// Takes what arrives while the fabric closes.
+struct Nobody;
+
+impl Recipient for Nobody {
+    fn packet(&mut self, _: &[u8], _: &[u8]) {}
+    fn offer(&mut self, _: u64, _: &mut Offer) {}
+}

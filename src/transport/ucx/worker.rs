@@ -1,0 +1,334 @@
+//! Owners of a UCX worker and of its endpoints.
+//!
+//! Endpoints and requests must be dropped before their worker.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::slice;
+
+use super::context::{Context, check, with_complaint};
+use super::library::{Ucx, sys};
+use super::log::take_complaint;
+use super::request::{Failure, Registration, Registry, Started, on_host, started};
+use crate::sys::region::Region;
+use crate::transport::Fault;
+use crate::transport::network::Refusal;
+use crate::transport::network::Wakeup;
+
+/// The two kinds of active message.
+const PACKET: u32 = 0;
+const CHUNK: u32 = 1;
+
+pub struct Worker {
+    handle: sys::ucp_worker_h,
+    /// UCX keeps a pointer to this.
+    mailbox: Rc<Mailbox>,
+    /// Readable when an armed worker has work, if its devices can tell.
+    descriptor: Option<RawFd>,
+    registry: Rc<Registry>,
+    context: Context,
+}
+
+/// What UCX's callbacks reach.
+#[derive(Default)]
+struct Mailbox {
+    /// Set only during [`Worker::progress`].
+    recipient: Cell<Option<NonNull<dyn Recipient>>>,
+    broken: RefCell<Vec<(EndpointId, Failure)>>,
+}
+
+/// Takes what arrives while the worker makes progress.
+pub trait Recipient {
+    fn packet(&mut self, header: &[u8], bytes: &[u8]);
+    /// An offer that is not accepted fails at its sender.
+    fn offer(&mut self, tag: u64, offer: &mut Offer);
+}
+
+impl Worker {
+    pub fn open(context: Context) -> Result<Self, Fault> {
+        let ucx = context.ucx;
+        let parameters = sys::ucp_worker_params_t {
+            field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is open, and outlives the worker.
+        let status = unsafe { ucx.ucp_worker_create(context.handle, &parameters, &mut handle) };
+        check(ucx, status, "open its devices")?;
+        let mut descriptor = -1;
+        if !context.devices.lacks_wakeup {
+            // SAFETY: the worker is open, and its context has the feature.
+            unsafe { ucx.ucp_worker_get_efd(handle, &mut descriptor) };
+        }
+        let worker = Self {
+            handle,
+            descriptor: (descriptor >= 0).then_some(descriptor),
+            mailbox: Rc::default(),
+            registry: Registry::new(&context),
+            context,
+        };
+        worker.listen(PACKET, Some(on_packet))?;
+        worker.listen(CHUNK, Some(on_rts))?;
+        Ok(worker)
+    }
+
+    fn listen(&self, id: u32, callback: sys::ucp_am_recv_callback_t) -> Result<(), Fault> {
+        let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
+            | sys::UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+            | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
+            | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
+        let handler = sys::ucp_am_handler_param_t {
+            field_mask: fields.into(),
+            id,
+            flags: sys::UCP_AM_FLAG_WHOLE_MSG,
+            cb: callback,
+            arg: ptr::from_ref(&*self.mailbox).cast_mut().cast(),
+        };
+        let ucx = self.ucx();
+        // SAFETY: the mailbox outlives the worker.
+        let status = unsafe { ucx.ucp_worker_set_am_recv_handler(self.handle, &handler) };
+        check(ucx, status, "listen for messages")
+    }
+
+    pub fn address(&self) -> Result<Vec<u8>, Fault> {
+        let ucx = self.ucx();
+        let (mut raw, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: on success UCX lends `len` bytes until they are released.
+        unsafe {
+            let status = ucx.ucp_worker_get_address(self.handle, &mut raw, &mut len);
+            check(ucx, status, "tell its address")?;
+            let address = slice::from_raw_parts(raw.cast(), len).to_vec();
+            ucx.ucp_worker_release_address(self.handle, raw);
+            Ok(address)
+        }
+    }
+
+    /// Starts to connect, without waiting for the peer.
+    pub fn endpoint(&self, address: &[u8]) -> Result<Endpoint, Failure> {
+        let fields = sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+            | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+            | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER;
+        let parameters = sys::ucp_ep_params_t {
+            field_mask: fields.into(),
+            address: address.as_ptr().cast(),
+            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: sys::ucp_err_handler_t {
+                cb: Some(on_broken),
+                arg: ptr::from_ref(&*self.mailbox).cast_mut().cast(),
+            },
+            ..Default::default()
+        };
+        let (ucx, mut handle) = (self.ucx(), ptr::null_mut());
+        take_complaint();
+        // SAFETY: the address is whole, and the mailbox outlives the worker.
+        match unsafe { ucx.ucp_ep_create(self.handle, &parameters, &mut handle) } {
+            sys::UCS_OK => Ok(Endpoint { ucx, handle }),
+            failure => Err(failure),
+        }
+    }
+
+    /// Returns whether anything happened.
+    pub fn progress(&self, recipient: &mut dyn Recipient) -> bool {
+        // SAFETY: the pointer is used only by callbacks within this call, so its lifetime may be
+        // forgotten.
+        unsafe {
+            let recipient: NonNull<dyn Recipient> = std::mem::transmute(NonNull::from(recipient));
+            self.mailbox.recipient.set(Some(recipient));
+            let events = self.ucx().ucp_worker_progress(self.handle);
+            self.mailbox.recipient.set(None);
+            events != 0
+        }
+    }
+
+    pub fn arm(&self) -> Wakeup {
+        let Some(descriptor) = self.descriptor else {
+            return Wakeup::None;
+        };
+        // SAFETY: the worker is open, and its context has the feature.
+        match unsafe { self.ucx().ucp_worker_arm(self.handle) } {
+            sys::UCS_OK => Wakeup::Descriptor(descriptor),
+            sys::UCS_ERR_BUSY => Wakeup::Busy,
+            _ => Wakeup::None,
+        }
+    }
+
+    pub fn register(&self, region: Region) -> Result<Registration, Refusal> {
+        self.registry.register(region)
+    }
+
+    /// An endpoint that has lost its peer. Each is named once.
+    pub fn next_broken(&self) -> Option<(EndpointId, Failure)> {
+        self.mailbox.broken.borrow_mut().pop()
+    }
+
+    /// Starts to receive what was offered.
+    pub fn accept(&self, offer: &mut Offer, memory: Registration) -> Started {
+        let into = memory.region();
+        if offer.len != into.size() {
+            return Err(sys::UCS_ERR_MESSAGE_TRUNCATED);
+        }
+        let (ucx, data, start) = (self.ucx(), offer.descriptor, into.start().cast());
+        memory.transfer(0, |how| {
+            offer.is_accepted = true;
+            // SAFETY: an offer exists only within its callback, and a region stays valid until
+            // its transfer has been ended.
+            unsafe { ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, how) }
+        })
+    }
+
+    pub fn explain(&self, failure: Failure) -> String {
+        with_complaint(self.ucx().describe(failure))
+    }
+
+    fn ucx(&self) -> Ucx {
+        self.context.ucx
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // SAFETY: its endpoints and requests have been dropped.
+        unsafe { self.ucx().ucp_worker_destroy(self.handle) };
+    }
+}
+
+/// A sender's announcement of a direct transfer.
+pub struct Offer {
+    descriptor: *mut c_void,
+    len: usize,
+    is_accepted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct EndpointId(sys::ucp_ep_h);
+
+/// It must be closed before its worker is destroyed.
+pub struct Endpoint {
+    ucx: Ucx,
+    handle: sys::ucp_ep_h,
+}
+
+impl Endpoint {
+    pub fn id(&self) -> EndpointId {
+        EndpointId(self.handle)
+    }
+
+    /// # Safety
+    /// `header` and `bytes` must stay in place until the request ends or the worker is destroyed.
+    #[inline]
+    pub unsafe fn send_packet(&self, header: &[u8], bytes: &[u8]) -> Started {
+        let (head, head_len) = (header.as_ptr().cast(), header.len());
+        let (ucx, start, len) = (self.ucx, bytes.as_ptr().cast(), bytes.len());
+        let how = on_host(sys::UCP_AM_SEND_FLAG_EAGER);
+        // SAFETY: the endpoint is open, and the caller keeps the memory.
+        let outcome =
+            unsafe { ucx.ucp_am_send_nbx(self.handle, PACKET, head, head_len, start, len, &how) };
+        started(ucx, outcome)
+    }
+
+    /// # Safety
+    /// `tag` must stay in place until the request ends or the worker is destroyed.
+    pub unsafe fn send_chunk(&self, tag: &[u8; 8], memory: Registration) -> Started {
+        let (head, head_len, from) = (tag.as_ptr().cast(), tag.len(), memory.region());
+        let (ucx, start, len) = (self.ucx, from.start().cast(), from.size());
+        // SAFETY: the endpoint is open, the caller keeps the tag, and a region stays valid until
+        // its chunk has completed.
+        let send = |how: &_| unsafe {
+            ucx.ucp_am_send_nbx(self.handle, CHUNK, head, head_len, start, len, how)
+        };
+        memory.transfer(sys::UCP_AM_SEND_FLAG_RNDV, send)
+    }
+
+    /// The request ends when the peer has all that was sent.
+    pub fn flush(&self) -> Started {
+        // SAFETY: the endpoint is open.
+        let outcome = unsafe { self.ucx.ucp_ep_flush_nbx(self.handle, &Default::default()) };
+        started(self.ucx, outcome)
+    }
+
+    /// Closes it by force, which fails most of its unfinished requests.
+    pub fn close(self) -> Started {
+        let force = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is open, and is not used again.
+        let outcome = unsafe { self.ucx.ucp_ep_close_nbx(self.handle, &force) };
+        started(self.ucx, outcome)
+    }
+}
+
+/// # Safety
+/// The arguments must be those of an active message's callback, which must still be running.
+unsafe fn recipient<'a>(
+    mailbox: *mut c_void,
+    details: *const sys::ucp_am_recv_param_t,
+    of_offer: bool,
+) -> Option<&'a mut dyn Recipient> {
+    // SAFETY: a recipient is set only while `progress` holds it exclusively.
+    unsafe {
+        let is_rts = (*details).recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+        let mut recipient = (*mailbox.cast::<Mailbox>()).recipient.get()?;
+        (is_rts == of_offer).then_some(recipient.as_mut())
+    }
+}
+
+unsafe extern "C" fn on_packet(
+    mailbox: *mut c_void,
+    header: *const c_void,
+    header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    details: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    // SAFETY: unless the message is an offer, UCX lends its bytes for the length of this call.
+    unsafe {
+        let bytes = |start: *const c_void, len| match len {
+            0 => &[][..],
+            _ => slice::from_raw_parts(start.cast(), len),
+        };
+        if let Some(recipient) = recipient(mailbox, details, false) {
+            recipient.packet(bytes(header, header_len), bytes(data, len));
+        }
+    }
+    sys::UCS_OK
+}
+
+unsafe extern "C" fn on_rts(
+    mailbox: *mut c_void,
+    tag: *const c_void,
+    tag_len: usize,
+    descriptor: *mut c_void,
+    len: usize,
+    details: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    // SAFETY: these are this callback's arguments.
+    let Some(recipient) = (unsafe { recipient(mailbox, details, true) }) else {
+        return sys::UCS_OK;
+    };
+    let mut offer = Offer {
+        descriptor,
+        len,
+        is_accepted: false,
+    };
+    if tag_len == size_of::<u64>() {
+        // SAFETY: the header has just this size.
+        recipient.offer(u64::from_le_bytes(unsafe { *tag.cast() }), &mut offer);
+    }
+    match offer.is_accepted {
+        true => sys::UCS_OK,
+        false => sys::UCS_ERR_REJECTED,
+    }
+}
+
+unsafe extern "C" fn on_broken(mailbox: *mut c_void, endpoint: sys::ucp_ep_h, failure: Failure) {
+    // SAFETY: the mailbox outlives the worker, and UCX calls this only from within our calls.
+    let mailbox = unsafe { &*mailbox.cast::<Mailbox>() };
+    let broken = (EndpointId(endpoint), failure);
+    mailbox.broken.borrow_mut().push(broken);
+}

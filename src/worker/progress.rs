@@ -1,0 +1,258 @@
+//! Polling the transports: for the program, for the helper, and before a sleep.
+
+use std::time::Duration;
+
+use super::Worker;
+use super::wait::{Linger, Turn, Watcher};
+use crate::engine::{Client, PeerId};
+use crate::sys::sync::PresenceHandle;
+use crate::transport::network::Wakeup;
+use crate::transport::shm::{self, Caller, Shm};
+
+/// The longest sleep while a network must be polled to find anything.
+const POLLED_NAP: Duration = Duration::from_millis(1);
+
+impl<C: Client> Worker<C> {
+    /// Sends what the last call into the engine has queued.
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        if self.engine.has_work() || self.engine.awaits_credit() {
+            self.flush_work();
+        }
+    }
+
+    #[inline(never)]
+    fn flush_work(&mut self) {
+        self.engine.flush(&mut self.router);
+        self.publish_backlog();
+        if self.settings.progress_thread && self.has_transfers() {
+            self.wake_waiters();
+        }
+    }
+
+    /// Sends what it can of the engine's notes, and has their readers woken. Returns whether any
+    /// are left.
+    pub fn flush_notes(&mut self) -> bool {
+        let readers = self.engine.note_backlog();
+        self.engine.flush_notes(&mut self.router);
+        readers.into_iter().for_each(|peer| self.summon(peer));
+        !self.engine.note_backlog().is_empty()
+    }
+
+    #[inline(never)]
+    fn resume_work(&mut self) -> bool {
+        let has_moved = self.engine.resume(&mut self.router);
+        self.publish_backlog();
+        has_moved
+    }
+
+    fn publish_backlog(&self) {
+        let has_backlog = self.engine.has_work() || self.engine.awaits_credit();
+        self.presence().set_backlog(has_backlog);
+    }
+
+    /// Polls every transport once, and sends what it can. Returns whether anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        let polls = self.presence().beat();
+        let mut has_moved = self.router.shm.as_ref().is_some_and(Shm::is_ready) && self.poll_shm();
+        if self.has_network_peers {
+            has_moved |= self.poll_networks(has_moved);
+        }
+        if self.pace.is_clock_due(polls, has_moved) {
+            self.watch_clock();
+        }
+        (self.engine.has_work() && self.resume_work()) | has_moved
+    }
+
+    /// The same, skipping nothing, for a caller that polls seldom.
+    pub fn progress_fully(&mut self) -> bool {
+        self.router.has_used_network = true;
+        self.watch_clock();
+        self.progress()
+    }
+
+    /// Takes in all that local peers have written so far, however much more they go on to write.
+    pub fn take_local_arrivals(&mut self) {
+        // Each poll takes at least one record from every ring that has any.
+        for _ in 0..shm::MOST_CELLS {
+            if !self.poll_shm() {
+                break;
+            }
+        }
+        self.flush();
+    }
+
+    /// Whether a wait that spins keeps no other rank from running.
+    pub fn may_spin(&self) -> bool {
+        self.crowding.may_spin()
+    }
+
+    #[inline(never)]
+    fn poll_shm(&mut self) -> bool {
+        (self.router.shm.as_mut()).is_some_and(|shm| shm.poll(&mut self.engine))
+    }
+
+    #[inline(never)]
+    fn poll_networks(&mut self, was_local_busy: bool) -> bool {
+        let was_used = std::mem::take(&mut self.router.has_used_network);
+        if self.has_local_peers && !self.pace.is_network_due(was_local_busy, was_used) {
+            return false;
+        }
+        let has_moved = self.router.poll_networks(&mut self.engine);
+        self.pace.note_network_poll(has_moved);
+        self.network_moves += u64::from(has_moved);
+        has_moved
+    }
+
+    #[inline(never)]
+    fn watch_clock(&mut self) {
+        let due = self.pace.read_clock(self.router.presence.heartbeat());
+        if due.nudge {
+            self.nudge();
+        }
+        if due.upkeep {
+            self.has_ticked = true;
+            self.engine.upkeep(self.pace.now());
+            self.publish_backlog();
+            self.watch_networks();
+            if let Some(shm) = &mut self.router.shm {
+                shm.upkeep();
+            }
+        }
+    }
+
+    /// Has the networks probe the silent peers that we depend on.
+    fn watch_networks(&mut self) {
+        if self.has_network_peers && self.engine.has_unfinished() {
+            for peer in self.engine.unfinished_peers() {
+                self.watch(peer);
+            }
+        }
+    }
+
+    /// Wakes local peers that are away and hold us up. Returns when to look again, if at all.
+    fn nudge(&mut self) -> Option<Duration> {
+        let engine = &self.engine;
+        (self.router.shm.as_mut())?.nudge(|peer| engine.depends_on(peer))
+    }
+
+    /// One turn of the helper, which ends early once the program `is_waiting` for the lock.
+    pub fn helper_turn(&mut self, is_waiting: impl Fn() -> bool) -> Turn {
+        if !self.settings.progress_thread {
+            self.set_caller(Caller::Helper);
+        }
+        let (mut has_moved, mut linger) = (false, Linger::for_helper());
+        let is_interrupted = loop {
+            let has_moved_now = self.progress_fully();
+            has_moved |= has_moved_now;
+            if !linger.next(self, has_moved_now) && !has_moved_now {
+                break false;
+            }
+            if is_waiting() {
+                break true;
+            }
+        };
+        self.set_caller(Caller::Program);
+        if has_moved && !self.settings.progress_thread {
+            self.wake_waiters();
+        }
+        let is_unfinished = self.router.has_unfinished()
+            || self.settings.progress_thread && (self.nudge().is_some() || self.has_transfers());
+        match () {
+            () if is_interrupted => Turn::Interrupted,
+            () if has_moved && (self.has_network_peers || self.settings.progress_thread) => {
+                Turn::Again
+            }
+            () if is_unfinished => Turn::Unfinished,
+            // Recalling credit and fetching go by the tick, which no peer rings for.
+            () if self.has_network_peers || self.engine.may_yet_fetch() => Turn::Listening,
+            () => Turn::Idle,
+        }
+    }
+
+    fn set_caller(&mut self, caller: Caller) {
+        if let Some(shm) = &mut self.router.shm {
+            shm.caller = caller;
+        }
+    }
+
+    /// Call with the doorbell armed, after `idle` without movement. Returns how long a sleep may
+    /// last, or `None` if there is work at hand.
+    pub(super) fn prepare_to_sleep(&mut self, idle: Duration) -> Option<Duration> {
+        self.watch_clock();
+        let mut longest = self.nudge().unwrap_or(Duration::MAX);
+        if self.has_transfers() {
+            longest = longest.min(idle);
+        }
+        let polled_nap = (idle / 8).min(POLLED_NAP);
+        self.router.has_used_network = true;
+        let Self {
+            router, watcher, ..
+        } = self;
+        for open in router.networks.iter_mut().filter(|open| open.has_peers) {
+            let is_watched = match open.network.arm() {
+                Wakeup::Busy => return None,
+                Wakeup::None => false,
+                Wakeup::Descriptor(descriptor) => {
+                    if watcher.is_none() {
+                        *watcher = Watcher::start(router.presence.clone()).ok();
+                    }
+                    (watcher.as_ref()).is_some_and(|by| by.watch_once(descriptor).is_ok())
+                }
+            };
+            if !is_watched || open.network.has_unfinished() {
+                longest = longest.min(polled_nap);
+            }
+        }
+        Some(longest)
+    }
+
+    /// Whether a matched message is on its way, or a send is waiting to leave.
+    pub(super) fn has_transfers(&self) -> bool {
+        self.engine.has_work()
+            || self.engine.has_matched_receives()
+            || self.router.shm.as_ref().is_some_and(Shm::has_transfers)
+    }
+
+    /// Whether much payload has moved since the last call.
+    pub(super) fn has_moved_bulk(&mut self) -> bool {
+        let odometer = self.router.shm.as_ref().map_or(0, Shm::odometer)
+            + self.network_moves
+            + self.engine.counters().fragments_sent as u64;
+        std::mem::replace(&mut self.odometer, odometer) != odometer
+    }
+
+    #[inline(always)]
+    pub fn presence(&self) -> &PresenceHandle {
+        &self.router.presence
+    }
+
+    /// Call, under the lock, after doing what another thread's blocking call may be waiting for.
+    #[inline(always)]
+    pub fn wake_waiters(&self) {
+        self.presence().waiters.ring_unfenced();
+    }
+
+    /// Wakes a local peer that sleeps in a blocking call. Call after publishing what it waits for.
+    #[inline(always)]
+    pub fn ring(&self, peer: PeerId) {
+        if let Some(presence) = self.router.presence_of(peer) {
+            presence.waiters.ring_unfenced();
+        }
+    }
+
+    /// Makes a local peer read what we have sent it, even while its program is outside MPI.
+    pub fn summon(&self, peer: PeerId) {
+        if let Some(presence) = self.router.presence_of(peer) {
+            presence.summon();
+        }
+    }
+
+    /// Has a network probe this peer if it is silent. Repeat it at each tick while the wait lasts.
+    pub fn watch(&mut self, peer: PeerId) {
+        if let Some(network) = self.router.network(peer) {
+            network.watch(peer);
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! The open transports, and which of them leads to each peer.
+
+use std::cmp::Reverse;
+
+use super::address::WorkerAddress;
+use crate::engine::{Handoff, Header, Injection, Listener, Path, PeerId, TransferId, Wire};
+use crate::sys::region::Region;
+use crate::sys::sync::{Presence, PresenceHandle};
+use crate::transport::Kind;
+use crate::transport::network::{Network, Priority};
+use crate::transport::shm::{LinkId, Shm};
+
+pub struct Router {
+    pub shm: Option<Shm>,
+    pub presence: PresenceHandle,
+    pub networks: Vec<OpenNetwork>,
+    /// By peer.
+    pub routes: Vec<Route>,
+    /// Whether a network has been given anything since the last poll.
+    pub has_used_network: bool,
+}
+
+pub struct OpenNetwork {
+    pub kind: Kind,
+    pub network: Box<dyn Network>,
+    /// One that leads to nobody is never polled.
+    pub has_peers: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    /// This process.
+    None,
+    Shm(LinkId),
+    Network(u8, Kind),
+}
+
+pub enum Choice {
+    Shm,
+    /// Its place among our networks, and among the peer's.
+    Network(usize, usize),
+}
+
+/// Gives the same answer with the addresses swapped, so both ends choose alike without a word.
+pub fn choose(ours: &WorkerAddress, theirs: &WorkerAddress) -> Option<Choice> {
+    let can_share =
+        ours.shm.is_some() && theirs.shm.is_some() && ours.place.can_share_memory(&theirs.place);
+    if can_share && ours.place.host == theirs.place.host {
+        return Some(Choice::Shm);
+    }
+    let shared = ours
+        .networks
+        .iter()
+        .enumerate()
+        .filter_map(|(index, network)| {
+            let at = theirs
+                .networks
+                .iter()
+                .position(|other| other.fabric == network.fabric)?;
+            let priority = network.priority.min(theirs.networks[at].priority);
+            // PSM2 and PSM do not connect two processes through one adapter.
+            let is_likely = priority != Priority::Native || ours.place.boot != theirs.place.boot;
+            Some((is_likely, priority, Reverse(&network.fabric), index, at))
+        });
+    let best = shared
+        .max()
+        .filter(|&(is_likely, ..)| is_likely || !can_share)
+        .map(|(.., index, at)| Choice::Network(index, at));
+    // Containers on one machine have names of their own, and may have no network open.
+    best.or(can_share.then_some(Choice::Shm))
+}
+
+impl Router {
+    pub fn kind(&self, peer: PeerId) -> Option<Kind> {
+        match self.routes[peer.index()] {
+            Route::None => None,
+            Route::Shm(_) => Some(Kind::Shm),
+            Route::Network(_, kind) => Some(kind),
+        }
+    }
+
+    /// Returns whether any of them found something or has work left.
+    pub fn poll_networks(&mut self, listener: &mut dyn Listener) -> bool {
+        let used = self.networks.iter_mut().filter(|open| open.has_peers);
+        used.fold(false, |is_active, open| {
+            open.network.poll(listener) | is_active
+        })
+    }
+
+    /// Whether a network holds something that only our polling will move.
+    pub fn has_unfinished(&self) -> bool {
+        let mut used = self.networks.iter().filter(|open| open.has_peers);
+        used.any(|open| open.network.has_unfinished())
+    }
+
+    /// `None` unless the peer shares memory with us.
+    #[inline(always)]
+    pub fn presence_of(&self, peer: PeerId) -> Option<&Presence> {
+        match (self.routes.get(peer.index())?, &self.shm) {
+            (&Route::Shm(link), Some(shm)) => shm.presence_of(link),
+            _ => None,
+        }
+    }
+
+    /// Call before connecting over shared memory, which uses its numbers again.
+    pub fn forget_departed_links(&mut self) {
+        for (peer, link) in self.shm.iter_mut().flat_map(Shm::take_departed) {
+            if matches!(self.routes[peer.index()], Route::Shm(its) if its == link) {
+                self.routes[peer.index()] = Route::Shm(LinkId::GONE);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn shm_link(&mut self, peer: PeerId) -> Option<(&mut Shm, LinkId)> {
+        match (self.routes[peer.index()], &mut self.shm) {
+            (Route::Shm(link), Some(shm)) => Some((shm, link)),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn network(&mut self, peer: PeerId) -> Option<&mut dyn Network> {
+        let Route::Network(index, _) = self.routes[peer.index()] else {
+            return None;
+        };
+        self.has_used_network = true;
+        Some(self.networks.get_mut(usize::from(index))?.network.as_mut())
+    }
+
+    #[inline(never)]
+    fn send_over_network(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<Handoff> {
+        let network = self.network(peer)?;
+        let len = fill(network.reserve(peer, len)?);
+        let handoff = network.commit(peer, header, len);
+        if network.has_unfinished() {
+            self.presence.rouse_helper();
+        }
+        Some(handoff)
+    }
+}
+
+impl Wire for Router {
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<Handoff> {
+        match self.shm_link(peer) {
+            Some((shm, link)) => shm.send(link, header, len, fill).then_some(Handoff::Inline),
+            None => self.send_over_network(peer, header, len, fill),
+        }
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            return shm.inject(link, header, bytes);
+        }
+        match self.network(peer) {
+            Some(network) if header.is_plain() => {
+                network.inject_plain(peer, header.first, header.second, bytes)
+            }
+            Some(network) => network.inject(peer, header, bytes),
+            None => Injection::Declined,
+        }
+    }
+
+    fn receive_bulk(
+        &mut self,
+        peer: PeerId,
+        transfer: TransferId,
+        into: Region,
+        from: u64,
+    ) -> Path {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            return shm.receive_bulk(link, transfer, into, from);
+        }
+        self.presence.rouse_helper();
+        let ticket = self
+            .network(peer)
+            .and_then(|network| network.receive_bulk(peer, transfer, into));
+        ticket.map_or(Path::Stream, Path::Direct)
+    }
+
+    fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
+        if let Some((shm, link)) = self.shm_link(peer) {
+            shm.send_bulk(link, transfer, from, ticket);
+        } else if let Some(network) = self.network(peer) {
+            network.send_bulk(peer, transfer, from, ticket);
+            self.presence.rouse_helper();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::address::tests::any_address;
+    use super::*;
+
+    /// Each pair of addresses, and the name of what each would choose to reach the other.
+    fn choices() -> impl Iterator<Item = ([WorkerAddress; 2], [Option<String>; 2])> {
+        let name = |ours: &WorkerAddress, theirs: &WorkerAddress| match choose(ours, theirs)? {
+            Choice::Shm => Some("shm".into()),
+            Choice::Network(index, at) => {
+                assert_eq!(ours.networks[index].fabric, theirs.networks[at].fabric);
+                Some(ours.networks[index].fabric.clone())
+            }
+        };
+        let mut rng = fastrand::Rng::with_seed(1);
+        (0..5000).map(move |_| {
+            let [one, other] = [(); 2].map(|()| any_address(&mut rng));
+            let names = [name(&one, &other), name(&other, &one)];
+            ([one, other], names)
+        })
+    }
+
+    #[test]
+    fn both_ends_choose_alike() {
+        choices().for_each(|(addresses, [one, other])| assert_eq!(one, other, "{addresses:?}"));
+    }
+
+    #[test]
+    fn neighbours_share_memory_and_others_take_the_best_common_network() {
+        for ([one, other], [name, _]) in choices() {
+            let priority = |fabric: &str| {
+                let of = |address: &WorkerAddress| {
+                    Some(
+                        address
+                            .networks
+                            .iter()
+                            .find(|network| network.fabric == fabric)?
+                            .priority,
+                    )
+                };
+                of(&one).min(of(&other))
+            };
+            let best = one
+                .networks
+                .iter()
+                .filter_map(|network| priority(&network.fabric))
+                .max_by_key(|&it| {
+                    (
+                        it != Priority::Native || one.place.boot != other.place.boot,
+                        it,
+                    )
+                });
+            let (here, there) = (&one.place, &other.place);
+            if here == there && one.shm.and(other.shm).is_some() {
+                assert_eq!(name.as_deref(), Some("shm"));
+            } else if name.as_deref() == Some("shm") {
+                assert!(here.boot == there.boot || here.boot.is_empty() || there.boot.is_empty());
+                assert!(here.host == there.host || best.is_none_or(|it| it == Priority::Native));
+            } else {
+                assert_eq!(name.and_then(|name| priority(&name)), best);
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Learns whether this rank has a core to itself, which the launcher does not always know.
+
+use std::time::{Duration, Instant};
+
+use crate::settings::Wait;
+use crate::sys;
+
+/// Waking takes up to 100 µs, which this keeps to about a hundredth of any wait that sleeps.
+const SPIN_ALONE: Duration = Duration::from_millis(8);
+/// Ranks that sleep wake up together on whichever core is idle, and the scheduler takes several
+/// ticks to spread them again. Yielding meanwhile takes little from the others.
+const SPIN_SHARED: Duration = Duration::from_millis(25);
+/// Where spinning takes time that a peer needs, and a yield would not hand it over.
+const SPIN_BRIEFLY: Duration = Duration::from_micros(20);
+/// A yield this long went to a thread that computes. The scheduler favours a sleeper over that
+/// thread, and puts one that yields behind it.
+const LONG_YIELD: Duration = Duration::from_micros(700);
+const YIELDS_PER_CHECK: u32 = 64;
+/// A preemption this soon after a probe is taken for the probe's own.
+const RECENT_PROBE: Duration = Duration::from_micros(500);
+
+/// How a wait should behave for now.
+pub struct Habit {
+    /// How long it polls before it sleeps.
+    pub spin: Duration,
+    /// Whether it yields after each empty poll.
+    pub yields: bool,
+}
+
+pub struct Crowding {
+    may_spin: bool,
+    is_oversubscribed: bool,
+    /// A container's quota allows less time than the ranks would spin away.
+    is_throttled: bool,
+    sleeps_at_once: bool,
+    is_core_shared: bool,
+    /// Yields since `preemptions` was read.
+    yields: u32,
+    preemptions: u64,
+    /// When a probe began whose yield has not been noted.
+    open_probe: Option<Instant>,
+    shuns_yields_until: Option<Instant>,
+}
+
+impl Crowding {
+    pub(in crate::worker) fn new(is_oversubscribed: bool, local_ranks: u32, wait: Wait) -> Self {
+        let is_throttled =
+            local_ranks > 1 && sys::cpu_quota().is_some_and(|cores| cores < local_ranks as usize);
+        let sleeps_at_once = wait == Wait::Sleep;
+        Self {
+            may_spin: !is_oversubscribed && !sleeps_at_once,
+            is_oversubscribed,
+            is_throttled,
+            sleeps_at_once,
+            is_core_shared: false,
+            yields: 0,
+            preemptions: 0,
+            open_probe: None,
+            shuns_yields_until: None,
+        }
+    }
+
+    /// Whether polling on keeps no other rank from running.
+    #[inline(always)]
+    pub fn may_spin(&self) -> bool {
+        self.may_spin
+    }
+
+    /// Whether yields have found another thread on this core, where the launcher knew of none.
+    #[inline(always)]
+    pub fn is_core_shared(&self) -> bool {
+        self.is_core_shared
+    }
+
+    pub fn habit(&self, now: Instant, may_sleep: bool) -> Habit {
+        let shuns_yields = may_sleep && self.shuns_yields_until.is_some_and(|end| now < end);
+        let is_shared = self.is_oversubscribed || self.is_core_shared;
+        let spin = match (self.is_throttled || shuns_yields, is_shared) {
+            (true, _) => SPIN_BRIEFLY,
+            (false, true) => SPIN_SHARED,
+            (false, false) => SPIN_ALONE,
+        };
+        let yields = is_shared && !shuns_yields;
+        Habit { spin, yields }
+    }
+
+    /// Call before a yield whose purpose is to find out whether another thread wants the core.
+    pub fn begin_probe(&mut self, now: Instant) {
+        if self.is_oversubscribed {
+            return;
+        }
+        let before = std::mem::replace(&mut self.preemptions, sys::preemptions());
+        // A yield that lets the peer answer ends its wait, which then never notes it.
+        let was_preempted = self.preemptions != before;
+        match self.open_probe.replace(now) {
+            Some(at) if was_preempted && now - at < RECENT_PROBE => self.set_core_shared(true),
+            _ => self.yields = YIELDS_PER_CHECK - 1,
+        }
+    }
+
+    pub fn note_yield(&mut self, took: Duration, now: Instant) {
+        if self.is_oversubscribed {
+            return;
+        }
+        self.open_probe = None;
+        // One may be any passing process. Only a second in a row changes how we wait.
+        if took > LONG_YIELD && self.is_core_shared {
+            self.shuns_yields_until = Some(now + 10 * took.min(Duration::from_millis(10)));
+        }
+        self.yields += 1;
+        if self.yields >= YIELDS_PER_CHECK {
+            let before = std::mem::replace(&mut self.preemptions, sys::preemptions());
+            let least = if self.is_core_shared { 4 } else { 1 };
+            self.set_core_shared(self.preemptions.wrapping_sub(before) >= least);
+        }
+    }
+
+    fn set_core_shared(&mut self, is_shared: bool) {
+        self.is_core_shared = is_shared;
+        self.may_spin = !is_shared && !self.sleeps_at_once;
+        self.yields = 0;
+    }
+}
