@@ -98,6 +98,12 @@ impl<C: Client> Engine<C> {
         self.peers[id.index()].life == Life::Failed
     }
 
+    /// Whether a failed peer's process is proved to have ended. If not, it is cut off: it may be
+    /// running and sending, and its launcher sees nothing wrong.
+    pub fn has_exited(&self, id: PeerId) -> bool {
+        self.peers[id.index()].has_exited
+    }
+
     /// Whether the transport has reported this peer closed or failed.
     pub fn is_gone(&self, id: PeerId) -> bool {
         self.peers[id.index()].is_gone()

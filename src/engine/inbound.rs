@@ -47,6 +47,10 @@ impl<C: Client> Listener for Engine<C> {
     fn lost(&mut self, peer: PeerId, loss: Loss) {
         self.lose(peer, loss);
     }
+
+    fn exited(&mut self, peer: PeerId) {
+        self.peer(peer).has_exited = true;
+    }
 }
 
 impl<C: Client> Engine<C> {

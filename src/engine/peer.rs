@@ -32,6 +32,8 @@ pub struct Peer {
     pub is_ready: bool,
     pub is_in_backlog: bool,
     pub life: Life,
+    /// Whether its process is proved to have ended.
+    pub has_exited: bool,
     pub handshake: Handshake,
 }
 
@@ -101,6 +103,7 @@ impl Peer {
             is_ready: false,
             is_in_backlog: false,
             life: Life::Open,
+            has_exited: false,
             handshake: Handshake::Idle,
         }
     }

@@ -116,7 +116,8 @@ pub enum Loss {
     /// It closed in good order.
     Closed,
     /// It died, broke the protocol or was never reached. The text is a clause that says which,
-    /// with the remedy if there is one.
+    /// with the remedy if there is one. It may be cut off and still running, unless
+    /// [`Engine::has_exited`](super::Engine::has_exited) says otherwise.
     Failed(String),
 }
 
@@ -143,6 +144,8 @@ pub trait Listener {
     /// Said once, after the peer's last record. Its direct transfers must still each be ended.
     /// A send whose CTS came in the same poll fails, even if its receiver has copied it all.
     fn lost(&mut self, peer: PeerId, loss: Loss);
+    /// The peer's process is proved to have ended. Said just before `lost`, if it is known by then.
+    fn exited(&mut self, _peer: PeerId) {}
 }
 
 /// The sending half of all transports together.

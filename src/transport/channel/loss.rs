@@ -173,6 +173,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             Cause::Library(fault) | Cause::Here(fault) => Loss::Failed(fault.to_string()),
             Cause::There(text) => Loss::Failed(text),
         };
+        if link.health.is_gone {
+            listener.exited(peer);
+        }
         listener.lost(peer, loss);
         let tokens = state.withdraw_transfers(peer);
         if self.is_shut_down {

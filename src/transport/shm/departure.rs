@@ -54,7 +54,10 @@ impl Shm {
         let loss = match link.fault {
             Some(cause) => Loss::Failed(cause),
             None if link.segment.head().liveness.has_closed() => Loss::Closed,
-            None => Loss::Failed("its process has died".into()),
+            None => {
+                listener.exited(link.peer);
+                Loss::Failed("its process has died".into())
+            }
         };
         let has_closed = loss == Loss::Closed;
         listener.lost(link.peer, loss);
