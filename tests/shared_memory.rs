@@ -26,7 +26,8 @@ fn steady_traffic_allocates_nothing(
                 }
                 (0..4).for_each(|_| ranks.send(0, 1, mode, bytes));
                 if !is_posted {
-                    ranks.poll_until(|workers| workers[1].engine.counters().unexpected_depth == 4);
+                    ranks
+                        .poll_until(|workers| workers[1].engine().counters().unexpected_depth == 4);
                     (0..4).for_each(|_| ranks.receive(1, 0, bytes));
                 }
                 ranks.finish(0..2);
@@ -91,8 +92,8 @@ fn replies_overwrite_nothing_unread() {
         }
         ranks.finish(0..count);
         ranks.workers.pop();
-        ranks.workers[0].engine.take_losses();
-        ranks.poll_until(|workers| workers[0].engine.has_losses());
+        ranks.workers[0].take_losses();
+        ranks.poll_until(|workers| workers[0].has_losses());
     }
 }
 
@@ -122,8 +123,8 @@ fn what_a_peer_sent_outlives_it() {
     for message in messages.clone() {
         ranks.send(1, 0, Mode::Standard, message);
     }
-    assert_eq!(ranks.workers.pop().unwrap().engine.client.unfinished, 0);
-    ranks.poll_until(|workers| workers[0].engine.has_losses());
+    assert_eq!(ranks.workers.pop().unwrap().client().unfinished, 0);
+    ranks.poll_until(|workers| workers[0].has_losses());
     messages.for_each(|message| ranks.receive(0, 1, message));
     ranks.finish(0..1);
 }
@@ -137,7 +138,7 @@ fn either_side_finishes_a_matched_transfer_alone(
     let (mut ranks, bytes) = (Ranks::open(2, single_copy), noise(len));
     for _ in 0..3 {
         (0..2).for_each(|_| ranks.send(0, 1, Mode::Standard, bytes));
-        ranks.poll_until(|workers| workers[1].engine.counters().unexpected_depth == 2);
+        ranks.poll_until(|workers| workers[1].engine().counters().unexpected_depth == 2);
         (0..2).for_each(|_| ranks.receive(1, 0, bytes));
         ranks.workers[1].flush();
         ranks.finish_alone(present);
@@ -149,7 +150,7 @@ fn either_side_finishes_a_matched_transfer_alone(
 fn a_transfer_that_was_finished_alone_outlives_that_side(#[values(0, 1)] present: usize) {
     let (mut ranks, bytes) = (Ranks::open(2, "auto"), noise(5 << 20));
     ranks.send(0, 1, Mode::Standard, bytes);
-    ranks.poll_until(|workers| workers[1].engine.counters().unexpected_depth == 1);
+    ranks.poll_until(|workers| workers[1].engine().counters().unexpected_depth == 1);
     ranks.receive(1, 0, bytes);
     ranks.workers[1].flush();
     ranks.finish_alone(present);
@@ -195,9 +196,9 @@ fn a_process_meets_more_peers_in_turn_than_it_has_windows() {
                 .inject(to_client[0], Key::default(), bytes)
                 .is_sent()
         );
-        ranks.poll_until(|workers| workers[0].engine.has_losses());
+        ranks.poll_until(|workers| workers[0].has_losses());
         server = ranks.workers.remove(0);
-        server.engine.take_losses();
+        server.take_losses();
     }
 }
 
@@ -246,25 +247,25 @@ impl Ranks {
         if mode == Mode::Standard && worker.inject(peer, key, bytes).is_sent() {
             return;
         }
-        worker.engine.client.unfinished += 1;
+        worker.client_mut().unfinished += 1;
         if let Started::Finished(_) = worker.send(peer, key, mode, Message(bytes)) {
-            worker.engine.client.unfinished -= 1;
+            worker.client_mut().unfinished -= 1;
         }
     }
 
     fn receive(&mut self, rank: usize, from: usize, expected: &'static [u8]) {
-        let engine = &mut self.workers[rank].engine;
+        let worker = &mut self.workers[rank];
         let (key, mask) = (Key::new(0, from as u32, 0), Key::EXACT);
-        let mut bytes = engine.client.spare.pop().unwrap_or_default();
+        let mut bytes = worker.client_mut().spare.pop().unwrap_or_default();
         if bytes.len() < expected.len() {
             bytes = vec![0; expected.len()];
         }
-        engine.client.unfinished += 1;
-        engine.receive(Pattern { key, mask }, Room { bytes, expected });
+        worker.client_mut().unfinished += 1;
+        worker.receive(Pattern { key, mask }, Room { bytes, expected });
     }
 
     fn finish(&mut self, ranks: std::ops::Range<usize>) {
-        let is_idle = |worker: &Worker<Checker>| worker.engine.client.unfinished == 0;
+        let is_idle = |worker: &Worker<Checker>| worker.client().unfinished == 0;
         self.poll_until(|workers| workers[ranks.clone()].iter().all(is_idle));
     }
 

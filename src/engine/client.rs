@@ -34,6 +34,11 @@ pub trait Sink {
 
     /// The whole buffer, if it is contiguous.
     fn region(&mut self) -> Option<Region>;
+
+    /// The one peer whose message it waits for, if it names one. A pattern does not tell.
+    fn source(&self) -> Option<PeerId> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +65,10 @@ pub struct Claim(pub u32);
 pub trait Client {
     type Send: Source;
     type Receive: Sink;
+
+    /// Whether a peer's clean close fails the receives that name it, as its death does. If not,
+    /// they stay posted, and can be cancelled.
+    const CLOSE_FAILS_RECEIVES: bool = true;
 
     fn sent(&mut self, send: Self::Send, outcome: Outcome);
 

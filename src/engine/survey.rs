@@ -1,9 +1,11 @@
 //! Counters, and views of the queues for reports.
 
+use std::collections::HashSet;
+
 use super::credit::Inquiry;
 use super::send::Stage;
-use super::{Client, Engine, Envelope, Mode, PeerId};
-use crate::matching::Pattern;
+use super::{Client, Engine, Envelope, Mode, PeerId, Sink};
+use crate::matching::{Handle, Pattern};
 
 /// Messages to and from one peer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -133,6 +135,15 @@ impl<C: Client> Engine<C> {
         entries
             .map(|(_, pattern, request)| (pattern, request))
             .collect()
+    }
+
+    pub fn posted_receive(&self, handle: Handle) -> Option<&C::Receive> {
+        self.posted.get(handle)
+    }
+
+    /// The peers that unmatched receives name, each once.
+    pub fn posted_sources(&self) -> HashSet<PeerId> {
+        self.posted.values().filter_map(Sink::source).collect()
     }
 
     pub fn unfinished_sends(&self) -> impl Iterator<Item = (Unfinished, &C::Send)> {

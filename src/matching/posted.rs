@@ -108,6 +108,11 @@ impl<T> Posted<T> {
         }
     }
 
+    /// Every entry's value, in no order.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.arena.iter().filter_map(|entry| entry.value.as_ref())
+    }
+
     /// Every entry, oldest first.
     pub fn entries(&self) -> Vec<(Handle, Pattern, &T)> {
         let mut arena: Vec<_> = self.arena.iter().zip(0..).collect();

@@ -6,6 +6,7 @@ mod counters;
 mod forget;
 mod place;
 mod progress;
+mod requests;
 mod router;
 mod wait;
 
@@ -21,8 +22,7 @@ use self::address::NetworkAddress;
 use self::place::Place;
 use self::router::{Choice, OpenNetwork, Route, Router};
 use self::wait::{Crowding, Pace, Watcher};
-use crate::engine::{Client, Engine, Injection, Listener, Loss, Mode, PeerId, Started, Traffic};
-use crate::matching::Key;
+use crate::engine::{Client, Engine, Listener, Loss, PeerId, Traffic};
 use crate::settings::Settings;
 use crate::sys::sync::{Presence, PresenceHandle};
 use crate::transport::network::{self, Contact};
@@ -41,6 +41,8 @@ pub struct Worker<C: Client> {
     network_moves: u64,
     has_network_peers: bool,
     has_local_peers: bool,
+    /// Whether a new receive's source may be lost.
+    has_lost_sources: bool,
     /// Set a few times a second, for the owner to clear.
     pub has_ticked: bool,
     address: WorkerAddress,
@@ -157,6 +159,7 @@ impl<C: Client> Worker<C> {
             network_moves: 0,
             has_network_peers: false,
             has_local_peers: false,
+            has_lost_sources: false,
             has_ticked: false,
             by_worker: HashMap::from([(worker, PeerId::SELF)]),
             peers: vec![(address.place.host.as_str().into(), true)],
@@ -297,16 +300,5 @@ impl<C: Client> Worker<C> {
         let remedy = "install libfabric or UCX on both hosts, and name it on both sides in the \
                       setting transports (for instance shm,ofi)";
         Fault::new(cause, remedy)
-    }
-
-    #[inline(always)]
-    pub fn send(&mut self, to: PeerId, key: Key, mode: Mode, request: C::Send) -> Started<C::Send> {
-        self.engine.send(&mut self.router, to, key, mode, request)
-    }
-
-    /// As [`Engine::inject`].
-    #[inline(always)]
-    pub fn inject(&mut self, to: PeerId, key: Key, bytes: &[u8]) -> Injection {
-        self.engine.inject(&mut self.router, to, key, bytes)
     }
 }
