@@ -21,6 +21,11 @@ pub trait Source {
 
 /// The buffer of a receive.
 pub trait Sink {
+    /// Called once, when it has matched and before anything else is asked of it. `number` is the
+    /// message's place among those from its sender.
+    #[inline(always)]
+    fn matched(&mut self, _envelope: Envelope, _number: u64) {}
+
     fn capacity(&self) -> usize;
 
     /// The bytes always fit. Offsets follow on from each other.

@@ -268,7 +268,8 @@ impl<C: Client> Engine<C> {
         }
     }
 
-    fn decline_all(&mut self, is_meant: impl Fn(PeerId) -> bool) {
+    /// Fails the sends of these peers that wait for a match here. Call `flush` next.
+    pub fn decline_all(&mut self, is_meant: impl Fn(PeerId) -> bool) {
         let waits = |arrival: &Arrival| arrival.send.is_some() && is_meant(arrival.peer);
         let unexpected = self.unexpected.entries();
         let unexpected = unexpected

@@ -58,7 +58,7 @@ impl<C: Client> Engine<C> {
     fn on_eager(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Result<Flow, Malformed> {
         let (key, len) = (C::localize(key, from), payload.len());
         self.admit_eager(from, len)?;
-        let Some(mut request) = self.posted.take(key) else {
+        let Some(mut request) = self.take_posted(from, Envelope { key, len }) else {
             self.buffer(from, key, None, payload);
             return Ok(Flow::Continue);
         };
@@ -220,7 +220,7 @@ impl<C: Client> Engine<C> {
     ) -> Result<(), Malformed> {
         let len = payload.len();
         self.admit_eager(from, len)?;
-        let Some(mut request) = self.posted.take(key) else {
+        let Some(mut request) = self.take_posted(from, Envelope { key, len }) else {
             self.buffer(from, key, SendId::new(send), payload);
             return Ok(());
         };
@@ -240,7 +240,7 @@ impl<C: Client> Engine<C> {
             return Err(Malformed);
         }
         self.admit_eager(from, envelope.len)?;
-        if let Some(request) = self.posted.take(envelope.key) {
+        if let Some(request) = self.take_posted(from, envelope) {
             let id = self.add_receive(from, envelope, Phase::Eager, request);
             self.receives[id as usize].append(start);
             *self.peer(from).incoming(carrier) = Incoming::Receive(id);
@@ -325,7 +325,7 @@ impl<C: Client> Engine<C> {
         is_starved: bool,
     ) {
         self.peer(from).traffic.count_received(envelope.len);
-        if let Some(request) = self.posted.take(envelope.key) {
+        if let Some(request) = self.take_posted(from, envelope) {
             return self.deliver_rts(from, envelope, Some(send), address, request);
         }
         let body = Body::AtSender {

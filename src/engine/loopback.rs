@@ -26,7 +26,7 @@ impl<C: Client> Engine<C> {
         let traffic = &mut self.peer(PeerId::SELF).traffic;
         traffic.count_eager(len);
         traffic.count_received(len);
-        if let Some(request) = self.posted.take(key) {
+        if let Some(request) = self.take_posted(PeerId::SELF, Envelope { key, len }) {
             return self.copy_within(id, request);
         }
         let is_small = mode == Mode::Standard && len <= LARGEST_BUFFERED;

@@ -62,6 +62,7 @@ impl<C: Client> Engine<C> {
         else {
             return self.receive_any_unexpected(handle, request);
         };
+        request.matched(Envelope { key, len }, arrival.number);
         request.write(0, &bytes[..len.min(request.capacity())]);
         self.release_held(len);
         self.client
@@ -87,6 +88,12 @@ impl<C: Client> Engine<C> {
             key,
             len: arrival.len,
         })
+    }
+
+    /// That message's place among those from its sender.
+    pub fn probe_number(&mut self, pattern: Pattern) -> Option<u64> {
+        let handle = self.unexpected.find(&pattern)?;
+        Some(self.unexpected.get(handle)?.1.number)
     }
 
     /// Like `probe`, but keeps the message for `receive_claimed`.
@@ -120,23 +127,36 @@ impl<C: Client> Engine<C> {
 
     /// Gives new keys to the waiting messages that `pattern` accepts. It must not accept those.
     pub fn rekey(&mut self, pattern: Pattern, new_key: impl Fn(Key) -> Key) {
-        while let Some(old) = self.unexpected.find(&pattern)
-            && let Some((key, arrival)) = self.take_unexpected(old)
-        {
-            let handle = self.add_unexpected(new_key(key), arrival);
-            if let Some((key, arrival)) = self.unexpected.get(handle) {
-                repoint(
-                    &mut self.peers,
-                    &mut self.sends,
-                    arrival,
-                    Place::Unexpected(handle),
-                );
-                if let (PeerId::SELF, Some(send)) = (arrival.peer, arrival.send) {
-                    self.sends[send.get() as usize].key = key;
-                }
+        while self.rekey_oldest(pattern, &new_key) {}
+    }
+
+    /// Gives a new key to the oldest waiting message that `pattern` accepts, which makes it the
+    /// newest. Returns whether there was one.
+    pub fn rekey_oldest(&mut self, pattern: Pattern, new_key: impl FnOnce(Key) -> Key) -> bool {
+        let old = self.unexpected.find(&pattern);
+        let Some((key, arrival)) = old.and_then(|old| self.take_unexpected(old)) else {
+            return false;
+        };
+        let handle = self.add_unexpected(new_key(key), arrival);
+        if let Some((key, arrival)) = self.unexpected.get(handle) {
+            let place = Place::Unexpected(handle);
+            repoint(&mut self.peers, &mut self.sends, arrival, place);
+            if let (PeerId::SELF, Some(send)) = (arrival.peer, arrival.send) {
+                self.sends[send.get() as usize].key = key;
             }
-            self.note_if_starved(handle);
         }
+        self.note_if_starved(handle);
+        true
+    }
+
+    /// The oldest posted receive that accepts the latest message from a peer.
+    #[inline(always)]
+    pub(super) fn take_posted(&mut self, from: PeerId, envelope: Envelope) -> Option<C::Receive> {
+        let mut request = self.posted.take(envelope.key)?;
+        // Without indexing, so that a client which ignores the number pays for no bounds check.
+        let peer = self.peers.get(from.index());
+        request.matched(envelope, peer.map_or(0, |it| it.traffic.received_messages));
+        Some(request)
     }
 
     #[inline(always)]
@@ -164,11 +184,12 @@ impl<C: Client> Engine<C> {
     fn deliver(&mut self, key: Key, arrival: Arrival, mut request: C::Receive) {
         let Arrival {
             peer,
+            number,
             len,
             send,
             body,
-            ..
         } = arrival;
+        request.matched(Envelope { key, len }, number);
         let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
         match body {
             Body::Small(Small(bytes)) => request.write(0, &bytes[..wanted]),

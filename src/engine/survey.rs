@@ -181,6 +181,11 @@ impl<C: Client> Engine<C> {
         })
     }
 
+    /// The receives that have matched and are not over.
+    pub fn matched_receives(&self) -> impl Iterator<Item = &C::Receive> {
+        self.receives.iter().map(|(_, receive)| &receive.request)
+    }
+
     /// Oldest first, then those that a matched probe has taken.
     pub fn unmatched_messages(&self) -> impl Iterator<Item = Unmatched> {
         let unexpected = self

@@ -84,6 +84,26 @@ impl<C: Client> Worker<C> {
         self.engine.rekey(pattern, new_key);
     }
 
+    /// As [`Engine::rekey_oldest`].
+    pub fn rekey_oldest(&mut self, pattern: Pattern, new_key: impl FnOnce(Key) -> Key) -> bool {
+        self.engine.rekey_oldest(pattern, new_key)
+    }
+
+    /// As [`Engine::probe_number`].
+    pub fn probe_number(&mut self, pattern: Pattern) -> Option<u64> {
+        self.engine.probe_number(pattern)
+    }
+
+    /// Fails this peer's sends that wait for a match here. Call `flush` next.
+    pub fn decline(&mut self, peer: PeerId) {
+        self.engine.decline_all(|sender| sender == peer);
+    }
+
+    /// Replaces `close_timeout`.
+    pub fn limit_close(&mut self, limit: std::time::Duration) {
+        self.settings.close_timeout = Some(limit);
+    }
+
     /// Does nothing once the receive has matched. The handle may have passed to another request.
     pub fn cancel_receive(&mut self, handle: Handle, is_meant: impl FnOnce(&C::Receive) -> bool) {
         self.engine.cancel_receive(handle, is_meant);
