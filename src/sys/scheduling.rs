@@ -5,7 +5,7 @@ use std::thread;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::signals::with_signals_blocked;
+use super::thread::{Stack, Thread};
 
 /// How often this thread has lost its core while it could run. A yield that gave way counts.
 pub fn preemptions() -> u64 {
@@ -29,8 +29,9 @@ pub fn cpu_quota() -> Option<usize> {
         let allowed = thread::available_parallelism().ok()?.get();
         (allowed < seen).then_some(allowed)
     };
-    let asker = with_signals_blocked(|| thread::Builder::new().stack_size(128 << 10).spawn(ask));
-    asker.ok()?.join().ok()?
+    Thread::start("tagmq-quota", Stack::Small, ask)
+        .ok()?
+        .join()?
 }
 
 /// Has this thread woken promptly on a core where another computes. Older kernels ignore it.

@@ -56,7 +56,6 @@ impl<C: Client> Worker<C> {
             Some(limit) => start + limit,
             None => Instant::now() + PATIENCE,
         };
-        self.watcher = None;
         let mut forced = Vec::new();
         while let Some(open) = self.router.networks.pop() {
             if !open.network.close(deadline) && open.has_peers {
@@ -66,6 +65,7 @@ impl<C: Client> Worker<C> {
         if let Some(mut shm) = self.router.shm.take() {
             shm.withdraw();
         }
+        self.events = None;
         (self.has_network_peers, self.has_local_peers) = (false, false);
         std::mem::forget(self.engine.abandon());
         Closing {

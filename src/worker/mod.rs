@@ -21,18 +21,17 @@ pub use wait::{Helper, Linger, Pause, Turn, Waiter};
 use self::address::NetworkAddress;
 use self::place::Place;
 use self::router::{Choice, OpenNetwork, Route, Router};
-use self::wait::{Crowding, Pace, Watcher};
+use self::wait::{Crowding, Pace};
 use crate::engine::{Client, Engine, Listener, Loss, PeerId, Traffic};
 use crate::settings::Settings;
 use crate::sys::sync::{Presence, PresenceHandle};
+use crate::sys::{EventThread, Task, Wake};
 use crate::transport::network::{self, Contact};
 use crate::transport::shm::Shm;
 use crate::transport::{Fault, Kind, Opening, WorkerId};
 
 pub struct Worker<C: Client> {
     pub engine: Engine<C>,
-    /// Started by the first sleep that needs it. It must stop before the networks close.
-    watcher: Option<Watcher>,
     router: Router,
     pace: Pace,
     pub crowding: Crowding,
@@ -54,6 +53,11 @@ pub struct Worker<C: Client> {
     /// Why each network that was left out could not open.
     absent: Vec<OpenError>,
     settings: Settings,
+    /// Rings the doorbell when a network has something, as a thread cannot sleep on a futex and
+    /// on descriptors at once.
+    network_bell: Task,
+    /// `None` once closed.
+    events: Option<EventThread>,
     _enrolment: close::Enrolment,
 }
 
@@ -105,6 +109,10 @@ impl<C: Client> Worker<C> {
         };
         let mut absent = Vec::new();
         let kinds = settings.transports.candidates(job.spans_hosts);
+        let events = EventThread::start().map_err(|error| OpenError {
+            kind: kinds.first().copied().unwrap_or(Kind::Shm),
+            fault: no_thread(&error),
+        })?;
         if kinds.contains(&Kind::Shm) {
             let kind = Kind::Shm;
             router.shm = Some(Shm::open(&opening).map_err(|fault| OpenError { kind, fault })?);
@@ -129,9 +137,15 @@ impl<C: Client> Worker<C> {
             }
         }
         crate::sys::heap::note_unexpected_limit(settings.unexpected_limit);
-        if let Some(shm) = &router.shm {
+        if let Some(shm) = &mut router.shm {
+            shm.serve_on(&events);
             router.presence = shm.presence();
         }
+        let presence = router.presence.clone();
+        let network_bell = events.add(Wake::OnRequest, move || {
+            presence.waiters.ring();
+            Wake::OnRequest
+        });
         let engine = Engine::new(client, settings.unexpected_limit, job.ranks as usize);
         let networks = router
             .networks
@@ -153,7 +167,6 @@ impl<C: Client> Worker<C> {
             engine,
             router,
             pace: Pace::new(),
-            watcher: None,
             crowding: Crowding::new(job.is_oversubscribed, job.local_ranks, settings.wait),
             odometer: 0,
             network_moves: 0,
@@ -167,12 +180,19 @@ impl<C: Client> Worker<C> {
             forgotten_traffic: Traffic::default(),
             absent,
             settings: settings.clone(),
+            network_bell,
+            events: Some(events),
             _enrolment: close::Enrolment::new(worker),
         })
     }
 
     pub fn address(&self) -> &WorkerAddress {
         &self.address
+    }
+
+    /// The thread that waits on descriptors for this worker, until it has closed.
+    pub fn events(&self) -> Option<&EventThread> {
+        self.events.as_ref()
     }
 
     pub fn settings(&self) -> &Settings {
@@ -301,4 +321,12 @@ impl<C: Client> Worker<C> {
                       setting transports (for instance shm,ofi)";
         Fault::new(cause, remedy)
     }
+}
+
+fn no_thread(error: &std::io::Error) -> Fault {
+    let remedy = match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files (ulimit -n)",
+        _ => "raise the limits on processes and memory (ulimit -u, ulimit -v)",
+    };
+    Fault::new(format!("a thread could not be started: {error}"), remedy)
 }

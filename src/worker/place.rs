@@ -1,7 +1,6 @@
 //! Where a process runs, in enough detail for two of them to agree whether they can share memory.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use crate::sys::proc;
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Place {
@@ -15,14 +14,11 @@ pub struct Place {
 
 impl Place {
     pub fn here() -> Self {
-        let namespace =
-            |kind: &str| fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |file| file.ino());
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         Self {
             host: rustix::system::uname().nodename().to_string_lossy().into(),
-            boot: boot.trim().into(),
-            pid_namespace: namespace("pid"),
-            net_namespace: namespace("net"),
+            boot: proc::boot_id(),
+            pid_namespace: proc::namespace("pid"),
+            net_namespace: proc::namespace("net"),
         }
     }
 

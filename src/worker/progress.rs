@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Worker;
-use super::wait::{Linger, Turn, Watcher};
+use super::wait::{Linger, Turn};
 use crate::engine::{Client, PeerId};
 use crate::sys::sync::PresenceHandle;
 use crate::transport::network::Wakeup;
@@ -187,18 +187,17 @@ impl<C: Client> Worker<C> {
         }
         let polled_nap = (idle / 8).min(POLLED_NAP);
         self.router.has_used_network = true;
-        let Self {
-            router, watcher, ..
-        } = self;
-        for open in router.networks.iter_mut().filter(|open| open.has_peers) {
+        for open in self
+            .router
+            .networks
+            .iter_mut()
+            .filter(|open| open.has_peers)
+        {
             let is_watched = match open.network.arm() {
                 Wakeup::Busy => return None,
                 Wakeup::None => false,
                 Wakeup::Descriptor(descriptor) => {
-                    if watcher.is_none() {
-                        *watcher = Watcher::start(router.presence.clone()).ok();
-                    }
-                    (watcher.as_ref()).is_some_and(|by| by.watch_once(descriptor).is_ok())
+                    self.network_bell.wake_when_readable(descriptor).is_ok()
                 }
             };
             if !is_watched || open.network.has_unfinished() {

@@ -1,9 +1,10 @@
 //! Learns from a thread's return addresses which MPI call it is in, and who made the call.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::{fs, ptr};
+use std::ptr;
 
 use super::state::{Call, Site};
+use crate::sys::proc::MemoryMapping;
 
 /// Enough for a collective that a file or a window began.
 const DEEPEST: usize = 64;
@@ -45,9 +46,8 @@ impl Stack {
 
     /// Turns addresses into places in files, which another process can look up.
     pub fn call(&self) -> Call {
-        let maps = fs::read("/proc/self/maps").unwrap_or_default();
-        let maps = String::from_utf8_lossy(&maps);
-        let site = |&address: &usize| maps.lines().find_map(|line| site_in(line, address as u64));
+        let maps = MemoryMapping::all().unwrap_or_default();
+        let site = |&address: &usize| maps.iter().find_map(|it| site_in(it, address as u64));
         Call {
             name: self.name.clone(),
             callers: self.callers.iter().filter_map(site).collect(),
@@ -76,14 +76,9 @@ fn names_at(address: *mut c_void) -> (String, String) {
 }
 
 /// The kernel marks a file that has been replaced as deleted, so no stale line is ever shown.
-fn site_in(mapping: &str, address: u64) -> Option<Site> {
-    let number = |text| u64::from_str_radix(text, 16).ok();
-    let mut fields = mapping.splitn(6, ' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    let (start, end) = (number(start)?, number(end)?);
-    let within = address.checked_sub(start).filter(|_| address < end)?;
-    Some(Site {
-        offset: number(fields.nth(1)?)? + within,
-        object: fields.nth(2)?.trim_start().into(),
+fn site_in(mapping: &MemoryMapping, address: u64) -> Option<Site> {
+    mapping.addresses.contains(&address).then(|| Site {
+        offset: mapping.offset + (address - mapping.addresses.start),
+        object: mapping.name.clone(),
     })
 }

@@ -4,7 +4,6 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -18,6 +17,7 @@ use super::fabric::{Fabric, Wiring};
 use super::host::{Access, Answer, Host};
 use super::interface::Network;
 use crate::engine::PeerId;
+use crate::sys::proc::{self, MemoryMapping};
 use crate::sys::region::Region;
 use crate::transport::Opening;
 use crate::transport::channel::Channel;
@@ -49,8 +49,7 @@ impl System {
         };
         let port = port.or_else(|| listener.as_ref()?.local_addr().ok()?.as_socket());
         tracing::debug!(?port, "peers probe this process here");
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |it| it.ino());
+        let (boot, namespace) = (proc::boot_id(), proc::namespace("net"));
         Self {
             calls: 0,
             listener,
@@ -113,8 +112,7 @@ impl Host for System {
     }
 
     fn is_accessible(&self, region: Region, access: Access) -> bool {
-        let maps = fs::read_to_string("/proc/self/maps");
-        maps.map_or(true, |maps| covers(&maps, region, access))
+        MemoryMapping::all().is_none_or(|maps| covers(&maps, region, access))
     }
 
     fn warn(&mut self, text: &str) {
@@ -208,25 +206,16 @@ fn socket_for(address: SocketAddr) -> io::Result<Socket> {
 }
 
 /// Whether the mappings in `maps`, which come in order, allow `access` to all of `region`.
-fn covers(maps: &str, region: Region, access: Access) -> bool {
-    let mapping = |line: &str| {
-        let (range, rest) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-')?;
-        let number = |text| u64::from_str_radix(text, 16).ok();
-        let is_allowed = match access {
-            Access::Read => rest.starts_with('r'),
-            Access::Write => rest.get(1..2) == Some("w"),
-        };
-        is_allowed.then_some(number(start)?..number(end)?)
-    };
-    let extend = |reached, range: std::ops::Range<u64>| match range.contains(&reached) {
-        true => range.end,
+fn covers(maps: &[MemoryMapping], region: Region, access: Access) -> bool {
+    let allowed = maps.iter().filter(|mapping| match access {
+        Access::Read => mapping.is_readable,
+        Access::Write => mapping.is_writable,
+    });
+    let extend = |reached, mapping: &MemoryMapping| match mapping.addresses.contains(&reached) {
+        true => mapping.addresses.end,
         false => reached,
     };
-    let reached = maps
-        .lines()
-        .filter_map(mapping)
-        .fold(region.address(), extend);
+    let reached = allowed.fold(region.address(), extend);
     reached >= region.address() + region.size() as u64
 }
 
@@ -261,6 +250,7 @@ mod tests {
     #[test]
     fn a_buffer_is_accessible_only_if_every_page_is() {
         let maps = "1000-2000 rw-p 0\n2000-3000 r--p 0\n3000-4000 ---p 0\n5000-6000 rw-p 0\n";
+        let maps = Vec::from_iter(maps.lines().filter_map(MemoryMapping::parse));
         for (start, len, access, expected) in [
             (0x1800, 0x1800, Access::Read, true),
             (0x1800, 0x1801, Access::Read, false),
@@ -271,7 +261,7 @@ mod tests {
             // SAFETY: the region is only measured.
             let region = unsafe { Region::new(std::ptr::without_provenance(start), len) };
             assert_eq!(
-                covers(maps, region, access),
+                covers(&maps, region, access),
                 expected,
                 "{start:#x} {len:#x}"
             );

@@ -77,7 +77,7 @@ impl Shm {
     pub(super) fn recycle(&mut self) {
         self.retired.retain_mut(|(id, writer, bounces)| {
             let is_free = writer.as_ref().is_none_or(|process| process.is_gone())
-                && self.keeper.file().clear_window(*id).is_ok();
+                && self.file.clear_window(*id).is_ok();
             if is_free {
                 self.segment.head().known[*id].store(0, Ordering::Relaxed);
                 self.spare_bounces.append(bounces);

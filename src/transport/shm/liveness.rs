@@ -1,6 +1,7 @@
 //! Whether a segment's owner lives. Reading it takes no system call and no process id.
 
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 #[repr(C, align(128))]
@@ -19,6 +20,8 @@ struct RobustList {
     entry: *const u8,
 }
 
+const HEAD_LEN: usize = std::mem::offset_of!(RobustList, entry);
+
 impl Liveness {
     #[inline(always)]
     pub fn has_ended(&self) -> bool {
@@ -34,26 +37,41 @@ impl Liveness {
         self.has_closed.store(1, Ordering::Relaxed);
         self.word.store(libc::FUTEX_OWNER_DIED, Ordering::Release);
     }
+}
 
-    /// Ties the word to this thread's life while `serve` runs. It must take no robust mutex.
-    pub fn hold_during(&self, serve: impl FnOnce()) {
-        let mut list = RobustList {
+/// Ties a liveness word to the life of the thread that makes it, which must take no robust mutex.
+pub struct LivenessHold<S> {
+    _list: Box<RobustList>,
+    _owner: Arc<S>,
+}
+
+impl<S: AsRef<Liveness>> LivenessHold<S> {
+    pub fn new(owner: Arc<S>) -> Self {
+        let word = &(*owner).as_ref().word;
+        let mut list = Box::new(RobustList {
             first: ptr::null(),
             futex_offset: 0,
             pending: ptr::null(),
             entry: ptr::null(),
-        };
+        });
         list.first = (&raw const list.entry).cast();
-        list.entry = (&raw const list).cast();
-        list.futex_offset = (self.word.as_ptr() as isize).wrapping_sub(list.first as isize);
-        let head_len = std::mem::offset_of!(RobustList, entry);
+        list.entry = (&raw const *list).cast();
+        list.futex_offset = (word.as_ptr() as isize).wrapping_sub(list.first as isize);
         let thread = rustix::thread::gettid().as_raw_nonzero().get();
-        self.word.store(thread as u32, Ordering::Relaxed);
-        // SAFETY: the list stays in place until it is withdrawn below. It displaces the C
-        // library's, which is empty.
-        unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const list, head_len) };
-        serve();
+        word.store(thread as u32, Ordering::Relaxed);
+        // SAFETY: the list and the word stay in place until `drop` withdraws the list, on this
+        // thread, as the type is not `Send`. It displaces the C library's, which is empty.
+        unsafe { libc::syscall(libc::SYS_set_robust_list, &raw const *list, HEAD_LEN) };
+        Self {
+            _list: list,
+            _owner: owner,
+        }
+    }
+}
+
+impl<S> Drop for LivenessHold<S> {
+    fn drop(&mut self) {
         // SAFETY: a null head means no list.
-        unsafe { libc::syscall(libc::SYS_set_robust_list, ptr::null::<u8>(), head_len) };
+        unsafe { libc::syscall(libc::SYS_set_robust_list, ptr::null::<u8>(), HEAD_LEN) };
     }
 }

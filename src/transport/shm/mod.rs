@@ -12,7 +12,6 @@ mod chooser;
 mod claim;
 mod departure;
 mod distance;
-mod keeper;
 mod layout;
 mod link;
 mod liveness;
@@ -22,6 +21,7 @@ mod receive;
 mod ring;
 mod segment;
 mod send;
+mod sharing;
 mod staging;
 mod transfer;
 mod tuning;
@@ -40,11 +40,12 @@ use super::{Fault, Opening, WorkerId};
 use crate::engine::{Limits, PeerId, TransferId};
 use crate::sys::copy::Stores;
 use crate::sys::sync::{Presence, PresenceHandle};
+use crate::sys::{EventThread, Task};
 use chooser::Chooser;
-use keeper::Keeper;
 use link::{Inlet, Link, Links};
+use liveness::{Liveness, LivenessHold};
 use process::Process;
-use segment::Segment;
+use segment::{Segment, SegmentFile};
 use staging::Staging;
 use tuning::Tuning;
 
@@ -100,7 +101,24 @@ pub struct Shm {
     pub caller: Caller,
     worker: WorkerId,
     patience: Duration,
-    keeper: Keeper,
+    file: Arc<SegmentFile>,
+    file_server: Option<Task>,
+    process: u32,
+}
+
+impl Drop for Shm {
+    fn drop(&mut self) {
+        // A forked child has the memory, but must not speak for its parent.
+        if self.process == std::process::id() {
+            self.segment.head().liveness.close();
+        }
+    }
+}
+
+impl AsRef<Liveness> for Segment {
+    fn as_ref(&self) -> &Liveness {
+        &self.head().liveness
+    }
 }
 
 // SAFETY: the pointers inside lead into mappings that move with it.
@@ -113,10 +131,6 @@ impl Shm {
         let (segment, file) = Segment::create(worker, tuning.staging_len, tuning.cells, ranks)
             .map_err(|error| fault("shared memory could not be made", &error))?;
         let segment = Arc::new(segment);
-        let keeper = Keeper::start(worker, Arc::clone(&segment), file).map_err(|error| {
-            let remedy = "raise the limits on processes and memory (ulimit -u, ulimit -v)";
-            Fault::new(format!("a thread could not be started: {error}"), remedy)
-        })?;
         Ok(Self {
             polled: Vec::new(),
             links: Links::default(),
@@ -138,8 +152,18 @@ impl Shm {
             caller: Caller::Program,
             worker,
             patience: opening.settings.connect_timeout,
-            keeper,
+            file: Arc::new(file),
+            file_server: None,
+            process: std::process::id(),
         })
+    }
+
+    /// Call before giving out the address. From now on the thread's death tells peers that this
+    /// process has died, and it hands the segment to those that cannot open it through `/proc`.
+    pub fn serve_on(&mut self, events: &EventThread) {
+        let segment = Arc::clone(&self.segment);
+        events.keep(|| LivenessHold::new(segment));
+        self.file_server = sharing::serve(self.worker, Arc::clone(&self.file), events).ok();
     }
 
     pub fn limits(&self) -> Limits {
@@ -149,7 +173,7 @@ impl Shm {
     pub fn address(&self) -> ShmAddress {
         ShmAddress {
             process: std::process::id(),
-            descriptor: self.keeper.file().file.as_raw_fd() as u32,
+            descriptor: self.file.file.as_raw_fd() as u32,
             staging_len: self.tuning.staging_len as u32,
             mapped_at: std::ptr::from_ref(&self.segment.head().worker) as u64,
         }
@@ -168,7 +192,7 @@ impl Shm {
             .last()
             .copied()
             .unwrap_or(self.links.0.len());
-        if id == self.keeper.file().windows {
+        if id == self.file.windows {
             let cause = format!("this process is already connected to {id} others on its host");
             let remedy = "close some of them, or leave shm out of the transports setting";
             return Err(Fault::new(cause, remedy));
@@ -188,9 +212,9 @@ impl Shm {
     }
 
     fn map(&self, id: usize, peer: PeerId, worker: WorkerId, at: ShmAddress) -> io::Result<Link> {
-        let file = keeper::fetch(worker, at.process, at.descriptor, self.patience)?;
+        let file = sharing::fetch(worker, at.process, at.descriptor, self.patience)?;
         let (segment, anchor, cells) = Segment::attach(file, worker, at.staging_len as usize)?;
-        let window = self.keeper.file().map_window(id)?;
+        let window = self.file.map_window(id)?;
         let inlet = Inlet {
             window: (&*window).into(),
             // SAFETY: the window is zeroed and this link's alone, and our head gives the number.

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::sys::proc::ProcessState;
 use crate::sys::region::Region;
 use crate::transport::WorkerId;
 
@@ -55,12 +56,12 @@ impl Process {
 
     /// Whether it is held by a signal or a debugger, as far as we can tell.
     pub fn is_stopped(&self) -> bool {
-        matches!(self.state(), Some(('T' | 't', _)))
+        ProcessState::of(self.id) == ProcessState::Stopped
     }
 
     /// Whether none of its threads can write any more. They die one by one, in any order.
     pub fn is_gone(&self) -> bool {
-        if matches!(self.state(), None | Some(('Z' | 'X', 0 | 1))) {
+        if ProcessState::of(self.id) == ProcessState::Gone {
             return true;
         }
         // Its number may have passed to another program.
@@ -68,16 +69,6 @@ impl Process {
             Ok(name) => name != self.worker,
             Err(error) => error.raw_os_error() == Some(libc::EFAULT),
         }
-    }
-
-    /// Its first thread's state, and the number of its threads.
-    fn state(&self) -> Option<(char, u32)> {
-        let status = std::fs::read_to_string(format!("/proc/{}/stat", self.id)).ok()?;
-        let mut fields = status.rsplit_once(") ")?.1.split(' ');
-        Some((
-            fields.next()?.chars().next()?,
-            fields.nth(16)?.parse().ok()?,
-        ))
     }
 
     fn read_name(&self) -> io::Result<WorkerId> {

@@ -6,11 +6,10 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::sys;
 use crate::sys::sync::{Doorbell, PresenceHandle, Ticket};
+use crate::sys::{self, Stack, Thread};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 /// The longest nap while a network needs polling.
@@ -37,8 +36,7 @@ pub enum Turn {
 /// Stops and joins the thread when dropped, which must happen outside the worker's lock.
 pub struct Helper {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
-    process: u32,
+    thread: Thread,
 }
 
 struct Shared {
@@ -68,30 +66,16 @@ impl Helper {
             prepare();
             theirs.run(turn);
         };
-        let builder = thread::Builder::new().name("tagmq-helper".into());
-        let thread = sys::with_signals_blocked(|| builder.spawn(run))?;
-        Ok(Self {
-            shared,
-            thread: Some(thread),
-            process: std::process::id(),
-        })
+        let thread = Thread::start("tagmq-helper", Stack::Default, run)?;
+        Ok(Self { shared, thread })
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else {
-            return;
-        };
-        if self.process != std::process::id() {
-            // A forked child has the handle but not the thread.
-            return std::mem::forget(thread);
-        }
-        self.shared.should_stop.store(true, Ordering::Relaxed);
-        self.shared.presence.summon();
-        // A turn may drop its own helper, and a thread cannot join itself.
-        if thread.thread().id() != thread::current().id() {
-            let _ = thread.join();
+        if self.thread.is_in_this_process() {
+            self.shared.should_stop.store(true, Ordering::Relaxed);
+            self.shared.presence.summon();
         }
     }
 }

@@ -5,11 +5,9 @@ mod helper;
 mod linger;
 mod pace;
 mod waiter;
-mod watcher;
 
 pub use crowding::Crowding;
 pub use helper::{Helper, Turn};
 pub use linger::Linger;
 pub use pace::Pace;
 pub use waiter::{Pause, Waiter};
-pub use watcher::Watcher;

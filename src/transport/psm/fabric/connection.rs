@@ -16,6 +16,7 @@ use super::super::library::{
 use super::super::link::Link;
 use super::PsmFabric;
 use crate::engine::PeerId;
+use crate::sys::proc::{self, ProcessState};
 use crate::transport::network::{Abilities, Events, Packing, Wiring};
 use crate::transport::network::{Contact, Priority};
 use crate::transport::{Fault, Opening};
@@ -222,7 +223,7 @@ fn name(generation: &Generation, has_adapter: bool, id: u64) -> String {
             subnet => format!("{kind}/subnet-{subnet:x}"),
         };
     }
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = proc::boot_id();
     let mount = fs::metadata("/dev/shm").map_or(0, |folder| folder.dev());
     format!("{kind}/shm-{boot:.8}-{mount:x}")
 }
@@ -252,7 +253,5 @@ pub fn no_receive(error: &Error) -> Fault {
 
 /// A stopped process does not count: it is likely to be killed, and so never to clear up.
 fn is_running(process: u32) -> bool {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
-    let state = status.lines().find_map(|line| line.strip_prefix("State:"));
-    state.is_some_and(|state| !state.trim().starts_with(['T', 'Z']))
+    ProcessState::of(process) == ProcessState::Running
 }

@@ -3,14 +3,14 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-use std::{env, mem, ptr, thread};
+use std::{env, mem, ptr};
 
 use super::calls::{Calls, Handle, OK, Place, Trouble};
 use super::files::ShmFiles;
 use super::generation::{Devices, Generation};
 use super::process::{Error, Library};
 use super::{complaint, units};
-use crate::sys::{Variables, start_library, with_signals_blocked};
+use crate::sys::{Stack, Thread, Variables, start_library};
 use crate::transport::Fault;
 
 /// The device node is known to exist, so this only bounds a wait for the driver.
@@ -187,9 +187,9 @@ impl<C: Calls> Endpoint<C> {
             // The owner may have stopped waiting.
             let _ = report.send(outcome);
         };
-        let builder = thread::Builder::new().name("tagmq-psm-open".into());
-        if with_signals_blocked(|| builder.spawn(connect)).is_err() {
-            refuse(0, "no thread could be started");
+        match Thread::start("tagmq-psm-open", Stack::Default, connect) {
+            Ok(thread) => thread.detach(),
+            Err(_) => refuse(0, "no thread could be started"),
         }
     }
 
@@ -243,14 +243,16 @@ impl<C: Calls> Endpoint<C> {
             let _ = report.send(code);
         };
         self.library.is_stuck.store(true, Ordering::Release);
-        let builder = thread::Builder::new().name("tagmq-psm-close".into());
-        let closer = with_signals_blocked(|| builder.spawn(close));
+        let closer = Thread::start("tagmq-psm-close", Stack::Default, close);
         match (outcome.recv_timeout(timeout + OVERRUN), closer) {
             (Ok(code), Ok(closer)) => match closer.join() {
-                Ok(()) if code == OK && start.elapsed() < in_time => Closing::Graceful,
+                Some(()) if code == OK && start.elapsed() < in_time => Closing::Graceful,
                 _ => Closing::Forced,
             },
-            _ => self.abandon(),
+            (_, closer) => {
+                let _ = closer.map(Thread::detach);
+                self.abandon()
+            }
         }
     }
 
