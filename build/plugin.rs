@@ -19,20 +19,18 @@ pub fn build(out: &Path) -> Outcome {
         println!("cargo::rerun-if-changed={input}");
     }
     let target = env::var("TARGET")?;
-    let profile = env::var("PROFILE")?;
+    let is_release = env::var("PROFILE")? == "release";
     let folder = env::var_os(SHARED_FOLDER).map_or_else(|| out.join("plugin"), Into::into);
     let output = Command::new(env::var("CARGO")?)
         .args(["rustc", "--lib", "--crate-type=cdylib", "--locked"])
         .args(["--no-default-features", "--features=mtl"])
         .args(["--target", &target])
-        .args((profile == "release").then_some("--release"))
+        .args(is_release.then_some("--profile=plugin"))
         // A vector load of fields just stored one by one stalls until they reach the cache, and
         // so behind any store to shared memory.
         .args(["--", "-Cno-vectorize-slp"])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
-        .env("CARGO_PROFILE_RELEASE_LTO", "fat")
-        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
         .env(IS_NESTED, "1")
         .env_remove("CARGO_FEATURE_CLI")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
@@ -43,6 +41,7 @@ pub fn build(out: &Path) -> Outcome {
         }
         return Err("The plugin did not build. Its errors are in the warnings above.".into());
     }
+    let profile = if is_release { "plugin" } else { "debug" };
     let built = folder.join(target).join(profile).join("libtagmq.so");
     let content = fs::read(built)?;
     let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(&content);
