@@ -127,15 +127,19 @@ impl Default for psm2_ep_open_opts {
     }
 }
 #[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct psm2_mq_status {
-    pub msg_tag: u64,
-    pub msg_length: u32,
-    pub nbytes: u32,
-    pub error_code: psm2_error_t,
-    pub context: *mut ::std::os::raw::c_void,
+#[derive(Copy, Clone)]
+pub union psm2_mq_tag {
+    pub tag: [u32; 4usize],
+    pub __bindgen_anon_1: psm2_mq_tag__bindgen_ty_1,
 }
-impl Default for psm2_mq_status {
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct psm2_mq_tag__bindgen_ty_1 {
+    pub tag0: u32,
+    pub tag1: u32,
+    pub tag2: u32,
+}
+impl Default for psm2_mq_tag {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -144,13 +148,67 @@ impl Default for psm2_mq_status {
         }
     }
 }
-pub type psm2_mq_status_t = psm2_mq_status;
+pub type psm2_mq_tag_t = psm2_mq_tag;
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Copy, Clone)]
+pub struct psm2_mq_status2 {
+    pub msg_peer: psm2_epaddr_t,
+    pub __bindgen_padding_0: [u32; 2usize],
+    pub msg_tag: psm2_mq_tag_t,
+    pub msg_length: u32,
+    pub nbytes: u32,
+    pub error_code: psm2_error_t,
+    pub context: *mut ::std::os::raw::c_void,
+}
+impl Default for psm2_mq_status2 {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type psm2_mq_status2_t = psm2_mq_status2;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct psm2_mq_req {
     _unused: [u8; 0],
 }
 pub type psm2_mq_req_t = *mut psm2_mq_req;
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Copy, Clone)]
+pub struct psm2_mq_req_user {
+    pub peer: psm2_epaddr_t,
+    pub __bindgen_padding_0: [u32; 2usize],
+    pub tag: psm2_mq_tag_t,
+    pub tagsel: psm2_mq_tag_t,
+    pub buf: *mut u8,
+    pub buf_len: u32,
+    pub error_code: u32,
+    pub recv_msglen: u32,
+    pub send_msglen: u32,
+    pub context: *mut ::std::os::raw::c_void,
+    pub user_reserved: [u64; 4usize],
+}
+impl Default for psm2_mq_req_user {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type psmi_mq_status_copy_user_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        req: *mut psm2_mq_req_user,
+        status_array: *mut ::std::os::raw::c_void,
+        entry_index: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
 pub struct Psm2 {
     __library: ::libloading::Library,
     pub psm2_init: Result<
@@ -238,11 +296,12 @@ pub struct Psm2 {
         unsafe extern "C" fn(mq: psm2_mq_t) -> psm2_error_t,
         ::libloading::Error,
     >,
-    pub psm2_mq_irecv: Result<
+    pub psm2_mq_irecv2: Result<
         unsafe extern "C" fn(
             mq: psm2_mq_t,
-            rtag: u64,
-            rtagsel: u64,
+            src: psm2_epaddr_t,
+            rtag: *mut psm2_mq_tag_t,
+            rtagsel: *mut psm2_mq_tag_t,
             flags: u32,
             buf: *mut ::std::os::raw::c_void,
             len: u32,
@@ -251,23 +310,23 @@ pub struct Psm2 {
         ) -> psm2_error_t,
         ::libloading::Error,
     >,
-    pub psm2_mq_send: Result<
+    pub psm2_mq_send2: Result<
         unsafe extern "C" fn(
             mq: psm2_mq_t,
             dest: psm2_epaddr_t,
             flags: u32,
-            stag: u64,
+            stag: *mut psm2_mq_tag_t,
             buf: *const ::std::os::raw::c_void,
             len: u32,
         ) -> psm2_error_t,
         ::libloading::Error,
     >,
-    pub psm2_mq_isend: Result<
+    pub psm2_mq_isend2: Result<
         unsafe extern "C" fn(
             mq: psm2_mq_t,
             dest: psm2_epaddr_t,
             flags: u32,
-            stag: u64,
+            stag: *mut psm2_mq_tag_t,
             buf: *const ::std::os::raw::c_void,
             len: u32,
             context: *mut ::std::os::raw::c_void,
@@ -275,18 +334,27 @@ pub struct Psm2 {
         ) -> psm2_error_t,
         ::libloading::Error,
     >,
-    pub psm2_mq_ipeek: Result<
+    pub psm2_mq_ipeek_dequeue_multi: Result<
         unsafe extern "C" fn(
             mq: psm2_mq_t,
-            req: *mut psm2_mq_req_t,
-            status: *mut psm2_mq_status_t,
+            status_array: *mut ::std::os::raw::c_void,
+            status_copy: psmi_mq_status_copy_user_t,
+            count: *mut ::std::os::raw::c_int,
         ) -> psm2_error_t,
         ::libloading::Error,
     >,
-    pub psm2_mq_test: Result<
+    pub psm2_mq_ipeek_dequeue: Result<
+        unsafe extern "C" fn(mq: psm2_mq_t, req: *mut psm2_mq_req_t) -> psm2_error_t,
+        ::libloading::Error,
+    >,
+    pub psm2_mq_req_free: Result<
+        unsafe extern "C" fn(mq: psm2_mq_t, req: psm2_mq_req_t) -> psm2_error_t,
+        ::libloading::Error,
+    >,
+    pub psm2_mq_test2: Result<
         unsafe extern "C" fn(
             request: *mut psm2_mq_req_t,
-            status: *mut psm2_mq_status_t,
+            status: *mut psm2_mq_status2_t,
         ) -> psm2_error_t,
         ::libloading::Error,
     >,
@@ -334,11 +402,20 @@ impl Psm2 {
         let psm2_mq_init = unsafe { __library.get(b"psm2_mq_init\0") }.map(|sym| *sym);
         let psm2_mq_finalize = unsafe { __library.get(b"psm2_mq_finalize\0") }
             .map(|sym| *sym);
-        let psm2_mq_irecv = unsafe { __library.get(b"psm2_mq_irecv\0") }.map(|sym| *sym);
-        let psm2_mq_send = unsafe { __library.get(b"psm2_mq_send\0") }.map(|sym| *sym);
-        let psm2_mq_isend = unsafe { __library.get(b"psm2_mq_isend\0") }.map(|sym| *sym);
-        let psm2_mq_ipeek = unsafe { __library.get(b"psm2_mq_ipeek\0") }.map(|sym| *sym);
-        let psm2_mq_test = unsafe { __library.get(b"psm2_mq_test\0") }.map(|sym| *sym);
+        let psm2_mq_irecv2 = unsafe { __library.get(b"psm2_mq_irecv2\0") }
+            .map(|sym| *sym);
+        let psm2_mq_send2 = unsafe { __library.get(b"psm2_mq_send2\0") }.map(|sym| *sym);
+        let psm2_mq_isend2 = unsafe { __library.get(b"psm2_mq_isend2\0") }
+            .map(|sym| *sym);
+        let psm2_mq_ipeek_dequeue_multi = unsafe {
+            __library.get(b"psm2_mq_ipeek_dequeue_multi\0")
+        }
+            .map(|sym| *sym);
+        let psm2_mq_ipeek_dequeue = unsafe { __library.get(b"psm2_mq_ipeek_dequeue\0") }
+            .map(|sym| *sym);
+        let psm2_mq_req_free = unsafe { __library.get(b"psm2_mq_req_free\0") }
+            .map(|sym| *sym);
+        let psm2_mq_test2 = unsafe { __library.get(b"psm2_mq_test2\0") }.map(|sym| *sym);
         let psm2_mq_cancel = unsafe { __library.get(b"psm2_mq_cancel\0") }
             .map(|sym| *sym);
         Ok(Psm2 {
@@ -356,11 +433,13 @@ impl Psm2 {
             psm2_poll,
             psm2_mq_init,
             psm2_mq_finalize,
-            psm2_mq_irecv,
-            psm2_mq_send,
-            psm2_mq_isend,
-            psm2_mq_ipeek,
-            psm2_mq_test,
+            psm2_mq_irecv2,
+            psm2_mq_send2,
+            psm2_mq_isend2,
+            psm2_mq_ipeek_dequeue_multi,
+            psm2_mq_ipeek_dequeue,
+            psm2_mq_req_free,
+            psm2_mq_test2,
             psm2_mq_cancel,
         })
     }
@@ -515,11 +594,12 @@ impl Psm2 {
             (self.psm2_mq_finalize.as_ref().expect("Expected function, got error."))(mq)
         }
     }
-    pub unsafe fn psm2_mq_irecv(
+    pub unsafe fn psm2_mq_irecv2(
         &self,
         mq: psm2_mq_t,
-        rtag: u64,
-        rtagsel: u64,
+        src: psm2_epaddr_t,
+        rtag: *mut psm2_mq_tag_t,
+        rtagsel: *mut psm2_mq_tag_t,
         flags: u32,
         buf: *mut ::std::os::raw::c_void,
         len: u32,
@@ -528,37 +608,37 @@ impl Psm2 {
     ) -> psm2_error_t {
         unsafe {
             (self
-                .psm2_mq_irecv
+                .psm2_mq_irecv2
                 .as_ref()
                 .expect(
                     "Expected function, got error.",
-                ))(mq, rtag, rtagsel, flags, buf, len, context, req)
+                ))(mq, src, rtag, rtagsel, flags, buf, len, context, req)
         }
     }
-    pub unsafe fn psm2_mq_send(
+    pub unsafe fn psm2_mq_send2(
         &self,
         mq: psm2_mq_t,
         dest: psm2_epaddr_t,
         flags: u32,
-        stag: u64,
+        stag: *mut psm2_mq_tag_t,
         buf: *const ::std::os::raw::c_void,
         len: u32,
     ) -> psm2_error_t {
         unsafe {
             (self
-                .psm2_mq_send
+                .psm2_mq_send2
                 .as_ref()
                 .expect(
                     "Expected function, got error.",
                 ))(mq, dest, flags, stag, buf, len)
         }
     }
-    pub unsafe fn psm2_mq_isend(
+    pub unsafe fn psm2_mq_isend2(
         &self,
         mq: psm2_mq_t,
         dest: psm2_epaddr_t,
         flags: u32,
-        stag: u64,
+        stag: *mut psm2_mq_tag_t,
         buf: *const ::std::os::raw::c_void,
         len: u32,
         context: *mut ::std::os::raw::c_void,
@@ -566,34 +646,61 @@ impl Psm2 {
     ) -> psm2_error_t {
         unsafe {
             (self
-                .psm2_mq_isend
+                .psm2_mq_isend2
                 .as_ref()
                 .expect(
                     "Expected function, got error.",
                 ))(mq, dest, flags, stag, buf, len, context, req)
         }
     }
-    pub unsafe fn psm2_mq_ipeek(
+    pub unsafe fn psm2_mq_ipeek_dequeue_multi(
+        &self,
+        mq: psm2_mq_t,
+        status_array: *mut ::std::os::raw::c_void,
+        status_copy: psmi_mq_status_copy_user_t,
+        count: *mut ::std::os::raw::c_int,
+    ) -> psm2_error_t {
+        unsafe {
+            (self
+                .psm2_mq_ipeek_dequeue_multi
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(mq, status_array, status_copy, count)
+        }
+    }
+    pub unsafe fn psm2_mq_ipeek_dequeue(
         &self,
         mq: psm2_mq_t,
         req: *mut psm2_mq_req_t,
-        status: *mut psm2_mq_status_t,
     ) -> psm2_error_t {
         unsafe {
             (self
-                .psm2_mq_ipeek
+                .psm2_mq_ipeek_dequeue
                 .as_ref()
-                .expect("Expected function, got error."))(mq, req, status)
+                .expect("Expected function, got error."))(mq, req)
         }
     }
-    pub unsafe fn psm2_mq_test(
+    pub unsafe fn psm2_mq_req_free(
         &self,
-        request: *mut psm2_mq_req_t,
-        status: *mut psm2_mq_status_t,
+        mq: psm2_mq_t,
+        req: psm2_mq_req_t,
     ) -> psm2_error_t {
         unsafe {
             (self
-                .psm2_mq_test
+                .psm2_mq_req_free
+                .as_ref()
+                .expect("Expected function, got error."))(mq, req)
+        }
+    }
+    pub unsafe fn psm2_mq_test2(
+        &self,
+        request: *mut psm2_mq_req_t,
+        status: *mut psm2_mq_status2_t,
+    ) -> psm2_error_t {
+        unsafe {
+            (self
+                .psm2_mq_test2
                 .as_ref()
                 .expect("Expected function, got error."))(request, status)
         }

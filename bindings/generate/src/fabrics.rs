@@ -12,7 +12,9 @@ struct Library {
 const PSM_ITEMS: &[&str] = &[
     "psm2?_(init|finalize|poll|error_get_string|error_register_handler)",
     "psm2?_ep_(open|open_opts_get_defaults|close|connect|epid_share_memory|num_devunits)",
-    "psm2?_mq_(init|finalize|send|isend|irecv|ipeek|test|cancel)",
+    "psm2?_mq_(init|finalize|cancel)",
+    "psm_mq_(send|isend|irecv|ipeek|test)",
+    "psm2_mq_(send2|isend2|irecv2|test2|ipeek_dequeue(_multi)?|req_free|req_user)",
     "PSM2?_(VERNO_M..OR|EP_CLOSE_(FORCE|GRACEFUL)|EP_OPEN_AFFINITY_S(ET|KIP))",
 ];
 

@@ -3,8 +3,9 @@
 use crate::transport::{Fault, WorkerId};
 
 /// Changes with this layout, with the envelopes' and with the rules of credit.
-const VERSION: u64 = u64::from_le_bytes(*b"tq-psm-2");
+const VERSION: u64 = u64::from_le_bytes(*b"tq-psm-3");
 
+/// One endpoint, as its peers need to know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     /// The library's id for the endpoint.

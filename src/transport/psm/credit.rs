@@ -6,7 +6,7 @@
 /// Credit goes back a quarter of the window at a time.
 const CREDIT_STEPS: u32 = 4;
 
-/// The sender's side. Counts wrap.
+/// The sender's side of one link's credit. Counts wrap.
 pub struct Allowance {
     size: u32,
     spent: u32,
@@ -29,12 +29,13 @@ impl Allowance {
 
     #[inline(always)]
     pub fn has_room(&self, cost: u32) -> bool {
-        self.outstanding() + cost <= self.size
+        // A message that is dearer than a small window goes alone.
+        self.outstanding() + cost <= self.size || self.outstanding() == 0
     }
 
     /// Whether more is outstanding than a receiver that had caught up would withhold.
     pub fn is_backed_up(&self) -> bool {
-        self.outstanding() >= self.size / CREDIT_STEPS
+        self.outstanding() >= self.size.div_ceil(CREDIT_STEPS)
     }
 
     #[inline(always)]
@@ -42,18 +43,15 @@ impl Allowance {
         self.spent = self.spent.wrapping_add(cost);
     }
 
-    /// Returns the credit gained. Ignores a count that is stale, or that is more than was spent.
-    pub fn renew(&mut self, consumed: u32) -> u32 {
-        let gain = consumed.wrapping_sub(self.returned);
-        if gain > self.outstanding() {
-            return 0;
+    /// Ignores a count that is stale, or that is more than was spent.
+    pub fn renew(&mut self, consumed: u32) {
+        if consumed.wrapping_sub(self.returned) <= self.outstanding() {
+            self.returned = consumed;
         }
-        self.returned = consumed;
-        gain
     }
 }
 
-/// The receiver's side. Counts wrap.
+/// The receiver's side of one link's credit. Counts wrap.
 pub struct Tally {
     consumed: u32,
     /// The count at which credit is next due.
@@ -67,7 +65,7 @@ impl Tally {
         Self {
             consumed: 0,
             due_at: 1,
-            step: window / CREDIT_STEPS,
+            step: window.div_ceil(CREDIT_STEPS),
         }
     }
 
@@ -95,7 +93,7 @@ mod tests {
     fn a_drained_receiver_always_leaves_its_sender_room() {
         let mut random = fastrand::Rng::with_seed(5);
         let shm = |local_ranks| Device::shm(Psm::GENERATION, local_ranks);
-        for device in [shm(2), shm(500), Device::adapter(Psm::GENERATION)] {
+        for device in [shm(2), shm(19), Device::adapter(Psm::GENERATION, 128)] {
             let start = u32::MAX - 1000;
             let mut allowance = Allowance {
                 size: device.window,
@@ -106,11 +104,14 @@ mod tests {
             tally.consume(start);
             tally.announce();
             for _ in 0..2000 {
-                assert!(allowance.has_room(device.cost(PACKET_SIZE)) && !allowance.is_backed_up());
+                assert!(
+                    allowance.has_room(device.cost::<Psm>(PACKET_SIZE))
+                        && !allowance.is_backed_up()
+                );
                 let mut queued = Vec::new();
                 while random.u8(..100) > 0
                     && let most = [24, PACKET_SIZE][random.usize(..2)]
-                    && let cost = device.cost(random.usize(..=most))
+                    && let cost = device.cost::<Psm>(random.usize(..=most))
                     && allowance.has_room(cost)
                 {
                     queued.push(cost);
@@ -130,7 +131,7 @@ mod tests {
     fn credit_for_what_was_never_sent_is_ignored() {
         let mut allowance = Allowance::new(32);
         allowance.spend(32);
-        assert_eq!(allowance.renew(33), 0);
+        allowance.renew(33);
         assert!(!allowance.has_room(1));
     }
 }

@@ -3,12 +3,15 @@
 //! The library fills them in the order posted, so with few of them the buffers stay in the cache.
 //! But a message that finds none is copied once more. So their number follows the recent bursts.
 
+use super::library::INBOX_BUFFERS;
+
 /// PSM2 hashes its receives beyond 64, but in a long burst that costs less than copying twice.
-pub const DEEPEST: usize = 256;
+const DEEPEST: usize = INBOX_BUFFERS;
 
 /// Shorter bursts than the depth allows for, before it falls by an eighth.
 const PATIENCE: u32 = 8;
 
+/// The number of receives wanted, and the bursts that it follows.
 pub struct Depth {
     wanted: usize,
     burst: usize,

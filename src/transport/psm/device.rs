@@ -3,7 +3,8 @@
 
 use std::env;
 
-use super::library::Generation;
+use super::envelope::SEQUENCE_BITS;
+use super::library::{Calls, Generation};
 
 /// With its frame, a fragment fits one slot of PSM2's shm device and one Omni-Path packet.
 pub const PACKET_SIZE: usize = 8104;
@@ -16,50 +17,62 @@ const ADAPTER_WINDOW: u32 = 48;
 const SHORT_SLOTS: u32 = 1024;
 const LONG_SLOT_COST: u32 = 4;
 const SHM_INLINE: usize = 24;
-/// Short slots kept for each peer's credit, chunks and closing.
-const UNCOUNTED: u32 = 24;
+/// Short slots kept for each peer's credit and closing, and for its chunks.
+const FOR_CREDIT: u32 = 8;
+const FOR_CHUNKS: u32 = CHUNK_ROOM as u32;
 /// Leaves room for the largest packet, of four long slots, however much credit is being withheld.
-const SMALLEST_SHM_WINDOW: u32 = 8 * LONG_SLOT_COST;
+/// Where peers are too many to have this much each, their chunks' slots go to their packets.
+const ROOMY_SHM_WINDOW: u32 = 8 * LONG_SLOT_COST;
 
+const _: () = assert!(SHORT_SLOTS <= 1 << SEQUENCE_BITS);
+
+/// What one of the library's devices allows a link.
 #[derive(Clone, Copy, Debug)]
 pub struct Device {
     /// The credit that a receiver gives each peer.
     pub window: u32,
-    /// A message of up to `inline` bytes costs 1, and a longer one `slot_cost` for each `slot`.
-    inline: usize,
-    slot: usize,
+    /// A message of up to `inline` bytes costs 1, and a longer one `slot_cost` for each MTU.
+    pub inline: usize,
     slot_cost: u32,
     /// The longest message that the blocking call sends without waiting for the peer.
     pub eager: usize,
     /// Whether messages stay in the sender's bounce buffers until they are acknowledged.
     pub is_acknowledged: bool,
+    pub has_room_for_chunks: bool,
     pub chunking: Chunking,
 }
 
 impl Device {
-    pub fn adapter(generation: &Generation) -> Self {
+    /// A message of up to `immediate` bytes needs no bounce buffer.
+    pub fn adapter(generation: &Generation, immediate: u32) -> Self {
         Self {
             window: ADAPTER_WINDOW,
-            inline: generation.adapter_packet,
-            slot: generation.adapter_packet,
+            // PSM pads a message to a whole cache line.
+            inline: (immediate as usize / 64 * 64).clamp(8, generation.mtu),
             slot_cost: 1,
             eager: eager_limit(generation.adapter_rendezvous_variable),
             is_acknowledged: true,
+            has_room_for_chunks: true,
             chunking: Chunking::Large,
         }
     }
 
-    /// The windows of all local peers together fit the receiver's slots.
+    /// What up to 64 local peers may send together fits the receiver's slots. More could fill
+    /// them with a packet each.
     pub fn shm(generation: &Generation, local_ranks: u32) -> Self {
         let local_peers = local_ranks.saturating_sub(1).max(1);
-        let share = (SHORT_SLOTS / local_peers).saturating_sub(UNCOUNTED);
+        let share = (SHORT_SLOTS / local_peers).saturating_sub(FOR_CREDIT);
+        let has_room_for_chunks = share >= ROOMY_SHM_WINDOW + FOR_CHUNKS;
         Self {
-            window: share.max(SMALLEST_SHM_WINDOW),
+            window: match has_room_for_chunks {
+                true => share - FOR_CHUNKS,
+                false => share.max(LONG_SLOT_COST),
+            },
             inline: SHM_INLINE,
-            slot: generation.shm_slot,
             slot_cost: LONG_SLOT_COST,
             eager: eager_limit(generation.shm_rendezvous_variable),
             is_acknowledged: false,
+            has_room_for_chunks,
             chunking: match generation.shm_reads_sender {
                 true => Chunking::Large,
                 false => Chunking::Staged,
@@ -69,10 +82,11 @@ impl Device {
 
     /// The credit that a message of `len` bytes takes.
     #[inline(always)]
-    pub fn cost(&self, len: usize) -> u32 {
+    pub fn cost<C: Calls>(&self, len: usize) -> u32 {
         match len <= self.inline {
             true => 1,
-            false => (len as u32).div_ceil(self.slot as u32) * self.slot_cost,
+            false if C::GENERATION.mtu >= PACKET_SIZE => self.slot_cost,
+            false => len.div_ceil(C::GENERATION.mtu) as u32 * self.slot_cost,
         }
     }
 }
@@ -81,7 +95,7 @@ impl Device {
 fn eager_limit(rendezvous_variable: &str) -> usize {
     let threshold = env::var(rendezvous_variable).ok();
     let threshold = threshold.and_then(|threshold| threshold.parse().ok());
-    threshold.unwrap_or(PACKET_SIZE)
+    threshold.unwrap_or(PACKET_SIZE).min(PACKET_SIZE)
 }
 
 /// The library sends less than this eagerly, into slots that credit would not account for.
@@ -127,14 +141,18 @@ impl Chunking {
 
 #[cfg(test)]
 mod tests {
-    use super::super::library::{Calls, Psm};
+    use super::super::library::Psm;
     use super::*;
 
     #[test]
     fn local_peers_together_fit_the_queue() {
-        for peers in 1..=18 {
-            let window = Device::shm(Psm::GENERATION, peers + 1).window;
-            assert!(peers * (window + UNCOUNTED) <= SHORT_SLOTS);
+        for peers in 1..=64 {
+            let device = Device::shm(Psm::GENERATION, peers + 1);
+            let uncounted = FOR_CREDIT + FOR_CHUNKS * u32::from(device.has_room_for_chunks);
+            let dearest = device.window.max(device.cost::<Psm>(PACKET_SIZE));
+            let short = device.window.max(dearest / LONG_SLOT_COST);
+            assert!(peers * (short + uncounted) <= SHORT_SLOTS, "{peers}");
+            assert!(peers * (dearest / LONG_SLOT_COST) <= 256, "{peers}");
         }
     }
 

@@ -1,155 +1,230 @@
-//! What a message's 64-bit tag says.
+//! What a message's tag says.
 //!
 //! The libraries are quickest with 8 bytes or fewer, which on an adapter travel in the packet's
-//! header. So a record with small numbers goes bare: its whole header is in the tag, and its sender
-//! is named by an alias that the receiver chose.
+//! header. So a record goes bare if it can: its whole header is in the tag, and its sender is
+//! named by an alias that the receiver chose.
 //!
-//! | Message | Tag, from the top bit | Bytes |
+//! | Message | The tag's low 64 bits, from the top | Bytes |
 //! |---|---|---|
-//! | Packet | `000`, the sender's name (61) | the channel's |
-//! | Record whose header has only a kind | `001`, kind (5), alias (24), sequence (32) | payload |
-//! | Credit | `010`, asks for credit (5), alias (24), consumed (32) | the giver's name |
-//! | Plain record | `011`, alias (13), sequence (11), first (6 + 13), second (18) | payload |
-//! | Chunk | `1`, the channel's tag (63) | the user's |
+//! | Chunk | `1`, the channel's tag | the user's |
+//! | Plain record | `01`, word, context, source, alias, sequence | payload |
+//! | The same, with a collective's tag | `001`, and as above | payload |
+//! | Record whose header has only a kind | `0001`, kind, alias, sequence | payload |
+//! | Credit | `00001`, asks for credit, alias, consumed | the giver's name |
+//! | Packet | `00000`, the sender's name | the channel's |
+//!
+//! A plain record's word is the low half of its key's tag, or the high half of a collective's.
+//! PSM2 carries it in the tag's other 32 bits.
 
+use super::library::{Generation, Tag};
 use crate::engine::Header;
 use crate::transport::WorkerId;
 
 /// The bit that keeps chunks out of the receives kept posted.
 pub const CHUNK: u64 = 1 << 63;
+const PLAIN: u64 = 1 << 62;
+const COLLECTIVE: u64 = 1 << 61;
+const KIND_ONLY: u64 = 1 << 60;
+const CREDIT: u64 = 1 << 59;
+const ASKS: u64 = 1 << 58;
+const KIND_SHIFT: u32 = 52;
 
-const FORM_SHIFT: u32 = 61;
-const PACKET: u64 = 0;
-const KIND_ONLY: u64 = 1;
-const CREDIT: u64 = 2;
-const PLAIN: u64 = 3;
-const KIND_SHIFT: u32 = 56;
-const ALIAS_SHIFT: u32 = 32;
-/// Also stands for an alias too large to carry.
-const NO_ALIAS: u32 = (1 << 24) - 1;
-/// The widths of a plain record's alias, sequence, halves of `first`, and signed `second`.
-const PLAIN_BITS: [u32; 5] = [13, 11, 6, 13, 18];
+/// The low half of the key's tag in every message of our own collectives.
+const COLLECTIVE_MARK: u32 = 1 << 31;
+/// Enough to tell apart the records of one window.
+pub const SEQUENCE_BITS: u32 = 10;
+/// Too large for any record, so that none goes bare.
+pub const NO_ALIAS: u32 = (1 << 24) - 1;
+
+/// The widths of a bare record's fields.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    /// Of the alias, and of the source.
+    rank: u32,
+    /// Of the word, which is signed. 0 if it has 32 bits of its own.
+    word: u32,
+}
 
 /// As much of a worker's id as a tag holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name(u64);
 
-impl Name {
-    pub fn of(worker: WorkerId) -> Self {
-        Self(worker.0 & ones(FORM_SHIFT))
-    }
-
-    pub fn packet_tag(self) -> u64 {
-        PACKET << FORM_SHIFT | self.0
-    }
-}
-
+/// A message that is not a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Envelope {
     Packet(Name),
-    KindOnly { alias: u32, sequence: u32, kind: u8 },
+    Record(Bare),
     Credit(Credit),
 }
 
-#[derive(Clone, Copy)]
-pub struct Plain {
+/// A record whose header was in its tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bare {
     pub alias: u32,
     low_sequence: u32,
     pub header: Header,
 }
 
+/// A receiver's word on how much it has taken out of the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credit {
     pub giver: Name,
     /// The giver's number for the taker.
-    pub alias: Option<u32>,
+    pub alias: u32,
     /// The cost of all messages received so far. It wraps.
     pub consumed: u32,
     /// Whether the giver wants its own credit back at once.
     pub asks: bool,
 }
 
-/// `None` if the header does not fit a tag.
-#[inline(always)]
-pub fn record_tag(alias: u32, sequence: u32, header: Header) -> Option<u64> {
-    let Header { first, second, .. } = header;
-    if !header.is_plain() {
-        let fits = u64::from(header.word | u32::from(header.kind >> 5)) | first | second == 0;
-        return fits.then(|| tag(KIND_ONLY, header.kind, alias, sequence));
-    }
-    let [alias_bits, _, high_bits, low_bits, second_bits] = PLAIN_BITS;
-    let room_of_first = ones(high_bits) << 32 | ones(low_bits);
-    let raised = (second as u32).wrapping_add(1 << (second_bits - 1));
-    let excess = u64::from(alias >> alias_bits | raised >> second_bits) | second >> 32;
-    let fields = [alias.into(), sequence.into(), first >> 32, first, second];
-    let append = |tag: u64, (field, bits): (u64, u32)| tag << bits | field & ones(bits);
-    (excess | first & !room_of_first == 0)
-        .then(|| fields.into_iter().zip(PLAIN_BITS).fold(PLAIN, append))
-}
-
-impl Plain {
+impl Layout {
+    /// The context has what is left: 16 bits on PSM2, as under ob1, and 7 on PSM.
     #[inline(always)]
-    pub fn of(tag: u64) -> Option<Self> {
-        let mut shift = FORM_SHIFT;
-        let [alias, sequence, high, low, second] = PLAIN_BITS.map(|bits| {
-            shift -= bits;
-            tag >> shift & ones(bits)
-        });
-        let unused = u32::BITS - PLAIN_BITS[4];
-        let second = ((second << unused) as i32 >> unused) as u32;
-        (tag >> FORM_SHIFT == PLAIN).then_some(Self {
-            alias: alias as u32,
-            low_sequence: sequence as u32,
-            header: Header::plain(high << 32 | low, second.into()),
+    pub const fn of(generation: &Generation) -> Self {
+        match generation.has_long_tags {
+            true => Self { rank: 18, word: 0 },
+            false => Self { rank: 13, word: 19 },
+        }
+    }
+
+    /// `None` if the header does not fit a tag.
+    #[inline(always)]
+    pub fn seal(self, alias: u32, sequence: u32, header: Header) -> Option<Tag> {
+        let Header { first, second, .. } = header;
+        let sender = u64::from(alias) << SEQUENCE_BITS | u64::from(sequence) & ones(SEQUENCE_BITS);
+        if alias >> self.rank != 0 {
+            None
+        } else if !header.is_plain() {
+            let fits = u64::from(header.word | u32::from(header.kind >> 5)) | first | second == 0;
+            let kind = u64::from(header.kind) << KIND_SHIFT;
+            fits.then(|| Tag::new(KIND_ONLY | kind | sender, 0))
+        } else if second >> 32 == 0 {
+            self.seal_plain(PLAIN, sender, first, second as u32)
+        } else if second as u32 == COLLECTIVE_MARK {
+            self.seal_plain(COLLECTIVE, sender, first, (second >> 32) as u32)
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn seal_plain(self, form: u64, sender: u64, first: u64, word: u32) -> Option<Tag> {
+        let (source_at, context_at, word_at) = self.places(form);
+        let room = ones(word_at - context_at) << 32 | ones(self.rank);
+        let low = form | first >> 32 << context_at | (first & ones(32)) << source_at | sender;
+        if first & !room != 0 {
+            None
+        } else if self.word == 0 {
+            Some(Tag::new(low, word))
+        } else {
+            let low = low | (u64::from(word) & ones(self.word)) << word_at;
+            (self.widen(word) == word).then(|| Tag::new(low, 0))
+        }
+    }
+
+    /// The commonest message, a plain record with a tag of the program's.
+    #[inline(always)]
+    pub fn open_plain(self, tag: Tag) -> Option<Bare> {
+        (tag.low & PLAIN != 0).then(|| self.plain(PLAIN, tag, u64::from))
+    }
+
+    /// `None` if the message is not one of ours.
+    #[inline(always)]
+    pub fn open(self, tag: Tag, bytes: &[u8]) -> Option<Envelope> {
+        let Some(form) = tag.low.checked_ilog2().map(|bit| 1 << bit) else {
+            return Some(Envelope::Packet(Name(0)));
+        };
+        Some(match form {
+            CHUNK => return None,
+            PLAIN => Envelope::Record(self.plain(PLAIN, tag, u64::from)),
+            COLLECTIVE => Envelope::Record(self.plain(COLLECTIVE, tag, |word| {
+                u64::from(word) << 32 | u64::from(COLLECTIVE_MARK)
+            })),
+            KIND_ONLY => {
+                let header = Header {
+                    kind: (tag.low >> KIND_SHIFT) as u8,
+                    ..Header::default()
+                };
+                Envelope::Record(self.bare(tag, header))
+            }
+            CREDIT => Envelope::Credit(Credit {
+                giver: Name(u64::from_le_bytes(bytes.try_into().ok()?)),
+                alias: (tag.low >> 32) as u32 & NO_ALIAS,
+                consumed: tag.low as u32,
+                asks: tag.low & ASKS != 0,
+            }),
+            _ => Envelope::Packet(Name(tag.low)),
         })
     }
 
+    #[inline(always)]
+    fn plain(self, form: u64, tag: Tag, second: impl FnOnce(u32) -> u64) -> Bare {
+        let (source_at, context_at, word_at) = self.places(form);
+        let source = tag.low >> source_at & ones(self.rank);
+        let context = tag.low >> context_at & ones(word_at - context_at);
+        let word = match self.word {
+            0 => tag.high,
+            _ => self.widen((tag.low >> word_at) as u32),
+        };
+        self.bare(tag, Header::plain(context << 32 | source, second(word)))
+    }
+
+    #[inline(always)]
+    fn bare(self, tag: Tag, header: Header) -> Bare {
+        Bare {
+            alias: (tag.low >> SEQUENCE_BITS & ones(self.rank)) as u32,
+            low_sequence: tag.low as u32,
+            header,
+        }
+    }
+
+    /// The lowest bits of the source, the context and the word.
+    #[inline(always)]
+    fn places(self, form: u64) -> (u32, u32, u32) {
+        let source = SEQUENCE_BITS + self.rank;
+        (source, source + self.rank, form.ilog2() - self.word)
+    }
+
+    /// Extends the sign of a word's low bits.
+    #[inline(always)]
+    fn widen(self, word: u32) -> u32 {
+        let unused = (u32::BITS - self.word) % u32::BITS;
+        ((word << unused) as i32 >> unused) as u32
+    }
+}
+
+impl Name {
+    pub fn of(worker: WorkerId) -> Self {
+        Self(worker.0 & (CREDIT - 1))
+    }
+
+    pub fn packet_tag(self) -> Tag {
+        Tag::new(self.0, 0)
+    }
+}
+
+impl Bare {
     /// Its number, given that of the oldest record from its sender that has not arrived. It was
     /// sent when the library held no earlier one, so it is at most a window ahead.
     #[inline(always)]
     pub fn sequence(&self, next: u32) -> u32 {
-        let ahead = self.low_sequence.wrapping_sub(next) & ones(PLAIN_BITS[1]) as u32;
+        let ahead = self.low_sequence.wrapping_sub(next) & ones(SEQUENCE_BITS) as u32;
         next.wrapping_add(ahead)
     }
 }
 
 impl Credit {
     /// The tag and the bytes to send.
-    pub fn seal(self) -> (u64, [u8; 8]) {
-        let alias = self.alias.map_or(NO_ALIAS, |alias| alias.min(NO_ALIAS));
-        let tag = tag(CREDIT, self.asks.into(), alias, self.consumed);
-        (tag, self.giver.0.to_le_bytes())
+    pub fn seal(self) -> (Tag, [u8; 8]) {
+        let form = if self.asks { CREDIT | ASKS } else { CREDIT };
+        let low = form | u64::from(self.alias.min(NO_ALIAS)) << 32 | u64::from(self.consumed);
+        (Tag::new(low, 0), self.giver.0.to_le_bytes())
     }
 }
 
-impl Envelope {
-    /// `None` if the message is a plain record, or not one of ours.
-    #[inline]
-    pub fn open(tag: u64, bytes: &[u8]) -> Option<Self> {
-        let (alias, count) = ((tag >> ALIAS_SHIFT) as u32 & NO_ALIAS, tag as u32);
-        let kind = (tag >> KIND_SHIFT) as u8 & 31;
-        match tag >> FORM_SHIFT {
-            PACKET => Some(Self::Packet(Name(tag))),
-            KIND_ONLY => Some(Self::KindOnly {
-                alias,
-                sequence: count,
-                kind,
-            }),
-            CREDIT => Some(Self::Credit(Credit {
-                giver: Name(u64::from_le_bytes(bytes.try_into().ok()?)),
-                alias: (alias != NO_ALIAS).then_some(alias),
-                consumed: count,
-                asks: kind != 0,
-            })),
-            _ => None,
-        }
-    }
-}
-
-#[inline(always)]
-fn tag(form: u64, kind: u8, alias: u32, count: u32) -> u64 {
-    let kind = u64::from(kind) << KIND_SHIFT;
-    form << FORM_SHIFT | kind | u64::from(alias) << ALIAS_SHIFT | u64::from(count)
+/// The tag of the chunk that the channel calls `tag`.
+pub fn chunk_tag(tag: u64) -> Tag {
+    Tag::new(CHUNK | tag, 0)
 }
 
 #[inline(always)]
@@ -159,31 +234,66 @@ fn ones(bits: u32) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use super::super::library::{Calls, Psm, Psm2};
     use super::*;
 
+    const LONG: Layout = Layout::of(Psm2::GENERATION);
+    const SHORT: Layout = Layout::of(Psm::GENERATION);
+
+    /// Whether it goes bare. If it does, nothing may be lost.
+    fn goes_bare(layout: Layout, alias: u32, header: Header) -> bool {
+        let Some(tag) = layout.seal(alias, 5, header) else {
+            return false;
+        };
+        assert!(layout.word == 0 || tag.high == 0);
+        let Some(Envelope::Record(bare)) = layout.open(tag, &[]) else {
+            panic!("{header:?} became {tag:?}");
+        };
+        assert_eq!((bare.alias, bare.header), (alias, header));
+        assert_eq!(bare.sequence(5), 5);
+        assert_eq!(bare.sequence(5_u32.wrapping_sub(1000)), 5);
+        assert!(layout.open_plain(tag).is_none_or(|plain| plain == bare));
+        true
+    }
+
     #[test]
-    fn a_plain_record_goes_bare_only_if_nothing_is_lost() {
+    fn a_plain_record_goes_bare_up_to_each_fields_limit() {
+        let negative = |tag: i32| u64::from(tag as u32);
+        let collective = |step: u64| step << 32 | 1 << 31;
         for (alias, first, second, fits) in [
-            (8191, 63 << 32 | 8191, (1 << 17) - 1, true),
-            (1, 0, u64::from(-7_i32 as u32), true),
-            (1, 0, u64::from((-1_i32 << 17) as u32), true),
-            (1, 0, u64::from((-1_i32 << 17) as u32) - 1, false),
-            (1, 0, 1 << 32, false),
-            (8192, 0, 0, false),
-            (1, 64 << 32, 0, false),
-            (1, 8192, 0, false),
-            (1, 0, 1 << 17, false),
-            (1, 0, u64::MAX, false),
+            (8191, 127 << 32 | 8191, (1 << 18) - 1, [true, true]),
+            (1, 0, negative(-1 << 18), [true, true]),
+            (1, 63 << 32, collective(70_000), [true, true]),
+            (1, 0, negative(-1 << 18) - 1, [true, false]),
+            (1, 0, 1 << 18, [true, false]),
+            (1, 128 << 32, 0, [true, false]),
+            (8192, 0, 0, [true, false]),
+            (262_143, 65_535 << 32 | 262_143, 0x7fff_ffff, [true, false]),
+            (1, 32_767 << 32, collective(0x8765_4321), [true, false]),
+            (1, 32_768 << 32, collective(1), [false, false]),
+            (1, 65_536 << 32, 0, [false, false]),
+            (1, 262_144, 0, [false, false]),
+            (NO_ALIAS, 0, 0, [false, false]),
+            (1, 0, 1 << 32, [false, false]),
         ] {
             let header = Header::plain(first, second);
-            let tag = record_tag(alias, 5, header);
-            assert_eq!(tag.is_some(), fits, "{header:?}");
-            if let Some(plain) = tag.map(|tag| Plain::of(tag).unwrap()) {
-                assert_eq!((plain.alias, plain.header), (alias, header));
-                assert_eq!(plain.sequence(5), 5);
-                assert_eq!(plain.sequence(5_u32.wrapping_sub(2000)), 5);
-            }
+            let found = [LONG, SHORT].map(|layout| goes_bare(layout, alias, header));
+            assert_eq!(found, fits, "{alias} {header:?}");
         }
+    }
+
+    #[test]
+    fn no_header_comes_back_changed() {
+        let mut random = fastrand::Rng::with_seed(9);
+        let mut field = || random.u64(..) & u64::from(u32::MAX) >> random.u32(..=32);
+        let mut bare = 0;
+        for round in 0..20_000_u64 {
+            let second = [field(), field() << 32 | 1 << 31, field() << 32 | field()];
+            let header = Header::plain(field() << 32 | field(), second[round as usize % 3]);
+            let alias = field() as u32;
+            bare += usize::from(goes_bare(LONG, alias, header) & goes_bare(SHORT, alias, header));
+        }
+        assert!(bare > 100, "{bare}");
     }
 
     #[test]
@@ -194,38 +304,39 @@ mod tests {
             first,
             second: 0,
         };
-        let tag = record_tag(77, u32::MAX, header(31, 0, 0)).unwrap();
-        let expected = Envelope::KindOnly {
-            alias: 77,
-            sequence: u32::MAX,
-            kind: 31,
-        };
-        assert_eq!(Envelope::open(tag, &[]), Some(expected));
-        for header in [header(32, 0, 0), header(0, 1, 0), header(1, 0, 1)] {
-            assert_eq!(record_tag(77, 0, header), None);
+        for layout in [LONG, SHORT] {
+            assert!(goes_bare(layout, 77, header(31, 0, 0)));
+            for header in [header(32, 0, 0), header(0, 1, 0), header(1, 0, 1)] {
+                assert!(!goes_bare(layout, 77, header));
+            }
         }
     }
 
     #[test]
     fn a_packet_names_its_sender() {
-        let name = Name::of(WorkerId(u64::MAX));
-        let opened = Envelope::open(name.packet_tag(), &[]);
-        assert_eq!(opened, Some(Envelope::Packet(name)));
+        for name in [u64::MAX, 1 << 63].map(|id| Name::of(WorkerId(id))) {
+            assert_eq!(
+                LONG.open(name.packet_tag(), &[]),
+                Some(Envelope::Packet(name))
+            );
+        }
     }
 
     #[test]
     fn credit_drops_an_alias_too_large_for_the_tag() {
-        for (alias, heard) in [(Some(5), Some(5)), (Some(1 << 24), None), (None, None)] {
+        for (alias, heard) in [(5, 5), (1 << 24, NO_ALIAS)] {
             let credit = |alias| Credit {
                 giver: Name(9),
                 alias,
                 consumed: u32::MAX,
-                asks: heard.is_some(),
+                asks: heard == 5,
             };
             let (tag, bytes) = credit(alias).seal();
-            let opened = Envelope::open(tag, &bytes);
-            assert_eq!(opened, Some(Envelope::Credit(credit(heard))));
-            assert_eq!(Envelope::open(tag, &bytes[1..]), None);
+            assert_eq!(
+                LONG.open(tag, &bytes),
+                Some(Envelope::Credit(credit(heard)))
+            );
+            assert_eq!(LONG.open(tag, &bytes[1..]), None);
         }
     }
 }

@@ -9,9 +9,9 @@ use self::connection::Connector;
 use super::address::Address;
 use super::depth::Depth;
 use super::device::{CHUNK_ROOM, Device, SMALLEST_TRANSFER};
-use super::envelope::{self, CHUNK, Credit, Name};
-use super::library::{Calls, Event, Finished, Queue};
-use super::link::Links;
+use super::envelope::{Credit, Name, chunk_tag};
+use super::library::{Calls, Error, Event, Finished, Queue};
+use super::link::{PsmLink, PsmLinks};
 use crate::engine::{Flow, Header, PeerId};
 use crate::transport::network::Contact;
 use crate::transport::network::{Abilities, Chunk, Events, Fabric, Injected, Refusal, Sent, Token};
@@ -19,10 +19,8 @@ use crate::transport::{Fault, WorkerId};
 
 /// The most requests that one poll takes, so that other transports get their turn.
 const BATCH: usize = 128;
-/// The most packets that the library may be sending from our buffers. It has 4,096 descriptors
-/// for all peers, and spins when they run out.
-const MOST_PENDING: usize = 2048;
 
+/// The fabric over one endpoint of PSM2 or PSM.
 pub struct PsmFabric<C: Calls> {
     queue: Queue<C, Note>,
     abilities: Abilities,
@@ -33,9 +31,8 @@ pub struct PsmFabric<C: Calls> {
     shm: Device,
     single_copy: bool,
     connector: Connector,
-    links: Links,
+    links: PsmLinks<C>,
     depth: Depth,
-    pending: usize,
     /// Work for the next poll.
     cancelled: Vec<Token>,
     broken: Vec<(PeerId, Fault)>,
@@ -55,6 +52,16 @@ enum Task {
     ReceiveChunk { len: usize },
 }
 
+/// What one look at the queue came to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Taken {
+    Nothing,
+    Arrival,
+    /// An arrival that was all that the program awaited.
+    Enough,
+    Other,
+}
+
 impl<C: Calls> Fabric for PsmFabric<C> {
     fn abilities(&self) -> Abilities {
         self.abilities.clone()
@@ -72,21 +79,24 @@ impl<C: Calls> Fabric for PsmFabric<C> {
     /// returns, whereas the other would wait for the peer's acknowledgement.
     #[inline(always)]
     fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
-        if !self.connector.is_busy()
-            && self.links.has_bounce_buffers()
-            && let Some(link) = self.links.get_mut(to)
-            && link.pending == 0
-            && bytes.len() <= link.device.eager
-            && let Some(alias) = link.alias
-            && let Some(tag) = envelope::record_tag(alias, sequence, header)
-            && let Some(remote) = self.links.spend(to, bytes.len())
-        {
-            match self.queue.send_blocking(remote, tag, bytes) {
-                Ok(()) => return Injected::Yes,
-                Err(error) => self.break_link(to, &error),
-            }
+        let seal = |link: &PsmLink| {
+            let may_block = link.pending == 0 && bytes.len() <= link.device.eager;
+            may_block.then(|| PsmLinks::<C>::LAYOUT.seal(link.alias, sequence, header))?
+        };
+        if self.connector.is_busy() {
+            return Injected::No;
         }
-        Injected::No
+        let Some((remote, tag)) = self.links.spend(to, bytes.len(), seal) else {
+            return Injected::No;
+        };
+        if let Err(error) = self.queue.send_blocking(remote, tag, bytes) {
+            self.break_link(to, error);
+            return Injected::No;
+        }
+        if self.links.pool.is_low() {
+            self.ask_for_credit(None);
+        }
+        Injected::Yes
     }
 
     fn send(
@@ -96,13 +106,14 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         len: usize,
         token: Token,
     ) -> Result<Sent, Refusal> {
-        let link = self.links.get(to).ok_or(Refusal::Again)?;
-        let has_bounce_buffers = self.links.has_bounce_buffers();
-        let may_block = has_bounce_buffers && len <= link.device.eager;
-        if self.connector.is_busy() || (!may_block && self.pending >= MOST_PENDING) {
+        if self.connector.is_busy() {
             return Err(Refusal::Again);
         }
-        let remote = self.links.spend(to, len).ok_or(Refusal::Again)?;
+        let may_block = |link: &PsmLink| Some(len <= link.device.eager);
+        let Some((remote, may_block)) = self.links.spend(to, len, may_block) else {
+            self.ask_for_credit(Some(to));
+            return Err(Refusal::Again);
+        };
         let tag = Name::of(*self.worker).packet_tag();
         let task = Task::Packet;
         let is_done = match may_block {
@@ -110,13 +121,12 @@ impl<C: Calls> Fabric for PsmFabric<C> {
             false => (self.queue).send(remote, tag, packet, len, Note { token, task }),
         };
         let is_done = is_done.map_err(|error| Refusal::Failed(Self::fault(&error)))?;
-        if !has_bounce_buffers && let Some(creditor) = self.links.next_creditor() {
-            self.give_credit(creditor, true);
+        if self.links.pool.is_low() {
+            self.ask_for_credit(None);
         }
         match self.links.get_mut(to) {
             Some(link) if !is_done => {
                 link.pending += 1;
-                self.pending += 1;
                 Ok(Sent::Pending)
             }
             _ => Ok(Sent::Done),
@@ -140,7 +150,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         }
         let task = Task::ReceiveChunk { len };
         (self.queue)
-            .receive_region(CHUNK | chunk.tag, chunk.region, Note { token, task })
+            .receive_region(chunk_tag(chunk.tag), chunk.region, Note { token, task })
             .map_err(|_| Refusal::CannotRegister)
     }
 
@@ -153,7 +163,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         (self.queue)
             .send_region(
                 remote,
-                CHUNK | chunk.tag,
+                chunk_tag(chunk.tag),
                 chunk.region,
                 Note { token, task },
             )
@@ -173,51 +183,17 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         }
     }
 
-    #[inline]
+    /// Only the first request is taken in line, as it is usually the one that the program awaits.
+    #[inline(always)]
     fn poll(&mut self, events: &mut impl Events) -> bool {
         if self.connector.is_busy() {
             return self.poll_connector(events);
         }
-        let (mut found, mut is_in_run) = (false, false);
-        for _ in 0..BATCH {
-            // Posting waits for the end of a run, and so often until the program has its news.
-            if !is_in_run && let Err(error) = self.queue.refill(self.depth.wanted()) {
-                events.failed(connection::no_receive(&error));
-            }
-            let event = match is_in_run {
-                true => self.queue.next_arrival(),
-                false => self.queue.peek(),
-            };
-            let was_in_run =
-                mem::replace(&mut is_in_run, matches!(event, Some(Event::Arrival(..))));
-            found |= event.is_some();
-            match event {
-                Some(Event::Arrival(tag, bytes)) => {
-                    let flow = self.links.accept(tag, bytes, events);
-                    self.depth.note_arrival();
-                    if !self.links.owed.is_empty() {
-                        self.give_owed_credit();
-                    }
-                    if flow == Flow::Enough {
-                        return true;
-                    }
-                }
-                Some(Event::Other) => self.finish(events),
-                None if was_in_run => {}
-                None => {
-                    self.depth.note_pause();
-                    break;
-                }
-            }
+        match self.take_next(false, events) {
+            Taken::Nothing => self.pause(events),
+            Taken::Enough => true,
+            taken => self.poll_on(taken, events),
         }
-        if let Some(fault) = self.queue.endpoint().take_failure() {
-            events.failed(fault);
-        }
-        let has_news = !self.cancelled.is_empty() || !self.broken.is_empty();
-        if has_news {
-            self.report(events);
-        }
-        found || has_news
     }
 
     fn has_unfinished(&self) -> bool {
@@ -230,6 +206,83 @@ impl<C: Calls> Fabric for PsmFabric<C> {
 }
 
 impl<C: Calls> PsmFabric<C> {
+    /// Posting waits for the end of a run of arrivals, and so often until the program has its news.
+    #[inline(always)]
+    fn take_next(&mut self, is_in_run: bool, events: &mut impl Events) -> Taken {
+        if !is_in_run && let Err(error) = self.queue.refill(self.depth.wanted()) {
+            events.failed(connection::no_receive(error));
+        }
+        let event = match is_in_run {
+            true => self.queue.next_arrival(),
+            false => self.queue.peek(),
+        };
+        match event {
+            Some(Event::Arrival(tag, bytes)) => {
+                self.depth.note_arrival();
+                let flow = self.links.accept(tag, bytes, events);
+                if !self.links.owed.is_empty() {
+                    self.give_owed_credit();
+                }
+                match flow {
+                    Flow::Enough => Taken::Enough,
+                    Flow::Continue => Taken::Arrival,
+                }
+            }
+            Some(Event::Other) => {
+                self.finish(events);
+                Taken::Other
+            }
+            None => Taken::Nothing,
+        }
+    }
+
+    #[inline(never)]
+    fn poll_on(&mut self, mut taken: Taken, events: &mut impl Events) -> bool {
+        for _ in 0..BATCH {
+            let is_in_run = taken == Taken::Arrival;
+            taken = self.take_next(is_in_run, events);
+            match taken {
+                Taken::Enough => return true,
+                Taken::Nothing if !is_in_run => {
+                    self.depth.note_pause();
+                    break;
+                }
+                _ => {}
+            }
+        }
+        self.report(events);
+        true
+    }
+
+    /// Ends a poll that has found nothing.
+    #[inline(always)]
+    fn pause(&mut self, events: &mut impl Events) -> bool {
+        self.depth.note_pause();
+        self.report(events)
+    }
+
+    /// Returns whether there was anything to tell.
+    #[inline(always)]
+    fn report(&mut self, events: &mut impl Events) -> bool {
+        let has_news = self.queue.endpoint().may_have_failed()
+            || !self.cancelled.is_empty()
+            || !self.broken.is_empty();
+        has_news && self.report_news(events)
+    }
+
+    /// Asks the peer for which a message was `refused`, and one of those that keep the pool low.
+    #[inline(never)]
+    fn ask_for_credit(&mut self, refused: Option<PeerId>) {
+        if let Some(peer) = refused.filter(|&peer| self.links.must_ask(peer)) {
+            self.give_credit(peer, true);
+        }
+        if self.links.pool.is_low()
+            && let Some(creditor) = self.links.next_creditor()
+        {
+            self.give_credit(creditor, true);
+        }
+    }
+
     #[inline(never)]
     fn finish(&mut self, events: &mut impl Events) {
         let Some(Finished { note, buffer, len }) = self.queue.take_finished() else {
@@ -243,7 +296,6 @@ impl<C: Calls> PsmFabric<C> {
         match note.task {
             Task::Packet => {
                 link.pending -= 1;
-                self.pending -= 1;
                 events.recycle(buffer);
             }
             Task::SendChunk { weight } => link.load -= weight,
@@ -277,25 +329,29 @@ impl<C: Calls> PsmFabric<C> {
         };
         let credit = Credit {
             giver: Name::of(*self.worker),
-            alias: Some(peer.0),
+            alias: peer.0,
             consumed: link.tally.announce(),
             asks,
         };
         let (tag, bytes) = credit.seal();
         if let Err(error) = self.queue.send_blocking(remote, tag, &bytes) {
-            self.break_link(peer, &error);
+            self.break_link(peer, error);
         }
     }
 
     #[cold]
-    fn break_link(&mut self, peer: PeerId, error: &dyn std::fmt::Display) {
+    fn break_link(&mut self, peer: PeerId, error: Error) {
         self.disconnect(peer);
-        self.broken.push((peer, Self::fault(error)));
+        self.broken.push((peer, Self::fault(&error)));
     }
 
     /// A chunk that has been matched cannot be withdrawn, and completes in its own time.
     #[cold]
-    fn report(&mut self, events: &mut impl Events) {
+    fn report_news(&mut self, events: &mut impl Events) -> bool {
+        if let Some(fault) = self.queue.endpoint().take_failure() {
+            events.failed(fault);
+        }
+        let has_news = !self.cancelled.is_empty() || !self.broken.is_empty();
         for (peer, fault) in self.broken.drain(..) {
             events.broken(peer, fault);
         }
@@ -303,6 +359,7 @@ impl<C: Calls> PsmFabric<C> {
         for note in self.queue.cancel(|note| cancelled.contains(&note.token)) {
             events.completed(note.token, Err(Self::fault(&"it was cancelled")));
         }
+        has_news
     }
 
     #[cold]

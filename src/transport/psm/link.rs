@@ -1,26 +1,25 @@
 //! What is kept for each peer, and the credit that all of them share.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::marker::PhantomData;
 
 use super::address::Address;
 use super::credit::{Allowance, Tally};
 use super::device::{Device, PACKET_SIZE};
-use super::envelope::{Credit, Envelope, Name, Plain};
-use super::library::Remote;
-use crate::engine::{Flow, Header, PeerId};
+use super::envelope::{Bare, Credit, Envelope, Layout, NO_ALIAS, Name};
+use super::library::{Calls, Remote, Tag};
+use super::pool::{Holding, Pool};
+use crate::engine::{Flow, PeerId};
 use crate::transport::network::Events;
 
-/// How many unacknowledged packets the blocking call may have left in the library, for all peers
-/// together. It has 1,024 bounce buffers, and spins when they run out.
-const BOUNCE_BUFFERS: u32 = 896;
-
-pub struct Link {
+/// The state of the traffic to and from one peer.
+pub struct PsmLink {
     pub address: Address,
     pub device: Device,
     /// `None` until it is connected, and once it is lost.
     pub remote: Option<Remote>,
     /// The peer's number for us, once it has told us.
-    pub alias: Option<u32>,
+    pub alias: u32,
     pub allowance: Allowance,
     pub tally: Tally,
     /// The packets that the library has not finished sending.
@@ -29,15 +28,15 @@ pub struct Link {
     pub load: usize,
     /// Whether the library can move a chunk from this peer into our memory.
     pub takes_chunks: bool,
-    is_creditor: bool,
+    holding: Holding,
     /// Whether it was asked for credit, and has sent none since.
     is_asked: bool,
 }
 
-#[derive(Default)]
-pub struct Links {
+/// The links of one endpoint.
+pub struct PsmLinks<C> {
     /// Indexed by peer, with gaps for peers on other routes.
-    all: Vec<Option<Link>>,
+    all: Vec<Option<PsmLink>>,
     by_name: HashMap<Name, PeerId>,
     /// The latest packet's sender, which saves hashing in a run from one peer.
     latest: Option<(Name, PeerId)>,
@@ -45,34 +44,55 @@ pub struct Links {
     strangers: HashMap<Name, Vec<u16>>,
     /// The peers to which credit is due.
     pub owed: Vec<PeerId>,
-    /// The credit that is out on links with acknowledgements, and the peers that may have it.
-    unacknowledged: u32,
-    creditors: VecDeque<PeerId>,
+    pub pool: Pool,
+    library: PhantomData<C>,
 }
 
-impl Link {
+impl PsmLink {
     /// `window` is the peer's, and the device has ours.
     pub fn new(address: Address, device: Device, window: u32, takes_chunks: bool) -> Self {
         Self {
             address,
             device,
             remote: None,
-            alias: None,
+            alias: NO_ALIAS,
             allowance: Allowance::new(window),
             tally: Tally::new(device.window),
             pending: 0,
             load: 0,
             takes_chunks,
-            is_creditor: false,
+            holding: Holding::default(),
             is_asked: false,
         }
     }
+
+    /// Returns whether it has credit of ours, and has not been asked for it already.
+    fn note_asking(&mut self) -> bool {
+        self.allowance.outstanding() > 0 && !std::mem::replace(&mut self.is_asked, true)
+    }
 }
 
-impl Links {
-    pub fn insert(&mut self, peer: PeerId, name: Name, mut link: Link) {
+impl<C: Calls> PsmLinks<C> {
+    pub const LAYOUT: Layout = Layout::of(C::GENERATION);
+
+    pub fn new(pool: Pool) -> Self {
+        Self {
+            all: Vec::new(),
+            by_name: HashMap::new(),
+            latest: None,
+            strangers: HashMap::new(),
+            owed: Vec::new(),
+            pool,
+            library: PhantomData,
+        }
+    }
+
+    pub fn insert(&mut self, peer: PeerId, name: Name, mut link: PsmLink) {
         let early = self.strangers.remove(&name).unwrap_or_default();
-        let cost = early.iter().map(|&len| link.device.cost(len.into())).sum();
+        let cost = early
+            .iter()
+            .map(|&len| link.device.cost::<C>(len.into()))
+            .sum();
         if link.tally.consume(cost) {
             self.owed.push(peer);
         }
@@ -83,48 +103,56 @@ impl Links {
         self.by_name.insert(name, peer);
     }
 
-    pub fn get(&self, peer: PeerId) -> Option<&Link> {
+    pub fn get(&self, peer: PeerId) -> Option<&PsmLink> {
         self.all.get(peer.index())?.as_ref()
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut PsmLink> {
         self.all.get_mut(peer.index())?.as_mut()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+    pub fn iter(&self) -> impl Iterator<Item = &PsmLink> {
         self.all.iter().flatten()
     }
 
-    /// Whether the blocking call is sure to find a bounce buffer.
+    /// Takes the credit for a message of `len` bytes that `seal` agrees to, and says where to send
+    /// it and with what.
     #[inline(always)]
-    pub fn has_bounce_buffers(&self) -> bool {
-        self.unacknowledged < BOUNCE_BUFFERS
+    pub fn spend<T>(
+        &mut self,
+        peer: PeerId,
+        len: usize,
+        seal: impl FnOnce(&PsmLink) -> Option<T>,
+    ) -> Option<(Remote, T)> {
+        let link = self.all.get_mut(peer.index())?.as_mut()?;
+        let (remote, sealed) = (link.remote?, seal(link)?);
+        let (cost, is_long) = (link.device.cost::<C>(len), len > link.device.inline);
+        if !link.allowance.has_room(cost)
+            || link.device.is_acknowledged
+                && !self.pool.take(peer, &mut link.holding, cost, is_long)
+        {
+            return None;
+        }
+        link.allowance.spend(cost);
+        Some((remote, sealed))
     }
 
-    /// Takes the credit for a message of `len` bytes, and says where to send it.
-    #[inline(always)]
-    pub fn spend(&mut self, peer: PeerId, len: usize) -> Option<Remote> {
-        let link = self.all.get_mut(peer.index())?.as_mut()?;
-        let cost = link.device.cost(len);
-        let remote = link.remote.filter(|_| link.allowance.has_room(cost))?;
-        link.allowance.spend(cost);
-        if link.device.is_acknowledged {
-            self.unacknowledged += cost;
-            if !std::mem::replace(&mut link.is_creditor, true) {
-                self.creditors.push_back(peer);
-            }
-        }
-        Some(remote)
+    /// Whether to ask `peer` for its credit, now that a message to it has been refused. One that
+    /// has a full window to read gives it unasked.
+    pub fn must_ask(&mut self, peer: PeerId) -> bool {
+        let is_low = self.pool.is_low();
+        self.get_mut(peer)
+            .is_some_and(|link| (is_low || !link.allowance.is_backed_up()) && link.note_asking())
     }
 
     /// A peer to ask for its credit. One that has gone quiet would otherwise withhold a little
-    /// for ever, and in a large job that adds up to all the bounce buffers.
+    /// for ever, and in a large job that adds up to the whole pool.
     pub fn next_creditor(&mut self) -> Option<PeerId> {
-        while let Some(peer) = self.creditors.pop_front() {
+        while let Some(peer) = self.pool.next_holder() {
             let link = self.get_mut(peer)?;
-            link.is_creditor = false;
-            if link.allowance.outstanding() > 0 && !std::mem::replace(&mut link.is_asked, true) {
+            link.holding.unlist();
+            if link.note_asking() {
                 return Some(peer);
             }
         }
@@ -133,40 +161,38 @@ impl Links {
 
     /// Counts a message that has landed in a posted receive, and reports it unless it is credit.
     #[inline(always)]
-    pub fn accept(&mut self, tag: u64, bytes: &[u8], events: &mut impl Events) -> Flow {
-        match Plain::of(tag) {
-            Some(plain) if self.count(PeerId(plain.alias), bytes.len()) => {
-                let peer = PeerId(plain.alias);
-                let sequence = plain.sequence(events.next_sequence(peer));
-                events.record(peer, sequence, plain.header, bytes)
-            }
-            _ => self.accept_other(tag, bytes, events),
+    pub fn accept(&mut self, tag: Tag, bytes: &[u8], events: &mut impl Events) -> Flow {
+        match Self::LAYOUT.open_plain(tag) {
+            Some(bare) => self.accept_bare(bare, bytes, events),
+            None => self.accept_other(tag.low, tag.high, bytes, events),
         }
     }
 
+    #[inline(always)]
+    fn accept_bare(&mut self, bare: Bare, bytes: &[u8], events: &mut impl Events) -> Flow {
+        let peer = PeerId(bare.alias);
+        if !self.count(peer, bytes.len()) {
+            events.dropped();
+            return Flow::Continue;
+        }
+        let sequence = bare.sequence(events.next_sequence(peer));
+        events.record(peer, sequence, bare.header, bytes)
+    }
+
+    /// The tag comes in halves, which stay in registers.
     #[inline(never)]
-    fn accept_other(&mut self, tag: u64, bytes: &[u8], events: &mut impl Events) -> Flow {
-        match Envelope::open(tag, bytes) {
+    fn accept_other(&mut self, low: u64, high: u32, bytes: &[u8], to: &mut impl Events) -> Flow {
+        match Self::LAYOUT.open(Tag::new(low, high), bytes) {
             Some(Envelope::Packet(name)) => {
                 match self.peer(name) {
                     Some(peer) => _ = self.count(peer, bytes.len()),
                     None => self.note_stranger(name, bytes.len()),
                 }
-                return events.packet(bytes);
+                return to.packet(bytes);
             }
-            Some(Envelope::KindOnly {
-                alias,
-                sequence,
-                kind,
-            }) if self.count(PeerId(alias), bytes.len()) => {
-                let header = Header {
-                    kind,
-                    ..Header::default()
-                };
-                return events.record(PeerId(alias), sequence, header, bytes);
-            }
+            Some(Envelope::Record(bare)) => return self.accept_bare(bare, bytes, to),
             Some(Envelope::Credit(credit)) => self.renew(credit),
-            _ => events.dropped(),
+            None => to.dropped(),
         }
         Flow::Continue
     }
@@ -177,7 +203,7 @@ impl Links {
         let Some(link) = self.get_mut(peer) else {
             return false;
         };
-        if link.tally.consume(link.device.cost(len)) {
+        if link.tally.consume(link.device.cost::<C>(len)) {
             self.owed.push(peer);
         }
         true
@@ -195,10 +221,10 @@ impl Links {
             return;
         };
         self.owed.extend(credit.asks.then_some(peer));
-        if let Some(link) = self.get_mut(peer) {
+        if let Some(link) = &mut self.all[peer.index()] {
             (link.alias, link.is_asked) = (credit.alias, false);
-            let gain = link.allowance.renew(credit.consumed);
-            self.unacknowledged -= gain * u32::from(link.device.is_acknowledged);
+            link.allowance.renew(credit.consumed);
+            (self.pool).keep_only(peer, &mut link.holding, link.allowance.outstanding());
         }
     }
 

@@ -9,6 +9,7 @@ mod envelope;
 mod fabric;
 mod library;
 mod link;
+mod pool;
 #[cfg(test)]
 mod tests;
 

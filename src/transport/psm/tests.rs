@@ -31,10 +31,14 @@ struct Heard {
 
 impl Rank {
     fn open(model: &Model, number: u32) -> Self {
+        Self::open_in(model, number, [3; 16])
+    }
+
+    fn open_in(model: &Model, number: u32, job_key: [u8; 16]) -> Self {
         let opening = Opening {
             settings: &Settings::default(),
             worker: WorkerId(number.into()),
-            job_key: [3; 16],
+            job_key,
             ranks: 1,
             local_rank: 0,
             local_ranks: 1,
@@ -108,38 +112,57 @@ fn sends_to_a_sleeper_need_no_acknowledgement_and_stop_short_of_the_flows_limit(
 }
 
 #[test]
-fn many_sleepers_do_not_use_up_the_bounce_buffers() {
-    let (mut hub, mut others) = star(&Model::default(), 30);
-    let mut pending = 0;
-    for peer in 2..32 {
-        for _ in 0..48 {
-            pending += usize::from(hub.send(peer, 64).unwrap() == Sent::Pending);
+fn many_sleepers_leave_the_library_room_for_a_peer_that_runs() {
+    for len in [8, 1000] {
+        let (mut hub, mut others) = star(&Model::default(), 60);
+        for peer in 3..62 {
+            while hub.send(peer, len).is_ok() {}
+        }
+        for _ in 0..100 {
+            assert_eq!(hub.send(2, len), Ok(Sent::Done));
+            others[0].poll();
+            hub.poll();
         }
     }
-    assert!(pending > 0);
-    others.iter_mut().for_each(Rank::poll);
-    hub.poll();
-    assert_eq!(hub.heard.completed.len(), pending);
-    assert!(others.iter().all(|other| other.heard.messages.len() == 48));
 }
 
 #[test]
-fn quiet_peers_do_not_keep_the_bounce_buffers() {
-    let (mut hub, mut others) = star(&Model::default(), 120);
-    let mut pending = 0;
-    for other in &mut others {
-        for _ in 0..10 {
-            hub.send(other.number, 64).unwrap();
+fn once_sleepers_have_every_buffer_only_long_messages_wait() {
+    let (mut hub, mut others) = star(&Model::default(), 200);
+    for peer in 3..202 {
+        while hub.send(peer, 1000).is_ok() {}
+    }
+    assert_eq!(hub.send(2, 1000), Err(Refusal::Again));
+    assert_eq!(hub.send(2, 128), Ok(Sent::Done));
+    others.iter_mut().for_each(Rank::poll);
+    hub.poll();
+    assert_eq!(hub.send(2, 1000), Ok(Sent::Done));
+    for other in &others[1..] {
+        let sent = hub.sent[&other.number];
+        assert_eq!(other.heard.messages.len(), sent as usize);
+    }
+}
+
+#[test]
+fn no_send_waits_for_credit_that_hundreds_of_quiet_peers_withhold() {
+    for len in [8, 1000] {
+        let (mut hub, mut others) = star(&Model::default(), 400);
+        for _ in 0..12 {
+            for peer in 2..402 {
+                assert_eq!(hub.send(peer, len), Ok(Sent::Done));
+            }
+            others.iter_mut().for_each(Rank::poll);
+            hub.poll();
         }
-        other.poll();
-        hub.poll();
     }
-    for _ in 0..100 {
-        pending += usize::from(hub.send(2, 64).unwrap() == Sent::Pending);
-        others.iter_mut().for_each(Rank::poll);
-        hub.poll();
-    }
-    assert!(pending < 5, "{pending} sends waited for a round trip");
+}
+
+#[test]
+fn jobs_with_different_keys_do_not_take_each_other_for_reachable() {
+    let model = Model::default();
+    let name = |key| Rank::open_in(&model, 1, key).fabric.abilities().name;
+    assert_eq!(name([3; 16]), name([3; 16]));
+    assert_ne!(name([3; 16]), name([4; 16]));
 }
 
 #[test]

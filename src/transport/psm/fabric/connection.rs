@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use std::{fs, mem, ptr};
 
 use super::super::address::Address;
-use super::super::depth::{DEEPEST, Depth};
+use super::super::depth::Depth;
 use super::super::device::{Chunking, Device, PACKET_SIZE};
 use super::super::envelope::{CHUNK, Name};
 use super::super::library::{
-    Calls, Closing, Endpoint, Error, Generation, Library, Options, Queue, Trouble,
+    Calls, Closing, Endpoint, Error, Generation, Library, Naming, Options, Queue, Tag, Trouble,
 };
-use super::super::link::Link;
+use super::super::link::{PsmLink, PsmLinks};
+use super::super::pool::{self, Pool};
 use super::PsmFabric;
 use crate::engine::PeerId;
 use crate::sys::proc::{self, ProcessState};
@@ -52,7 +53,10 @@ impl Connector {
 impl<C: Calls> PsmFabric<C> {
     pub fn open(library: Arc<Library<C>>, opening: &Opening<'_>) -> Result<Self, Fault> {
         let settings = opening.settings;
+        let remote_ranks = opening.ranks.saturating_sub(opening.local_ranks);
+        let pools = pool::sizes(C::GENERATION, remote_ranks);
         let options = Options {
+            pools,
             job_key: opening.job_key,
             unit: settings.psm_unit,
             port: settings.psm_port,
@@ -61,11 +65,11 @@ impl<C: Calls> PsmFabric<C> {
         };
         let endpoint = Endpoint::open(library, options)?;
         let worker = Box::new(opening.worker);
-        let adapter = Device::adapter(C::GENERATION);
+        let adapter = Device::adapter(C::GENERATION, pools.immediate);
         let shm = Device::shm(C::GENERATION, opening.local_ranks);
         let has_adapter = endpoint.devices().adapter;
         let abilities = Abilities {
-            name: name(C::GENERATION, has_adapter, endpoint.id()),
+            name: name(C::GENERATION, has_adapter, endpoint.id(), opening.job_key),
             priority: Priority::Native,
             packet_size: PACKET_SIZE,
             eager: match if has_adapter { adapter } else { shm }.chunking {
@@ -85,8 +89,9 @@ impl<C: Calls> PsmFabric<C> {
             process: std::process::id(),
             landmark: ptr::from_ref(&worker.0).expose_provenance() as u64,
         };
-        let mut queue = Queue::open(endpoint)?.with_inbox(0, CHUNK, DEEPEST, PACKET_SIZE);
-        queue.refill(1).map_err(|error| no_receive(&error))?;
+        let (tag, mask) = (Tag::default(), Tag::new(CHUNK, 0));
+        let mut queue = Queue::open(endpoint)?.with_inbox(tag, mask, PACKET_SIZE as u16);
+        queue.refill(1).map_err(no_receive)?;
         Ok(Self {
             queue,
             abilities,
@@ -101,9 +106,8 @@ impl<C: Calls> PsmFabric<C> {
                 running: Vec::new(),
                 waiting: Vec::new(),
             },
-            links: Default::default(),
+            links: PsmLinks::new(Pool::new(pools)),
             depth: Depth::new(),
-            pending: 0,
             cancelled: Vec::new(),
             broken: Vec::new(),
         })
@@ -124,11 +128,12 @@ impl<C: Calls> PsmFabric<C> {
         for (contact, address) in contacts.iter().zip(addresses) {
             let link = match self.queue.endpoint().shares_memory(address.endpoint) {
                 true => {
-                    let takes_chunks = !C::GENERATION.shm_reads_sender
+                    let can_move = !C::GENERATION.shm_reads_sender
                         || (self.single_copy && address.is_readable(contact.worker));
-                    Link::new(address, self.shm, address.window, takes_chunks)
+                    let takes_chunks = can_move && self.shm.has_room_for_chunks;
+                    PsmLink::new(address, self.shm, address.window, takes_chunks)
                 }
-                false => Link::new(address, self.adapter, self.adapter.window, true),
+                false => PsmLink::new(address, self.adapter, self.adapter.window, true),
             };
             self.links
                 .insert(contact.peer, Name::of(contact.worker), link);
@@ -212,20 +217,23 @@ impl<C: Calls> PsmFabric<C> {
     }
 }
 
-/// Hosts whose names for the fabric differ choose another route. Without the adapter, the library
-/// reaches only processes that see the same `/dev/shm`. With it, PSM2 aborts on meeting a peer of
-/// another subnet.
-fn name(generation: &Generation, has_adapter: bool, id: u64) -> String {
-    let kind = generation.kind;
-    if has_adapter {
-        return match (generation.subnet)(id) {
-            0 => kind.name().into(),
-            subnet => format!("{kind}/subnet-{subnet:x}"),
-        };
+/// Ranks whose names for the fabric differ choose another route. The libraries connect only
+/// endpoints of one job key, except over PSM2's shm device. With the adapter, PSM2 aborts on meeting
+/// a peer of another subnet. Without it, they reach only processes that see the same `/dev/shm`.
+fn name(generation: &Generation, has_adapter: bool, id: u64, job_key: [u8; 16]) -> String {
+    let mut name = generation.kind.name().to_owned();
+    if !has_adapter {
+        let boot = proc::boot_id();
+        let mount = fs::metadata("/dev/shm").map_or(0, |folder| folder.dev());
+        name += &format!("/shm-{boot:.8}-{mount:x}");
+    } else if let subnet @ 1.. = (generation.subnet)(id) {
+        name += &format!("/subnet-{subnet:x}");
     }
-    let boot = proc::boot_id();
-    let mount = fs::metadata("/dev/shm").map_or(0, |folder| folder.dev());
-    format!("{kind}/shm-{boot:.8}-{mount:x}")
+    if has_adapter || generation.shm_naming == Naming::PerJob {
+        // The name is shown to users and in logs, where the key itself does not belong.
+        name += &format!("/job-{:08x}", crc32fast::hash(&job_key));
+    }
+    name
 }
 
 fn not_connected(generation: &Generation, error: &Error) -> Fault {
@@ -239,14 +247,13 @@ fn not_connected(generation: &Generation, error: &Error) -> Fault {
         ),
         _ => Fault::new(
             format!("{kind} could not connect to it ({error})"),
-            "check that it is running, on the same fabric and under the same job key, \
-             or raise connect_timeout",
+            "check that it is running and on the same fabric, or raise connect_timeout",
         ),
     }
 }
 
 #[cold]
-pub fn no_receive(error: &Error) -> Fault {
+pub fn no_receive(error: Error) -> Fault {
     let cause = format!("no receive could be posted ({error})");
     Fault::new(cause, "check the host's free memory")
 }

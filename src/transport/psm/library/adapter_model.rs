@@ -8,14 +8,11 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{ptr, slice};
 
-use super::calls::{Calls, Code, Handle, OK, Place, Status, Trouble};
+use super::calls::{Calls, Code, Handle, OK, Opener, SendPools, Status, Tag, Trouble};
 use super::generation::{Generation, PSM2};
 use super::process::{Library, Slot};
 
 const FLOW_CREDITS: usize = 64;
-const BOUNCE_BUFFERS: usize = 1024;
-/// This much travels in a packet's header.
-const TINY: usize = 8;
 pub const UNREACHABLE: Code = 1;
 
 /// Its endpoints' ids, handles and queues are their places, counted from 1.
@@ -36,18 +33,18 @@ pub struct Wire {
     pub connect_timeout_ns: i64,
 }
 
-#[derive(Default)]
 struct Endpoint {
     arriving: VecDeque<Message>,
     unexpected: VecDeque<Message>,
     posted: Vec<Receive>,
     finished: VecDeque<usize>,
-    bounce_buffers: usize,
+    /// What is free of them.
+    pools: SendPools,
 }
 
 struct Message {
     from: usize,
-    tag: u64,
+    tag: Tag,
     bytes: Vec<u8>,
     /// That of a nonblocking send, with its context.
     request: Option<(usize, usize)>,
@@ -55,8 +52,8 @@ struct Message {
 
 struct Receive {
     request: usize,
-    tag: u64,
-    mask: u64,
+    tag: Tag,
+    mask: Tag,
     into: usize,
     context: usize,
 }
@@ -87,7 +84,7 @@ impl Wire {
         self.requests.len()
     }
 
-    fn finish(&mut self, request: usize, tag: u64, len: usize, context: usize) {
+    fn finish(&mut self, request: usize, tag: Tag, len: usize, context: usize) {
         let (endpoint, status) = &mut self.requests[request - 1];
         let (endpoint, code) = (*endpoint, OK);
         *status = Some(Status {
@@ -110,14 +107,17 @@ impl Wire {
         while let Some(message) = self.at(id).arriving.pop_front() {
             match message.request {
                 Some((request, context)) => self.finish(request, message.tag, 0, context),
-                None if message.bytes.len() > TINY => self.at(message.from).bounce_buffers -= 1,
-                None => {}
+                None => {
+                    let pools = &mut self.at(message.from).pools;
+                    pools.descriptors += 1;
+                    pools.buffers += u32::from(message.bytes.len() > pools.immediate as usize);
+                }
             }
             self.at(id).unexpected.push_back(message);
         }
         for message in std::mem::take(&mut self.at(id).unexpected) {
             let (posted, len) = (&mut self.at(id).posted, message.bytes.len());
-            match (posted.iter()).position(|it| (it.tag ^ message.tag) & it.mask == 0) {
+            match (posted.iter()).position(|it| (it.tag.low ^ message.tag.low) & it.mask.low == 0) {
                 Some(place) => {
                     let receive = posted.remove(place);
                     let into = ptr::with_exposed_provenance_mut(receive.into);
@@ -134,13 +134,13 @@ impl Wire {
 
 /// # Safety
 /// The memory must be readable.
-unsafe fn message(from: Handle, tag: u64, (start, len): (*const u8, u32)) -> Message {
+unsafe fn message(from: Handle, tag: &Tag, (start, len): (*const u8, u32)) -> Message {
     // SAFETY: the caller says so.
     let bytes = unsafe { slice::from_raw_parts(start, len as usize) }.to_vec();
     let (from, request) = (from.addr(), None);
     Message {
         from,
-        tag,
+        tag: *tag,
         bytes,
         request,
     }
@@ -187,9 +187,15 @@ impl Calls for Model {
         OK
     }
 
-    unsafe fn ep_open(&self, _: &[u8; 16], _: Place) -> Result<(Handle, u64), Code> {
+    unsafe fn ep_open(&self, _: &[u8; 16], how: Opener) -> Result<(Handle, u64), Code> {
         let endpoints = &mut self.wire().endpoints;
-        endpoints.push(Endpoint::default());
+        endpoints.push(Endpoint {
+            arriving: VecDeque::new(),
+            unexpected: VecDeque::new(),
+            posted: Vec::new(),
+            finished: VecDeque::new(),
+            pools: how.pools,
+        });
         Ok((handle(endpoints.len()), endpoints.len() as u64))
     }
 
@@ -224,11 +230,13 @@ impl Calls for Model {
         OK
     }
 
-    unsafe fn send(&self, queue: Handle, to: Handle, tag: u64, memory: (*const u8, u32)) -> Code {
+    unsafe fn send(&self, queue: Handle, to: Handle, tag: &Tag, memory: (*const u8, u32)) -> Code {
         let mut wire = self.call();
-        let taken = &mut wire.at(queue.addr()).bounce_buffers;
-        *taken += usize::from(memory.1 as usize > TINY);
-        assert!(*taken <= BOUNCE_BUFFERS, "it would spin for a buffer");
+        let pools = &mut wire.at(queue.addr()).pools;
+        let buffers = u32::from(memory.1 > pools.immediate);
+        assert!(pools.descriptors > 0, "it would spin for a descriptor");
+        assert!(pools.buffers >= buffers, "it would spin for a buffer");
+        (pools.descriptors, pools.buffers) = (pools.descriptors - 1, pools.buffers - buffers);
         // SAFETY: the memory is lent for the call.
         wire.transmit(to, unsafe { message(queue, tag, memory) });
         OK
@@ -238,7 +246,7 @@ impl Calls for Model {
         &self,
         queue: Handle,
         to: Handle,
-        tag: u64,
+        tag: &Tag,
         memory: (*const u8, u32),
         context: usize,
     ) -> Result<Handle, Code> {
@@ -254,8 +262,8 @@ impl Calls for Model {
     unsafe fn irecv(
         &self,
         queue: Handle,
-        tag: u64,
-        mask: u64,
+        tag: &Tag,
+        mask: &Tag,
         (into, _): (*mut u8, u32),
         context: usize,
     ) -> Result<Handle, Code> {
@@ -263,8 +271,8 @@ impl Calls for Model {
         let (request, into) = (wire.new_request(queue), into.expose_provenance());
         let receive = Receive {
             request,
-            tag,
-            mask,
+            tag: *tag,
+            mask: *mask,
             into,
             context,
         };
@@ -277,6 +285,11 @@ impl Calls for Model {
         wire.progress(queue.addr());
         let request = *wire.at(queue.addr()).finished.front()?;
         Some((handle(request), wire.requests[request - 1].1?))
+    }
+
+    unsafe fn free(&self, _: Handle, request: Handle) {
+        // SAFETY: the model's requests are only numbers.
+        unsafe { self.test(request) };
     }
 
     unsafe fn test(&self, request: Handle) -> Option<Status> {
@@ -292,7 +305,7 @@ impl Calls for Model {
         let (endpoint, status) = wire.requests[request - 1];
         if status.is_none() {
             wire.at(endpoint).posted.retain(|it| it.request != request);
-            wire.finish(request, 0, 0, 0);
+            wire.finish(request, Tag::default(), 0, 0);
         }
         status.is_none()
     }

@@ -1,9 +1,8 @@
-//! One interface to the functions of both generations, which differ only in their names.
+//! One interface to the functions of both generations of the library.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 
-use super::complaint;
-use super::generation::{self, Generation};
+use super::generation::Generation;
 
 /// An endpoint, queue, remote address or request, owned by the library.
 pub type Handle = *mut c_void;
@@ -24,18 +23,49 @@ pub enum Trouble {
     Other,
 }
 
+/// A message's tag, laid out as PSM2 has it. PSM carries only `low`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C, align(16))]
+pub struct Tag {
+    pub low: u64,
+    pub high: u32,
+    unused: u32,
+}
+
+impl Tag {
+    #[inline(always)]
+    pub const fn new(low: u64, high: u32) -> Self {
+        Self {
+            low,
+            high,
+            unused: 0,
+        }
+    }
+}
+
 /// A finished request.
 #[derive(Clone, Copy)]
 pub struct Status {
-    pub tag: u64,
+    pub tag: Tag,
     pub len: usize,
     pub code: Code,
     pub context: usize,
 }
 
-/// Where to open an endpoint. `None` leaves the choice to the library.
+/// What the library holds an adapter's packets in, until they are acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendPools {
+    /// Every packet takes one.
+    pub descriptors: u32,
+    /// A packet longer than `immediate` bytes takes one too.
+    pub buffers: u32,
+    pub immediate: u32,
+}
+
+/// How to open an endpoint. `None` leaves the choice to the library.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Opener {
+    pub pools: SendPools,
     pub unit: Option<u32>,
     pub port: Option<u32>,
     pub timeout_ns: i64,
@@ -63,7 +93,7 @@ pub trait Calls: Sized + Send + Sync + 'static {
     unsafe fn finalize(&self) -> Code;
     unsafe fn num_devunits(&self, units: &mut u32) -> Code;
 
-    unsafe fn ep_open(&self, key: &[u8; 16], place: Place) -> Result<(Handle, u64), Code>;
+    unsafe fn ep_open(&self, key: &[u8; 16], how: Opener) -> Result<(Handle, u64), Code>;
     unsafe fn ep_close(&self, endpoint: Handle, force: bool, timeout_ns: i64) -> Code;
     unsafe fn share_memory(&self, endpoint: Handle, id: u64) -> bool;
     /// Returns the call's code, and each id's.
@@ -77,327 +107,29 @@ pub trait Calls: Sized + Send + Sync + 'static {
 
     unsafe fn mq_init(&self, endpoint: Handle) -> Result<Handle, Code>;
     unsafe fn mq_finalize(&self, queue: Handle) -> Code;
-    unsafe fn send(&self, queue: Handle, to: Handle, tag: u64, memory: (*const u8, u32)) -> Code;
+    unsafe fn send(&self, queue: Handle, to: Handle, tag: &Tag, memory: (*const u8, u32)) -> Code;
     unsafe fn isend(
         &self,
         queue: Handle,
         to: Handle,
-        tag: u64,
+        tag: &Tag,
         memory: (*const u8, u32),
         context: usize,
     ) -> Result<Handle, Code>;
     unsafe fn irecv(
         &self,
         queue: Handle,
-        tag: u64,
-        mask: u64,
+        tag: &Tag,
+        mask: &Tag,
         memory: (*mut u8, u32),
         context: usize,
     ) -> Result<Handle, Code>;
-    /// The oldest finished request, which stays first in line until it is tested.
+    /// The oldest finished request, which must be freed before the next is asked for. If there is
+    /// none, the library makes progress first.
     unsafe fn ipeek(&self, queue: Handle) -> Option<(Handle, Status)>;
+    /// Frees the request that `ipeek` gave.
+    unsafe fn free(&self, queue: Handle, request: Handle);
     /// Frees the request if it has finished. It never polls.
     unsafe fn test(&self, request: Handle) -> Option<Status>;
     unsafe fn cancel(&self, request: Handle) -> bool;
-}
-
-fn text(start: *const std::ffi::c_char) -> String {
-    // SAFETY: the libraries give null or a C string.
-    let text = (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) });
-    text.map_or_else(String::new, |text| text.to_string_lossy().trim().into())
-}
-
-fn checked<T>(code: Code, value: T) -> Result<T, Code> {
-    if code == OK { Ok(value) } else { Err(code) }
-}
-
-/// Reads a status of either generation, which a call has filled in.
-macro_rules! status {
-    ($filled:ident) => {{
-        let status = $filled.assume_init();
-        Status {
-            tag: status.msg_tag,
-            len: status.nbytes as usize,
-            code: status.error_code,
-            context: status.context.addr(),
-        }
-    }};
-}
-
-/// Implements [`Calls`] for the `Table` in scope, given its functions' names.
-macro_rules! implement {
-    (
-        $init:ident, $register:ident, $string:ident, $finalize:ident, $units:ident,
-        $defaults:ident, $open:ident, $close:ident, $share:ident, $connect:ident, $poll:ident,
-        $mq_init:ident, $mq_finalize:ident, $send:ident, $isend:ident, $irecv:ident,
-        $ipeek:ident, $test:ident, $cancel:ident
-    ) => {
-        use std::ffi::{c_char, c_int};
-        use std::mem::MaybeUninit;
-        use std::ptr::{null, null_mut, without_provenance_mut};
-
-        use super::{Calls, Code, Generation, Handle, OK, Place, Status, Trouble};
-        use super::{checked, complaint, text};
-
-        extern "C" fn on_error<E, T>(
-            endpoint: *mut E,
-            code: Code,
-            message: *const c_char,
-            _: T,
-        ) -> Code {
-            if matches!(code, DEVICE_FAILURE | NO_NETWORK) {
-                complaint::note_adapter_failure(endpoint.addr(), text(message));
-            }
-            complaint::note(text(message));
-            code
-        }
-
-        // Each body is one foreign call, under the contract stated on the trait.
-        #[allow(unsafe_op_in_unsafe_fn)]
-        impl Calls for Table {
-            const GENERATION: &'static Generation = &GENERATION;
-            const VERSION: (c_int, c_int) = (MAJOR as c_int, MINOR as c_int);
-
-            fn load() -> Result<Self, String> {
-                // PSM exports hundreds of unversioned internals, so it stays local.
-                let flags = libc::RTLD_NOW | libc::RTLD_LOCAL | libc::RTLD_NODELETE;
-                // SAFETY: this is the library whose headers the table was made from.
-                let table = unsafe {
-                    libloading::os::unix::Library::open(Some(GENERATION.file), flags)
-                        .and_then(|library| Self::from_library(library))
-                };
-                let table = table.map_err(|error| error.to_string())?;
-                macro_rules! require {
-                    ($function:ident) => {
-                        table.$function.as_ref().map_err(ToString::to_string)?
-                    };
-                }
-                require!($init);
-                require!($register);
-                require!($string);
-                require!($finalize);
-                require!($units);
-                require!($defaults);
-                require!($open);
-                require!($close);
-                require!($share);
-                require!($connect);
-                require!($poll);
-                require!($mq_init);
-                require!($mq_finalize);
-                require!($send);
-                require!($isend);
-                require!($irecv);
-                require!($ipeek);
-                require!($test);
-                require!($cancel);
-                Ok(table)
-            }
-
-            fn trouble(code: Code) -> Trouble {
-                match code {
-                    TOO_MANY_ENDPOINTS => Trouble::SecondEndpoint,
-                    // The driver's refusal to assign a context arrives as a device failure.
-                    NO_PORTS_AVAIL | NO_RESOURCES | DEVICE_FAILURE => Trouble::NoContext,
-                    NO_NETWORK | NO_DEVICE => Trouble::NoLink,
-                    TIMEOUT | CLOSE_TIMEOUT => Trouble::Timeout,
-                    UNREACHABLE => Trouble::SameAdapter,
-                    _ => Trouble::Other,
-                }
-            }
-
-            fn describe(&self, code: Code) -> String {
-                // SAFETY: it looks up a constant, and needs no started library.
-                text(unsafe { self.$string(code) })
-            }
-
-            unsafe fn init(&self, major: &mut c_int, minor: &mut c_int) -> Code {
-                self.$init(major, minor)
-            }
-
-            unsafe fn register_handler(&self) -> Code {
-                self.$register(null_mut(), Some(on_error))
-            }
-
-            unsafe fn finalize(&self) -> Code {
-                self.$finalize()
-            }
-
-            unsafe fn num_devunits(&self, units: &mut u32) -> Code {
-                self.$units(units)
-            }
-
-            unsafe fn ep_open(&self, key: &[u8; 16], place: Place) -> Result<(Handle, u64), Code> {
-                let mut options = OpenOptions::default();
-                checked(self.$defaults(&mut options), ())?;
-                options.timeout = place.timeout_ns;
-                options.affinity = AFFINITY_SKIP as c_int;
-                options.unit = place.unit.map_or(options.unit, |unit| unit as c_int);
-                options.port = place.port.map_or(options.port, |port| port as c_int);
-                let (mut endpoint, mut id) = (null_mut(), 0);
-                let code = self.$open(key.as_ptr(), &options, &mut endpoint, &mut id);
-                checked(code, (endpoint.cast(), id))
-            }
-
-            unsafe fn ep_close(&self, endpoint: Handle, force: bool, timeout_ns: i64) -> Code {
-                let mode = if force { CLOSE_FORCE } else { CLOSE_GRACEFUL };
-                self.$close(endpoint.cast(), mode as c_int, timeout_ns)
-            }
-
-            unsafe fn share_memory(&self, endpoint: Handle, id: u64) -> bool {
-                let mut shares = 0;
-                self.$share(endpoint.cast(), id, &mut shares) == OK && shares != 0
-            }
-
-            unsafe fn ep_connect(
-                &self,
-                endpoint: Handle,
-                ids: &[u64],
-                timeout_ns: i64,
-            ) -> (Code, Vec<(Code, Handle)>) {
-                let mut codes = vec![OK; ids.len()];
-                let mut remotes = vec![null_mut(); ids.len()];
-                let code = self.$connect(
-                    endpoint.cast(),
-                    ids.len() as c_int,
-                    ids.as_ptr(),
-                    null(),
-                    codes.as_mut_ptr(),
-                    remotes.as_mut_ptr(),
-                    timeout_ns,
-                );
-                let remotes = remotes.into_iter().map(|remote| remote.cast());
-                (code, codes.into_iter().zip(remotes).collect())
-            }
-
-            unsafe fn poll(&self, endpoint: Handle) {
-                self.$poll(endpoint.cast());
-            }
-
-            unsafe fn mq_init(&self, endpoint: Handle) -> Result<Handle, Code> {
-                let mut queue = null_mut();
-                let code = self.$mq_init(endpoint.cast(), u64::MAX, null(), 0, &mut queue);
-                checked(code, queue.cast())
-            }
-
-            unsafe fn mq_finalize(&self, queue: Handle) -> Code {
-                self.$mq_finalize(queue.cast())
-            }
-
-            #[inline]
-            unsafe fn send(
-                &self,
-                queue: Handle,
-                to: Handle,
-                tag: u64,
-                (start, len): (*const u8, u32),
-            ) -> Code {
-                self.$send(queue.cast(), to.cast(), 0, tag, start.cast(), len)
-            }
-
-            #[inline]
-            unsafe fn isend(
-                &self,
-                queue: Handle,
-                to: Handle,
-                tag: u64,
-                (start, len): (*const u8, u32),
-                context: usize,
-            ) -> Result<Handle, Code> {
-                let (queue, to, start) = (queue.cast(), to.cast(), start.cast());
-                let (context, mut request) = (without_provenance_mut(context), null_mut());
-                let code = self.$isend(queue, to, 0, tag, start, len, context, &mut request);
-                checked(code, request.cast())
-            }
-
-            #[inline]
-            unsafe fn irecv(
-                &self,
-                queue: Handle,
-                tag: u64,
-                mask: u64,
-                (start, len): (*mut u8, u32),
-                context: usize,
-            ) -> Result<Handle, Code> {
-                let (queue, start) = (queue.cast(), start.cast());
-                let (context, mut request) = (without_provenance_mut(context), null_mut());
-                let code = self.$irecv(queue, tag, mask, 0, start, len, context, &mut request);
-                checked(code, request.cast())
-            }
-
-            #[inline]
-            unsafe fn ipeek(&self, queue: Handle) -> Option<(Handle, Status)> {
-                let (mut request, mut status) = (null_mut(), MaybeUninit::uninit());
-                if self.$ipeek(queue.cast(), &mut request, status.as_mut_ptr()) != OK {
-                    return None;
-                }
-                Some((request.cast(), status!(status)))
-            }
-
-            #[inline]
-            unsafe fn test(&self, request: Handle) -> Option<Status> {
-                let mut status = MaybeUninit::uninit();
-                let is_over = self.$test(&mut request.cast(), status.as_mut_ptr()) == OK;
-                is_over.then(|| status!(status))
-            }
-
-            unsafe fn cancel(&self, request: Handle) -> bool {
-                self.$cancel(&mut request.cast()) == OK
-            }
-        }
-    };
-}
-
-pub mod psm2 {
-    #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
-    pub mod sys {
-        include!(concat!(env!("CARGO_MANIFEST_DIR"), "/bindings/psm2.rs"));
-    }
-
-    pub use sys::Psm2 as Table;
-    use sys::{
-        PSM2_EP_CLOSE_FORCE as CLOSE_FORCE, PSM2_EP_CLOSE_GRACEFUL as CLOSE_GRACEFUL,
-        PSM2_EP_CLOSE_TIMEOUT as CLOSE_TIMEOUT, PSM2_EP_DEVICE_FAILURE as DEVICE_FAILURE,
-        PSM2_EP_NO_DEVICE as NO_DEVICE, PSM2_EP_NO_NETWORK as NO_NETWORK,
-        PSM2_EP_NO_PORTS_AVAIL as NO_PORTS_AVAIL, PSM2_EP_NO_RESOURCES as NO_RESOURCES,
-        PSM2_EP_OPEN_AFFINITY_SKIP as AFFINITY_SKIP, PSM2_EPID_UNREACHABLE as UNREACHABLE,
-        PSM2_TIMEOUT as TIMEOUT, PSM2_TOO_MANY_ENDPOINTS as TOO_MANY_ENDPOINTS,
-        PSM2_VERNO_MAJOR as MAJOR, PSM2_VERNO_MINOR as MINOR, psm2_ep_open_opts as OpenOptions,
-    };
-
-    use super::generation::PSM2 as GENERATION;
-
-    implement! {
-        psm2_init, psm2_error_register_handler, psm2_error_get_string, psm2_finalize,
-        psm2_ep_num_devunits, psm2_ep_open_opts_get_defaults, psm2_ep_open, psm2_ep_close,
-        psm2_ep_epid_share_memory, psm2_ep_connect, psm2_poll, psm2_mq_init, psm2_mq_finalize,
-        psm2_mq_send, psm2_mq_isend, psm2_mq_irecv, psm2_mq_ipeek, psm2_mq_test, psm2_mq_cancel
-    }
-}
-
-pub mod psm {
-    #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
-    mod sys {
-        include!(concat!(env!("CARGO_MANIFEST_DIR"), "/bindings/psm.rs"));
-    }
-
-    pub use sys::Psm as Table;
-    use sys::{
-        PSM_EP_CLOSE_FORCE as CLOSE_FORCE, PSM_EP_CLOSE_GRACEFUL as CLOSE_GRACEFUL,
-        PSM_EP_CLOSE_TIMEOUT as CLOSE_TIMEOUT, PSM_EP_DEVICE_FAILURE as DEVICE_FAILURE,
-        PSM_EP_NO_DEVICE as NO_DEVICE, PSM_EP_NO_NETWORK as NO_NETWORK,
-        PSM_EP_NO_PORTS_AVAIL as NO_PORTS_AVAIL, PSM_EP_NO_RESOURCES as NO_RESOURCES,
-        PSM_EP_OPEN_AFFINITY_SKIP as AFFINITY_SKIP, PSM_EPID_UNREACHABLE as UNREACHABLE,
-        PSM_TIMEOUT as TIMEOUT, PSM_TOO_MANY_ENDPOINTS as TOO_MANY_ENDPOINTS,
-        PSM_VERNO_MAJOR as MAJOR, PSM_VERNO_MINOR as MINOR, psm_ep_open_opts as OpenOptions,
-    };
-
-    use super::generation::PSM as GENERATION;
-
-    implement! {
-        psm_init, psm_error_register_handler, psm_error_get_string, psm_finalize,
-        psm_ep_num_devunits, psm_ep_open_opts_get_defaults, psm_ep_open, psm_ep_close,
-        psm_ep_epid_share_memory, psm_ep_connect, psm_poll, psm_mq_init, psm_mq_finalize,
-        psm_mq_send, psm_mq_isend, psm_mq_irecv, psm_mq_ipeek, psm_mq_test, psm_mq_cancel
-    }
 }

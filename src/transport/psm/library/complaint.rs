@@ -32,19 +32,17 @@ pub fn note_adapter_failure(endpoint: usize, text: String) {
     }
 }
 
-#[inline]
+#[inline(always)]
+pub fn has_adapter_failures() -> bool {
+    HAS_FAILURES.load(Ordering::Relaxed)
+}
+
 pub fn take_adapter_failure(endpoint: usize) -> Option<String> {
-    #[cold]
-    fn search(endpoint: usize) -> Option<String> {
-        let mut failures = FAILURES.lock().unwrap_or_else(PoisonError::into_inner);
-        let place = failures.iter().position(|failure| failure.0 == endpoint)?;
-        let (_, text) = failures.swap_remove(place);
-        HAS_FAILURES.store(!failures.is_empty(), Ordering::Relaxed);
-        Some(text)
-    }
-    HAS_FAILURES
-        .load(Ordering::Relaxed)
-        .then(|| search(endpoint))?
+    let mut failures = FAILURES.lock().unwrap_or_else(PoisonError::into_inner);
+    let place = failures.iter().position(|failure| failure.0 == endpoint)?;
+    let (_, text) = failures.swap_remove(place);
+    HAS_FAILURES.store(!failures.is_empty(), Ordering::Relaxed);
+    Some(text)
 }
 
 fn one_line(text: &str) -> String {

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, mem, ptr};
 
-use super::calls::{Calls, Handle, OK, Place, Trouble};
+use super::calls::{Calls, Handle, OK, Opener, SendPools, Trouble};
 use super::files::ShmFiles;
 use super::generation::{Devices, Generation};
 use super::process::{Error, Library};
@@ -22,8 +22,10 @@ const OVERRUN: Duration = Duration::from_millis(750);
 /// Places for spawned ranks in the one file that PSM's shm device shares among a host's ranks.
 const SPAWN_ROOM: u32 = 32;
 
+/// What a rank says of itself and its job when it opens an endpoint.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
+    pub pools: SendPools,
     pub job_key: [u8; 16],
     /// `None` leaves the choice to the library.
     pub unit: Option<u32>,
@@ -32,6 +34,7 @@ pub struct Options {
     pub local_ranks: u32,
 }
 
+/// An open endpoint, which closes by force if it is dropped.
 pub struct Endpoint<C: Calls> {
     pub(super) library: Arc<Library<C>>,
     /// Null once closed.
@@ -95,13 +98,14 @@ impl<C: Calls> Endpoint<C> {
         let variables = local_ranks(&options, devices)
             .unless_set(generation.devices_variable, &list)
             .unless_set(generation.no_affinity_variable, 1);
-        let place = Place {
+        let how = Opener {
+            pools: options.pools,
             unit: options.unit,
             port: options.port,
             timeout_ns: nanoseconds(OPEN_TIMEOUT),
         };
         // SAFETY: the library has started.
-        let open = || unsafe { library.calls.ep_open(&options.job_key, place) };
+        let open = || unsafe { library.calls.ep_open(&options.job_key, how) };
         let (handle, id) = start_library(variables, open)
             .map_err(|code| explain::<C>(&Error::new(&library.calls, code)))?;
         // Such news would be of an earlier endpoint that had this address.
@@ -133,8 +137,13 @@ impl<C: Calls> Endpoint<C> {
         self.files
     }
 
+    /// A quick test, which is also true while another endpoint's failure has not been taken.
+    #[inline(always)]
+    pub fn may_have_failed(&self) -> bool {
+        complaint::has_adapter_failures()
+    }
+
     /// Said once, if the library has found its adapter dead or its link down for good.
-    #[inline]
     pub fn take_failure(&mut self) -> Option<Fault> {
         let text = complaint::take_adapter_failure(self.handle.addr())?;
         let Generation {
@@ -211,7 +220,7 @@ impl<C: Calls> Endpoint<C> {
         self.connecting.is_none()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remote(&self, remote: Remote) -> Handle {
         self.remotes[remote.0 as usize]
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::files::Naming;
 use crate::transport::Kind;
 
+/// The facts about one of the two libraries.
 #[derive(Debug)]
 pub struct Generation {
     pub kind: Kind,
@@ -28,15 +29,18 @@ pub struct Generation {
     pub longest_close: Option<Duration>,
     /// PSM's call frees the queue while closing still polls it, so a late message would crash.
     pub finalizes_queue: bool,
-    /// The bytes in one packet of the adapter, at the fabric's usual MTU.
-    pub adapter_packet: usize,
+    /// Whether tags have 96 bits, or 64.
+    pub has_long_tags: bool,
+    /// What the user may set in place of our `SendPools`: descriptors, buffers and immediate bytes.
+    pub pool_variables: [&'static str; 3],
+    /// The bytes in one packet of the adapter, at the fabric's usual MTU. One slot of the shm
+    /// device's queue holds as much of our packets.
+    pub mtu: usize,
     /// The subnet that an endpoint's id names, or 0.
     pub subnet: fn(u64) -> u64,
     /// The user's thresholds for rendezvous.
     pub adapter_rendezvous_variable: &'static str,
     pub shm_rendezvous_variable: &'static str,
-    /// The bytes in one slot of the shm device's queue.
-    pub shm_slot: usize,
     /// Whether the shm device reads large messages out of their sender, or stages them.
     pub shm_reads_sender: bool,
     pub shm_naming: Naming,
@@ -57,12 +61,17 @@ pub const PSM2: Generation = Generation {
     second_endpoint_remedy: "set PSM2_MULTI_EP=1 before the program starts, or share one domain",
     longest_close: Some(Duration::from_secs(2)),
     finalizes_queue: true,
-    adapter_packet: 8192,
+    has_long_tags: true,
+    pool_variables: [
+        "PSM2_NUM_SEND_DESCRIPTORS",
+        "PSM2_NUM_SEND_BUFFERS",
+        "PSM2_SEND_IMMEDIATE_SIZE",
+    ],
+    mtu: 8192,
     // The lowest three bits give the id's layout, and only the second has a subnet.
     subnet: |id| if id & 7 == 2 { id >> 48 } else { 0 },
     adapter_rendezvous_variable: "PSM2_MQ_RNDV_HFI_THRESH",
     shm_rendezvous_variable: "PSM2_MQ_RNDV_SHM_THRESH",
-    shm_slot: 8128,
     shm_reads_sender: true,
     shm_naming: Naming::PerEndpoint,
 };
@@ -82,11 +91,16 @@ pub const PSM: Generation = Generation {
     second_endpoint_remedy: "share one domain, or give the others another transport",
     longest_close: None,
     finalizes_queue: false,
-    adapter_packet: 2048,
+    has_long_tags: false,
+    pool_variables: [
+        "PSM_NUM_SEND_DESCRIPTORS",
+        "PSM_NUM_SEND_BUFFERS",
+        "PSM_SEND_IMMEDIATE_SIZE",
+    ],
+    mtu: 2048,
     subnet: |_| 0,
     adapter_rendezvous_variable: "PSM_MQ_RNDV_IPATH_THRESH",
     shm_rendezvous_variable: "PSM_MQ_RNDV_SHM_THRESH",
-    shm_slot: 2048,
     shm_reads_sender: false,
     shm_naming: Naming::PerJob,
 };

@@ -1,20 +1,27 @@
 //! The buffers of the receives that a queue keeps posted.
 
-use std::collections::VecDeque;
+use std::ptr;
 
-use super::calls::Handle;
+use super::calls::{Handle, Tag};
 
-#[derive(Default)]
+/// As many as a byte can number, so that no index needs a check.
+pub const INBOX_BUFFERS: usize = 256;
+
+/// Buffers of one size, each either idle or lent to the library.
 pub struct Inbox {
-    pub tag: u64,
-    pub mask: u64,
+    pub tag: Tag,
+    pub mask: Tag,
     /// Only its spare capacity is used, so that a buffer takes no memory until it is written.
     lines: Vec<Line>,
-    lines_each: usize,
-    /// The buffers that the library has, oldest first.
-    posted: VecDeque<(usize, Handle)>,
-    /// The last one to be emptied is the first to be posted again, while it is still in the cache.
-    idle: Vec<usize>,
+    bytes_each: u32,
+    posted: usize,
+    /// A ring of the buffers that the library has, starting at `oldest`.
+    order: [u8; INBOX_BUFFERS],
+    oldest: u8,
+    /// A stack with its top at `posted`. The last buffer to be emptied is the first to be posted
+    /// again, while it is still in the cache.
+    idle: [u8; INBOX_BUFFERS],
+    requests: [Handle; INBOX_BUFFERS],
 }
 
 // SAFETY: the library ties no handle to a thread.
@@ -23,49 +30,57 @@ unsafe impl Send for Inbox {}
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
+impl Default for Inbox {
+    fn default() -> Self {
+        Self::new(Tag::default(), Tag::default(), 0)
+    }
+}
+
 impl Inbox {
-    pub fn new(tag: u64, mask: u64, count: usize, size: usize) -> Self {
-        let lines_each = size.div_ceil(size_of::<Line>());
+    pub fn new(tag: Tag, mask: Tag, size: u16) -> Self {
+        let lines_each = usize::from(size).div_ceil(size_of::<Line>());
         Self {
             tag,
             mask,
-            lines: Vec::with_capacity(count * lines_each),
-            lines_each,
-            posted: VecDeque::with_capacity(count),
-            idle: (0..count).rev().collect(),
+            lines: Vec::with_capacity(INBOX_BUFFERS * lines_each),
+            bytes_each: (lines_each * size_of::<Line>()) as u32,
+            posted: 0,
+            order: [0; INBOX_BUFFERS],
+            oldest: 0,
+            idle: std::array::from_fn(|index| index as u8),
+            requests: [ptr::null_mut(); INBOX_BUFFERS],
         }
     }
 
     #[inline(always)]
     pub fn posted(&self) -> usize {
-        self.posted.len()
+        self.posted
     }
 
     #[inline(always)]
     pub fn oldest(&self) -> Option<Handle> {
-        self.posted.front().map(|&(_, handle)| handle)
+        (self.posted > 0).then(|| self.requests[usize::from(self.at(0))])
     }
 
     #[inline(always)]
-    pub fn next_idle(&self) -> Option<usize> {
-        self.idle.last().copied()
+    pub fn next_idle(&self) -> Option<u8> {
+        self.idle.get(self.posted).copied()
     }
 
     /// Makes no reference, since the library may be writing to the buffers on either side.
     #[inline(always)]
-    pub fn memory(&mut self, index: usize) -> (*mut u8, usize) {
-        let start = self
-            .lines
-            .as_mut_ptr()
-            .wrapping_add(index * self.lines_each);
-        (start.cast(), self.lines_each * size_of::<Line>())
+    pub fn memory(&mut self, index: u8) -> (*mut u8, u32) {
+        let offset = usize::from(index) * self.bytes_each as usize;
+        let start = self.lines.as_mut_ptr().cast::<u8>();
+        (start.wrapping_add(offset), self.bytes_each)
     }
 
     /// Notes that the library has the buffer of `next_idle`.
     #[inline(always)]
-    pub fn lend(&mut self, index: usize, handle: Handle) {
-        self.idle.pop();
-        self.posted.push_back((index, handle));
+    pub fn lend(&mut self, index: u8, request: Handle) {
+        self.order[self.place(self.posted)] = index;
+        self.requests[usize::from(index)] = request;
+        self.posted += 1;
     }
 
     /// Takes back a buffer, and shows what is in it.
@@ -73,25 +88,69 @@ impl Inbox {
     /// # Safety
     /// Its receive must have finished, having stored `len` bytes.
     #[inline(always)]
-    pub unsafe fn take_back(&mut self, index: usize, len: usize) -> &[u8] {
-        match self.posted.front() {
-            Some(&(oldest, _)) if oldest == index => _ = self.posted.pop_front(),
-            _ => self.remove_overtaker(index),
+    pub unsafe fn take_back(&mut self, index: u8, len: usize) -> &[u8] {
+        if self.at(0) != index {
+            self.make_oldest(index);
         }
-        self.idle.push(index);
-        let (start, size) = self.memory(index);
+        self.oldest = self.oldest.wrapping_add(1);
+        self.posted -= 1;
+        self.idle[self.posted % INBOX_BUFFERS] = index;
         // SAFETY: the caller vouches for the bytes, and posting the buffer again needs `&mut self`.
-        unsafe { std::slice::from_raw_parts(start, len.min(size)) }
+        unsafe { std::slice::from_raw_parts(self.memory(index).0, len) }
     }
 
+    /// For a receive that has finished before older ones.
     #[cold]
-    fn remove_overtaker(&mut self, index: usize) {
-        let place = self.posted.iter().position(|posted| posted.0 == index);
-        self.posted
-            .remove(place.expect("the library returns only what it was given"));
+    fn make_oldest(&mut self, index: u8) {
+        let age = (0..self.posted).find(|&age| self.at(age) == index);
+        for age in (0..age.expect("the library returns only what it was given")).rev() {
+            let (older, newer) = (self.place(age), self.place(age + 1));
+            self.order.swap(older, newer);
+        }
     }
 
     pub fn handles(&self) -> impl Iterator<Item = Handle> {
-        self.posted.iter().map(|&(_, handle)| handle)
+        (0..self.posted).map(|age| self.requests[usize::from(self.at(age))])
+    }
+
+    /// The buffer that was posted after `count` others that the library still has.
+    #[inline(always)]
+    fn at(&self, count: usize) -> u8 {
+        self.order[self.place(count)]
+    }
+
+    #[inline(always)]
+    fn place(&self, count: usize) -> usize {
+        self.oldest.wrapping_add(count as u8).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn receives_keep_their_order_whichever_finish_first() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let (mut inbox, mut posted) = (Inbox::default(), Vec::new());
+        for request in 1..20_000 {
+            match inbox
+                .next_idle()
+                .filter(|_| random.u8(..9) < 5 || posted.is_empty())
+            {
+                Some(index) => {
+                    assert!(posted.iter().all(|&(other, _)| other != index));
+                    posted.push((index, ptr::without_provenance_mut(request)));
+                    inbox.lend(index, ptr::without_provenance_mut(request));
+                }
+                None => {
+                    let (index, _) = posted.remove(random.usize(..posted.len().min(4)));
+                    // SAFETY: no byte is shown.
+                    unsafe { inbox.take_back(index, 0) };
+                }
+            }
+            assert_eq!(inbox.oldest(), posted.first().map(|it| it.1));
+        }
+        assert!(posted.len() > 200 && inbox.handles().eq(posted.iter().map(|it| it.1)));
     }
 }

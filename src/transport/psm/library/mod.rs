@@ -13,14 +13,17 @@ mod generation;
 mod inbox;
 mod process;
 mod queue;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod units;
 
-pub use calls::psm::Table as Psm;
-pub use calls::psm2::Table as Psm2;
-pub use calls::{Calls, Trouble};
+pub use calls::{Calls, SendPools, Tag, Trouble};
 pub use endpoint::{Closing, Endpoint, Options, Remote};
+pub use files::Naming;
 pub use generation::Generation;
+pub use inbox::INBOX_BUFFERS;
 pub use process::{Error, Library, Shared};
 pub use queue::{Event, Finished, Queue};
+pub use tables::psm::Table as Psm;
+pub use tables::psm2::Table as Psm2;

@@ -6,8 +6,9 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::calls::{Calls, Code, OK, Trouble, psm, psm2};
+use super::calls::{Calls, Code, OK, Trouble};
 use super::complaint;
+use super::tables::{psm, psm2};
 use crate::sys::{Variables, start_library};
 use crate::transport::Fault;
 

@@ -5,7 +5,7 @@ use std::{mem, ptr};
 
 use slab::Slab;
 
-use super::calls::{Calls, Handle, OK, Status};
+use super::calls::{Calls, Handle, OK, Status, Tag};
 use super::endpoint::{Closing, Endpoint, Remote};
 use super::inbox::Inbox;
 use super::process::Error;
@@ -13,9 +13,9 @@ use crate::sys::region::Region;
 use crate::transport::Fault;
 
 /// Set in the context of a receive of the inbox, above its buffer's number.
-const OF_INBOX: usize = 1 << (usize::BITS - 1);
+const OF_INBOX: usize = 1 << 31;
 
-/// Each request carries a note of type `N`, which comes back when it finishes.
+/// The matched queue. Each request carries a note of type `N`, which comes back when it finishes.
 pub struct Queue<C: Calls, N> {
     endpoint: Endpoint<C>,
     handle: Handle,
@@ -38,13 +38,15 @@ struct Request<N> {
     note: N,
 }
 
+/// What a poll of the queue has found.
 pub enum Event<'a> {
     /// A message in the inbox, with its tag.
-    Arrival(u64, &'a [u8]),
+    Arrival(Tag, &'a [u8]),
     /// A message that did not arrive whole, or any other request. [`Queue::take_finished`] has it.
     Other,
 }
 
+/// A request that has ended, with the buffer that it had taken.
 pub struct Finished<N> {
     pub note: N,
     pub buffer: Vec<u8>,
@@ -83,7 +85,7 @@ impl<C: Calls, N> Queue<C, N> {
     pub fn send(
         &mut self,
         to: Remote,
-        tag: u64,
+        tag: Tag,
         buffer: &mut Vec<u8>,
         len: usize,
         note: N,
@@ -103,14 +105,14 @@ impl<C: Calls, N> Queue<C, N> {
     }
 
     /// Sends without a request, and so waits for as long as the library needs the bytes.
-    #[inline]
-    pub fn send_blocking(&mut self, to: Remote, tag: u64, bytes: &[u8]) -> Result<(), Error> {
+    #[inline(always)]
+    pub fn send_blocking(&mut self, to: Remote, tag: Tag, bytes: &[u8]) -> Result<(), Error> {
         let (to, memory) = (
             self.endpoint.remote(to),
             (bytes.as_ptr(), short(bytes.len())),
         );
         // SAFETY: the queue is open and the peer connected, and the call is done with the bytes.
-        match unsafe { self.calls().send(self.handle, to, tag, memory) } {
+        match unsafe { self.calls().send(self.handle, to, &tag, memory) } {
             OK => Ok(()),
             code => Err(Error::new(self.calls(), code)),
         }
@@ -120,7 +122,7 @@ impl<C: Calls, N> Queue<C, N> {
     pub fn send_region(
         &mut self,
         to: Remote,
-        tag: u64,
+        tag: Tag,
         from: Region,
         note: N,
     ) -> Result<(), Error> {
@@ -130,10 +132,10 @@ impl<C: Calls, N> Queue<C, N> {
         Ok(())
     }
 
-    /// Makes `count` buffers for the messages whose tag equals `tag` in the bits of `mask`.
-    pub fn with_inbox(mut self, tag: u64, mask: u64, count: usize, size: usize) -> Self {
+    /// Makes buffers of `size` bytes for the messages whose tag equals `tag` in the bits of `mask`.
+    pub fn with_inbox(mut self, tag: Tag, mask: Tag, size: u16) -> Self {
         assert_eq!(self.inbox.posted(), 0, "the library holds the old buffers");
-        self.inbox = Inbox::new(tag, mask, count, size);
+        self.inbox = Inbox::new(tag, mask, size);
         self
     }
 
@@ -144,20 +146,27 @@ impl<C: Calls, N> Queue<C, N> {
         while self.inbox.posted() < count
             && let Some(index) = self.inbox.next_idle()
         {
-            let (tag, mask) = (self.inbox.tag, self.inbox.mask);
-            let (start, len) = self.inbox.memory(index);
-            // SAFETY: the inbox leaves a lent buffer alone, and outlives the endpoint.
-            let handle = unsafe { self.start_receive(tag, mask, (start, len), OF_INBOX | index) }?;
-            self.inbox.lend(index, handle);
+            let (memory, context) = (self.inbox.memory(index), OF_INBOX | usize::from(index));
+            let (calls, tag, mask) = (self.calls(), &self.inbox.tag, &self.inbox.mask);
+            // SAFETY: the queue is open. The inbox leaves a lent buffer alone, and outlives it.
+            match unsafe { calls.irecv(self.handle, tag, mask, memory, context) } {
+                Ok(request) => self.inbox.lend(index, request),
+                Err(code) => return Err(Error::new(calls, code)),
+            }
         }
         Ok(())
     }
 
     /// Receives the message with exactly this tag into a region of less than 4 GiB.
-    pub fn receive_region(&mut self, tag: u64, into: Region, note: N) -> Result<(), Error> {
-        let (memory, key) = ((into.start(), into.size()), self.requests.vacant_key());
-        // SAFETY: a region is valid until its transfer is reported over.
-        let handle = unsafe { self.start_receive(tag, u64::MAX, memory, key) }?;
+    pub fn receive_region(&mut self, tag: Tag, into: Region, note: N) -> Result<(), Error> {
+        let (memory, key) = (
+            (into.start(), short(into.size())),
+            self.requests.vacant_key(),
+        );
+        let (calls, mask) = (self.calls(), Tag::new(u64::MAX, u32::MAX));
+        // SAFETY: the queue is open, and a region is valid until its transfer is reported over.
+        let handle = unsafe { calls.irecv(self.handle, &tag, &mask, memory, key) }
+            .map_err(|code| Error::new(calls, code))?;
         self.keep(handle, Vec::new(), true, note);
         Ok(())
     }
@@ -183,23 +192,25 @@ impl<C: Calls, N> Queue<C, N> {
 
     #[inline(always)]
     fn event(&mut self, status: Status) -> Event<'_> {
-        let is_whole = status.code == OK;
-        if status.context & OF_INBOX == 0 {
-            // Its handle is about to be freed, so it must not be cancelled.
-            self.requests[status.context].is_receive = false;
-            self.finished = Some((status.context, is_whole.then_some(status.len)));
+        if status.context & OF_INBOX == 0 || status.code != OK {
+            self.note_other(status.context, (status.code == OK).then_some(status.len));
             return Event::Other;
         }
-        let (index, len) = (
-            status.context & !OF_INBOX,
-            usize::from(is_whole) * status.len,
-        );
         // SAFETY: the library has just said so.
-        let bytes = unsafe { self.inbox.take_back(index, len) };
-        match is_whole {
-            true => Event::Arrival(status.tag, bytes),
-            false => Event::Other,
+        let bytes = unsafe { self.inbox.take_back(status.context as u8, status.len) };
+        Event::Arrival(status.tag, bytes)
+    }
+
+    #[inline(never)]
+    fn note_other(&mut self, context: usize, len: Option<usize>) {
+        if context & OF_INBOX != 0 {
+            // SAFETY: its receive has failed, and no byte is shown.
+            unsafe { self.inbox.take_back(context as u8, 0) };
+            return;
         }
+        // Its handle is about to be freed, so it must not be cancelled.
+        self.requests[context].is_receive = false;
+        self.finished = Some((context, len));
     }
 
     pub fn take_finished(&mut self) -> Option<Finished<N>> {
@@ -265,7 +276,7 @@ impl<C: Calls, N> Queue<C, N> {
         self.endpoint.close(deadline, (buffers, inbox))
     }
 
-    #[inline]
+    #[inline(always)]
     fn calls(&self) -> &C {
         &self.endpoint.library.calls
     }
@@ -276,30 +287,14 @@ impl<C: Calls, N> Queue<C, N> {
     unsafe fn start_send(
         &mut self,
         to: Remote,
-        tag: u64,
+        tag: Tag,
         start: *const u8,
         len: usize,
     ) -> Result<Handle, Error> {
         let (to, key) = (self.endpoint.remote(to), self.requests.vacant_key());
         let (calls, memory) = (self.calls(), (start, short(len)));
         // SAFETY: the queue is open and the peer connected. The caller vouches for the memory.
-        unsafe { calls.isend(self.handle, to, tag, memory, key) }
-            .map_err(|code| Error::new(calls, code))
-    }
-
-    /// # Safety
-    /// The memory must stay valid and writable until the request finishes.
-    #[inline(always)]
-    unsafe fn start_receive(
-        &mut self,
-        tag: u64,
-        mask: u64,
-        (start, len): (*mut u8, usize),
-        context: usize,
-    ) -> Result<Handle, Error> {
-        let calls = self.calls();
-        // SAFETY: the queue is open. The caller vouches for the memory.
-        unsafe { calls.irecv(self.handle, tag, mask, (start, short(len)), context) }
+        unsafe { calls.isend(self.handle, to, &tag, memory, key) }
             .map_err(|code| Error::new(calls, code))
     }
 
@@ -315,10 +310,10 @@ impl<C: Calls, N> Queue<C, N> {
 
     #[inline(always)]
     fn free_peeked(&mut self) {
-        let peeked = mem::replace(&mut self.peeked, ptr::null_mut());
-        if !peeked.is_null() {
+        if !self.peeked.is_null() {
+            let peeked = mem::replace(&mut self.peeked, ptr::null_mut());
             // SAFETY: the request has finished, and this was its last handle.
-            unsafe { self.calls().test(peeked) };
+            unsafe { self.calls().free(self.handle, peeked) };
         }
     }
 }
@@ -331,7 +326,7 @@ impl<C: Calls, N> Drop for Queue<C, N> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn short(len: usize) -> u32 {
     u32::try_from(len).expect("the library's lengths have 32 bits")
 }

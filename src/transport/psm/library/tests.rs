@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, mem, ptr, thread};
 
-use super::calls::psm2::sys::*;
-use super::calls::{Calls, Code};
+use super::calls::{Calls, Code, SendPools};
 use super::endpoint::Closing;
 use super::process::Slot;
+use super::tables::psm2::sys::*;
 use super::{Endpoint, Library, Options, Psm2, Queue};
 use crate::transport::Fault;
 
@@ -80,6 +80,7 @@ extern "C" fn open(
         *options
     };
     assert_eq!(options.affinity, PSM2_EP_OPEN_AFFINITY_SKIP as c_int);
+    assert_eq!((options.senddesc_num, options.sendbufs_num), (5000, 2000));
     assert!(env::var_os("PSM2_DEVICES").is_some() && env::var_os("MPI_LOCALNRANKS").is_some());
     let name = format!("open {}:{}", options.unit, options.port);
     called(name, |script| match script.opens.is_empty() {
@@ -157,6 +158,11 @@ impl Rig {
 }
 
 const FOURTH_RANK: Options = Options {
+    pools: SendPools {
+        descriptors: 5000,
+        buffers: 2000,
+        immediate: 128,
+    },
     job_key: [1; 16],
     unit: None,
     port: None,
