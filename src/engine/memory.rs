@@ -146,10 +146,9 @@ impl<C: Client> Engine<C> {
 
     #[cold]
     fn compact_store(&mut self) {
-        let mut bounce = Vec::new();
         let mut repack = |arrival: &mut Arrival| {
             if let Body::Buffered(span) = &mut arrival.body {
-                self.store.repack(span, arrival.len, &mut bounce);
+                self.store.repack(span, arrival.len);
             }
         };
         (self.claimed.iter_mut()).for_each(|(_, (_, arrival))| repack(arrival));

@@ -197,23 +197,46 @@ impl Store {
     }
 
     /// Moves a payload to the end, unless its chunks are nearly full. Doing that for every
-    /// payload, oldest first, empties the others one after another. `bounce` is scratch space.
-    pub fn repack(&mut self, span: &mut Span, len: usize, bounce: &mut Vec<u8>) {
+    /// payload, oldest first, empties the others one after another.
+    pub fn repack(&mut self, span: &mut Span, len: usize) {
         let (mut id, mut left, mut is_dense) = (span.chunk, span.offset as usize + len, true);
         while len > 0 && left > 0 {
             let chunk = &self.chunks[id as usize];
             is_dense &= chunk.live >= self.chunk_len - self.chunk_len / 64;
             (id, left) = (chunk.next, left.saturating_sub(self.chunk_len));
         }
-        bounce.clear();
-        if !is_dense
-            && bounce.try_reserve(len).is_ok()
-            && let Ok(new) = self.allocate(len)
-        {
-            self.read(*span, len, |_, part| bounce.extend_from_slice(part));
-            self.write(new, 0, bounce);
+        if !is_dense && let Ok(new) = self.allocate(len) {
+            self.copy(*span, new, len);
             self.free(std::mem::replace(span, new), len);
         }
+    }
+
+    /// Copies from chunk to chunk. Memory may be short, and a heap that runs out ends the process.
+    fn copy(&mut self, mut from: Span, mut to: Span, mut left: usize) {
+        while left > 0 {
+            let (at, into) = (from.offset as usize, to.offset as usize);
+            let part = left.min(self.chunk_len - at.max(into));
+            let (source, target) = (from.chunk as usize, to.chunk as usize);
+            if source == target {
+                self.chunks[source].bytes.copy_within(at..at + part, into);
+            } else if let Some((source, target)) = self.chunks.get2_mut(source, target) {
+                target.bytes[into..][..part].copy_from_slice(&source.bytes[at..][..part]);
+            }
+            (from, to, left) = (
+                self.advance(from, part),
+                self.advance(to, part),
+                left - part,
+            );
+        }
+    }
+
+    /// The place `len` bytes on, which must not lie beyond the end of this chunk.
+    fn advance(&self, Span { chunk, offset }: Span, len: usize) -> Span {
+        let (chunk, offset) = match offset as usize + len == self.chunk_len {
+            true => (self.chunks[chunk as usize].next, 0),
+            false => (chunk, offset + len as u32),
+        };
+        Span { chunk, offset }
     }
 
     /// Unmaps spare chunks, up to about this many bytes.
@@ -270,7 +293,7 @@ mod tests {
                 let len = [0, 4096, rng.usize(..100), rng.usize(..10_000)][rng.usize(..4)];
                 match rng.u8(..100) {
                     0 => held.iter_mut().for_each(|(span, bytes): &mut (_, Vec<_>)| {
-                        store.repack(span, bytes.len(), &mut Vec::new());
+                        store.repack(span, bytes.len());
                     }),
                     1..50 if !held.is_empty() => {
                         take(&mut store, held.remove(rng.usize(..held.len())));
