@@ -158,6 +158,37 @@ fn a_transfer_that_was_finished_alone_outlives_that_side(#[values(0, 1)] present
     ranks.finish(0..1);
 }
 
+/// A checkpointer or a garbage collector keeps a buffer read-only until it is touched.
+#[test]
+fn a_refused_push_does_not_strand_a_receive_from_the_same_peer() {
+    let (mut ranks, bytes) = (Ranks::open(2, "auto"), noise(4 << 20));
+    let room = vec![0; bytes.len()];
+    let pages = room.as_ptr().map_addr(|at| at.next_multiple_of(1 << 16));
+    let (pages, len) = (pages.cast_mut().cast(), bytes.len() - (1 << 16));
+    // SAFETY: the pages lie within the vector, and are writable again before that is used.
+    let protect = |access| unsafe { libc::mprotect(pages, len, access) };
+    assert_eq!(protect(libc::PROT_READ), 0);
+    ranks.workers[1].client_mut().spare.push(room);
+    ranks.receive(1, 0, bytes);
+    ranks.send(1, 0, Mode::Standard, bytes);
+    ranks.send(0, 1, Mode::Standard, bytes);
+    ranks.workers[0].progress();
+    // The helper asks for a push, which is refused just after the receive has asked for staging.
+    ranks.workers[1].helper_turn(|| false);
+    ranks.receive(0, 1, bytes);
+    ranks.workers[0].flush();
+    ranks.workers[0].progress();
+    ranks.workers[0].progress();
+    assert_eq!(protect(libc::PROT_READ | libc::PROT_WRITE), 0);
+    let is_received = (0..1000).any(|_| {
+        ranks.workers[1].helper_turn(|| false);
+        ranks.workers[0].progress();
+        !ranks.workers[0].engine().has_matched_receives()
+    });
+    assert!(is_received);
+    ranks.finish(0..2);
+}
+
 #[test]
 fn a_full_ring_from_one_rank_leaves_another_its_way_in() {
     let (mut ranks, bytes) = (Ranks::open(3, "auto"), noise(8));

@@ -139,6 +139,8 @@ impl Shm {
         };
         let is_alone = link.incoming_stall.extend(&link.segment.head().presence);
         if link.process.is_out_of_reach() {
+            // A refused push, too, ends our pulling.
+            link.change_wishes(Wish::StageAlone);
             return false;
         }
         if self.caller == Caller::Helper {
@@ -341,7 +343,8 @@ impl Link {
     }
 
     fn change_wishes(&mut self, wish: Wish) {
-        for incoming in self.incoming.iter_mut().filter(|it| it.wish != wish) {
+        let may_change = |it: &&mut Incoming| it.wish != wish && it.wish != Wish::StageOnly;
+        for incoming in self.incoming.iter_mut().filter(may_change) {
             incoming.wish = wish;
             self.window.claims[incoming.ticket.slot()].set_wish(wish);
         }
