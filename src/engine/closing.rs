@@ -288,7 +288,8 @@ impl<C: Client> Engine<C> {
     }
 }
 
-/// A peer waits neither for credit that it did not ask for, nor for a recall and its answer.
+/// A peer waits neither for credit that it did not ask for, nor for a recall, a request for a
+/// receipt, or their answers.
 fn owes_notice(peer: &Peer) -> bool {
     let mut notices = peer.notices.iter();
     notices.any(|(record, _)| {
@@ -299,6 +300,8 @@ fn owes_notice(peer: &Peer) -> bool {
                 ..
             } | Record::CreditRecall
                 | Record::CreditReturn { .. }
+                | Record::ReceiptRequest { .. }
+                | Record::Receipt { .. }
         )
     })
 }

@@ -132,6 +132,8 @@ impl<C: Client> Engine<C> {
                 self.on_cancel_ack(from, send, number, withdrawn);
             }
             Record::Note { offset, len } => self.on_note(from, (offset, len), payload)?,
+            Record::ReceiptRequest { position } => self.notify(from, Record::Receipt { position }),
+            Record::Receipt { position } => self.on_receipt(from, position),
             Record::Close => self.on_close(from),
             Record::CloseAck => self.on_close_ack(from),
         }

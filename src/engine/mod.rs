@@ -22,6 +22,7 @@ mod memory;
 mod note;
 mod outbound;
 mod peer;
+mod receipt;
 mod receive;
 mod record;
 mod send;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::arrival::{Carrier, Incoming};
 use super::credit::{Account, SendCredit};
+use super::receipt::Receipts;
 use super::{Handoff, Limits, Record, Traffic};
 use crate::matching::Handle;
 
@@ -26,6 +27,7 @@ pub struct Peer {
     pub incoming: [Incoming; 2],
     pub starved: Starved,
     pub unsettled: Unsettled,
+    pub receipts: Receipts,
     /// Its sends and matched receives that are not over.
     pub requests: u32,
     /// Whether it is in `Engine::ready`, and in `Engine::backlog`.
@@ -99,6 +101,7 @@ impl Peer {
             incoming: Default::default(),
             starved: Starved::default(),
             unsettled: Unsettled::default(),
+            receipts: Receipts::default(),
             requests: 0,
             is_ready: false,
             is_in_backlog: false,

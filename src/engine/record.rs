@@ -76,6 +76,14 @@ pub enum Record {
         offset: u64,
         len: u64,
     },
+    /// Asks for a `Receipt` with the same position.
+    ReceiptRequest {
+        position: u64,
+    },
+    /// All that preceded the request has been read.
+    Receipt {
+        position: u64,
+    },
     /// The sender will start nothing more. It is repeated if more payload had to follow it.
     Close,
     /// All that preceded the peer's `Close` has been read, and all our envelopes precede this.
@@ -106,6 +114,8 @@ const CREDIT_RECALL: u8 = 16;
 const CREDIT_RETURN: u8 = 17;
 const DIRECT_CTS: u8 = 19;
 const NOTE: u8 = 18;
+const RECEIPT_REQUEST: u8 = 20;
+const RECEIPT: u8 = 21;
 
 /// In place of a receive's number: nothing has matched, but the receiver has found room to buffer
 /// a starved message.
@@ -157,6 +167,8 @@ impl Record {
                 withdrawn,
             } => (CANCEL_ACK, send, number, withdrawn.into()),
             Self::Note { offset, len } => (NOTE, 0, offset, len),
+            Self::ReceiptRequest { position } => (RECEIPT_REQUEST, 0, position, 0),
+            Self::Receipt { position } => (RECEIPT, 0, position, 0),
             Self::Close => (CLOSE, 0, 0, 0),
             Self::CloseAck => (CLOSE_ACK, 0, 0, 0),
         };
@@ -260,6 +272,8 @@ impl Record {
                 offset: first,
                 len: second,
             },
+            RECEIPT_REQUEST => Self::ReceiptRequest { position: first },
+            RECEIPT => Self::Receipt { position: first },
             CLOSE => Self::Close,
             CLOSE_ACK => Self::CloseAck,
             _ => return None,

@@ -195,7 +195,7 @@ pub const TABLE: [Setting; 20] = [
         name: "close_timeout",
         default: "auto",
         accepts: "auto, a number of seconds, or a time such as 500ms or 2m",
-        meaning: "Seconds of graceful closing before force; 0 forces at once. auto waits for as long as a peer is running.",
+        meaning: "Seconds of graceful closing before force; 0 forces at once. auto waits for as long as data for a live peer is undelivered.",
         apply: |to, text| store(&mut to.close_timeout, or_auto(text, seconds)),
     },
     Setting {

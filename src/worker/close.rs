@@ -1,23 +1,14 @@
 //! Closing a worker: gracefully, then by force.
-//!
-//! Force is for a peer that cannot answer, not for one that is busy. Only a `close_timeout` that
-//! the user has set cuts off a running peer.
 
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Route, Worker};
+use super::Worker;
+use super::router::Route;
+use super::wait::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect};
 use crate::engine::{Client, PeerId};
 use crate::transport::{Kind, WorkerId};
-
-/// How long a peer that loses nothing by our leaving gets to acknowledge our `Close`.
-const GRACE: Duration = Duration::from_millis(250);
-/// How long nothing must move before peers that cannot answer are given up.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// After this long the user is told whom we wait for.
-const LONG_WAIT: Duration = Duration::from_secs(60);
-/// Judging the peers reads `/proc` and walks every request, so it is not done on every poll.
-const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The open workers, each with its process: a forked child inherits the list but not the workers.
 static OPEN_WORKERS: Mutex<Vec<(u32, WorkerId)>> = Mutex::new(Vec::new());
@@ -82,32 +73,33 @@ impl<C: Client> Worker<C> {
         start: Instant,
         on_long_wait: impl FnOnce(&Self, &[PeerId]),
     ) -> Vec<PeerId> {
-        let limit = self.settings.close_timeout;
-        let grace = limit.map_or(GRACE, |limit| limit.min(GRACE));
-        let mut on_long_wait = Some(on_long_wait);
-        let (mut stall, mut reviewed_at, mut active_at) = (Stall::default(), start, start);
+        let mut wait = CloseWait::new(self.settings.close_timeout);
+        let (mut on_long_wait, mut active_at) = (Some(on_long_wait), Duration::ZERO);
+        let mut heartbeats = Heartbeats::default();
         loop {
             let fragments = self.engine.counters().fragments_sent;
             let is_active =
                 self.progress_fully() || self.engine.counters().fragments_sent != fragments;
-            let now = Instant::now();
-            let is_overdue = limit.is_some_and(|limit| now >= start + limit);
-            let is_review_due = now >= reviewed_at + REVIEW_INTERVAL;
-            if self.engine.is_quiet() || is_overdue || is_review_due {
-                let awaited = self.awaited(now >= start + grace);
-                if awaited.is_empty() || is_overdue {
-                    return awaited;
+            let now = start.elapsed();
+            if self.engine.is_quiet() || wait.is_review_due(now) {
+                let mut awaited = self.outstanding();
+                awaited.retain(|&(peer, lack)| {
+                    wait.awaits(now, lack, || self.is_in_this_process(peer))
+                });
+                let peers = Vec::from_iter(awaited.iter().map(|&(peer, _)| peer));
+                if peers.is_empty() {
+                    return peers;
                 }
-                if is_review_due {
-                    awaited.iter().for_each(|&peer| self.watch(peer));
-                    let is_hopeless = limit.is_none() && self.are_beyond_hope(&awaited);
-                    let fingerprint = self.engine.fingerprint();
-                    if stall.extend(now - reviewed_at, fingerprint, is_hopeless) >= PATIENCE {
-                        return awaited;
-                    }
-                    reviewed_at = now;
-                    if let Some(tell) = on_long_wait.take_if(|_| now >= start + LONG_WAIT) {
-                        tell(self, &awaited);
+                if wait.is_review_due(now) {
+                    peers.iter().for_each(|&peer| self.watch(peer));
+                    let judge =
+                        |&(peer, lack): &_| (lack, self.prospect(peer, now, &mut heartbeats));
+                    match wait.review(now, awaited.iter().map(judge), self.engine.fingerprint()) {
+                        CloseStep::Wait => {}
+                        CloseStep::Complain => {
+                            _ = on_long_wait.take().map(|tell| tell(self, &peers))
+                        }
+                        CloseStep::End => return peers,
                     }
                 }
             }
@@ -118,48 +110,51 @@ impl<C: Client> Worker<C> {
         }
     }
 
-    /// The peers that we owe something, and those whose acknowledgement matters.
-    fn awaited(&self, is_grace_over: bool) -> Vec<PeerId> {
-        let must_acknowledge = |&peer: &PeerId| {
-            let is_sibling = self.peers[peer.index()].1;
-            match self.router.routes[peer.index()] {
-                // It can read what we wrote after we have gone, but a rank of our own job may
-                // still be sending, and other jobs close in their own time.
-                Route::Shm(_) => is_sibling && (!is_grace_over || self.is_stopped(peer)),
-                // A network may discard what the peer has not read when we close it.
-                _ => !is_grace_over || !self.is_in_this_process(peer),
+    /// The peers that we still lack something of, in order.
+    fn outstanding(&self) -> Vec<(PeerId, Outstanding)> {
+        let unfinished = self.engine.unfinished_peers();
+        let lack = |peer: PeerId| match self.router.routes[peer.index()] {
+            _ if unfinished.binary_search(&peer).is_ok() => Some(Outstanding::Requests),
+            _ if !self.engine.awaits_ack(peer) => None,
+            // Other jobs close in their own time.
+            Route::Shm(_) => {
+                (self.peers[peer.index()].1).then_some(Outstanding::SiblingAcknowledgement)
             }
+            _ if self.engine.is_delivered(peer) => Some(Outstanding::Acknowledgement),
+            _ => Some(Outstanding::Delivery),
         };
-        let mut peers = self.engine.unfinished_peers();
-        let unacknowledged = self.engine.remote_peers();
-        let unacknowledged = unacknowledged.filter(|&peer| self.engine.awaits_ack(peer));
-        peers.extend(unacknowledged.filter(must_acknowledge));
-        peers.sort_unstable();
-        peers.dedup();
-        peers
+        let peers = [PeerId::SELF].into_iter().chain(self.engine.remote_peers());
+        peers.filter_map(|peer| Some((peer, lack(peer)?))).collect()
     }
 
-    /// Whether none of these peers can be expected to go on. A remote peer counts as running
-    /// until its network reports it lost.
-    fn are_beyond_hope(&self, peers: &[PeerId]) -> bool {
-        peers.iter().all(|&peer| {
-            // The engine sees no progress in a transfer that a transport is moving.
-            let is_idly_closing = !self.engine.is_open(peer) && !self.engine.has_bulk_with(peer);
-            self.engine.is_gone(peer)
-                || is_idly_closing
-                || self.is_in_this_process(peer)
-                || self.is_stopped(peer)
-        })
-    }
-
-    fn is_stopped(&self, peer: PeerId) -> bool {
-        match (self.router.routes[peer.index()], &self.router.shm) {
-            (Route::Shm(link), Some(shm)) => shm.is_stopped(link),
-            _ => false,
+    /// A remote peer may answer until its network reports it lost.
+    fn prospect(&self, peer: PeerId, now: Duration, heartbeats: &mut Heartbeats) -> Prospect {
+        if self.is_in_this_process(peer) {
+            return Prospect::InThisProcess;
+        }
+        let local = match (self.router.routes[peer.index()], &self.router.shm) {
+            (Route::Shm(link), Some(shm)) => Some((shm, link)),
+            _ => None,
+        };
+        // The engine sees no progress in a transfer that a transport is moving.
+        let is_idly_closing = !self.engine.is_open(peer)
+            && !self.engine.has_bulk_with(peer)
+            && !local.is_some_and(|(shm, link)| shm.is_stopped(link));
+        let ignores_us = self.gives_up_strangers
+            && local.is_some_and(|(shm, link)| !shm.has_connected_to_us(link))
+            && (self.router.presence_of(peer))
+                .is_some_and(|theirs| heartbeats.is_polling(peer, theirs.heartbeat(), now));
+        match self.engine.is_gone(peer) || is_idly_closing || ignores_us {
+            true => Prospect::None,
+            false => Prospect::MayAnswer,
         }
     }
 
-    /// Such a peer may be driven by the very thread that is closing us.
+    /// Has `close` give up a local peer that goes on polling and never connects to us.
+    pub fn give_up_strangers(&mut self) {
+        self.gives_up_strangers = true;
+    }
+
     fn is_in_this_process(&self, peer: PeerId) -> bool {
         let ours = std::process::id();
         let is_it = |&(process, worker): &(u32, WorkerId)| {
@@ -192,22 +187,20 @@ fn open_workers() -> MutexGuard<'static, Vec<(u32, WorkerId)>> {
     OPEN_WORKERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For how long nothing has moved while no awaited peer could answer.
+/// Each local peer's count of polls, and when we last saw that change.
 #[derive(Default)]
-struct Stall {
-    length: Duration,
-    fingerprint: u64,
-}
+struct Heartbeats(HashMap<PeerId, (u32, Option<Duration>)>);
 
-impl Stall {
-    fn extend(&mut self, elapsed: Duration, fingerprint: u64, is_hopeless: bool) -> Duration {
-        let has_moved = std::mem::replace(&mut self.fingerprint, fingerprint) != fingerprint;
-        self.length = match has_moved || !is_hopeless {
-            true => Duration::ZERO,
-            // When a whole job is suspended, we may wake long after, and just before the peer.
-            false => self.length + elapsed.min(10 * REVIEW_INTERVAL),
-        };
-        self.length
+impl Heartbeats {
+    /// A peer that sleeps in a blocking call polls several times within this.
+    const LAPSE: Duration = Duration::from_millis(500);
+
+    fn is_polling(&mut self, peer: PeerId, heartbeat: u32, now: Duration) -> bool {
+        let (seen, changed_at) = self.0.entry(peer).or_insert((heartbeat, None));
+        if std::mem::replace(seen, heartbeat) != heartbeat {
+            *changed_at = Some(now);
+        }
+        changed_at.is_some_and(|at| now < at + Self::LAPSE)
     }
 }
 
@@ -217,29 +210,5 @@ fn pause(idle: Duration) {
         0 => {}
         1..1000 => std::thread::yield_now(),
         _ => std::thread::sleep((idle / 16).min(Duration::from_millis(5))),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn progress_or_a_running_peer_starts_the_five_seconds_again() {
-        let mut stall = Stall::default();
-        let mut review = |fingerprint, is_hopeless| {
-            stall.extend(REVIEW_INTERVAL, fingerprint, is_hopeless) >= PATIENCE
-        };
-        for (fingerprint, is_hopeless) in [(1, true), (1, false), (2, true)] {
-            assert!(!review(fingerprint, is_hopeless));
-            assert!((0..99).all(|_| !review(fingerprint, true)));
-        }
-        assert!(review(2, true));
-    }
-
-    #[test]
-    fn time_spent_suspended_does_not_count() {
-        let mut stall = Stall::default();
-        assert!(stall.extend(Duration::from_secs(3600), 0, true) < PATIENCE);
     }
 }

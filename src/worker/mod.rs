@@ -58,6 +58,7 @@ pub struct Worker<C: Client> {
     network_bell: Task,
     /// `None` once closed.
     events: Option<EventThread>,
+    gives_up_strangers: bool,
     _enrolment: close::Enrolment,
 }
 
@@ -182,6 +183,7 @@ impl<C: Client> Worker<C> {
             settings: settings.clone(),
             network_bell,
             events: Some(events),
+            gives_up_strangers: false,
             _enrolment: close::Enrolment::new(worker),
         })
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Worker;
+use super::router::Route;
 use super::wait::{Linger, Turn};
 use crate::engine::{Client, PeerId};
 use crate::sys::sync::PresenceHandle;
@@ -114,6 +115,11 @@ impl<C: Client> Worker<C> {
         if due.upkeep {
             self.has_ticked = true;
             self.engine.upkeep(self.pace.now());
+            if self.has_network_peers {
+                let routes = &self.router.routes;
+                let is_remote = |peer: PeerId| matches!(routes[peer.index()], Route::Network(..));
+                self.engine.request_receipts(is_remote);
+            }
             self.publish_backlog();
             self.watch_networks();
             if let Some(shm) = &mut self.router.shm {

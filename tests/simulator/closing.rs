@@ -53,3 +53,33 @@ fn a_peer_is_reported_once_and_as_soon_as_its_close_arrives() {
         assert!(!world.engines[1].has_losses());
     });
 }
+
+#[test]
+fn much_data_counts_as_delivered_only_once_its_peer_has_read_it() {
+    for_each_seed(50, |mut rng| {
+        let (mut world, peer) = (World::new(rng.fork(), 2, 1 << 20), peer_id(0, 1));
+        for _ in 0..3 {
+            for _ in 0..10 {
+                world.receive(1, EVERYTHING, 3000);
+                world.send(1, Key::new(0, 0, 0), rng.usize(1000..3000), Mode::Standard);
+            }
+            for _ in 0..1000 {
+                match rng.u8(..10) {
+                    0 => world.tick(0),
+                    1..3 => world.poll(1),
+                    _ => world.poll(0),
+                }
+                let engine = &world.engines[0];
+                if engine.is_delivered(peer) && !engine.has_unfinished() {
+                    assert!(world.fabric.unread_payload(0, 1) <= 8 << 10);
+                }
+            }
+            for _ in 0..3 {
+                world.settle();
+                world.tick(0);
+            }
+            world.settle();
+            assert!(world.engines[0].is_delivered(peer));
+        }
+    });
+}

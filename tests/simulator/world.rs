@@ -231,6 +231,7 @@ impl World {
     pub fn tick(&mut self, rank: usize) {
         self.now += Duration::from_millis(100);
         self.engines[rank].upkeep(self.now);
+        self.engines[rank].request_receipts(|_| true);
     }
 
     /// Polls until the send is over. Returns false if it is still waiting after many ticks.

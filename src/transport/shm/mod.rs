@@ -258,6 +258,11 @@ impl Shm {
         self.odometer
     }
 
+    /// Whether the peer has mapped us, as of our last attempt to send to it.
+    pub fn has_connected_to_us(&self, id: LinkId) -> bool {
+        (self.links.get(id.index())).is_some_and(|link| link.outlet.is_some())
+    }
+
     /// Whether the peer is held by a signal or a debugger, as far as we can tell.
     pub fn is_stopped(&self, id: LinkId) -> bool {
         (self.links.get(id.index())).is_some_and(|link| link.process.is_stopped())
