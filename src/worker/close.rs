@@ -118,7 +118,7 @@ impl<C: Client> Worker<C> {
             _ if !self.engine.awaits_ack(peer) => None,
             // Other jobs close in their own time.
             Route::Shm(_) => {
-                (self.peers[peer.index()].1).then_some(Outstanding::SiblingAcknowledgement)
+                (self.peers[peer.index()].is_sibling).then_some(Outstanding::SiblingAcknowledgement)
             }
             _ if self.engine.is_delivered(peer) => Some(Outstanding::Acknowledgement),
             _ => Some(Outstanding::Delivery),

@@ -4,6 +4,7 @@ mod address;
 mod close;
 mod counters;
 mod forget;
+mod peers;
 mod place;
 mod progress;
 mod requests;
@@ -19,6 +20,7 @@ pub use counters::{Counter, counters};
 pub use wait::{Helper, Linger, Pause, Turn, Waiter};
 
 use self::address::NetworkAddress;
+use self::peers::PeerInfo;
 use self::place::Place;
 use self::router::{Choice, OpenNetwork, Route, Router};
 use self::wait::{Crowding, Pace};
@@ -46,8 +48,7 @@ pub struct Worker<C: Client> {
     pub has_ticked: bool,
     address: WorkerAddress,
     by_worker: HashMap<WorkerId, PeerId>,
-    /// By peer: its host, and whether it is of our own job.
-    peers: Vec<(Box<str>, bool)>,
+    peers: Vec<PeerInfo>,
     /// That of the local peers that have been forgotten.
     forgotten_traffic: Traffic,
     /// Why each network that was left out could not open.
@@ -176,7 +177,7 @@ impl<C: Client> Worker<C> {
             has_lost_sources: false,
             has_ticked: false,
             by_worker: HashMap::from([(worker, PeerId::SELF)]),
-            peers: vec![(address.place.host.as_str().into(), true)],
+            peers: vec![PeerInfo::new(&address, true)],
             address,
             forgotten_traffic: Traffic::default(),
             absent,
@@ -199,15 +200,6 @@ impl<C: Client> Worker<C> {
 
     pub fn settings(&self) -> &Settings {
         &self.settings
-    }
-
-    pub fn host_of(&self, peer: PeerId) -> &str {
-        &self.peers[peer.index()].0
-    }
-
-    /// `None` for this process.
-    pub fn transport_to(&self, peer: PeerId) -> Option<Kind> {
-        self.router.kind(peer)
     }
 
     /// Numbers the peers, new or known. `is_sibling` says of each whether it closes when we do.
@@ -284,7 +276,7 @@ impl<C: Client> Worker<C> {
             _ => return Err(self.no_route(address)),
         };
         self.engine.add_peer(limits, address.credit as usize);
-        let about = (address.place.host.as_str().into(), is_sibling);
+        let about = PeerInfo::new(address, is_sibling);
         if peer.index() < self.peers.len() {
             (self.router.routes[peer.index()], self.peers[peer.index()]) = (route, about);
         } else {

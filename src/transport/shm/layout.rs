@@ -18,6 +18,7 @@ pub const MOST_CELLS: usize = 512;
 /// The longest payload of a record.
 pub const FRAGMENT_LEN: usize = 32 << 10;
 pub const BOUNCE_BUFFERS: usize = 128;
+pub const BOARD_LEN: usize = 2 << 20;
 /// Large transfers under way from one peer. Any more are streamed by the engine.
 pub const CLAIM_SLOTS: usize = 128;
 /// Each part of a segment starts at a multiple of this, which is the largest size of a page.
@@ -29,6 +30,8 @@ pub type Ring = ring::Ring<MOST_CELLS>;
 #[repr(C, align(4096))]
 pub struct Head {
     pub bounce_buffers: Bytes<{ BOUNCE_BUFFERS * FRAGMENT_LEN }>,
+    /// For the collectives, which alone look inside. The owner and its peers all write it.
+    pub board: Bytes<BOARD_LEN>,
     pub worker: AtomicU64,
     /// How many cells of each ring are used.
     pub cells: AtomicU32,
@@ -53,16 +56,16 @@ pub struct Window {
 }
 
 /// Tells layouts apart. The protocol's version includes it.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 // Change `VERSION` with any of these.
 const _: () = {
     use std::mem::offset_of;
-    assert!(VERSION == 2);
-    assert!(size_of::<Head>() == (4 << 20) + (36 << 10));
-    assert!(offset_of!(Head, presence) == (4 << 20) + 256);
-    assert!(offset_of!(Head, attention) == (4 << 20) + 768);
-    assert!(offset_of!(Head, known) == (4 << 20) + 1408);
+    assert!(VERSION == 3);
+    assert!(size_of::<Head>() == (4 << 20) + BOARD_LEN + (36 << 10));
+    assert!(offset_of!(Head, presence) == (4 << 20) + BOARD_LEN + 256);
+    assert!(offset_of!(Head, attention) == (4 << 20) + BOARD_LEN + 768);
+    assert!(offset_of!(Head, known) == (4 << 20) + BOARD_LEN + 1408);
     assert!(offset_of!(Window, ring) == (64 << 10) + 128);
     assert!(offset_of!(Window, claims) == (96 << 10) + 384);
     assert!(size_of::<Window>() == 108 << 10 && size_of::<Window>() <= WINDOW_LEN);

@@ -29,11 +29,12 @@ mod tuning;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use layout::{MOST_CELLS, VERSION};
+pub use layout::{BOARD_LEN, MOST_CELLS, VERSION};
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Opening, WorkerId};
@@ -43,7 +44,7 @@ use crate::sys::sync::{Presence, PresenceHandle};
 use crate::sys::{EventThread, Task};
 use chooser::Chooser;
 use link::{Inlet, Link, Links};
-use liveness::{Liveness, LivenessHold};
+use liveness::LivenessHold;
 use process::Process;
 use segment::{Segment, SegmentFile};
 use staging::Staging;
@@ -76,7 +77,7 @@ pub struct Shm {
     /// The rings that every poll reads. They point into the links.
     polled: Vec<Inlet>,
     links: Links,
-    segment: Arc<Segment>,
+    segment: Segment,
     staging: Staging,
     tuning: Tuning,
     /// Whether a poll has more to do than to read rings.
@@ -115,12 +116,6 @@ impl Drop for Shm {
     }
 }
 
-impl AsRef<Liveness> for Segment {
-    fn as_ref(&self) -> &Liveness {
-        &self.head().liveness
-    }
-}
-
 // SAFETY: the pointers inside lead into mappings that move with it.
 unsafe impl Send for Shm {}
 
@@ -130,7 +125,6 @@ impl Shm {
         let ranks = opening.local_ranks as usize;
         let (segment, file) = Segment::create(worker, tuning.staging_len, tuning.cells, ranks)
             .map_err(|error| fault("shared memory could not be made", &error))?;
-        let segment = Arc::new(segment);
         Ok(Self {
             polled: Vec::new(),
             links: Links::default(),
@@ -161,7 +155,7 @@ impl Shm {
     /// Call before giving out the address. From now on the thread's death tells peers that this
     /// process has died, and it hands the segment to those that cannot open it through `/proc`.
     pub fn serve_on(&mut self, events: &EventThread) {
-        let segment = Arc::clone(&self.segment);
+        let segment = Arc::new(self.segment.clone());
         events.keep(|| LivenessHold::new(segment));
         self.file_server = sharing::serve(self.worker, Arc::clone(&self.file), events).ok();
     }
@@ -245,7 +239,16 @@ impl Shm {
     }
 
     pub fn presence(&self) -> PresenceHandle {
-        PresenceHandle::new(Arc::clone(&self.segment))
+        self.segment.presence()
+    }
+
+    /// Our board, and a handle that keeps it mapped.
+    pub fn board(&self) -> (NonNull<u8>, PresenceHandle) {
+        self.segment.board()
+    }
+
+    pub fn board_of(&self, id: LinkId) -> Option<(NonNull<u8>, PresenceHandle)> {
+        Some(self.links.get(id.index())?.segment.board())
     }
 
     #[inline(always)]

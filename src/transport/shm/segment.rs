@@ -4,6 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
@@ -11,7 +12,8 @@ use rustix::mm::{Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::Resource;
 
 use super::layout::{GRANULE, Head, MOST_CELLS, MOST_LINKS, View, WINDOW_LEN, Window};
-use crate::sys::sync::Presence;
+use super::liveness::Liveness;
+use crate::sys::sync::{Presence, PresenceHandle};
 use crate::transport::WorkerId;
 
 const STAGING_START: usize = size_of::<Head>().next_multiple_of(GRANULE);
@@ -69,8 +71,19 @@ impl Drop for Mapping {
     }
 }
 
-/// A segment's head and staging area.
-pub struct Segment(Mapping);
+/// A segment's head and staging area, which stay mapped while any clone lives.
+#[derive(Clone)]
+pub struct Segment {
+    /// The mapping's, repeated so that the fast path need not follow the `Arc`.
+    start: NonNull<u8>,
+    len: usize,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointer leads into the mapping, which is `Send` and `Sync`, and is kept with it.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
 
 /// Our own segment's file, through which we map its windows.
 pub struct SegmentFile {
@@ -108,7 +121,7 @@ impl Segment {
         rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
         rustix::fs::ftruncate(&file, (windows_start + windows * WINDOW_LEN) as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let segment = Self(Mapping::new(&file, 0, windows_start)?);
+        let segment = Self::map(&file, windows_start)?;
         segment.head().cells.store(cells as u32, Ordering::Relaxed);
         segment.head().worker.store(worker.0, Ordering::Release);
         let file = SegmentFile {
@@ -132,7 +145,7 @@ impl Segment {
         if windows == 0 {
             return Err(foreign());
         }
-        let segment = Self(Mapping::new(&file, 0, windows_start)?);
+        let segment = Self::map(&file, windows_start)?;
         let is_right = segment.head().worker.load(Ordering::Acquire) == worker.0;
         let cells = segment.head().cells.load(Ordering::Relaxed) as usize;
         if !is_right || !cells.is_power_of_two() || cells > MOST_CELLS {
@@ -142,19 +155,36 @@ impl Segment {
         Ok((segment, Anchor { mapping, windows }, cells))
     }
 
+    fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
+        let mapping = Arc::new(Mapping::new(file, 0, len)?);
+        Ok(Self {
+            start: mapping.start,
+            len,
+            _mapping: mapping,
+        })
+    }
+
+    pub fn presence(&self) -> PresenceHandle {
+        PresenceHandle::new(Arc::new(self.clone()))
+    }
+
+    pub fn board(&self) -> (NonNull<u8>, PresenceHandle) {
+        (self.head().board.view().start, self.presence())
+    }
+
     #[inline(always)]
     pub fn head(&self) -> &Head {
         // SAFETY: the mapping is long enough and aligned, any bytes are a valid `Head`, and
         // every field that a peer writes is an atomic or a cell.
-        unsafe { self.0.start.cast().as_ref() }
+        unsafe { self.start.cast().as_ref() }
     }
 
     #[inline(always)]
     pub fn staging(&self) -> View {
         View {
             // SAFETY: the mapping is at least this long.
-            start: unsafe { self.0.start.add(STAGING_START) },
-            len: self.0.len - STAGING_START,
+            start: unsafe { self.start.add(STAGING_START) },
+            len: self.len - STAGING_START,
         }
     }
 }
@@ -162,6 +192,12 @@ impl Segment {
 impl AsRef<Presence> for Segment {
     fn as_ref(&self) -> &Presence {
         &self.head().presence
+    }
+}
+
+impl AsRef<Liveness> for Segment {
+    fn as_ref(&self) -> &Liveness {
+        &self.head().liveness
     }
 }
 

@@ -140,7 +140,7 @@ impl Shm {
                 (link.bounces).take(&mut self.spare_bounces, self.tuning.bounces_per_link)
         {
             let (area, home) = match bounce.is_ours {
-                true => (Area::SenderBounce, &*self.segment),
+                true => (Area::SenderBounce, &self.segment),
                 false => (Area::ReceiverBounce, &link.segment),
             };
             (area, home.head().bounce_buffers.view(), bounce.offset)
