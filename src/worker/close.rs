@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Worker;
 use super::router::Route;
-use super::wait::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect};
+use super::wait::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect, WaitKind, Waiter};
 use crate::engine::{Client, PeerId};
 use crate::transport::{Kind, WorkerId};
 
@@ -74,7 +74,7 @@ impl<C: Client> Worker<C> {
         on_long_wait: impl FnOnce(&Self, &[PeerId]),
     ) -> Vec<PeerId> {
         let mut wait = CloseWait::new(self.settings.close_timeout);
-        let (mut on_long_wait, mut active_at) = (Some(on_long_wait), Duration::ZERO);
+        let (mut on_long_wait, mut waiter) = (Some(on_long_wait), Waiter::new(WaitKind::Closing));
         let mut heartbeats = Heartbeats::default();
         loop {
             let fragments = self.engine.counters().fragments_sent;
@@ -103,10 +103,7 @@ impl<C: Client> Worker<C> {
                     }
                 }
             }
-            if is_active {
-                active_at = now;
-            }
-            pause(now - active_at);
+            waiter.next(self, is_active, true).take();
         }
     }
 
@@ -201,14 +198,5 @@ impl Heartbeats {
             *changed_at = Some(now);
         }
         changed_at.is_some_and(|at| now < at + Self::LAPSE)
-    }
-}
-
-/// The wait may last for hours, so it soon leaves the core to others.
-fn pause(idle: Duration) {
-    match idle.as_micros() {
-        0 => {}
-        1..1000 => std::thread::yield_now(),
-        _ => std::thread::sleep((idle / 16).min(Duration::from_millis(5))),
     }
 }

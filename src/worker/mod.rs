@@ -9,7 +9,7 @@ mod place;
 mod progress;
 mod requests;
 mod router;
-mod wait;
+pub mod wait;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,13 +17,13 @@ use std::sync::Arc;
 pub use address::{AddressError, WorkerAddress};
 pub use close::Closing;
 pub use counters::{Counter, counters};
-pub use wait::{Helper, Linger, Pause, Turn, Waiter};
+pub use wait::{Helper, Linger, Pause, Turn, WaitKind, Waiter};
 
 use self::address::NetworkAddress;
 use self::peers::PeerInfo;
 use self::place::Place;
 use self::router::{Choice, OpenNetwork, Route, Router};
-use self::wait::{Crowding, Pace};
+use self::wait::{Cores, Crowding, Pace};
 use crate::engine::{Client, Engine, Listener, Loss, PeerId, Traffic};
 use crate::settings::Settings;
 use crate::sys::sync::{Presence, PresenceHandle};
@@ -76,6 +76,17 @@ pub struct Job {
     pub spans_hosts: bool,
 }
 
+impl Job {
+    fn cores(&self) -> Cores {
+        let is_short = |cores| cores < self.local_ranks as usize;
+        Cores {
+            is_oversubscribed: self.is_oversubscribed,
+            is_throttled: self.local_ranks > 1 && crate::sys::cpu_quota().is_some_and(is_short),
+        }
+    }
+}
+
+/// Why a transport that the settings require could not open.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the transport {kind} cannot be used: {fault}")]
 pub struct OpenError {
@@ -169,7 +180,7 @@ impl<C: Client> Worker<C> {
             engine,
             router,
             pace: Pace::new(),
-            crowding: Crowding::new(job.is_oversubscribed, job.local_ranks, settings.wait),
+            crowding: Crowding::new(job.cores(), settings),
             odometer: 0,
             network_moves: 0,
             has_network_peers: false,

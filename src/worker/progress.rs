@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
+use rustix::time::ClockId;
+
 use super::Worker;
 use super::router::Route;
-use super::wait::{Linger, Turn};
+use super::wait::{Linger, Turn, Unannounced, WaitKind};
 use crate::engine::{Client, PeerId};
 use crate::sys::sync::PresenceHandle;
 use crate::transport::network::Wakeup;
 use crate::transport::shm::{self, Caller, Shm};
-
-/// The longest sleep while a network must be polled to find anything.
-const POLLED_NAP: Duration = Duration::from_millis(1);
 
 impl<C: Client> Worker<C> {
     /// Sends what the last call into the engine has queued.
@@ -108,7 +107,9 @@ impl<C: Client> Worker<C> {
 
     #[inline(never)]
     fn watch_clock(&mut self) {
-        let due = self.pace.read_clock(self.router.presence.heartbeat());
+        // This clock is several times cheaper than `Instant::now`.
+        let now = rustix::time::clock_gettime(ClockId::MonotonicCoarse);
+        let due = self.pace.on_clock(now, self.router.presence.heartbeat());
         if due.nudge {
             self.nudge();
         }
@@ -148,7 +149,7 @@ impl<C: Client> Worker<C> {
         if !self.settings.progress_thread {
             self.set_caller(Caller::Helper);
         }
-        let (mut has_moved, mut linger) = (false, Linger::for_helper());
+        let (mut has_moved, mut linger) = (false, Linger::new(WaitKind::Helper));
         let is_interrupted = loop {
             let has_moved_now = self.progress_fully();
             has_moved |= has_moved_now;
@@ -183,15 +184,15 @@ impl<C: Client> Worker<C> {
         }
     }
 
-    /// Call with the doorbell armed, after `idle` without movement. Returns how long a sleep may
-    /// last, or `None` if there is work at hand.
-    pub(super) fn prepare_to_sleep(&mut self, idle: Duration) -> Option<Duration> {
+    /// Call with the doorbell armed. Returns what no peer will ring for, or `None` if there is
+    /// work at hand.
+    pub(super) fn prepare_to_sleep(&mut self) -> Option<Unannounced> {
         self.watch_clock();
-        let mut longest = self.nudge().unwrap_or(Duration::MAX);
-        if self.has_transfers() {
-            longest = longest.min(idle);
-        }
-        let polled_nap = (idle / 8).min(POLLED_NAP);
+        let mut work = Unannounced {
+            next_wake: self.nudge(),
+            has_transfers: self.has_transfers(),
+            is_polled: false,
+        };
         self.router.has_used_network = true;
         for open in self
             .router
@@ -206,11 +207,9 @@ impl<C: Client> Worker<C> {
                     self.network_bell.wake_when_readable(descriptor).is_ok()
                 }
             };
-            if !is_watched || open.network.has_unfinished() {
-                longest = longest.min(polled_nap);
-            }
+            work.is_polled |= !is_watched || open.network.has_unfinished();
         }
-        Some(longest)
+        Some(work)
     }
 
     /// Whether a matched message is on its way, or a send is waiting to leave.

@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::settings::Wait;
-use crate::sys;
+use crate::settings::{Settings, Wait};
 
-/// Waking takes up to 100 µs, which this keeps to about a hundredth of any wait that sleeps.
+/// Waking takes up to 200 µs, which this keeps to a few hundredths of any wait that sleeps.
 const SPIN_ALONE: Duration = Duration::from_millis(8);
 /// Ranks that sleep wake up together on whichever core is idle, and the scheduler takes several
 /// ticks to spread them again. Yielding meanwhile takes little from the others.
@@ -27,12 +26,20 @@ pub struct Habit {
     pub yields: bool,
 }
 
+/// What is known of the host's cores when a rank starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cores {
+    /// The ranks outnumber them.
+    pub is_oversubscribed: bool,
+    /// A container's quota allows less time than the ranks would spin away.
+    pub is_throttled: bool,
+}
+
+/// What a rank has learnt of the competition for its core, over all its waits.
 pub struct Crowding {
     may_spin: bool,
-    is_oversubscribed: bool,
-    /// A container's quota allows less time than the ranks would spin away.
-    is_throttled: bool,
-    sleeps_at_once: bool,
+    cores: Cores,
+    setting: Wait,
     is_core_shared: bool,
     /// Yields since `preemptions` was read.
     yields: u32,
@@ -43,15 +50,12 @@ pub struct Crowding {
 }
 
 impl Crowding {
-    pub(in crate::worker) fn new(is_oversubscribed: bool, local_ranks: u32, wait: Wait) -> Self {
-        let is_throttled =
-            local_ranks > 1 && sys::cpu_quota().is_some_and(|cores| cores < local_ranks as usize);
-        let sleeps_at_once = wait == Wait::Sleep;
+    pub fn new(cores: Cores, settings: &Settings) -> Self {
+        let setting = settings.wait;
         Self {
-            may_spin: !is_oversubscribed && !sleeps_at_once,
-            is_oversubscribed,
-            is_throttled,
-            sleeps_at_once,
+            may_spin: !cores.is_oversubscribed && setting != Wait::Sleep,
+            cores,
+            setting,
             is_core_shared: false,
             yields: 0,
             preemptions: 0,
@@ -72,10 +76,16 @@ impl Crowding {
         self.is_core_shared
     }
 
+    /// Whether the `wait` setting lets a blocking call sleep.
+    pub fn may_sleep(&self) -> bool {
+        self.setting != Wait::Spin
+    }
+
     pub fn habit(&self, now: Instant, may_sleep: bool) -> Habit {
         let shuns_yields = may_sleep && self.shuns_yields_until.is_some_and(|end| now < end);
-        let is_shared = self.is_oversubscribed || self.is_core_shared;
-        let spin = match (self.is_throttled || shuns_yields, is_shared) {
+        let is_shared = self.cores.is_oversubscribed || self.is_core_shared;
+        let spin = match (self.cores.is_throttled || shuns_yields, is_shared) {
+            _ if self.setting == Wait::Sleep => Duration::ZERO,
             (true, _) => SPIN_BRIEFLY,
             (false, true) => SPIN_SHARED,
             (false, false) => SPIN_ALONE,
@@ -85,11 +95,11 @@ impl Crowding {
     }
 
     /// Call before a yield whose purpose is to find out whether another thread wants the core.
-    pub fn begin_probe(&mut self, now: Instant) {
-        if self.is_oversubscribed {
+    pub fn start_probe(&mut self, now: Instant, preemptions: impl FnOnce() -> u64) {
+        if self.cores.is_oversubscribed {
             return;
         }
-        let before = std::mem::replace(&mut self.preemptions, sys::preemptions());
+        let before = std::mem::replace(&mut self.preemptions, preemptions());
         // A yield that lets the peer answer ends its wait, which then never notes it.
         let was_preempted = self.preemptions != before;
         match self.open_probe.replace(now) {
@@ -98,8 +108,9 @@ impl Crowding {
         }
     }
 
-    pub fn note_yield(&mut self, took: Duration, now: Instant) {
-        if self.is_oversubscribed {
+    /// Call after any yield.
+    pub fn end_yield(&mut self, took: Duration, now: Instant, preemptions: impl FnOnce() -> u64) {
+        if self.cores.is_oversubscribed {
             return;
         }
         self.open_probe = None;
@@ -109,7 +120,7 @@ impl Crowding {
         }
         self.yields += 1;
         if self.yields >= YIELDS_PER_CHECK {
-            let before = std::mem::replace(&mut self.preemptions, sys::preemptions());
+            let before = std::mem::replace(&mut self.preemptions, preemptions());
             let least = if self.is_core_shared { 4 } else { 1 };
             self.set_core_shared(self.preemptions.wrapping_sub(before) >= least);
         }
@@ -117,7 +128,7 @@ impl Crowding {
 
     fn set_core_shared(&mut self, is_shared: bool) {
         self.is_core_shared = is_shared;
-        self.may_spin = !is_shared && !self.sleeps_at_once;
+        self.may_spin = !is_shared && self.setting != Wait::Sleep;
         self.yields = 0;
     }
 }

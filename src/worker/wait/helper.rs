@@ -8,38 +8,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use super::schedule::{Awakening, HelperSchedule, Turn};
 use crate::sys::sync::{Doorbell, PresenceHandle, Ticket};
 use crate::sys::{self, Stack, Thread};
 
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
-/// The longest nap while a network needs polling.
-const BUSY_TICK: Duration = Duration::from_millis(2);
-const FIRST_TICK: Duration = Duration::from_millis(1);
 /// A longer nap than this is cut short when a network is left with work.
 const DOZE: Duration = Duration::from_millis(4);
-const IDLE_TICK: Duration = Duration::from_millis(50);
 
-/// What the helper should do after a turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
-    /// Something moved, and more is likely to.
-    Again,
-    /// The program wanted the lock.
-    Interrupted,
-    /// Something needs polling that no peer will ring for.
-    Unfinished,
-    /// There are network peers, whose messages come unannounced.
-    Listening,
-    Idle,
-}
-
-/// Stops and joins the thread when dropped, which must happen outside the worker's lock.
+/// The helper thread. Dropping it joins the thread, and so must happen outside the worker's lock.
 pub struct Helper {
-    shared: Arc<Shared>,
+    state: Arc<HelperState>,
     thread: Thread,
 }
 
-struct Shared {
+struct HelperState {
     presence: PresenceHandle,
     /// Whether every record wakes it, rather than only a peer that waits.
     is_progress_thread: bool,
@@ -54,12 +36,12 @@ impl Helper {
         prepare: impl FnOnce() + Send + 'static,
         turn: impl FnMut() -> Turn + Send + 'static,
     ) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
+        let state = Arc::new(HelperState {
             presence,
             is_progress_thread,
             should_stop: AtomicBool::new(false),
         });
-        let theirs = Arc::clone(&shared);
+        let theirs = Arc::clone(&state);
         let run = move || {
             sys::unblock_faults();
             sys::ask_for_short_slices();
@@ -67,57 +49,44 @@ impl Helper {
             theirs.run(turn);
         };
         let thread = Thread::start("tagmq-helper", Stack::Default, run)?;
-        Ok(Self { shared, thread })
+        Ok(Self { state, thread })
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
         if self.thread.is_in_this_process() {
-            self.shared.should_stop.store(true, Ordering::Relaxed);
-            self.shared.presence.summon();
+            self.state.should_stop.store(true, Ordering::Relaxed);
+            self.state.presence.summon();
         }
     }
 }
 
-impl Shared {
+impl HelperState {
     fn run(&self, mut turn: impl FnMut() -> Turn) {
         let presence = &*self.presence;
         let mut heartbeat = presence.heartbeat();
-        let (mut last, mut is_summoned) = (Turn::Idle, true);
-        let (mut tick, mut last_moved) = (FIRST_TICK, Instant::now());
-        let mut ticket = presence.helper.arm();
+        let mut schedule = HelperSchedule::new(Instant::now(), self.is_progress_thread);
+        let (mut ticket, mut was_rung) = (presence.helper.arm(), true);
         while !self.should_stop.load(Ordering::Relaxed) {
-            let is_attended = heartbeat != presence.heartbeat() || presence.is_engaged();
+            let seen = Awakening {
+                was_rung,
+                is_program_polling: heartbeat != presence.heartbeat() || presence.is_engaged(),
+            };
             // Senders pay for an armed doorbell, so it is left alone while the program polls.
-            let (bell, own_ticket) = match self.is_progress_thread && !is_attended {
+            let (bell, own_ticket) = match self.is_progress_thread && !seen.is_program_polling {
                 true => (&*presence.waiters, presence.waiters.arm()),
                 false => (&*presence.helper, ticket),
             };
-            if is_summoned || !is_attended {
-                last = turn();
-            }
+            let outcome = seen.needs_turn().then(&mut turn);
             heartbeat = presence.heartbeat();
-            if is_summoned || !is_attended && matches!(last, Turn::Again | Turn::Interrupted) {
-                (tick, last_moved) = (FIRST_TICK, Instant::now());
-            }
-            let nap = match last {
-                Turn::Again if is_summoned || !is_attended => Some(Duration::ZERO),
-                Turn::Unfinished | Turn::Interrupted if !is_attended => {
-                    Some((last_moved.elapsed() / 4).clamp(SHORTEST_NAP, BUSY_TICK))
-                }
-                // Its bound covers a sender that did not see the doorbell armed.
-                _ if self.is_progress_thread && last == Turn::Idle && !is_attended => {
-                    Some(IDLE_TICK)
-                }
-                _ if self.is_progress_thread => Some(FIRST_TICK),
-                Turn::Idle => None,
-                _ => Some(tick),
-            };
-            tick = (2 * tick).min(IDLE_TICK);
-            self.nap(bell, own_ticket, nap);
+            self.nap(
+                bell,
+                own_ticket,
+                schedule.next(Instant::now(), seen, outcome),
+            );
             // Arming gives the same ticket again unless the doorbell has rung.
-            is_summoned = std::mem::replace(&mut ticket, presence.helper.arm()) != ticket;
+            was_rung = std::mem::replace(&mut ticket, presence.helper.arm()) != ticket;
         }
     }
 

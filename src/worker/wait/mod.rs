@@ -1,15 +1,22 @@
-//! When a rank polls, yields or sleeps, and the threads that stand in for it.
+//! When a rank polls, yields or sleeps, and the thread that stands in for it.
+//!
+//! Only `waiter` and `helper` read a clock or block. The other files decide, from the time and what
+//! they are shown, so `tests/waiting.rs` runs them in virtual time.
 
 mod closing;
 mod crowding;
 mod helper;
-mod linger;
+mod limits;
 mod pace;
+mod policy;
+mod schedule;
 mod waiter;
 
 pub use closing::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect};
-pub use crowding::Crowding;
-pub use helper::{Helper, Turn};
-pub use linger::Linger;
-pub use pace::Pace;
-pub use waiter::{Pause, Waiter};
+pub use crowding::{Cores, Crowding};
+pub use helper::Helper;
+pub use limits::{WaitKind, WaitLimits};
+pub(super) use pace::Pace;
+pub use policy::{Observation, PollBudget, Step, Unannounced, WaitPolicy};
+pub use schedule::{Awakening, HelperSchedule, Turn};
+pub use waiter::{Linger, Pause, Waiter};

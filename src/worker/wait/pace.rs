@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, Timespec};
+use rustix::time::Timespec;
 
 /// Few enough that a program which polls rarely still notices a dead peer in good time.
 const POLLS_PER_CLOCK: u32 = 4;
@@ -17,11 +17,13 @@ const LOCAL_PAUSE: u32 = 1024;
 const FIRST_NUDGE: u32 = 128;
 const RAREST_NUDGE: u32 = 4096;
 
+/// The chores whose time has come.
 pub struct Due {
     pub nudge: bool,
     pub upkeep: bool,
 }
 
+/// What a worker's polls remember of the time, and of which transports are busy.
 pub struct Pace {
     /// The count of polls when something last moved.
     moved_at: u32,
@@ -44,7 +46,7 @@ impl Pace {
         }
     }
 
-    /// Given the count of polls, says whether to `read_clock`.
+    /// Given the count of polls, says whether to call `on_clock`.
     #[inline(always)]
     pub fn is_clock_due(&mut self, polls: u32, has_moved: bool) -> bool {
         if has_moved {
@@ -53,9 +55,9 @@ impl Pace {
         polls.is_multiple_of(POLLS_PER_CLOCK)
     }
 
+    /// `now` comes from a clock that moves in steps of some milliseconds.
     #[inline]
-    pub fn read_clock(&mut self, polls: u32) -> Due {
-        let now = coarse_now();
+    pub fn on_clock(&mut self, now: Timespec, polls: u32) -> Due {
         if now == self.now {
             let idle = polls.wrapping_sub(self.moved_at) / POLLS_PER_CLOCK * POLLS_PER_CLOCK;
             let is_lull = || idle.is_power_of_two() || idle.is_multiple_of(RAREST_NUDGE);
@@ -77,7 +79,7 @@ impl Pace {
         }
     }
 
-    /// The time since boot, as of the last `read_clock`.
+    /// The time since boot, as of the last `on_clock`.
     pub fn now(&self) -> Duration {
         Duration::new(self.now.tv_sec as u64, self.now.tv_nsec as u32)
     }
@@ -106,10 +108,4 @@ impl Pace {
             self.warmth.saturating_sub(1)
         };
     }
-}
-
-/// Several times cheaper than `Instant::now`.
-#[inline]
-fn coarse_now() -> Timespec {
-    rustix::time::clock_gettime(ClockId::MonotonicCoarse)
 }

@@ -1,0 +1,309 @@
+//! The waiting policy in virtual time: one rank on one core, and a peer that ends its wait.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use rstest::rstest;
+use tagmq::Settings;
+use tagmq::internals::worker::wait::*;
+
+const MICRO: Duration = Duration::from_micros(1);
+const MILLI: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_nanos(250);
+/// From a ring, or the end of a nap, to the sleeper's next poll.
+const WAKING: Duration = Duration::from_micros(100);
+
+/// Who else wants the rank's core, and so how long a yield takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Neighbour {
+    None,
+    Waits,
+    Computes,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Scene {
+    kind: WaitKind,
+    cores: Cores,
+    setting: &'static str,
+    neighbour: Neighbour,
+    may_sleep: bool,
+    unannounced: Unannounced,
+    /// When the peer's store becomes visible.
+    arrival: Duration,
+    /// When the peer reads the doorbell, which without a fence may be earlier.
+    ring: Option<Duration>,
+}
+
+#[derive(Debug, Default)]
+struct History {
+    /// From the arrival to the poll that found it.
+    delay: Duration,
+    /// The time for which the rank held its core.
+    busy: Duration,
+    yields: u32,
+    armings: Vec<Duration>,
+    naps: Vec<Duration>,
+}
+
+impl Scene {
+    fn ending_at(arrival: Duration) -> Self {
+        Self {
+            kind: WaitKind::Blocking,
+            cores: Cores::default(),
+            setting: "auto",
+            neighbour: Neighbour::None,
+            may_sleep: true,
+            unannounced: Unannounced::default(),
+            arrival,
+            ring: Some(arrival),
+        }
+    }
+
+    fn random(rng: &mut fastrand::Rng) -> Self {
+        let kinds = [WaitKind::Blocking, WaitKind::Background, WaitKind::Closing];
+        let neighbours = [Neighbour::None, Neighbour::Waits, Neighbour::Computes];
+        Self {
+            kind: kinds[rng.usize(..3)],
+            cores: Cores {
+                is_oversubscribed: rng.u8(..3) == 0,
+                is_throttled: rng.u8(..4) == 0,
+            },
+            setting: ["auto", "auto", "sleep"][rng.usize(..3)],
+            neighbour: neighbours[rng.usize(..3)],
+            ..Self::ending_at(MICRO * (rng.u32(..1 << 20) >> rng.u32(..16)))
+        }
+    }
+
+    fn yield_time(&self) -> Duration {
+        match self.neighbour {
+            Neighbour::None => MICRO,
+            Neighbour::Waits => 5 * MICRO,
+            Neighbour::Computes => 3 * MILLI,
+        }
+    }
+
+    /// The longest that an event which is rung for may go unnoticed.
+    fn promptly(&self) -> Duration {
+        self.yield_time().max(WAKING) + 2 * POLL
+    }
+
+    fn run(&self) -> History {
+        let (start, preemptions) = (Instant::now(), Cell::new(0));
+        let mut settings = Settings::default();
+        settings.set("wait", self.setting).unwrap();
+        let mut crowding = Crowding::new(self.cores, &settings);
+        let (mut policy, mut history) = (WaitPolicy::new(self.kind), History::default());
+        let mut now = Duration::ZERO;
+        while now < self.arrival {
+            (now, history.busy) = (now + POLL, history.busy + POLL);
+            if !policy.count_poll(false, &crowding) {
+                continue;
+            }
+            let armed_at = history.armings.last();
+            let ring = self
+                .ring
+                .filter(|at| armed_at.is_some_and(|armed| armed <= at));
+            let is_about_to_sleep = policy.is_about_to_sleep(start + now);
+            let seen = Observation {
+                may_sleep: self.may_sleep,
+                has_rung: ring.is_some_and(|at| at <= now),
+                unannounced: is_about_to_sleep.then_some(self.unannounced),
+                preemptions: || preemptions.get(),
+            };
+            match policy.next(start + now, seen, &mut crowding) {
+                Step::Spin => {}
+                Step::Arm => history.armings.push(now),
+                Step::Yield => {
+                    preemptions
+                        .set(preemptions.get() + u64::from(self.neighbour != Neighbour::None));
+                    (now, history.yields) = (now + self.yield_time(), history.yields + 1);
+                }
+                Step::Sleep(nap) => {
+                    assert!(armed_at.is_some() && nap <= self.kind.limits().nap);
+                    history.naps.push(nap);
+                    now = ring.map_or(now + nap, |at| at.clamp(now, now + nap)) + WAKING;
+                }
+            }
+        }
+        history.delay = now - self.arrival;
+        history
+    }
+}
+
+fn for_each_scene(count: u64, check: impl Fn(Scene, &mut fastrand::Rng)) {
+    for seed in 0..count {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        check(Scene::random(&mut rng), &mut rng);
+    }
+}
+
+#[test]
+fn a_ring_ends_any_wait_promptly() {
+    for_each_scene(300, |scene, _| {
+        assert!(scene.run().delay <= scene.promptly(), "{scene:?}");
+    });
+}
+
+/// The sender reads the doorbell just before it is armed, and its store lands just after.
+#[test]
+fn no_wake_up_is_lost_to_a_sender_without_a_fence() {
+    for_each_scene(100, |scene, rng| {
+        let (arrival, ring) = (SECOND / 4, None);
+        let armings = Scene {
+            arrival,
+            ring,
+            ..scene
+        }
+        .run()
+        .armings;
+        let ring = armings[rng.usize(..armings.len())] - Duration::from_nanos(1);
+        let (arrival, ring) = (ring + MICRO * rng.u32(..=4), Some(ring));
+        let scene = Scene {
+            arrival,
+            ring,
+            ..scene
+        };
+        assert!(scene.run().delay <= scene.promptly(), "{scene:?}");
+    });
+}
+
+#[test]
+fn what_nobody_rings_for_is_found_within_a_bound() {
+    for_each_scene(400, |mut scene, rng| {
+        scene.ring = None;
+        let bound = match rng.u8(..4) {
+            0 => scene.kind.limits().nap,
+            1 => *scene.unannounced.next_wake.insert(MICRO * rng.u32(..5000)),
+            2 => {
+                scene.unannounced.has_transfers = true;
+                scene.arrival
+            }
+            _ => {
+                scene.unannounced.is_polled = true;
+                MILLI.min(scene.arrival / 8)
+            }
+        };
+        let bound = bound.max(50 * MICRO) + scene.promptly();
+        assert!(scene.run().delay <= bound, "{scene:?}");
+    });
+}
+
+#[test]
+fn a_long_wait_gives_up_its_core() {
+    for_each_scene(40, |scene, _| {
+        let (arrival, ring) = (60 * SECOND, None);
+        let busy = Scene {
+            arrival,
+            ring,
+            ..scene
+        }
+        .run()
+        .busy;
+        assert!(
+            busy <= scene.kind.limits().spin + arrival / 500,
+            "{scene:?}"
+        );
+    });
+}
+
+#[rstest]
+#[case::short(7 * MILLI, "auto", true)]
+#[case::told_to_spin(SECOND / 10, "spin", true)]
+#[case::with_no_doorbell(SECOND / 10, "sleep", false)]
+fn some_blocking_calls_never_sleep(
+    #[case] arrival: Duration,
+    #[case] setting: &'static str,
+    #[case] may_sleep: bool,
+) {
+    let scene = Scene {
+        setting,
+        may_sleep,
+        ..Scene::ending_at(arrival)
+    };
+    assert_eq!(scene.run().naps, []);
+}
+
+#[test]
+fn a_shared_core_is_found_out_and_left_to_the_other_thread() {
+    let beside = |neighbour| {
+        Scene {
+            neighbour,
+            ..Scene::ending_at(7 * MILLI)
+        }
+        .run()
+    };
+    assert!(beside(Neighbour::None).yields < 25);
+    assert!(beside(Neighbour::Waits).busy < MILLI / 2);
+    // Each yield would hand it a whole time slice.
+    let scene = Scene {
+        neighbour: Neighbour::Computes,
+        ..Scene::ending_at(SECOND / 50)
+    };
+    let history = scene.run();
+    assert!(history.yields <= 2 && history.busy < MILLI && history.delay <= WAKING + 2 * POLL);
+}
+
+#[rstest]
+fn a_call_that_must_not_block_stays_only_while_payload_moves(
+    #[values(WaitKind::Test, WaitKind::Helper)] kind: WaitKind,
+    #[values(false, true)] is_oversubscribed: bool,
+) {
+    let cores = Cores {
+        is_oversubscribed,
+        is_throttled: false,
+    };
+    let (start, crowding) = (Instant::now(), Crowding::new(cores, &Settings::default()));
+    let length = |moves_for| {
+        let mut budget = PollBudget::new(kind);
+        let mut times = (0..).map(|polls| MICRO * polls);
+        times.find(|&now| !budget.allows_another(start + now, now <= moves_for, &crowding))
+    };
+    let gap = if is_oversubscribed {
+        MICRO
+    } else {
+        kind.limits().spin
+    };
+    assert_eq!(length(MILLI), Some(MILLI + gap));
+    assert_eq!(length(SECOND), Some(20 * MILLI));
+}
+
+/// The helper's naps after one ring, while its turns all end alike.
+fn helper_naps(
+    is_progress_thread: bool,
+    is_program_polling: bool,
+    turn: Turn,
+) -> Vec<Option<Duration>> {
+    let mut now = Instant::now();
+    let mut schedule = HelperSchedule::new(now, is_progress_thread);
+    let nap = |count| {
+        let seen = Awakening {
+            was_rung: count == 0,
+            is_program_polling,
+        };
+        let nap = schedule.next(now, seen, seen.needs_turn().then_some(turn));
+        now += nap.unwrap_or(SECOND) + WAKING;
+        nap
+    };
+    (0..100).map(nap).collect()
+}
+
+#[rstest]
+#[case::nothing_to_do(false, false, Turn::Idle, None)]
+#[case::network_peers(false, false, Turn::Listening, Some(50 * MILLI))]
+#[case::work_that_needs_polls(false, false, Turn::Unfinished, Some(2 * MILLI))]
+#[case::work_that_the_program_does(false, true, Turn::Unfinished, Some(50 * MILLI))]
+#[case::more_to_move(false, false, Turn::Again, Some(Duration::ZERO))]
+#[case::progress_thread(true, false, Turn::Idle, Some(50 * MILLI))]
+#[case::progress_thread_beside_polls(true, true, Turn::Idle, Some(MILLI))]
+fn the_helper_backs_off_as_far_as_its_work_allows(
+    #[case] is_progress_thread: bool,
+    #[case] is_program_polling: bool,
+    #[case] turn: Turn,
+    #[case] longest: Option<Duration>,
+) {
+    let naps = helper_naps(is_progress_thread, is_program_polling, turn);
+    assert!(naps.is_sorted());
+    assert_eq!(naps.last(), Some(&longest));
+}
