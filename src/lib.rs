@@ -48,6 +48,7 @@ mod api;
 #[allow(missing_docs)]
 mod coll;
 #[allow(missing_docs)]
+#[cfg(feature = "mtl")]
 mod diagnose;
 #[allow(missing_docs)]
 mod engine;
@@ -103,6 +104,11 @@ pub mod internals {
     pub mod transport {
         pub use crate::transport::*;
     }
+    #[cfg(feature = "mtl")]
+    pub mod stack {
+        pub use crate::diagnose::stack::*;
+    }
+    #[cfg(feature = "mtl")]
     pub mod why {
         pub use crate::diagnose::why::*;
     }

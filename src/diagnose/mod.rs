@@ -2,4 +2,5 @@
 
 #[cfg(any(plugin, all(test, feature = "mtl")))]
 pub mod report;
+pub mod stack;
 pub mod why;

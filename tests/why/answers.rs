@@ -23,6 +23,7 @@ fn blocked(call: &str, line: u64, from: Rank, tag: i32) -> RankState {
                 object,
                 offset: line,
             }],
+            ..Call::default()
         },
         needs: vec![Need {
             action: Action::Receive,

@@ -5,4 +5,5 @@ mod answers;
 mod model;
 mod program;
 mod socket;
+mod stacks;
 mod truth;

@@ -14,12 +14,8 @@ mod note;
 mod phrases;
 mod ranks;
 pub mod socket;
-#[cfg(feature = "mtl")]
-mod source;
-#[cfg(feature = "mtl")]
 mod stack;
 mod state;
-#[cfg(feature = "mtl")]
 mod station;
 mod survey;
 mod text;
@@ -30,14 +26,10 @@ pub use near_miss::{Field, NearMiss};
 pub use note::Glance;
 pub use phrases::{clip, headline};
 pub use ranks::{Rank, RankSet};
-#[cfg(feature = "mtl")]
-pub use source::Sources;
-#[cfg(feature = "mtl")]
 pub use stack::Stack;
-pub use state::{
-    Action, Activity, Call, Comm, Hold, Link, Message, Need, Party, RankState, Site, Until, Wait,
-};
-#[cfg(feature = "mtl")]
+pub use state::{Action, Activity, Comm, Hold, Link, Message, Need, Party, RankState, Until, Wait};
 pub use station::{Station, Subject};
 pub use survey::{Absence, Seen, Survey};
 pub use text::{MOST_LINES, text};
+
+pub use super::stack::{Call, Site, Sources};

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::near_miss;
 use super::ranks::{Rank, RankSet};
+use crate::diagnose::stack::Call;
 
 /// An answer lists this many requests and messages, apart from those that the analysis needs.
 const LISTED: usize = 8;
@@ -64,21 +65,6 @@ pub enum Until {
     #[default]
     All,
     Any,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Call {
-    /// Such as `MPI_Recv`.
-    pub name: Option<String>,
-    /// The program's frames, innermost first.
-    pub callers: Vec<Site>,
-}
-
-/// An instruction, as an offset in a file.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Site {
-    pub object: String,
-    pub offset: u64,
 }
 
 /// One thing that a wait waits for.

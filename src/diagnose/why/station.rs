@@ -8,10 +8,10 @@ use super::analysis::{Finding, Verdict};
 use super::note::Glance;
 use super::ranks::Rank;
 use super::socket::{Address, Listener};
-use super::source::Sources;
 use super::state::RankState;
 use super::survey::{Absence, Survey};
 use super::text::text;
+use crate::diagnose::stack::{Sources, find_interpreter};
 use crate::engine::{Client, PeerId};
 use crate::settings::OnDeadlock;
 use crate::worker::Worker;
@@ -53,6 +53,7 @@ impl Station {
             aborts: settings.on_deadlock == OnDeadlock::Abort,
             stall_limit: Some(settings.stall_report).filter(|limit| !limit.is_zero()),
         };
+        find_interpreter();
         let mut hasher = DefaultHasher::new();
         (worker.address().job_key, job).hash(&mut hasher);
         let address = Address {

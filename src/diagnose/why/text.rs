@@ -6,8 +6,9 @@ use std::collections::HashMap;
 use super::analysis::{Cause, Finding};
 use super::phrases::{self, clip};
 use super::ranks::{Rank, RankSet};
-use super::state::{Activity, Call, Need, Party, RankState, Until};
+use super::state::{Activity, Need, Party, RankState, Until};
 use super::survey::{Absence, Seen, Survey};
+use crate::diagnose::stack::Call;
 
 /// The longest answer, at any size of job.
 pub const MOST_LINES: usize = 40;
