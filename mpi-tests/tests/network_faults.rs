@@ -53,3 +53,15 @@ fn a_receiver_that_cannot_accept_a_connection_names_the_limit() {
         outcome.assert_says(&["tagmq: rank 0", "ulimit -n"]);
     }
 }
+
+#[rstest]
+#[case(Route::TwoHosts, "lost_chunk")]
+fn what_a_reset_loses_is_an_error_that_names_the_peer(#[case] route: Route, #[case] case: &str) {
+    let folder = scratch_folder();
+    let signal = folder.path().join("sent");
+    if require(succeeds(["nft", "--version"]), "nftables")
+        && let Some(outcome) = run(route, &[case, signal.to_str().unwrap()])
+    {
+        outcome.assert_says(&["tagmq: rank 0", "rank 1", "host2"]);
+    }
+}

@@ -51,6 +51,11 @@ impl<C: Client> Listener for Engine<C> {
     fn exited(&mut self, peer: PeerId) {
         self.peer(peer).has_exited = true;
     }
+
+    fn needs_delivery(&self, peer: PeerId) -> bool {
+        let traffic = &self.peers[peer.index()].traffic;
+        self.is_open(peer) && traffic.sent_messages() + traffic.received_messages > 0
+    }
 }
 
 impl<C: Client> Engine<C> {

@@ -146,6 +146,11 @@ pub trait Listener {
     fn lost(&mut self, peer: PeerId, loss: Loss);
     /// The peer's process is proved to have ended. Said just before `lost`, if it is known by then.
     fn exited(&mut self, _peer: PeerId) {}
+    /// Whether it still matters that this peer gets what it was sent. If so, it will not leave
+    /// without a word, and a transport may ask it.
+    fn needs_delivery(&self, _peer: PeerId) -> bool {
+        true
+    }
 }
 
 /// The sending half of all transports together.

@@ -11,7 +11,7 @@ use crate::transport::shm::{self, ShmAddress};
 const MARK: &[u8; 5] = b"tagmq";
 
 /// The low byte covers the address and the records, and the high byte shared memory's layout.
-const PROTOCOL: u16 = u16::from_le_bytes([2, shm::VERSION]);
+const PROTOCOL: u16 = u16::from_le_bytes([3, shm::VERSION]);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerAddress {

@@ -13,7 +13,7 @@ const RANKS: usize = 3;
 #[test]
 fn everything_arrives_once_whole_and_in_order() {
     for seed in 0..150 {
-        let job = run(seed, |_, _| ());
+        let job = run(seed, Sources::Named, |_, _| ());
         job.assert_no_loss();
         check(&job, seed);
     }
@@ -23,7 +23,7 @@ fn everything_arrives_once_whole_and_in_order() {
 fn after_any_fault_everything_has_arrived_or_its_peer_is_reported_lost() {
     let mut losses = 0;
     for seed in 1000..1100 {
-        let job = run(seed, |job, random| {
+        let job = run(seed, Sources::Named, |job, random| {
             let victim = random.usize(..RANKS);
             match random.u8(..4) {
                 0 => job.kill(victim),
@@ -38,8 +38,29 @@ fn after_any_fault_everything_has_arrived_or_its_peer_is_reported_lost() {
     assert!(losses > 90, "only {losses} of the faults had any effect");
 }
 
+#[test]
+fn after_a_reset_all_has_arrived_or_a_loss_is_reported_though_nobody_names_a_peer() {
+    let mut losses = 0;
+    for seed in 2000..2060 {
+        let job = run(seed, Sources::Any, |job, random| {
+            let to = random.usize(..RANKS);
+            (0..RANKS).for_each(|from| job.world.lock().reset(from, to));
+        });
+        check(&job, seed);
+        losses += usize::from(job.ranks.iter().any(|rank| !rank.log.lost.is_empty()));
+    }
+    assert!(losses > 30, "only {losses} of the resets lost anything");
+}
+
+/// Whether the last receives name their peers.
+#[derive(PartialEq)]
+enum Sources {
+    Named,
+    Any,
+}
+
 /// Runs until all is quiet, with `fault` striking once on the way.
-fn run(seed: u64, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
+fn run(seed: u64, sources: Sources, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
     let mut random = Rng::with_seed(seed);
     let mut job = Job::open(Shared::new(Traits::any(&mut random), seed), RANKS).connected();
     let (strike, mut posted) = (random.usize(..300), Vec::new());
@@ -69,7 +90,7 @@ fn run(seed: u64, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
     posted.into_iter().for_each(|number| job.start(number));
     for (index, rank) in job.ranks.iter_mut().enumerate() {
         rank.awaits
-            .extend((0..RANKS).filter(|&other| other != index));
+            .extend((0..RANKS).filter(|&other| other != index && sources == Sources::Named));
     }
     for _ in 0..300 {
         job.step(Duration::from_millis(2));

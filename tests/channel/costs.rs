@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rstest::rstest;
 use tagmq::internals::engine::Handoff;
 use tagmq::internals::transport::network::Wakeup;
 
@@ -20,9 +21,10 @@ fn crowd(traits: Traits, peers: usize) -> Job {
 }
 
 #[test]
-fn quiet_peers_cost_nothing_however_many_they_are() {
+fn peers_that_need_nothing_more_cost_nothing_however_many_they_are() {
     let idle_calls = |peers| {
         let mut job = crowd(Traits::TCP, peers);
+        job.ranks[0].log.is_parting = true;
         for other in 1..=peers {
             job.ranks[0].send(other, 8).unwrap();
         }
@@ -39,6 +41,22 @@ fn quiet_peers_cost_nothing_however_many_they_are() {
         after.calls - before.calls
     };
     assert_eq!(idle_calls(MANY), idle_calls(2));
+}
+
+#[rstest]
+fn a_link_that_goes_quiet_costs_one_round_trip_and_a_busy_one_none(
+    #[values(Traits::RDMA, Traits::TCP)] traits: Traits,
+) {
+    let mut job = Job::new(traits, 2);
+    for _ in 0..30 {
+        job.ranks[0].send(1, 8).unwrap();
+        job.run_for(SECOND);
+    }
+    assert_eq!((job.counts(0).packets, job.counts(1).packets), (30, 0));
+    let probes = job.counts(0).probes;
+    job.run_for(100 * SECOND);
+    assert_eq!((job.counts(0).packets, job.counts(1).packets), (31, 1));
+    assert_eq!(job.counts(0).probes, probes);
 }
 
 #[test]

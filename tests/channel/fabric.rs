@@ -1,6 +1,6 @@
 //! One process's fabric and operating system.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::MutexGuard;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tagmq::internals::transport::network::{
     Sent, Token, Wakeup, Wiring,
 };
 
-use crate::world::{Item, LettingGo, PACKET_SIZE, Shared, World, peer, rank, wire_fault};
+use crate::world::{Item, LettingGo, PACKET_SIZE, Probe, Shared, World, peer, rank, wire_fault};
 
 #[derive(Clone)]
 pub struct Process {
@@ -34,24 +34,24 @@ impl Process {
 
     /// Moves the bytes only now, so that a buffer that was given back too soon shows.
     fn land(&self, world: &mut World, from: usize, sent: Chunk) {
-        let is_alive = !world.node(from).is_dead;
-        if !is_alive || !world.node(from).lent.contains_key(&sent.token) {
-            return;
+        let is_held = !world.node(from).is_dead && world.node(from).lent.contains_key(&sent.token);
+        if is_held && self.fill(world, from, sent.tag, &read(sent.region)) {
+            world.post(from, Item::Completion(sent.token, Ok(())));
         }
+    }
+
+    /// Returns whether a posted chunk took the bytes.
+    fn fill(&self, world: &mut World, from: usize, tag: u64, bytes: &[u8]) -> bool {
         let posted = &mut world.node(self.rank).posted;
-        let Some(place) = posted.iter().position(|chunk| chunk.tag == sent.tag) else {
-            return;
+        let Some(place) = posted.iter().position(|chunk| chunk.tag == tag) else {
+            return false;
         };
         let into = posted.swap_remove(place);
-        assert_eq!(
-            (into.peer, into.region.size()),
-            (peer(from), sent.region.size())
-        );
-        let (source, len) = (sent.region.start(), sent.region.size());
+        assert_eq!((into.peer, into.region.size()), (peer(from), bytes.len()));
         // SAFETY: the job keeps every buffer until it is dropped, and they do not overlap.
-        unsafe { std::ptr::copy_nonoverlapping(source, into.region.start(), len) };
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), into.region.start(), bytes.len()) };
         world.post(self.rank, Item::Completion(into.token, Ok(())));
-        world.post(from, Item::Completion(sent.token, Ok(())));
+        true
     }
 
     fn take_due(&self) -> Option<Item> {
@@ -79,6 +79,7 @@ impl Fabric for Process {
                 false => Wiring::Apart(None),
             },
             needs_goodbye: traits.needs_goodbye,
+            hides_resets: traits.hides_resets,
             remedy: "use another fabric".into(),
         }
     }
@@ -156,6 +157,9 @@ impl Fabric for Process {
         lend(&mut world, self.rank, chunk)?;
         if world.node(self.rank).has_bad_buffers {
             world.post(self.rank, Item::Completion(chunk.token, Err(wire_fault())));
+        } else if world.is_path_open(self.rank, to) && !world.traits.acknowledges_when_polled {
+            world.post(to, Item::Payload(self.rank, chunk.tag, read(chunk.region)));
+            world.post(self.rank, Item::Completion(chunk.token, Ok(())));
         } else if world.is_path_open(self.rank, to) {
             world.post(to, Item::Chunk(self.rank, chunk));
         }
@@ -211,6 +215,9 @@ impl Fabric for Process {
                 }
                 Item::Garbled => events.dropped(),
                 Item::Chunk(from, chunk) => self.land(&mut self.world.lock(), from, chunk),
+                Item::Payload(from, tag, bytes) => {
+                    self.fill(&mut self.world.lock(), from, tag, &bytes);
+                }
                 Item::Completion(token @ Token::Packet(..), outcome) => {
                     events.recycle(vec![0xee; 100]);
                     events.completed(token, outcome);
@@ -234,6 +241,11 @@ impl Fabric for Process {
             false => Wakeup::Busy,
         }
     }
+}
+
+fn read(region: Region) -> Vec<u8> {
+    // SAFETY: the job keeps every buffer until it is dropped.
+    unsafe { std::slice::from_raw_parts(region.start(), region.size()) }.to_vec()
 }
 
 fn lend(world: &mut World, rank: usize, chunk: Chunk) -> Result<(), Refusal> {
@@ -272,31 +284,38 @@ impl Host for Process {
     }
 
     fn probe(&mut self, peer: PeerId, port: SocketAddr, patience: Duration) {
-        let (mut world, to) = (self.enter(), usize::from(port.port()));
-        let firewall = world.firewall;
-        let answer = match firewall {
-            _ if world.node(self.rank).has_no_descriptor => Answer::NoDescriptor,
-            Some(answer) => answer,
-            None if world.node(self.rank).is_cut_off || world.node(to).is_cut_off => {
-                Answer::Silence
-            }
-            None if world.node(to).is_dead => Answer::Refused,
-            None => Answer::Accepted,
+        let mut world = self.enter();
+        let mut probe = Probe {
+            peer,
+            to: port.port().into(),
+            began: world.now,
+            patience,
+            tries: 0,
+            answer: None,
         };
-        let due = world.now + patience * u32::from(answer == Answer::Silence);
+        world.advance(self.rank, &mut probe);
         let node = world.node(self.rank);
         node.counts.probes += 1;
-        node.answers.push((due, peer, answer));
+        node.probes.push(probe);
     }
 
     fn answers(&mut self) -> Vec<(PeerId, Answer)> {
-        let mut world = self.enter();
-        let now = world.now;
-        let due = world
-            .node(self.rank)
-            .answers
-            .extract_if(.., |it| it.0 <= now);
-        due.map(|(_, peer, answer)| (peer, answer)).collect()
+        let (mut world, mut answers) = (self.enter(), Vec::new());
+        for mut probe in std::mem::take(&mut world.node(self.rank).probes) {
+            match world.advance(self.rank, &mut probe) {
+                Some(answer) => answers.push((probe.peer, answer)),
+                None => world.node(self.rank).probes.push(probe),
+            }
+        }
+        answers
+    }
+
+    fn silence_of(&mut self, _: IpAddr) -> Option<Duration> {
+        self.enter().is_trickling.then_some(Duration::ZERO)
+    }
+
+    fn close_probe_port(&mut self) {
+        self.enter().node(self.rank).has_closed_port = true;
     }
 
     fn has_spare_descriptor(&self) -> bool {

@@ -52,6 +52,9 @@ pub struct Log {
     pub moved: HashMap<u32, Moved>,
     /// By peer, with the time.
     pub lost: HashMap<usize, (Loss, Duration)>,
+    pub exited: Vec<usize>,
+    /// Whether its peers have said that they are closing.
+    pub is_parting: bool,
 }
 
 impl Job {
@@ -201,6 +204,8 @@ impl Rank {
                 lent: HashMap::new(),
                 moved: HashMap::new(),
                 lost: HashMap::new(),
+                exited: Vec::new(),
+                is_parting: false,
             },
             is_stopped: false,
             awaits: Vec::new(),
@@ -280,6 +285,14 @@ impl Listener for Log {
     fn lost(&mut self, peer: PeerId, loss: Loss) {
         let now = self.process.world.lock().now;
         assert_eq!(self.lost.insert(rank(peer), (loss, now)), None);
+    }
+
+    fn exited(&mut self, peer: PeerId) {
+        self.exited.push(rank(peer));
+    }
+
+    fn needs_delivery(&self, _: PeerId) -> bool {
+        !self.is_parting
     }
 }
 

@@ -27,6 +27,7 @@ fn a_peer_that_dies_is_lost_soon_even_before_any_traffic(
     job.run_for(TIMEOUT);
     let (why, when) = job.failure(0, victim);
     assert!(why.starts_with("its process has ended"), "{why}");
+    assert_eq!(job.ranks[0].log.exited, [victim]);
     assert!(when - death < 5 * SECOND, "{when:?}");
 }
 
@@ -52,6 +53,58 @@ fn a_host_that_falls_silent_in_steady_traffic_is_lost_after_the_timeout(
         (TIMEOUT..TIMEOUT + 5 * SECOND).contains(&(when - cut)),
         "{when:?}"
     );
+}
+
+#[rstest]
+fn a_message_to_a_silent_host_is_a_loss_though_nobody_waits(
+    #[values(Traits::RDMA, Traits::TCP)] traits: Traits,
+) {
+    let mut job = Job::new(traits, 2);
+    job.greet(0, 1);
+    job.world.lock().node(1).is_cut_off = true;
+    job.ranks[0].send(1, 8).unwrap();
+    job.run_for(3 * TIMEOUT);
+    assert!(job.failure(0, 1).0.starts_with("it has not answered"));
+    assert_eq!(job.ranks[0].log.exited, []);
+}
+
+#[test]
+fn a_stopped_peer_behind_a_deep_queue_is_not_lost() {
+    let mut job = Job::new(Traits::TCP, 2);
+    job.greet(0, 1);
+    job.world.lock().latency = 2 * SECOND;
+    job.ranks[1].is_stopped = true;
+    job.ranks[0].awaits.push(1);
+    job.run_for(10 * TIMEOUT);
+    job.assert_no_loss();
+}
+
+#[test]
+fn transfers_behind_a_queue_deeper_than_the_timeout_are_not_lost() {
+    let mut job = Job::new(Traits::TCP, 2);
+    job.greet(0, 1);
+    job.world.lock().latency = 2 * TIMEOUT;
+    job.world.lock().is_trickling = true;
+    for _ in 0..10 {
+        let number = job.post(0, 1, 10_000).unwrap();
+        job.run_for(2 * TIMEOUT);
+        job.start(number);
+    }
+    job.run_for(3 * TIMEOUT);
+    job.assert_no_loss();
+    assert_eq!(job.ranks[1].log.moved.len(), 10);
+}
+
+#[rstest]
+fn a_firewall_that_begins_to_drop_probes_condemns_no_running_peer(
+    #[values(Traits::RDMA, Traits::TCP)] traits: Traits,
+) {
+    let mut job = Job::new(traits, 2);
+    job.ranks[0].awaits.push(1);
+    job.run_for(TIMEOUT);
+    job.world.lock().firewall = Some(Answer::Silence);
+    job.run_for(10 * TIMEOUT);
+    job.assert_no_loss();
 }
 
 #[test]

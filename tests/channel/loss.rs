@@ -6,7 +6,7 @@ use rstest::rstest;
 use tagmq::internals::engine::{Loss, Moved};
 
 use crate::job::{Job, SECOND, TIMEOUT};
-use crate::world::{Item, LettingGo, Shared, Traits};
+use crate::world::{Item, LettingGo, Shared, Traits, peer};
 
 #[test]
 fn records_wait_for_their_sender_to_be_connected() {
@@ -60,15 +60,100 @@ fn a_dropped_packet_is_a_loss_even_if_it_was_the_last(#[values(0, 3)] later: usi
     assert!(!job.ranks[0].log.lost.contains_key(&2));
 }
 
+#[rstest]
+fn a_last_packet_that_vanishes_without_an_error_is_a_loss_too(
+    #[values(false, true)] names_source: bool,
+    #[values(false, true)] has_talked: bool,
+) {
+    let mut job = Job::new(Traits::TCP, 2);
+    if has_talked {
+        job.greet(0, 1);
+    }
+    job.ranks[1].send(0, 8).unwrap();
+    job.world.lock().reset(1, 0);
+    job.ranks[0].awaits.extend(names_source.then_some(1));
+    job.run_for(3 * TIMEOUT);
+    for (index, other) in [(0, 1), (1, 0)] {
+        assert!(job.failure(index, other).0.contains("dropped a message"));
+        assert_eq!(job.ranks[index].log.exited, []);
+    }
+}
+
+#[rstest]
+fn a_chunk_that_vanishes_is_a_loss_whatever_else_flows(
+    #[values(false, true)] acknowledges_when_polled: bool,
+    #[values(false, true)] is_busy: bool,
+) {
+    let traits = Traits {
+        acknowledges_when_polled,
+        ..Traits::TCP
+    };
+    let mut job = Job::new(traits, 2);
+    job.greet(0, 1);
+    let number = job.post(0, 1, 10_000).unwrap();
+    job.start(number);
+    job.world.lock().reset(0, 1);
+    for _ in 0..(2 * TIMEOUT).as_secs() * 5 {
+        if let Some(number) = is_busy.then(|| job.post(0, 1, 5000)).flatten() {
+            job.start(number);
+        }
+        job.run_for(SECOND / 5);
+    }
+    for (index, other) in [(0, 1), (1, 0)] {
+        assert!(job.failure(index, other).0.contains("dropped a message"));
+    }
+    assert_eq!(job.ranks[1].log.moved[&0], Moved::Failed);
+}
+
 #[test]
-fn a_last_packet_that_vanishes_without_an_error_is_a_loss_too() {
+fn a_chunk_whose_completion_vanishes_is_a_loss_too() {
+    let mut job = Job::new(Traits::TCP, 2);
+    let number = job.post(0, 1, 1000).unwrap();
+    job.start(number);
+    job.world.lock().node(0).inbox.clear();
+    job.run_for(2 * TIMEOUT);
+    assert_eq!(job.ranks[0].log.moved[&0], Moved::Failed);
+}
+
+#[test]
+fn a_reset_that_takes_only_a_ping_loses_nobody() {
     let mut job = Job::new(Traits::TCP, 2);
     job.greet(0, 1);
-    job.ranks[1].send(0, 8).unwrap();
-    job.world.lock().node(0).inbox.clear();
-    job.ranks[0].awaits.push(1);
+    job.ranks[1].is_stopped = true;
+    job.run_for(2 * TIMEOUT);
+    assert!(job.counts(0).packets > 1);
+    job.world.lock().reset(0, 1);
+    job.ranks[1].is_stopped = false;
+    job.ranks[0].send(1, 8).unwrap();
+    job.run_for(5 * TIMEOUT);
+    job.assert_no_loss();
+    assert_eq!(job.ranks[1].heard(0), 2);
+}
+
+#[test]
+fn a_peer_that_missed_the_loss_is_told_when_it_writes_again() {
+    let mut job = Job::new(Traits::TCP, 2);
+    job.greet(0, 1);
+    job.world.lock().node(1).is_cut_off = true;
+    job.world.lock().post(0, Item::Broken(peer(1)));
+    job.run_for(2 * SECOND);
+    job.world.lock().node(1).is_cut_off = false;
+    job.ranks[1].awaits.push(0);
+    job.run_for(2 * TIMEOUT);
+    let expected = "it gave up the link, saying: the wire broke; mend it";
+    assert_eq!(job.failure(1, 0).0, expected);
+    let packets = job.counts(0).packets;
+    job.run_for(5 * TIMEOUT);
+    assert_eq!(job.counts(0).packets, packets);
+}
+
+#[test]
+fn the_peers_of_a_fabric_that_was_shut_down_do_not_wait_for_it() {
+    let mut job = stuck_transfer(LettingGo::Shutdown);
+    job.world.lock().node(1).is_cut_off = true;
+    job.ranks[2].awaits.push(0);
     job.run_for(3 * TIMEOUT);
-    assert!(job.failure(0, 1).0.contains("dropped a message"));
+    assert!(job.failure(2, 0).0.contains("has closed tagmq"));
 }
 
 #[test]
@@ -196,9 +281,7 @@ fn a_goodbye_explains_the_broken_link_that_overtakes_it() {
     };
     let mut job = Job::new(traits, 2);
     job.greet(0, 1);
-    job.world
-        .lock()
-        .post(0, Item::Broken(crate::world::peer(1)));
+    job.world.lock().post(0, Item::Broken(peer(1)));
     job.ranks[1].send(0, 8).unwrap();
     assert!(job.ranks.remove(1).network.close(Instant::now() + TIMEOUT));
     job.run_for(SECOND);

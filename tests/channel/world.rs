@@ -31,6 +31,7 @@ pub struct Traits {
     /// Whether its packets meet the same firewalls as a probe.
     pub is_ip: bool,
     pub needs_goodbye: bool,
+    pub hides_resets: bool,
     pub letting_go: LettingGo,
 }
 
@@ -52,6 +53,10 @@ pub struct World {
     pub ranks_per_host: usize,
     /// What a firewall says to every probe.
     pub firewall: Option<Answer>,
+    /// What a queue adds to each trip. It keeps the order.
+    pub latency: Duration,
+    /// Whether the kernel sees bytes coming in, though the fabric has nothing whole to report.
+    pub is_trickling: bool,
     /// Whether the fabric refuses every send, as one that never connects does.
     pub is_unconnected: bool,
     /// How many of the coming packets reach their receiver unreadable.
@@ -64,6 +69,7 @@ pub struct World {
 pub struct Node {
     pub is_dead: bool,
     pub is_cut_off: bool,
+    pub has_closed_port: bool,
     pub has_no_descriptor: bool,
     pub has_bad_buffers: bool,
     /// Each with when it may be found.
@@ -71,9 +77,20 @@ pub struct Node {
     pub posted: Vec<Chunk>,
     /// The chunks whose tokens have not completed.
     pub lent: HashMap<Token, Region>,
-    pub answers: Vec<(Duration, PeerId, Answer)>,
+    pub probes: Vec<Probe>,
     pub warnings: Vec<String>,
     pub counts: Counts,
+}
+
+/// A connection to a probe port, which the kernel tries again after 1, 3, 7 and more seconds.
+pub struct Probe {
+    pub peer: PeerId,
+    pub to: usize,
+    pub began: Duration,
+    pub patience: Duration,
+    pub tries: u32,
+    /// With when it gets back.
+    pub answer: Option<(Duration, Answer)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,6 +109,8 @@ pub enum Item {
     Record(usize, u32, Header, Vec<u8>),
     Garbled,
     Chunk(usize, Chunk),
+    /// A chunk that the kernel has copied, with its sender and tag.
+    Payload(usize, u64, Vec<u8>),
     Completion(Token, Result<(), Fault>),
     Broken(PeerId),
     AdapterDied,
@@ -110,6 +129,7 @@ impl Traits {
         chance_of_no_registration: 0,
         is_ip: false,
         needs_goodbye: false,
+        hides_resets: false,
         letting_go: LettingGo::Disconnect,
     };
 
@@ -119,6 +139,7 @@ impl Traits {
         inject_size: 0,
         acknowledges_when_polled: false,
         is_ip: true,
+        hides_resets: true,
         ..Self::RDMA
     };
 
@@ -135,6 +156,7 @@ impl Traits {
             chance_of_no_registration: [0, 15, 60][random.usize(..3)],
             is_ip: random.bool(),
             needs_goodbye: random.bool(),
+            hides_resets: true,
             letting_go: LettingGo::Disconnect,
         }
     }
@@ -148,6 +170,8 @@ impl Shared {
             now: Duration::ZERO,
             ranks_per_host: 1,
             firewall: None,
+            latency: Duration::ZERO,
+            is_trickling: false,
             is_unconnected: false,
             packets_to_garble: 0,
             nodes: HashMap::new(),
@@ -171,8 +195,43 @@ impl World {
     /// Has `to` find the item after a while.
     pub fn post(&mut self, to: usize, item: Item) {
         let delay = self.random.u64(..=self.traits.delay.as_nanos() as u64);
-        let due = self.now + Duration::from_nanos(delay);
+        let latency = self.latency * u32::from(!matches!(item, Item::Completion(..)));
+        let due = self.now + latency + Duration::from_nanos(delay);
         self.node(to).inbox.push((due, item));
+    }
+
+    /// Loses all that is on its way from one rank to another, and tells neither. A packet that was
+    /// not yet acknowledged fails, as its sender still has it.
+    pub fn reset(&mut self, from: usize, to: usize) {
+        let is_lost = |(_, item): &mut (Duration, Item)| {
+            use Item::{Chunk, Packet, Payload, Record};
+            matches!(item, Packet(it, ..) | Record(it, ..) | Chunk(it, _) | Payload(it, ..) if *it == from)
+        };
+        for (_, item) in Vec::from_iter(self.node(to).inbox.extract_if(.., is_lost)) {
+            if let Item::Packet(.., Some(token)) = item {
+                self.post(from, Item::Completion(token, Err(wire_fault())));
+            }
+        }
+    }
+
+    /// Returns the probe's outcome, once it has one.
+    pub fn advance(&mut self, from: usize, probe: &mut Probe) -> Option<Answer> {
+        let (now, to) = (self.now, probe.to);
+        let next_try = probe.began + Duration::from_secs((1 << probe.tries) - 1);
+        if probe.answer.is_none() && next_try <= now {
+            probe.tries += 1;
+            let firewall = self.firewall;
+            let answer = match firewall {
+                _ if self.node(from).has_no_descriptor => Answer::NoDescriptor,
+                Some(answer) => answer,
+                None if self.node(from).is_cut_off || self.node(to).is_cut_off => Answer::Silence,
+                None if self.node(to).is_dead || self.node(to).has_closed_port => Answer::Refused,
+                None => Answer::Accepted,
+            };
+            probe.answer = (answer != Answer::Silence).then_some((now + 2 * self.latency, answer));
+        }
+        let answer = probe.answer.filter(|&(due, _)| due <= now).map(|it| it.1);
+        answer.or((probe.began + probe.patience <= now).then_some(Answer::Silence))
     }
 
     pub fn is_path_open(&mut self, from: usize, to: usize) -> bool {

@@ -1,6 +1,6 @@
 //! A channel whose fabric brings it any packet at all, and takes whatever it sends.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
@@ -60,6 +60,7 @@ impl Fabric for Feed {
             window: 1,
             tag_bits: 0,
             wiring: Wiring::Apart(None),
+            hides_resets: true,
             needs_goodbye: false,
             remedy: String::new(),
         }
@@ -103,6 +104,10 @@ impl Host for Timeless {
     fn answers(&mut self) -> Vec<(PeerId, Answer)> {
         Vec::new()
     }
+    fn silence_of(&mut self, _: IpAddr) -> Option<Duration> {
+        None
+    }
+    fn close_probe_port(&mut self) {}
     fn has_spare_descriptor(&self) -> bool {
         true
     }

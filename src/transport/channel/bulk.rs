@@ -4,6 +4,7 @@
 //! takes, and its ticket gives their number and the first tag. Whatever either end cannot move in
 //! place, the sender copies through packets, from that chunk to the end.
 
+use super::audit::Stall;
 use super::control::Control;
 use super::link::Cause;
 use super::{Channel, State};
@@ -20,6 +21,7 @@ const COUNT_SHIFT: u32 = 48;
 /// Packets copied for one peer before the others, and polling, get a turn.
 const COPIES_PER_TURN: usize = 16;
 
+/// One end of a direct transfer.
 pub struct Transfer {
     pub peer: PeerId,
     id: TransferId,
@@ -34,6 +36,7 @@ pub struct Transfer {
     place: usize,
     /// Whether the listener has been told of its end without waiting for the fabric.
     is_written_off: bool,
+    pub stall: Option<Stall>,
 }
 
 enum Side {
@@ -78,6 +81,7 @@ impl Transfer {
             remaining: region.size(),
             place: 0,
             is_written_off: false,
+            stall: None,
         }
     }
 
@@ -105,6 +109,11 @@ impl Transfer {
     /// Whether the fabric keeps the listener from having its buffer back.
     pub fn is_stuck(&self) -> bool {
         self.held > 0 && !self.is_written_off
+    }
+
+    /// Whether the fabric has chunks of it that wait for nothing but the wire.
+    pub fn is_moving(&self) -> bool {
+        self.held > 0
     }
 
     /// Withdraws the posted chunks from `offset` on.
@@ -256,6 +265,7 @@ impl State {
     fn add_transfer(&mut self, transfer: Transfer) -> usize {
         let peer = transfer.peer;
         let place = self.links[peer].transfers.len();
+        self.bytes_lent += transfer.region.size();
         let key = self.transfers.insert(Transfer { place, ..transfer });
         self.links[peer].transfers.push(key);
         self.use_link(peer);
@@ -289,7 +299,7 @@ impl State {
     pub(super) fn chunk_completed(&mut self, key: usize, number: u16, outcome: Result<(), Fault>) {
         let transfer = &mut self.transfers[key];
         let peer = transfer.peer;
-        transfer.held -= 1;
+        (transfer.held, transfer.stall) = (transfer.held - 1, None);
         self.links[peer].changed.push(key);
         let len = match &mut transfer.side {
             Side::Send { lengths, .. } => lengths[usize::from(number)],
@@ -355,6 +365,7 @@ impl State {
                 continue;
             }
             let transfer = self.transfers.remove(key);
+            self.bytes_lent -= transfer.region.size();
             link.transfers.swap_remove(transfer.place);
             if let Some(&moved) = link.transfers.get(transfer.place) {
                 self.transfers[moved].place = transfer.place;

@@ -8,20 +8,23 @@ const GOODBYE: u8 = 34;
 const COPIED: u8 = 35;
 const RESET: u8 = 36;
 
+/// A record that one channel sends another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
-    /// Asks for a `Pong`, whose number shows whether an earlier record is missing.
-    Ping,
-    Pong,
+    /// Asks for a `Pong` with the same round.
+    Ping { round: u32 },
+    Pong {
+        round: u32,
+        /// How many records have come in order.
+        received: u32,
+        /// Whether there are chunks for the asker that the fabric has not been given yet.
+        has_unsent: bool,
+    },
     /// The sender is closing in good order.
     Goodbye,
     /// Bytes of a direct transfer that the fabric could not move in place.
-    Copied {
-        ticket: u64,
-        offset: u64,
-    },
-    /// The sender has given up the link, and the payload says why. It has no place in the
-    /// sequence, since the records before it may never come.
+    Copied { ticket: u64, offset: u64 },
+    /// The sender has given up the link, and the payload says why.
     Reset,
 }
 
@@ -31,10 +34,24 @@ impl Control {
         header.kind >= PING
     }
 
+    /// The others take no place in the sequence, and are acted on as they come. They must get past
+    /// a gap, and losing one is harmless. Their frames say how many numbered records came before.
+    pub fn is_numbered(self) -> bool {
+        !matches!(self, Self::Ping { .. } | Self::Pong { .. } | Self::Reset)
+    }
+
     pub fn header(self) -> Header {
         let (kind, first, second) = match self {
-            Self::Ping => (PING, 0, 0),
-            Self::Pong => (PONG, 0, 0),
+            Self::Ping { round } => (PING, round.into(), 0),
+            Self::Pong {
+                round,
+                received,
+                has_unsent,
+            } => (
+                PONG,
+                round.into(),
+                u64::from(has_unsent) << 32 | u64::from(received),
+            ),
             Self::Goodbye => (GOODBYE, 0, 0),
             Self::Copied { ticket, offset } => (COPIED, ticket, offset),
             Self::Reset => (RESET, 0, 0),
@@ -46,9 +63,14 @@ impl Control {
     }
 
     pub fn decode(header: Header) -> Option<Self> {
+        let round = header.first as u32;
         Some(match header.kind {
-            PING => Self::Ping,
-            PONG => Self::Pong,
+            PING => Self::Ping { round },
+            PONG => Self::Pong {
+                round,
+                received: header.second as u32,
+                has_unsent: header.second >> 32 != 0,
+            },
             GOODBYE => Self::Goodbye,
             COPIED => Self::Copied {
                 ticket: header.first,

@@ -2,7 +2,7 @@
 
 use super::State;
 use super::control::Control;
-use super::link::Cause;
+use super::link::{Cause, Life};
 use super::strangers::cost;
 use crate::engine::{Flow, Header, Listener, PeerId};
 use crate::transport::Fault;
@@ -12,6 +12,7 @@ use crate::transport::network::{Events, Token};
 /// The most that may wait behind a missing record: far more than a window.
 const EARLY_LIMIT: usize = 64 << 20;
 
+/// What a fabric reports to during one poll.
 pub struct Inbound<'a> {
     pub(super) state: &'a mut State,
     pub listener: &'a mut dyn Listener,
@@ -99,16 +100,25 @@ impl Inbound<'_> {
     #[inline(never)]
     fn sort(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow {
         let state = &mut *self.state;
-        if state.links.get(from).is_none_or(|link| link.is_lost()) {
+        let control = Control::decode(header);
+        let Some(link) = state.links.get_mut(from) else {
+            return Flow::Continue;
+        };
+        if let Life::Lost(end) = &mut link.life {
+            // It has not heard that we gave up, and would wait for ever.
+            if control != Some(Control::Reset) && !std::mem::replace(&mut end.is_asked, true) {
+                state.to_remind.push(from);
+            }
             return Flow::Continue;
         }
-        state.use_link(from);
-        let link = &mut state.links[from];
         link.health.hear();
-        if Control::decode(header) == Some(Control::Reset) {
-            state.note_reset(from, bytes);
+        state.use_link(from);
+        if let Some(control) = control.filter(|it| !it.is_numbered()) {
+            state.note_announced(from, sequence);
+            self.obey(from, control, bytes);
             return Flow::Continue;
         }
+        let link = &mut state.links[from];
         if sequence != link.next_in {
             state.keep_early(from, sequence, header, bytes);
             return Flow::Continue;
@@ -128,21 +138,34 @@ impl Inbound<'_> {
         let state = &mut *self.state;
         let link = &mut state.links[from];
         link.next_in = link.next_in.wrapping_add(1);
-        link.health.gap_age = Default::default();
         if !Control::is_one(header) {
             return deliver(self.listener, from, header, bytes);
         }
         match Control::decode(header) {
-            Some(Control::Ping) => state.send_control(from, Control::Pong),
-            Some(Control::Pong) => {}
-            Some(Control::Goodbye) => state.fail(from, Cause::Closed),
-            Some(Control::Copied { ticket, offset }) => {
+            Some(control) => self.obey(from, control, bytes),
+            None => state.fail_as_malformed(from),
+        }
+        Flow::Continue
+    }
+
+    fn obey(&mut self, from: PeerId, control: Control, bytes: &[u8]) {
+        let state = &mut *self.state;
+        match control {
+            Control::Ping { round } => state.answer_ping(from, round),
+            Control::Pong {
+                round,
+                received,
+                has_unsent,
+            } => {
+                state.note_pong(from, round, received, has_unsent);
+            }
+            Control::Goodbye => state.fail(from, Cause::Closed),
+            Control::Copied { ticket, offset } => {
                 state.receive_copied(from, ticket, offset, bytes);
                 state.report(from, self.listener);
             }
-            Some(Control::Reset) | None => state.fail_as_malformed(from),
+            Control::Reset => state.note_reset(from, bytes),
         }
-        Flow::Continue
     }
 }
 

@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
+use super::audit::Audit;
 use super::liveness::Health;
 use super::outbox::Outbox;
 use crate::engine::{Header, PeerId};
 use crate::transport::{Fault, WorkerId};
 
+/// The state of the traffic with one peer.
 pub struct Link {
     pub peer: PeerId,
     pub life: Life,
@@ -30,6 +32,7 @@ pub struct Link {
     /// The transfers that may have ended since the listener was last told.
     pub changed: Vec<usize>,
     pub health: Health,
+    pub audit: Audit,
 }
 
 /// A link only moves down this list.
@@ -37,16 +40,27 @@ pub enum Life {
     Open,
     /// Nothing new is sent, but the peer's last records are still delivered.
     Failing(Box<Failure>),
-    /// The listener was told at this time.
-    Lost(Duration),
+    /// The listener has been told.
+    Lost(Box<End>),
 }
 
+/// How a link was lost.
+pub struct End {
+    pub since: Duration,
+    /// What the peer is told if it writes again. Nothing, if it closed.
+    pub cause: Option<String>,
+    /// Whether it has written since it was last told.
+    pub is_asked: bool,
+}
+
+/// A loss that the listener has yet to hear of.
 pub struct Failure {
     pub cause: Cause,
     /// When a poll first saw it.
     pub since: Option<Duration>,
 }
 
+/// Why a link is failing.
 pub enum Cause {
     /// The peer said goodbye.
     Closed,
@@ -66,7 +80,7 @@ pub enum Queue {
     Blocked,
 }
 
-/// Indexed by peer, with holes for the peers on other routes.
+/// All the links, indexed by peer, with holes for the peers on other routes.
 #[derive(Default)]
 pub struct Links {
     by_peer: Vec<Option<Box<Link>>>,
@@ -84,6 +98,16 @@ impl Link {
     #[inline(always)]
     pub fn is_lost(&self) -> bool {
         matches!(self.life, Life::Lost(_))
+    }
+
+    /// Whether a record from the peer is missing.
+    pub fn has_gap(&mut self) -> bool {
+        self.audit.lacks_any(self.next_in) || !self.early.is_empty()
+    }
+
+    /// Whether a record to or from the peer may be missing.
+    pub fn is_in_doubt(&mut self) -> bool {
+        self.has_gap() || self.audit.is_unconfirmed()
     }
 
     #[inline(always)]
@@ -116,6 +140,7 @@ impl Links {
             unsent: VecDeque::new(),
             changed: Vec::new(),
             health: Health::new(probe_port),
+            audit: Audit::default(),
         }));
     }
 

@@ -13,6 +13,7 @@ use crate::transport::network::Answer;
 /// How long a peer has to answer a ping after its port, which has never answered, refused.
 const PING_PATIENCE: Duration = Duration::from_secs(2);
 
+/// What is known of whether a peer is there.
 pub struct Health {
     pub port: Option<SocketAddr>,
     /// Whether the fabric has ever got through, either way.
@@ -31,8 +32,6 @@ pub struct Health {
     pub watched_until: Duration,
     /// When it was last heard or pinged, while something waited for it.
     pub quiet_since: Duration,
-    /// For how long a record has been missing while later ones came.
-    pub gap_age: Duration,
     /// Since when the fabric has refused to connect.
     pub unreached_since: Option<Duration>,
 }
@@ -49,6 +48,7 @@ pub struct Evidence {
     pub timeout: Duration,
 }
 
+/// What a probe's answer says of its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Alive, or nothing can be told.
@@ -77,7 +77,6 @@ impl Health {
             interval: Duration::ZERO,
             watched_until: Duration::ZERO,
             quiet_since: Duration::ZERO,
-            gap_age: Duration::ZERO,
             unreached_since: None,
         }
     }
@@ -97,6 +96,10 @@ impl Health {
             Answer::NoDescriptor => Verdict::Wait,
             Answer::Refused if self.has_answered => Verdict::Ended,
             Answer::Silence if self.has_answered && is_overdue => Verdict::Silent,
+            // Whatever holds up new connections may spare the fabric's.
+            Answer::Silence if self.has_answered && evidence.waited >= evidence.timeout / 4 => {
+                Verdict::Doubt
+            }
             _ if self.has_answered || !(evidence.has_host_answered || is_cut_off) => Verdict::Wait,
             Answer::Refused if evidence.waited >= PING_PATIENCE.min(evidence.timeout) => {
                 match evidence.has_host_answered {

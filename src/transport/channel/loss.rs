@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::control::Control;
-use super::link::{Cause, Failure, Life};
+use super::link::{Cause, End, Failure, Life};
 use super::{Channel, State};
 use crate::engine::{Listener, Loss, PeerId};
 use crate::transport::Fault;
@@ -126,17 +126,34 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             Cause::Here(fault) | Cause::Library(fault) => fault.to_string(),
             Cause::Closed | Cause::There(_) => String::new(),
         };
-        let state = &mut self.state;
-        state.visit_later(peer);
+        self.state.visit_later(peer);
         if !text.is_empty() && !self.is_shut_down {
-            state.discard_packets(peer);
-            // The peer may be running, and would otherwise wait for us for ever.
-            let room = state.abilities.packet_size - FRAME_LEN;
-            let text = &text.as_bytes()[..text.len().min(LONGEST_CAUSE).min(room)];
-            let fill = |into: &mut [u8]| into.copy_from_slice(text);
-            state.push_control(peer, Control::Reset, text.len(), None, fill);
-            self.post_packets(peer);
+            self.send_reset(peer, &text);
             self.probe(peer);
+        }
+    }
+
+    /// The peer may be running, and would otherwise wait for us for ever.
+    fn send_reset(&mut self, peer: PeerId, cause: &str) {
+        let state = &mut self.state;
+        state.discard_packets(peer);
+        let room = state.abilities.packet_size - FRAME_LEN;
+        let cause = &cause.as_bytes()[..cause.len().min(LONGEST_CAUSE).min(room)];
+        let fill = |into: &mut [u8]| into.copy_from_slice(cause);
+        state.push_control(peer, Control::Reset, cause.len(), None, fill);
+        self.post_packets(peer);
+    }
+
+    /// Tells the lost peers that have written again. One try will do, as a peer that waits pings.
+    pub(super) fn remind_lost_peers(&mut self) {
+        while let Some(peer) = self.state.to_remind.pop() {
+            if let Life::Lost(end) = &mut self.state.links[peer].life
+                && let Some(cause) = end.cause.clone().filter(|_| !self.is_shut_down)
+            {
+                end.is_asked = false;
+                self.send_reset(peer, &cause);
+                self.state.discard_packets(peer);
+            }
         }
     }
 
@@ -162,17 +179,21 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         state.report(peer, listener);
         state.discard_packets(peer);
         let link = &mut state.links[peer];
-        let Life::Failing(failure) =
-            std::mem::replace(&mut link.life, Life::Lost(self.timers.clock))
-        else {
+        let Life::Failing(failure) = &link.life else {
             return;
         };
-        (link.early, link.early_bytes) = Default::default();
-        let loss = match failure.cause {
-            Cause::Closed => Loss::Closed,
-            Cause::Library(fault) | Cause::Here(fault) => Loss::Failed(fault.to_string()),
-            Cause::There(text) => Loss::Failed(text),
+        let cause = match &failure.cause {
+            Cause::Closed => None,
+            Cause::Library(fault) | Cause::Here(fault) => Some(fault.to_string()),
+            Cause::There(text) => Some(text.clone()),
         };
+        let loss = cause.clone().map_or(Loss::Closed, Loss::Failed);
+        link.life = Life::Lost(Box::new(End {
+            since: self.timers.clock,
+            cause,
+            is_asked: false,
+        }));
+        (link.early, link.early_bytes) = Default::default();
         if link.health.is_gone {
             listener.exited(peer);
         }
@@ -219,6 +240,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             ));
         }
         self.is_shut_down = true;
+        // No peer can be told now, and all would take an open port for a rank that is only busy.
+        self.host.close_probe_port();
         self.state.to_cancel.clear();
         self.state.fail_all(&self.shutdown_fault());
         for lost in self.state.links.peers_where(|link| link.is_lost()) {

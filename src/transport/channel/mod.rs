@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod audit;
 mod bulk;
 mod control;
 mod inbound;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
+use self::audit::Sweep;
 use self::bulk::Transfer;
 use self::control::Control;
 use self::inbound::Inbound;
@@ -44,12 +46,14 @@ const COURTESY: Duration = Duration::from_millis(100);
 /// A busy poll skips the clock this many times in a row.
 const POLLS_PER_CLOCK: u32 = 16;
 
+/// A network: one fabric, under the protocol.
 pub struct Channel<F, H> {
     // First, so that the library has closed before the probe port says that we are gone.
     fabric: F,
     host: H,
     state: State,
     timers: Timers,
+    sweep: Sweep,
     /// What `reserve` lends for a record that starts a packet.
     draft: Vec<u8>,
     is_drafting: bool,
@@ -76,9 +80,13 @@ struct State {
     to_visit: Vec<PeerId>,
     /// Links that are out of reach, which the listener has yet to hear.
     failing: Vec<PeerId>,
+    /// Lost links whose peers have written again.
+    to_remind: Vec<PeerId>,
     /// How many packets have not settled, on all links together.
     unsettled: usize,
     transfers: Slab<Transfer>,
+    /// The sizes of their buffers, together.
+    bytes_lent: usize,
     /// Transfers that have ended although the fabric still has a token of theirs.
     written_off: usize,
     /// Posted receives whose data is being copied instead.
@@ -112,8 +120,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 opened: Vec::new(),
                 to_visit: Vec::new(),
                 failing: Vec::new(),
+                to_remind: Vec::new(),
                 unsettled: 0,
                 transfers: Slab::new(),
+                bytes_lent: 0,
                 written_off: 0,
                 to_cancel: Vec::new(),
                 // Random, so that another job's stray chunk matches nothing.
@@ -122,6 +132,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 has_chores: false,
             },
             timers: Timers::new(host.coarse_now(), settings.connect_timeout),
+            sweep: Sweep::default(),
             fabric,
             host,
             draft: Vec::new(),
@@ -154,6 +165,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         while let Some(peer) = self.state.opened.pop() {
             if self.state.links[peer].is_open() {
                 self.fabric.open_link(peer);
+                self.sweep.links.push(peer);
                 self.greet(peer);
             }
         }

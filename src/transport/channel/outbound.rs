@@ -221,9 +221,13 @@ impl State {
         ends: Option<usize>,
         fill: impl FnOnce(&mut [u8]),
     ) {
+        let link = &mut self.links[peer];
         let frame = Frame {
             sender: self.worker,
-            sequence: self.links[peer].take_sequence(),
+            sequence: match control.is_numbered() {
+                true => link.take_sequence(),
+                false => link.next_out,
+            },
             header: control.header(),
         };
         let mut packet = Packet::new(self.spares.take());

@@ -8,7 +8,6 @@ use std::collections::{BinaryHeap, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::control::Control;
 use super::link::{Cause, Life};
 use super::liveness::{Evidence, Verdict};
 use super::loss::no_descriptor;
@@ -25,14 +24,16 @@ const TICKS_PER_VISIT: u32 = 6;
 /// Probes of a peer that keeps answering back off to this.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
 const WATCH_LAPSE: Duration = Duration::from_secs(2);
+/// How long a first probe lasts. After a silence the next waits longer, as a queue may be deep.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 const PROBES_AT_ONCE: usize = 32;
 
+/// The channel's clock, and what falls due by it.
 pub struct Timers {
     /// The time spent polling.
     pub clock: Duration,
     pub pace: Duration,
-    timeout: Duration,
+    pub timeout: Duration,
     last_tick: Duration,
     next_tick: Duration,
     visits: BinaryHeap<Reverse<(Duration, PeerId)>>,
@@ -126,7 +127,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             health.is_probed = true;
             timers.hosts.entry(port.ip()).or_default();
             timers.probes.insert(peer, timers.clock);
-            (self.host).probe(peer, port, PROBE_PATIENCE.min(timers.timeout));
+            let waited = (health.troubled_since).map_or(Duration::ZERO, |it| timers.clock - it);
+            let patience = waited.min(timers.timeout.saturating_sub(waited));
+            let patience = patience.max(PROBE_PATIENCE.min(timers.timeout));
+            self.host.probe(peer, port, patience);
         }
     }
 
@@ -142,9 +146,11 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         if std::mem::take(&mut self.state.has_dropped) {
             // Whose packet it was shows as a gap before that peer's answer.
             for peer in self.state.links.peers_where(|link| link.is_used) {
-                self.state.send_control(peer, Control::Ping);
+                self.state.demand_answer(peer);
             }
         }
+        self.sweep(listener);
+        self.remind_lost_peers();
         let (clock, pace) = (self.timers.clock, self.timers.pace);
         for peer in self.state.to_visit.drain(..) {
             let health = &mut self.state.links[peer].health;
@@ -157,11 +163,11 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             && self.timers.probes.len() < PROBES_AT_ONCE
         {
             self.timers.visits.pop();
-            let is_wanted = match self.state.links[peer].life {
+            let is_wanted = match &self.state.links[peer].life {
                 Life::Open => self.visit(peer),
                 Life::Failing(_) => true,
-                Life::Lost(since) => {
-                    has_news |= self.reclaim_buffers(peer, clock - since, listener);
+                Life::Lost(end) => {
+                    has_news |= self.reclaim_buffers(peer, clock - end.since, listener);
                     self.state.is_stuck(peer)
                 }
             };
@@ -186,27 +192,23 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         let (state, timers) = (&mut self.state, &self.timers);
         let link = &mut state.links[peer];
         let is_sending = !link.outbox.is_empty() || !link.transfers.is_empty();
-        let has_gap = !link.early.is_empty();
-        let health = &mut link.health;
-        if !(is_sending || has_gap || timers.clock < health.watched_until) {
-            health.troubled_since = None;
+        if !(is_sending || link.is_in_doubt() || timers.clock < link.health.watched_until) {
+            link.health.troubled_since = None;
             return false;
         }
-        if std::mem::take(&mut health.is_heard) {
+        let is_heard = std::mem::take(&mut link.health.is_heard);
+        self.audit(peer, is_heard);
+        let (health, timers) = (&mut self.state.links[peer].health, &self.timers);
+        if is_heard {
             (health.troubled_since, health.interval) = (None, timers.pace);
             health.quiet_since = timers.clock;
-            // A gap counts only while the peer shows that it runs, and so could have filled it.
-            if has_gap {
-                health.gap_age += timers.pace;
-            }
-            if health.gap_age > timers.timeout {
-                state.fail_as_gap(peer);
-            } else if has_gap {
-                state.ping(peer);
-            }
             return true;
         }
-        if is_sending && !health.is_reached {
+        // A connection that was reset can lose its last record with no error at either end.
+        if health.is_reached && timers.clock - health.quiet_since >= timers.timeout {
+            health.quiet_since = timers.clock;
+            self.state.ping(peer);
+        } else if is_sending && !health.is_reached {
             let since = *health.unreached_since.get_or_insert(timers.clock);
             self.warn_if_unconnected(peer, self.timers.clock - since);
         }
@@ -226,12 +228,6 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             (health.has_answered, health.troubled_since) = (true, None);
             let longest = LONGEST_INTERVAL.min(timers.timeout / 4).max(PACE);
             health.interval = (2 * health.interval).clamp(PACE, longest);
-            // A connection that was reset can lose its last record with no error at either end.
-            let is_long_quiet = timers.clock - health.quiet_since >= timers.timeout;
-            if is_long_quiet && health.is_visited && health.is_reached {
-                health.quiet_since = timers.clock;
-                state.ping(peer);
-            }
             return;
         }
         // A greeting concerns a link that nothing waits for.
@@ -239,10 +235,20 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             return;
         }
         health.interval = timers.pace;
+        let since = health.troubled_since.get_or_insert(began);
+        // A long transfer on a slow link says nothing until it ends, though its bytes keep coming.
+        if answer == Answer::Silence
+            && timers.clock - *since >= timers.timeout
+            && health.is_reached
+            && let Some(silence) = self.host.silence_of(port.ip())
+        {
+            *since = timers.clock.saturating_sub(silence).max(*since);
+        }
+        let waited = timers.clock - *since;
         let evidence = Evidence {
             shares_path: !matches!(state.abilities.wiring, Wiring::Apart(_)),
             has_host_answered: timers.hosts[&port.ip()],
-            waited: timers.clock - *health.troubled_since.get_or_insert(began),
+            waited,
             timeout: timers.timeout,
         };
         let (host, seconds) = (port.ip(), timers.timeout.as_secs_f64());
@@ -313,15 +319,6 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 timers.has_warned = true;
                 self.host.warn(&no_descriptor().to_string());
             }
-        }
-    }
-}
-
-impl State {
-    /// Packets already on their way will be answered, or fail, just as well.
-    fn ping(&mut self, peer: PeerId) {
-        if self.links[peer].outbox.is_empty() {
-            self.send_control(peer, Control::Ping);
         }
     }
 }

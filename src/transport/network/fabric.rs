@@ -29,6 +29,8 @@ pub struct Abilities {
     pub wiring: Wiring,
     /// Whether a peer's closing looks like its death, so that it must be announced.
     pub needs_goodbye: bool,
+    /// Whether it replaces a broken connection without a word, losing the chunks that were in it.
+    pub hides_resets: bool,
     /// What to try when a running peer cannot be connected to, as a lower-case clause.
     pub remedy: String,
 }
@@ -152,7 +154,7 @@ pub trait Fabric: Send + 'static {
     fn cancel(&mut self, token: Token);
 
     /// Breaks the connection to a lost peer, if the library can, so that its tokens complete.
-    /// Nothing more is sent to that peer.
+    /// Later sends to that peer may be refused.
     fn disconnect(&mut self, _peer: PeerId) {}
 
     /// The last resort when a lost peer's chunk does not complete: breaks every connection.

@@ -1,6 +1,6 @@
 //! What a [`Channel`](crate::transport::channel::Channel) asks of the operating system, so that it can be simulated.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use crate::engine::PeerId;
@@ -24,6 +24,7 @@ pub enum Access {
     Write,
 }
 
+/// The clocks, sockets and limits of the process that a channel runs in.
 pub trait Host: Send + 'static {
     /// The time, to a microsecond or better.
     fn now(&self) -> Duration;
@@ -40,6 +41,11 @@ pub trait Host: Send + 'static {
     fn probe(&mut self, peer: PeerId, port: SocketAddr, patience: Duration);
     /// The probes that have ended. Call it several times a second.
     fn answers(&mut self) -> Vec<(PeerId, Answer)>;
+
+    /// How long ago any TCP connection of this process last brought something from that host.
+    fn silence_of(&mut self, host: IpAddr) -> Option<Duration>;
+    /// Has probes of this process refused from now on.
+    fn close_probe_port(&mut self);
 
     fn has_spare_descriptor(&self) -> bool;
     /// False only if part of `region` is known not to allow `access`.

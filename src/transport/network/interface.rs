@@ -116,4 +116,7 @@ impl Listener for Deaf {
     fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
     fn bulk_received(&mut self, _: TransferId, _: Moved) {}
     fn lost(&mut self, _: PeerId, _: Loss) {}
+    fn needs_delivery(&self, _: PeerId) -> bool {
+        false
+    }
 }

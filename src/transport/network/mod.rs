@@ -6,6 +6,7 @@ pub(super) mod frame;
 mod host;
 mod interface;
 mod selection;
+mod sockets;
 pub(super) mod system;
 
 pub use fabric::{

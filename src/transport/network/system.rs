@@ -1,9 +1,9 @@
 //! The real [`Host`]: clocks, the liveness probe's sockets, and this process's limits.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -16,6 +16,7 @@ use socket2::{Domain, Socket, Type};
 use super::fabric::{Fabric, Wiring};
 use super::host::{Access, Answer, Host};
 use super::interface::Network;
+use super::sockets;
 use crate::engine::PeerId;
 use crate::sys::proc::{self, MemoryMapping};
 use crate::sys::region::Region;
@@ -38,12 +39,17 @@ struct System {
     namespace: u64,
     /// Each with when it is given up.
     probes: Vec<(PeerId, Result<Socket, Answer>, Instant)>,
+    /// What the connections say of each host. It is read at most once for each batch of answers.
+    silences: Option<HashMap<IpAddr, Duration>>,
 }
 
 impl System {
     fn new(wiring: Wiring) -> Self {
         let (listener, port) = match wiring {
-            Wiring::Port(port) => (None, Some(port)),
+            Wiring::Port(port) => {
+                sockets::ignore_probes_at(port);
+                (None, Some(port))
+            }
             Wiring::Ip(ip) | Wiring::Apart(Some(ip)) => (listen(ip).ok(), None),
             Wiring::Apart(None) => (listen(outer_address()).ok(), None),
         };
@@ -56,6 +62,7 @@ impl System {
             port,
             namespace: BuildHasherDefault::<DefaultHasher>::new().hash_one((boot, namespace)),
             probes: Vec::new(),
+            silences: None,
         }
     }
 }
@@ -94,6 +101,7 @@ impl Host for System {
         if let Some(listener) = self.listener.as_ref().filter(|_| self.calls == 0) {
             (0..64).map_while(|_| listener.accept().ok()).for_each(drop);
         }
+        self.silences = None;
         let mut answers = Vec::new();
         self.probes.retain(|(peer, probe, deadline)| {
             let answer = probe.as_ref().map_or_else(|&it| Some(it), answer_so_far);
@@ -102,6 +110,15 @@ impl Host for System {
             answer.is_none()
         });
         answers
+    }
+
+    fn silence_of(&mut self, host: IpAddr) -> Option<Duration> {
+        let silences = self.silences.get_or_insert_with(sockets::silences);
+        silences.get(&host).copied()
+    }
+
+    fn close_probe_port(&mut self) {
+        self.listener = None;
     }
 
     fn has_spare_descriptor(&self) -> bool {
@@ -157,13 +174,7 @@ fn read_clock(clock: ClockId) -> Duration {
 fn listen(ip: IpAddr) -> io::Result<Socket> {
     let address = SocketAddr::new(ip, 0);
     let socket = socket_for(address)?;
-    // A connection that sends nothing then never joins the queue, so that no number of probes
-    // can fill it while this process is not looking.
-    let seconds: libc::c_int = 3600;
-    let (value, len) = ((&raw const seconds).cast(), size_of_val(&seconds) as _);
-    let (level, option) = (libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT);
-    // SAFETY: the option is an `int`, and `value` points to one.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, len) };
+    sockets::ignore_probes(&socket);
     socket.bind(&address.into())?;
     socket.listen(libc::c_int::MAX)?;
     Ok(socket)
@@ -245,6 +256,19 @@ mod tests {
         let listener = peer.listener.as_ref().unwrap();
         listener.shutdown(std::net::Shutdown::Both).unwrap();
         assert_eq!(ask(&mut asker, port), Answer::Refused);
+    }
+
+    #[test]
+    fn so_does_a_librarys_own_port() {
+        let port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let library = socket_for(port).unwrap();
+        library.bind(&port.into()).unwrap();
+        library.listen(4).unwrap();
+        let port = library.local_addr().unwrap().as_socket().unwrap();
+        let mut system = System::new(Wiring::Port(port));
+        for _ in 0..50 {
+            assert_eq!(ask(&mut system, port), Answer::Accepted);
+        }
     }
 
     #[test]

@@ -97,6 +97,7 @@ impl Fabric for UcxFabric {
             tag_bits: u64::BITS - 1,
             wiring,
             needs_goodbye: true,
+            hides_resets: false,
             remedy,
         }
     }

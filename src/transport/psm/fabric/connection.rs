@@ -81,6 +81,7 @@ impl<C: Calls> PsmFabric<C> {
             tag_bits: CHUNK.trailing_zeros(),
             wiring: Wiring::Apart((!has_adapter).then_some(Ipv4Addr::LOCALHOST.into())),
             needs_goodbye: false,
+            hides_resets: false,
             remedy: "check the fabric, or set transports to shm,ofi to run without it".into(),
         };
         let address = Address {
