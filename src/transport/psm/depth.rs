@@ -27,9 +27,10 @@ impl Depth {
         }
     }
 
+    /// How many are wanted besides the first.
     #[inline(always)]
-    pub fn wanted(&self) -> usize {
-        self.wanted
+    pub fn spare(&self) -> u8 {
+        (self.wanted - 1) as u8
     }
 
     #[inline(always)]
@@ -63,7 +64,7 @@ mod tests {
                 (0..length).for_each(|_| depth.note_arrival());
                 depth.note_pause();
             }
-            depth.wanted()
+            usize::from(depth.spare()) + 1
         };
         assert_eq!(after(1, 1000), DEEPEST);
         assert_eq!(after(1000, 0), DEEPEST);

@@ -11,7 +11,7 @@ use super::depth::Depth;
 use super::device::{CHUNK_ROOM, Device, SMALLEST_TRANSFER};
 use super::envelope::{Credit, Name, chunk_tag};
 use super::library::{Calls, Error, Event, Finished, Queue};
-use super::link::{PsmLink, PsmLinks};
+use super::link::PsmLinks;
 use crate::engine::{Flow, Header, PeerId};
 use crate::transport::network::Contact;
 use crate::transport::network::{Abilities, Chunk, Events, Fabric, Injected, Refusal, Sent, Token};
@@ -79,14 +79,10 @@ impl<C: Calls> Fabric for PsmFabric<C> {
     /// returns, whereas the other would wait for the peer's acknowledgement.
     #[inline(always)]
     fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
-        let seal = |link: &PsmLink| {
-            let may_block = link.pending == 0 && bytes.len() <= link.device.eager;
-            may_block.then(|| PsmLinks::<C>::LAYOUT.seal(link.alias, sequence, header))?
-        };
         if self.connector.is_busy() {
             return Injected::No;
         }
-        let Some((remote, tag)) = self.links.spend(to, bytes.len(), seal) else {
+        let Some((remote, tag)) = self.links.spend_bare(to, sequence, header, bytes.len()) else {
             return Injected::No;
         };
         if let Err(error) = self.queue.send_blocking(remote, tag, bytes) {
@@ -109,8 +105,11 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         if self.connector.is_busy() {
             return Err(Refusal::Again);
         }
-        let may_block = |link: &PsmLink| Some(len <= link.device.eager);
-        let Some((remote, may_block)) = self.links.spend(to, len, may_block) else {
+        let may_block = self
+            .links
+            .get(to)
+            .is_some_and(|link| len <= link.device.eager);
+        let Some(remote) = self.links.spend(to, len) else {
             self.ask_for_credit(Some(to));
             return Err(Refusal::Again);
         };
@@ -209,7 +208,7 @@ impl<C: Calls> PsmFabric<C> {
     /// Posting waits for the end of a run of arrivals, and so often until the program has its news.
     #[inline(always)]
     fn take_next(&mut self, is_in_run: bool, events: &mut impl Events) -> Taken {
-        if !is_in_run && let Err(error) = self.queue.refill(self.depth.wanted()) {
+        if !is_in_run && let Err(error) = self.queue.refill(self.depth.spare()) {
             events.failed(connection::no_receive(error));
         }
         let event = match is_in_run {

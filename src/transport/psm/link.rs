@@ -9,7 +9,7 @@ use super::device::{Device, PACKET_SIZE};
 use super::envelope::{Bare, Credit, Envelope, Layout, NO_ALIAS, Name};
 use super::library::{Calls, Remote, Tag};
 use super::pool::{Holding, Pool};
-use crate::engine::{Flow, PeerId};
+use crate::engine::{Flow, Header, PeerId};
 use crate::transport::network::Events;
 
 /// The state of the traffic to and from one peer.
@@ -66,6 +66,19 @@ impl PsmLink {
         }
     }
 
+    #[inline(always)]
+    fn spend<C: Calls>(&mut self, peer: PeerId, len: usize, pool: &mut Pool) -> Option<Remote> {
+        let remote = self.remote?;
+        let (cost, is_long) = (self.device.cost::<C>(len), len > self.device.inline);
+        if !self.allowance.has_room(cost)
+            || self.device.is_acknowledged && !pool.take(peer, &mut self.holding, cost, is_long)
+        {
+            return None;
+        }
+        self.allowance.spend(cost);
+        Some(remote)
+    }
+
     /// Returns whether it has credit of ours, and has not been asked for it already.
     fn note_asking(&mut self) -> bool {
         self.allowance.outstanding() > 0 && !std::mem::replace(&mut self.is_asked, true)
@@ -73,7 +86,7 @@ impl PsmLink {
 }
 
 impl<C: Calls> PsmLinks<C> {
-    pub const LAYOUT: Layout = Layout::of(C::GENERATION);
+    const LAYOUT: Layout = Layout::of(C::GENERATION);
 
     pub fn new(pool: Pool) -> Self {
         Self {
@@ -116,26 +129,27 @@ impl<C: Calls> PsmLinks<C> {
         self.all.iter().flatten()
     }
 
-    /// Takes the credit for a message of `len` bytes that `seal` agrees to, and says where to send
-    /// it and with what.
+    /// Takes the credit for a packet of `len` bytes, and says where to send it.
+    pub fn spend(&mut self, peer: PeerId, len: usize) -> Option<Remote> {
+        let link = self.all.get_mut(peer.index())?.as_mut()?;
+        link.spend::<C>(peer, len, &mut self.pool)
+    }
+
+    /// The same for a record that the blocking call can send bare, with its tag.
     #[inline(always)]
-    pub fn spend<T>(
+    pub fn spend_bare(
         &mut self,
         peer: PeerId,
+        sequence: u32,
+        header: Header,
         len: usize,
-        seal: impl FnOnce(&PsmLink) -> Option<T>,
-    ) -> Option<(Remote, T)> {
+    ) -> Option<(Remote, Tag)> {
         let link = self.all.get_mut(peer.index())?.as_mut()?;
-        let (remote, sealed) = (link.remote?, seal(link)?);
-        let (cost, is_long) = (link.device.cost::<C>(len), len > link.device.inline);
-        if !link.allowance.has_room(cost)
-            || link.device.is_acknowledged
-                && !self.pool.take(peer, &mut link.holding, cost, is_long)
-        {
+        if link.pending > 0 || len > link.device.eager {
             return None;
         }
-        link.allowance.spend(cost);
-        Some((remote, sealed))
+        let tag = Self::LAYOUT.seal(link.alias, sequence, header)?;
+        Some((link.spend::<C>(peer, len, &mut self.pool)?, tag))
     }
 
     /// Whether to ask `peer` for its credit, now that a message to it has been refused. One that

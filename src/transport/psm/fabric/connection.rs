@@ -92,7 +92,7 @@ impl<C: Calls> PsmFabric<C> {
         };
         let (tag, mask) = (Tag::default(), Tag::new(CHUNK, 0));
         let mut queue = Queue::open(endpoint)?.with_inbox(tag, mask, PACKET_SIZE as u16);
-        queue.refill(1).map_err(no_receive)?;
+        queue.refill(0).map_err(no_receive)?;
         Ok(Self {
             queue,
             abilities,

@@ -62,9 +62,10 @@ impl Inbox {
         (self.posted > 0).then(|| self.requests[usize::from(self.at(0))])
     }
 
+    /// Call it only while fewer than all are posted.
     #[inline(always)]
-    pub fn next_idle(&self) -> Option<u8> {
-        self.idle.get(self.posted).copied()
+    pub fn next_idle(&self) -> u8 {
+        self.idle[self.posted]
     }
 
     /// Makes no reference, since the library may be writing to the buffers on either side.
@@ -134,16 +135,14 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let (mut inbox, mut posted) = (Inbox::default(), Vec::new());
         for request in 1..20_000 {
-            match inbox
-                .next_idle()
-                .filter(|_| random.u8(..9) < 5 || posted.is_empty())
-            {
-                Some(index) => {
+            match posted.is_empty() || posted.len() < INBOX_BUFFERS && random.u8(..9) < 5 {
+                true => {
+                    let index = inbox.next_idle();
                     assert!(posted.iter().all(|&(other, _)| other != index));
                     posted.push((index, ptr::without_provenance_mut(request)));
                     inbox.lend(index, ptr::without_provenance_mut(request));
                 }
-                None => {
+                false => {
                     let (index, _) = posted.remove(random.usize(..posted.len().min(4)));
                     // SAFETY: no byte is shown.
                     unsafe { inbox.take_back(index, 0) };

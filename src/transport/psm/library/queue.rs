@@ -139,13 +139,12 @@ impl<C: Calls, N> Queue<C, N> {
         self
     }
 
-    /// Posts the inbox's buffers, until the library has `count` of them or all.
+    /// Posts the inbox's buffers, until the library has one of them and `spare` more.
     #[inline(always)]
-    pub fn refill(&mut self, count: usize) -> Result<(), Error> {
+    pub fn refill(&mut self, spare: u8) -> Result<(), Error> {
         self.free_peeked();
-        while self.inbox.posted() < count
-            && let Some(index) = self.inbox.next_idle()
-        {
+        while self.inbox.posted() <= spare.into() {
+            let index = self.inbox.next_idle();
             let (memory, context) = (self.inbox.memory(index), OF_INBOX | usize::from(index));
             let (calls, tag, mask) = (self.calls(), &self.inbox.tag, &self.inbox.mask);
             // SAFETY: the queue is open. The inbox leaves a lent buffer alone, and outlives it.

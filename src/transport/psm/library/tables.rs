@@ -14,6 +14,16 @@ fn checked<T>(code: Code, value: T) -> Result<T, Code> {
     if code == OK { Ok(value) } else { Err(code) }
 }
 
+/// A function of the fast path, without the bindings' test for one that is missing.
+///
+/// # Safety
+/// `load` must require it.
+#[inline(always)]
+unsafe fn found<F: Copy>(function: &Result<F, libloading::Error>) -> F {
+    // SAFETY: a table that lacked it was refused.
+    unsafe { *function.as_ref().unwrap_unchecked() }
+}
+
 /// Implements `Calls` for the `Table` in scope. It takes the names of the functions that both
 /// libraries have, then those of the others, and the methods that call them.
 macro_rules! implement {
@@ -31,7 +41,7 @@ macro_rules! implement {
         use super::super::calls::{Calls, Code, Handle, OK, Opener, Status, Tag, Trouble};
         use super::super::complaint;
         use super::super::generation::Generation;
-        use super::{checked, text};
+        use super::{checked, found, text};
 
         extern "C" fn on_error<E, T>(
             endpoint: *mut E,
@@ -216,7 +226,7 @@ pub mod psm2 {
 
         #[inline(always)]
         unsafe fn send(&self, queue: Handle, to: Handle, tag: &Tag, from: (*const u8, u32)) -> Code {
-            self.psm2_mq_send2(queue.cast(), to.cast(), 0, raw(tag), from.0.cast(), from.1)
+            found(&self.psm2_mq_send2)(queue.cast(), to.cast(), 0, raw(tag), from.0.cast(), from.1)
         }
 
         #[inline]
@@ -245,14 +255,14 @@ pub mod psm2 {
         ) -> Result<Handle, Code> {
             let (queue, anyone, tag, mask) = (queue.cast(), null_mut(), raw(tag), raw(mask));
             let (start, context, mut it) = (start.cast(), without_provenance_mut(context), null_mut());
-            let code = self.psm2_mq_irecv2(queue, anyone, tag, mask, 0, start, len, context, &mut it);
+            let code = found(&self.psm2_mq_irecv2)(queue, anyone, tag, mask, 0, start, len, context, &mut it);
             checked(code, it.cast())
         }
 
         #[inline(always)]
         unsafe fn ipeek(&self, queue: Handle) -> Option<(Handle, Status)> {
             let mut request = null_mut();
-            if self.psm2_mq_ipeek_dequeue(queue.cast(), &mut request) != OK {
+            if found(&self.psm2_mq_ipeek_dequeue)(queue.cast(), &mut request) != OK {
                 return None;
             }
             // A request begins with its public part, which is quicker to read than a copy of it.
@@ -268,13 +278,13 @@ pub mod psm2 {
 
         #[inline(always)]
         unsafe fn free(&self, queue: Handle, request: Handle) {
-            self.psm2_mq_req_free(queue.cast(), request.cast());
+            found(&self.psm2_mq_req_free)(queue.cast(), request.cast());
         }
 
         #[inline(always)]
         unsafe fn test(&self, request: Handle) -> Option<Status> {
             let mut status = MaybeUninit::zeroed();
-            if self.psm2_mq_test2(&mut request.cast(), status.as_mut_ptr()) != OK {
+            if found(&self.psm2_mq_test2)(&mut request.cast(), status.as_mut_ptr()) != OK {
                 return None;
             }
             let status = status.assume_init_ref();
@@ -332,7 +342,7 @@ pub mod psm {
 
         #[inline(always)]
         unsafe fn send(&self, queue: Handle, to: Handle, tag: &Tag, from: (*const u8, u32)) -> Code {
-            self.psm_mq_send(queue.cast(), to.cast(), 0, tag.low, from.0.cast(), from.1)
+            found(&self.psm_mq_send)(queue.cast(), to.cast(), 0, tag.low, from.0.cast(), from.1)
         }
 
         #[inline]
@@ -361,26 +371,26 @@ pub mod psm {
         ) -> Result<Handle, Code> {
             let (queue, tag, mask, start) = (queue.cast(), tag.low, mask.low, start.cast());
             let (context, mut request) = (without_provenance_mut(context), null_mut());
-            let code = self.psm_mq_irecv(queue, tag, mask, 0, start, len, context, &mut request);
+            let code = found(&self.psm_mq_irecv)(queue, tag, mask, 0, start, len, context, &mut request);
             checked(code, request.cast())
         }
 
         #[inline(always)]
         unsafe fn ipeek(&self, queue: Handle) -> Option<(Handle, Status)> {
             let (mut request, mut status) = (null_mut(), MaybeUninit::uninit());
-            let is_found = self.psm_mq_ipeek(queue.cast(), &mut request, status.as_mut_ptr()) == OK;
+            let is_found = found(&self.psm_mq_ipeek)(queue.cast(), &mut request, status.as_mut_ptr()) == OK;
             is_found.then(|| (request.cast(), read(status.assume_init_ref())))
         }
 
         #[inline(always)]
         unsafe fn free(&self, _: Handle, request: Handle) {
-            self.psm_mq_test(&mut request.cast(), null_mut());
+            found(&self.psm_mq_test)(&mut request.cast(), null_mut());
         }
 
         #[inline(always)]
         unsafe fn test(&self, request: Handle) -> Option<Status> {
             let mut status = MaybeUninit::uninit();
-            let is_over = self.psm_mq_test(&mut request.cast(), status.as_mut_ptr()) == OK;
+            let is_over = found(&self.psm_mq_test)(&mut request.cast(), status.as_mut_ptr()) == OK;
             is_over.then(|| read(status.assume_init_ref()))
         }
     }
