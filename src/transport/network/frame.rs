@@ -33,6 +33,15 @@ impl Frame {
         bytes
     }
 
+    /// Lays the frame and its payload end to end in `room`. `None` if they do not fit.
+    #[inline(always)]
+    pub fn join<'a>(&self, payload: &[u8], room: &'a mut [u8]) -> Option<&'a [u8]> {
+        let record = room.get_mut(..FRAME_LEN + payload.len())?;
+        record[..FRAME_LEN].copy_from_slice(&self.encode(payload.len()));
+        record[FRAME_LEN..].copy_from_slice(payload);
+        Some(record)
+    }
+
     /// Splits a record into its frame and payload. `None` if it is not a whole record of ours.
     #[inline]
     pub fn decode(record: &[u8]) -> Option<(Self, &[u8])> {

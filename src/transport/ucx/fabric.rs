@@ -4,17 +4,18 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
+use super::bell::{Bell, Rung};
 use super::context::Devices;
-use super::link::{Link, Posted};
+use super::link::{Posted, UcxLink};
 use super::request::outcome;
 use super::shortage::Shortages;
 use super::unread::Receipt;
 use super::worker::{Offer, Recipient, Worker};
-use crate::engine::PeerId;
+use crate::engine::{Header, PeerId};
 use crate::transport::network::{
     Abilities, Chunk, Events, Fabric, Packing, Refusal, Sent, Token, Wiring,
 };
-use crate::transport::network::{Contact, Priority, Wakeup};
+use crate::transport::network::{Contact, Frame, Injected, Priority, Wakeup};
 use crate::transport::{Fault, WorkerId};
 
 /// With the headers, a packet fills one of UCX's segments: 64 KiB over TCP and 8 KiB on
@@ -22,19 +23,24 @@ use crate::transport::{Fault, WorkerId};
 const TCP_PACKET: usize = (64 << 10) - 216;
 const RDMA_PACKET: usize = (8 << 10) - 88;
 
+/// About the most that adapters take inline, which is all that UCX sends without a request.
+const LONGEST_INJECTED: usize = 256;
+
 const CHOOSE_DEVICE: &str = "set UCX_NET_DEVICES to a device that joins both hosts";
 
 /// How long closing waits for a peer that cannot lose anything by our leaving.
 const COURTESY: Duration = Duration::from_millis(100);
 
+/// The fabric over one worker.
 pub struct UcxFabric {
     /// Dropped first, as UCX may point into the links' buffers until then.
     worker: Worker,
     id: WorkerId,
     devices: Devices,
     address: Vec<u8>,
-    links: Links,
+    links: UcxLinks,
     shortages: Shortages,
+    joined: [u8; LONGEST_INJECTED],
     /// News for the next poll.
     cancelled: Vec<Token>,
     broken: Vec<(PeerId, Fault)>,
@@ -47,12 +53,15 @@ pub struct UcxFabric {
 unsafe impl Send for UcxFabric {}
 
 #[derive(Default)]
-struct Links {
+struct UcxLinks {
     /// Indexed by peer, with gaps for peers on other routes.
-    all: Vec<Option<Box<Link>>>,
+    all: Vec<Option<Box<UcxLink>>>,
     by_worker: HashMap<WorkerId, PeerId>,
-    /// Those with requests, which each poll visits.
-    listed: Vec<PeerId>,
+    /// Those that the next poll visits, and an empty list to swap for them.
+    rung: Rung,
+    spare: Vec<PeerId>,
+    /// How many have work under way.
+    busy: usize,
     /// By tag.
     posted: HashMap<u64, Posted>,
 }
@@ -64,8 +73,9 @@ impl UcxFabric {
             worker,
             id,
             devices,
-            links: Links::default(),
+            links: UcxLinks::default(),
             shortages: Shortages::new(),
+            joined: [0; LONGEST_INJECTED],
             cancelled: Vec::new(),
             broken: Vec::new(),
             is_poll_due: false,
@@ -114,7 +124,13 @@ impl Fabric for UcxFabric {
                 Some((&len, [has_rdma, address @ ..]))
                     if address.len() == u32::from_le_bytes(len) as usize && !address.is_empty() =>
                 {
-                    Link::new(self.id, address, !self.devices.has_rdma || *has_rdma == 0)
+                    let is_tcp = !self.devices.has_rdma || *has_rdma == 0;
+                    UcxLink::new(
+                        self.id,
+                        address,
+                        is_tcp,
+                        Bell::new(contact.peer, &self.links.rung),
+                    )
                 }
                 _ => {
                     let remedy = "run the same build of tagmq on every host";
@@ -138,6 +154,22 @@ impl Fabric for UcxFabric {
         if let Err(fault) = self.links.get(peer).open(&self.worker) {
             self.broken.push((peer, fault));
         }
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
+        let frame = Frame {
+            sender: self.id,
+            sequence,
+            header,
+        };
+        if let Some(endpoint) = self.links.get(to).injector()
+            && let Some(packet) = frame.join(bytes, &mut self.joined)
+            && endpoint.inject(packet)
+        {
+            return Injected::Yes;
+        }
+        Injected::No
     }
 
     #[inline]
@@ -201,10 +233,10 @@ impl Fabric for UcxFabric {
         };
         let found = self.worker.progress(&mut arrivals);
         let mut has_moved = arrivals.has_any;
-        if !self.links.listed.is_empty() {
+        if !self.links.rung.borrow().is_empty() {
             has_moved |= self.links.visit(&self.worker, events);
         }
-        if let Err(fault) = (self.shortages).check(has_moved, !self.links.listed.is_empty()) {
+        if let Err(fault) = (self.shortages).check(has_moved, self.links.busy > 0) {
             events.failed(fault);
         }
         while let Some((endpoint, failure)) = self.worker.next_broken() {
@@ -232,7 +264,7 @@ impl Fabric for UcxFabric {
     /// A peer that does not answer the flush is only busy, since it has been handed everything.
     fn close(mut self, deadline: Instant) -> bool {
         let soon = deadline.min(Instant::now() + COURTESY);
-        let flush = |link: &Link| {
+        let flush = |link: &UcxLink| {
             // Closing a socket with unread data resets it. So a peer that has more to read than
             // it takes in one go would lose the rest if it answered the first part.
             let has_much = link.unread.iter().any(|unread| !unread.is_little());
@@ -278,30 +310,32 @@ impl Drop for UcxFabric {
     }
 }
 
-impl Links {
+impl UcxLinks {
     #[inline]
-    fn get(&mut self, peer: PeerId) -> &mut Link {
+    fn get(&mut self, peer: PeerId) -> &mut UcxLink {
         let link = self.all[peer.index()].as_deref_mut();
         link.expect("only peers that were added are named")
     }
 
-    /// Has each poll visit the link, until it has no requests.
-    fn list(&mut self, peer: PeerId) -> &mut Link {
-        if !mem::replace(&mut self.get(peer).is_listed, true) {
-            self.listed.push(peer);
-        }
-        self.get(peer)
+    /// Has the next poll visit a link that is being given work, which may have ended at once.
+    /// After that, only the end of a request calls for a visit.
+    fn list(&mut self, peer: PeerId) -> &mut UcxLink {
+        self.busy += usize::from(!mem::replace(&mut self.get(peer).is_counted, true));
+        let link = self.get(peer);
+        link.bell.ring();
+        link
     }
 
     fn visit(&mut self, worker: &Worker, events: &mut impl Events) -> bool {
-        let (mut listed, mut has_moved) = (mem::take(&mut self.listed), false);
-        listed.retain(|&peer| {
+        let mut rung = self.rung.replace(mem::take(&mut self.spare));
+        let mut has_moved = false;
+        for peer in rung.drain(..) {
             let link = self.get(peer);
             has_moved |= link.visit(worker, events);
-            link.is_listed = link.needs_visits();
-            link.is_listed
-        });
-        self.listed = listed;
+            let is_idle = !link.is_busy() && mem::take(&mut link.is_counted);
+            self.busy -= usize::from(is_idle);
+        }
+        self.spare = rung;
         has_moved
     }
 }
@@ -309,7 +343,7 @@ impl Links {
 /// What one poll delivers to.
 struct Arrivals<'a, E> {
     worker: &'a Worker,
-    links: &'a mut Links,
+    links: &'a mut UcxLinks,
     events: &'a mut E,
     has_any: bool,
 }
@@ -332,9 +366,9 @@ impl<E: Events> Recipient for Arrivals<'_, E> {
     }
 
     fn offer(&mut self, tag: u64, offer: &mut Offer) {
-        if let Some(Posted { token, memory }) = self.links.posted.remove(&tag) {
-            let started = self.worker.accept(offer, memory);
-            self.links.list(token.peer()).receiving(token, started);
+        if let Some(posted) = self.links.posted.remove(&tag) {
+            let link = self.links.list(posted.token.peer());
+            link.receive(self.worker, offer, posted);
         }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::rc::Rc;
 
+use super::bell::Bell;
 use super::library::sys;
 use super::request::{Failure, Registration, Started, outcome};
 use super::unread::Unread;
-use super::worker::{Endpoint, EndpointId, Worker};
+use super::worker::{Endpoint, EndpointId, Offer, Worker};
 use crate::transport::network::{Chunk, Events, Refusal, Sent, Token};
 use crate::transport::{Fault, WorkerId};
 
@@ -16,7 +18,8 @@ const MOST_CHUNKS: usize = 16;
 /// UCX may read a message's header as late as its data, so it has a place of its own.
 type Header = Box<[[u8; 8]; 3]>;
 
-pub struct Link {
+/// The endpoint for one peer, and its requests.
+pub struct UcxLink {
     /// This process, as receipts name it.
     sender: WorkerId,
     address: Box<[u8]>,
@@ -25,8 +28,8 @@ pub struct Link {
     was_reached: bool,
     /// `None` unless the connection is TCP.
     pub unread: Option<Unread>,
-    /// Whether the fabric has this link on its list of those to visit.
-    pub is_listed: bool,
+    /// Whether the fabric counts it among those with work under way.
+    pub is_counted: bool,
     header: Header,
     /// Oldest first.
     packets: VecDeque<Packet>,
@@ -39,6 +42,8 @@ pub struct Link {
     proof: Option<(Packet, Vec<Token>)>,
     /// What UCX may still point into, though its requests were given up.
     remains: Vec<(Vec<u8>, Header)>,
+    /// Last, so that the requests that would ring it are freed first.
+    pub bell: Rc<Bell>,
 }
 
 struct Packet {
@@ -57,15 +62,15 @@ enum State {
     Closed,
 }
 
-impl Link {
-    pub fn new(sender: WorkerId, address: &[u8], is_tcp: bool) -> Self {
+impl UcxLink {
+    pub fn new(sender: WorkerId, address: &[u8], is_tcp: bool, bell: Rc<Bell>) -> Self {
         Self {
             sender,
             address: address.into(),
             state: State::Unused,
             was_reached: false,
             unread: is_tcp.then(Unread::default),
-            is_listed: false,
+            is_counted: false,
             header: Header::default(),
             packets: VecDeque::new(),
             sends: Vec::new(),
@@ -73,6 +78,7 @@ impl Link {
             unproven: Vec::new(),
             proof: None,
             remains: Vec::new(),
+            bell,
         }
     }
 
@@ -95,6 +101,15 @@ impl Link {
 
     pub fn note_reached(&mut self) {
         self.was_reached = true;
+    }
+
+    /// Over TCP nothing is injected, as packets are shared and carry receipts.
+    #[inline(always)]
+    pub fn injector(&self) -> Option<&Endpoint> {
+        match &self.state {
+            State::Open(endpoint) if self.unread.is_none() => Some(endpoint),
+            _ => None,
+        }
     }
 
     #[inline]
@@ -130,9 +145,14 @@ impl Link {
             *self.header = unread.receipt(self.sender).encode();
             header = self.header.as_flattened();
         }
+        let bell = Rc::clone(&self.bell);
         // SAFETY: the header and the bytes are on the heap. Unless the send is over, both go to a
-        // `Packet`, which frees them only once the request has ended or the worker is gone.
-        match unsafe { self.open(worker)?.send_packet(&*header, &buffer[..len]) } {
+        // `Packet`, which frees them only once the request has ended or the worker is gone. The
+        // link keeps its bell longer than its requests.
+        match unsafe {
+            self.open(worker)?
+                .send_packet(&*header, &buffer[..len], &bell)
+        } {
             Ok(None) => {
                 self.was_reached = true;
                 Ok(None)
@@ -151,23 +171,28 @@ impl Link {
         if self.sends.len() >= MOST_CHUNKS {
             return Err(Refusal::Again);
         }
+        let bell = Rc::clone(&self.bell);
         let endpoint = self.open(worker).map_err(Refusal::Failed)?;
         let memory = worker.register(chunk.region)?;
         let header = Box::new([chunk.tag.to_le_bytes(); 3]);
-        // SAFETY: the header stays in `sends`, or in `remains`, for as long as the request.
-        let started = unsafe { endpoint.send_chunk(&header[0], memory) };
+        // SAFETY: the header stays in `sends`, or in `remains`, for as long as the request. The
+        // link keeps its bell longer.
+        let started = unsafe { endpoint.send_chunk(&header[0], memory, &bell) };
         let len = chunk.region.size();
         self.sends.push((chunk.token, started, header, len));
         Ok(())
     }
 
-    pub fn receiving(&mut self, token: Token, started: Started) {
-        self.receives.push((token, started));
+    pub fn receive(&mut self, worker: &Worker, offer: &mut Offer, posted: Posted) {
+        // SAFETY: the link keeps its bell longer than its requests.
+        let started = unsafe { worker.accept(offer, posted.memory, &self.bell) };
+        self.receives.push((posted.token, started));
     }
 
     /// Reports what has ended, and returns whether anything had.
     pub fn visit(&mut self, worker: &Worker, events: &mut impl Events) -> bool {
         let mut ended = Vec::new();
+        self.bell.reset();
         while let Some(outcome) = (self.packets.front()).and_then(|packet| outcome(&packet.started))
             && let Some(Packet { token, buffer, .. }) = self.packets.pop_front()
         {
@@ -195,8 +220,10 @@ impl Link {
             outcome.is_none()
         });
         self.prove(worker, &mut ended);
-        if matches!(&self.state, State::Closing(close) if outcome(close).is_some()) {
-            self.give_up(&mut ended);
+        match &self.state {
+            State::Closing(close) if outcome(close).is_some() => self.give_up(&mut ended),
+            State::Closing(_) => self.bell.ring(),
+            _ => {}
         }
         for &(token, outcome) in &ended {
             let outcome = outcome.map_err(|failure| self.explain(worker, failure));
@@ -232,7 +259,7 @@ impl Link {
         (self.unread.as_ref()).is_none_or(|unread| unread.is_little() && self.sends.is_empty())
     }
 
-    pub fn needs_visits(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         let has_sends = !self.packets.is_empty() || !self.sends.is_empty();
         let has_unproven = !self.unproven.is_empty() || self.proof.is_some();
         let is_closing = matches!(self.state, State::Closing(_));

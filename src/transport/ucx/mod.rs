@@ -1,6 +1,7 @@
 //! The fabric over UCX. A packet is an eager active message, and a chunk is a rendezvous one whose
 //! header is its tag.
 
+mod bell;
 mod context;
 mod fabric;
 mod library;

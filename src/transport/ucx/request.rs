@@ -96,6 +96,7 @@ pub struct Registry {
     orphans: RefCell<Vec<sys::ucp_mem_h>>,
 }
 
+/// A region that stays registered with the adapter until this is dropped.
 pub struct Registration {
     registry: Rc<Registry>,
     handle: sys::ucp_mem_h,
@@ -173,12 +174,12 @@ impl Registration {
     pub fn transfer(
         self,
         flags: u32,
-        start: impl FnOnce(&sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
+        start: impl FnOnce(sys::ucp_request_param_t) -> sys::ucs_status_ptr_t,
     ) -> Started {
         let mut how = on_host(flags);
         how.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
         how.memh = self.handle;
-        let mut request = started(self.registry.ucx, start(&how))?;
+        let mut request = started(self.registry.ucx, start(how))?;
         if let Some(request) = &mut request {
             request.registered = Some(self);
         }

@@ -22,7 +22,6 @@ pub fn for_context(has_rdma: bool, locked_memory: Option<usize>) -> Variables {
     let variables = Variables::default()
         // UCX's shared memory cannot report a dead peer, and would need room in /dev/shm.
         .unless_set("UCX_TLS", "^sm,self")
-        .unless_set("UCX_KEEPALIVE_INTERVAL", "2s")
         // Records are copied. Over RDMA, zero copy would register their buffers and wait for the
         // peer's acknowledgement. Over TCP, UCX 1.13 aborts if the connection breaks meanwhile.
         .unless_set("UCX_ZCOPY_THRESH", "inf");

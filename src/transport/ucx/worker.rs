@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::slice;
 
+use super::bell::Bell;
 use super::context::{Context, check, with_complaint};
 use super::library::{Ucx, sys};
 use super::log::take_complaint;
@@ -22,6 +23,7 @@ use crate::transport::network::Wakeup;
 const PACKET: u32 = 0;
 const CHUNK: u32 = 1;
 
+/// A UCX worker, with the context that it was made from.
 pub struct Worker {
     handle: sys::ucp_worker_h,
     /// UCX keeps a pointer to this.
@@ -166,7 +168,10 @@ impl Worker {
     }
 
     /// Starts to receive what was offered.
-    pub fn accept(&self, offer: &mut Offer, memory: Registration) -> Started {
+    ///
+    /// # Safety
+    /// The bell must last as long as the request.
+    pub unsafe fn accept(&self, offer: &mut Offer, memory: Registration, bell: &Bell) -> Started {
         let into = memory.region();
         if offer.len != into.size() {
             return Err(sys::UCS_ERR_MESSAGE_TRUNCATED);
@@ -175,8 +180,11 @@ impl Worker {
         memory.transfer(0, |how| {
             offer.is_accepted = true;
             // SAFETY: an offer exists only within its callback, and a region stays valid until
-            // its transfer has been ended.
-            unsafe { ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, how) }
+            // its transfer has been ended. The caller keeps the bell.
+            unsafe {
+                let how = bell.after_receive(how);
+                ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, &how)
+            }
         })
     }
 
@@ -203,10 +211,11 @@ pub struct Offer {
     is_accepted: bool,
 }
 
+/// Names an endpoint in UCX's report of its failure.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct EndpointId(sys::ucp_ep_h);
 
-/// It must be closed before its worker is destroyed.
+/// A connection to one peer. It must be closed before its worker is destroyed.
 pub struct Endpoint {
     ucx: Ucx,
     handle: sys::ucp_ep_h,
@@ -217,28 +226,52 @@ impl Endpoint {
         EndpointId(self.handle)
     }
 
-    /// # Safety
-    /// `header` and `bytes` must stay in place until the request ends or the worker is destroyed.
+    /// Returns whether the device took the packet within this call. If not, nothing was done.
     #[inline]
-    pub unsafe fn send_packet(&self, header: &[u8], bytes: &[u8]) -> Started {
+    pub fn inject(&self, packet: &[u8]) -> bool {
+        let (start, len, none) = (packet.as_ptr().cast(), packet.len(), ptr::null());
+        let mut how = on_host(sys::UCP_AM_SEND_FLAG_EAGER);
+        how.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        // SAFETY: the endpoint is open. With this flag UCX makes no request, and keeps nothing.
+        unsafe {
+            self.ucx
+                .ucp_am_send_nbx(self.handle, PACKET, none, 0, start, len, &how)
+        }
+        .is_null()
+    }
+
+    /// # Safety
+    /// `header` and `bytes` must stay in place until the request ends or the worker is destroyed,
+    /// and the bell must last as long as the request.
+    #[inline]
+    pub unsafe fn send_packet(&self, header: &[u8], bytes: &[u8], bell: &Bell) -> Started {
         let (head, head_len) = (header.as_ptr().cast(), header.len());
         let (ucx, start, len) = (self.ucx, bytes.as_ptr().cast(), bytes.len());
-        let how = on_host(sys::UCP_AM_SEND_FLAG_EAGER);
-        // SAFETY: the endpoint is open, and the caller keeps the memory.
-        let outcome =
-            unsafe { ucx.ucp_am_send_nbx(self.handle, PACKET, head, head_len, start, len, &how) };
+        // SAFETY: the endpoint is open, and the caller keeps the memory and the bell.
+        let outcome = unsafe {
+            let how = bell.after_send(on_host(sys::UCP_AM_SEND_FLAG_EAGER));
+            ucx.ucp_am_send_nbx(self.handle, PACKET, head, head_len, start, len, &how)
+        };
         started(ucx, outcome)
     }
 
     /// # Safety
-    /// `tag` must stay in place until the request ends or the worker is destroyed.
-    pub unsafe fn send_chunk(&self, tag: &[u8; 8], memory: Registration) -> Started {
+    /// As for [`Self::send_packet`], with `tag` as the header.
+    pub unsafe fn send_chunk(&self, tag: &[u8; 8], memory: Registration, bell: &Bell) -> Started {
         let (head, head_len, from) = (tag.as_ptr().cast(), tag.len(), memory.region());
         let (ucx, start, len) = (self.ucx, from.start().cast(), from.size());
-        // SAFETY: the endpoint is open, the caller keeps the tag, and a region stays valid until
-        // its chunk has completed.
-        let send = |how: &_| unsafe {
-            ucx.ucp_am_send_nbx(self.handle, CHUNK, head, head_len, start, len, how)
+        // SAFETY: the endpoint is open, the caller keeps the tag and the bell, and a region stays
+        // valid until its chunk has completed.
+        let send = |how| unsafe {
+            ucx.ucp_am_send_nbx(
+                self.handle,
+                CHUNK,
+                head,
+                head_len,
+                start,
+                len,
+                &bell.after_send(how),
+            )
         };
         memory.transfer(sys::UCP_AM_SEND_FLAG_RNDV, send)
     }
