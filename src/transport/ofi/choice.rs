@@ -86,25 +86,33 @@ pub fn best_offer(
     let best = offers.iter().map(drawbacks).min();
     offers.retain(|offer| Some(drawbacks(offer)) == best);
     offers.dedup_by_key(|offer| offer.device());
+    let mut equals = offers.len();
     if priority(provider) > Priority::Sockets {
         // A slow port is usually for management, and another subnet may not reach the peers.
         let fastest = offers.iter().map(Offer::speed).max();
         offers.retain(|offer| Some(offer.speed()) == fastest);
         let subnet = offers.first().map(Offer::fabric);
         offers.retain(|offer| core(provider) != "verbs" || Some(offer.fabric()) == subnet);
+        equals = offers.len();
         if offers.iter().any(is_near) {
             offers.retain(is_near);
         }
     }
-    // Only these adapters are sure to be on one network, so that ranks may take them in turn.
+    // Only these adapters are known to be on one network, so that ranks may take them in turn.
     let turn = match core(provider) {
-        "efa" | "cxi" => local_rank as usize % offers.len().max(1),
+        "efa" | "cxi" | "verbs" => turn(local_rank as usize, equals, offers.len()),
         _ => 0,
     };
     offers
         .into_iter()
         .nth(turn)
         .ok_or_else(|| no_offer(provider))
+}
+
+/// Which of its `near` adapters a rank takes, of `equals` on the host. mpirun may deal ranks out to
+/// the sockets in turn, so each round of them is shifted by one.
+fn turn(local_rank: usize, equals: usize, near: usize) -> usize {
+    (local_rank + local_rank / equals.max(1)) % near.max(1)
 }
 
 fn is_near(offer: &Offer) -> bool {
@@ -184,6 +192,18 @@ mod tests {
     use rstest::rstest;
 
     use super::*;
+
+    #[rstest]
+    fn ranks_share_equal_adapters_evenly(
+        #[values(1, 2, 3, 4)] near: usize,
+        #[values((1, 1), (2, 1), (2, 2))] (sockets, stride): (usize, usize),
+    ) {
+        let mut ranks = vec![0; near];
+        for rank in (0..).step_by(stride).take(12 * near) {
+            ranks[turn(rank, sockets * near, near)] += 1;
+        }
+        assert_eq!(ranks, vec![12; near]);
+    }
 
     #[rstest]
     #[case("", &[])]

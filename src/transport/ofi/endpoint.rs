@@ -18,6 +18,7 @@ const BATCH: usize = 32;
 const ERROR_WAITING: isize = -(sys::FI_EAVAIL as isize);
 const ANYONE: fi_addr_t = u64::MAX;
 
+/// An open endpoint, with its domain, its completion queue and its operations' contexts.
 pub struct Endpoint {
     // Dropped in this order: each object before those it was opened from or bound to.
     registrations: Vec<Option<Owned<sys::fid_mr>>>,
@@ -46,6 +47,7 @@ pub struct Wishes {
 /// Numbers an operation's context and registration. Its user keeps the numbers dense.
 pub type Slot = usize;
 
+/// What to do with a buffer.
 #[derive(Clone, Copy)]
 pub enum Verb {
     Send(fi_addr_t),
@@ -232,7 +234,7 @@ impl Endpoint {
     }
 
     /// Lets the provider work, and adds what has completed to `done`. An error with no slot is
-    /// that of an inject, or of one of the provider's own operations.
+    /// that of one of the provider's own operations, or of an inject if it reports those.
     #[inline]
     pub fn poll(&mut self, done: &mut Vec<(Option<Slot>, Outcome)>) {
         let mut entries = [MaybeUninit::<sys::fi_cq_msg_entry>::uninit(); BATCH];

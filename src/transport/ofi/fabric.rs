@@ -2,27 +2,30 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::bounce::{self, Bounces};
 use super::endpoint::{Endpoint, Outcome, Slot, Verb, shortage_remedy};
 use super::library::Library;
 use super::profile::Profile;
 use super::sys::fi_addr_t;
-use crate::engine::PeerId;
+use crate::engine::{Header, PeerId};
 use crate::sys::region::Region;
-use crate::transport::Fault;
 use crate::transport::network::{Abilities, Chunk, Events, Fabric, Refusal, Sent, Token};
-use crate::transport::network::{Contact, Wakeup};
+use crate::transport::network::{Contact, Frame, Injected, Wakeup};
+use crate::transport::{Fault, WorkerId};
 
-/// Registered send buffers. The first few are set aside at the start, so that a transfer can still
-/// be copied when the program has used up `ulimit -l`.
-const FEWEST_BOUNCE_BUFFERS: usize = 8;
-const MOST_BOUNCE_BUFFERS: usize = 512;
+/// The longest packet that is put together here for `fi_inject`. Its form for two pieces is no way
+/// round that copy: `ofi_rxm` ignores `FI_INJECT` there, and reads them after it has returned.
+const LONGEST_JOINED: usize = 256;
 
+/// The fabric over one endpoint of a provider.
 pub struct Ofi {
     /// `None` once shut down. First, so that it closes before any buffer is freed.
     endpoint: Option<Endpoint>,
     library: &'static Library,
     profile: Profile,
     name: Vec<u8>,
+    worker: WorkerId,
+    joined: [u8; LONGEST_JOINED],
     /// By peer.
     remotes: Vec<Remote>,
     /// By slot.
@@ -32,9 +35,7 @@ pub struct Ofi {
     unposted: Vec<Slot>,
     receives: usize,
     chunk_receives: usize,
-    /// The slots of the bounce buffers that are free, and how many more may be made.
-    bounce: Vec<Slot>,
-    bounce_left: usize,
+    bounces: Bounces,
     done: Vec<(Option<Slot>, Outcome)>,
 }
 
@@ -49,8 +50,8 @@ enum Operation {
     /// A receive for anyone's packet. It keeps its slot, buffer and registration for good.
     Arrival(Vec<u8>),
     Packet(Token, Vec<u8>),
-    /// A copy of a packet, for a provider that sends only registered memory. It lasts likewise.
-    Bounce(Option<Token>, Vec<u8>),
+    /// A bounce buffer, which lasts likewise. While it is in use, it has its packet's token if any.
+    Bounce(Option<Option<Token>>, Vec<u8>),
     ChunkSend(Token),
     /// With the length that must come.
     ChunkReceive(Token, usize),
@@ -70,20 +71,21 @@ enum Failure {
 }
 
 impl Ofi {
-    pub fn new(endpoint: Endpoint, profile: Profile) -> Result<Self, Fault> {
+    pub fn new(endpoint: Endpoint, profile: Profile, worker: WorkerId) -> Result<Self, Fault> {
         let mut fabric = Self {
             library: endpoint.offer().library(),
             name: endpoint.name().into(),
             endpoint: Some(endpoint),
             profile,
+            worker,
+            joined: [0; LONGEST_JOINED],
             remotes: Vec::new(),
             operations: Vec::new(),
             free: Vec::new(),
             unposted: Vec::new(),
             receives: 0,
             chunk_receives: 0,
-            bounce: Vec::new(),
-            bounce_left: MOST_BOUNCE_BUFFERS,
+            bounces: Bounces::new(),
             done: Vec::new(),
         };
         fabric.add_receives(fabric.profile.fewest_receives);
@@ -103,7 +105,7 @@ impl Ofi {
 
     fn set_aside_buffers(&mut self) -> Result<(), i32> {
         if self.endpoint().needs_registration() {
-            (0..FEWEST_BOUNCE_BUFFERS).try_for_each(|_| self.add_bounce_buffer())?;
+            (0..bounce::FEWEST).try_for_each(|_| self.add_bounce_buffer())?;
         }
         match self.post_receives() {
             Err(error) if self.unposted.len() == self.receives => Err(error),
@@ -123,34 +125,40 @@ impl Ofi {
         };
         self.operations[slot] = Operation::Bounce(None, buffer);
         match registered {
-            Ok(()) => self.bounce.push(slot),
-            Err(_) => _ = self.release(slot),
+            Ok(()) => self.bounces.add(slot),
+            Err(_) => {
+                self.release(slot);
+                self.bounces.stop_growing();
+            }
         }
-        // After one failure there is no more room to pin, and trying again is dear.
-        self.bounce_left = registered.map_or(0, |()| self.bounce_left - 1);
         registered
     }
 
-    fn send_bounced(&mut self, verb: Verb, bytes: &[u8], token: Token) -> Result<Sent, Refusal> {
-        if self.bounce.is_empty() && (self.bounce_left == 0 || self.add_bounce_buffer().is_err()) {
-            return Err(Refusal::Again);
+    /// Sends the `pieces` of one packet. Without a token, only a failure is reported.
+    fn send_bounced(
+        &mut self,
+        to: fi_addr_t,
+        pieces: [&[u8]; 2],
+        token: Option<Token>,
+    ) -> Result<(), i32> {
+        if self.bounces.free.is_empty() && self.bounces.may_grow() {
+            // Without another, the packet waits for one that is in use.
+            let _ = self.add_bounce_buffer();
         }
-        let (Some(&slot), Some(endpoint)) = (self.bounce.last(), &mut self.endpoint) else {
-            return Err(Refusal::Again);
+        let (Some(&slot), Some(endpoint)) = (self.bounces.free.last(), &mut self.endpoint) else {
+            return Err(libc::EAGAIN);
         };
-        let Operation::Bounce(owner, buffer) = &mut self.operations[slot] else {
+        let Operation::Bounce(sending, buffer) = &mut self.operations[slot] else {
             unreachable!("a bounce buffer keeps its slot");
         };
-        buffer[..bytes.len()].copy_from_slice(bytes);
+        let ([head, tail], len) = (pieces, pieces[0].len() + pieces[1].len());
+        buffer[..head.len()].copy_from_slice(head);
+        buffer[head.len()..len].copy_from_slice(tail);
         // SAFETY: the slot is free, and its buffer is left alone until it completes.
-        match unsafe { endpoint.post(slot, verb, Region::new(buffer.as_ptr(), bytes.len())) } {
-            Ok(()) => {
-                *owner = Some(token);
-                self.bounce.pop();
-                Ok(Sent::Pending)
-            }
-            Err(error) => Err(self.refusal(error)),
-        }
+        unsafe { endpoint.post(slot, Verb::Send(to), Region::new(buffer.as_ptr(), len)) }?;
+        *sending = Some(token);
+        self.bounces.free.pop();
+        Ok(())
     }
 
     #[inline]
@@ -270,10 +278,15 @@ impl Ofi {
                 }
                 return;
             }
-            Operation::Bounce(token, _) => {
-                if let Some(token) = token.take() {
-                    self.bounce.push(slot);
-                    events.completed(token, outcome.map(drop).map_err(|it| self.fault(it)));
+            Operation::Bounce(sending, _) => {
+                let Some(token) = sending.take() else {
+                    return;
+                };
+                self.bounces.free.push(slot);
+                match (token, outcome.map(drop).map_err(|it| self.fault(it))) {
+                    (Some(token), outcome) => events.completed(token, outcome),
+                    (None, Ok(())) => {}
+                    (None, Err(_)) => events.dropped(),
                 }
                 return;
             }
@@ -348,6 +361,31 @@ impl Fabric for Ofi {
         self.add_receives(1);
     }
 
+    /// Declines on any error, which `send` then meets and reports.
+    #[inline(always)]
+    fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
+        let (profile, sender) = (&self.profile, self.worker);
+        let frame = Frame {
+            sender,
+            sequence,
+            header,
+        };
+        let room = &mut self.joined[..profile.inject_size.min(LONGEST_JOINED)];
+        let (to, Some(endpoint)) = (self.remotes[to.index()].address, &mut self.endpoint) else {
+            return Injected::No;
+        };
+        let is_sent = match frame.join(bytes, room) {
+            Some(packet) => endpoint.inject(to, packet).is_ok(),
+            None => {
+                profile.is_posting_enough
+                    && endpoint.needs_registration()
+                    && self.bounces.has_plenty()
+                    && (self.send_bounced(to, [&frame.encode(bytes.len()), bytes], None)).is_ok()
+            }
+        };
+        if is_sent { Injected::Yes } else { Injected::No }
+    }
+
     #[inline]
     fn send(
         &mut self,
@@ -362,7 +400,8 @@ impl Fabric for Ofi {
             return injected.map(|()| Sent::Done).map_err(|it| self.refusal(it));
         }
         if self.endpoint().needs_registration() {
-            return self.send_bounced(Verb::Send(to), bytes, token);
+            let sent = self.send_bounced(to, [bytes, &[]], Some(token));
+            return sent.map(|()| Sent::Pending).map_err(|it| self.refusal(it));
         }
         let slot = self.take_slot();
         // SAFETY: the slot is idle, and keeps the buffer untouched until it completes.

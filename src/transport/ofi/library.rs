@@ -7,14 +7,11 @@ use once_cell::sync::OnceCell;
 
 use super::monitor::{self, Monitor};
 use super::sys::{self, fi_info};
+use super::tuning;
 use crate::sys::{Variables, start_library};
 use crate::transport::Fault;
 
-/// When a socket is full, the TCP providers keep a message in a buffer of their own and call it
-/// sent, though it then moves only when polled. These turn that off. They are read once, at the start.
-const STAGING: [&str; 2] = ["FI_NET_STAGING_SBUF_SIZE", "FI_TCP_STAGING_SBUF_SIZE"];
-
-/// It is never unloaded, because some providers' exit code does not survive that.
+/// The loaded libfabric. It is never unloaded, because some providers' exit code does not survive that.
 pub struct Library {
     pub functions: sys::Fabric,
     version: u32,
@@ -27,7 +24,8 @@ pub struct Offer {
 }
 
 impl Library {
-    pub fn load() -> Result<&'static Self, Fault> {
+    /// The library reads its variables once, so only the first caller's `ranks` count.
+    pub fn load(ranks: u32) -> Result<&'static Self, Fault> {
         static LIBRARY: OnceCell<Library> = OnceCell::new();
         LIBRARY.get_or_try_init(|| {
             let unusable = |error: &libloading::Error| {
@@ -44,7 +42,7 @@ impl Library {
             // SAFETY: it only returns a number.
             let version = headers.min(unsafe { functions.fi_version() });
             let library = Self { functions, version };
-            library.start();
+            library.start(ranks);
             Ok(library)
         })
     }
@@ -100,12 +98,9 @@ impl Library {
 
     /// Has the library read its variables, with our defaults in place of those that are unset, and
     /// settles who watches the memory that it caches.
-    fn start(&self) {
+    fn start(&self, ranks: u32) {
         let monitor = Monitor::choose(self.version);
-        let mut variables = Variables::for_loading();
-        for name in STAGING {
-            variables = variables.unless_set(name, 0);
-        }
+        let mut variables = tuning::for_start(ranks);
         if monitor == Monitor::Missing {
             variables = variables.forced("FI_MR_CACHE_MAX_COUNT", 0);
         }

@@ -3,6 +3,7 @@
 //! Packets travel as plain messages into receives that are kept posted, and chunks as tagged
 //! messages between the users' own buffers.
 
+mod bounce;
 mod choice;
 mod endpoint;
 mod fabric;
@@ -13,6 +14,7 @@ mod profile;
 mod queue;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys {
@@ -26,11 +28,8 @@ use profile::Profile;
 
 use super::network::Network;
 use super::network::over;
-use crate::sys::{Variables, start_library};
+use crate::sys::start_library;
 use crate::transport::{Fault, Opening};
-
-/// Over `verbs`, `ofi_rxm` posts 2 MiB of receives for each peer unless they share a queue.
-const MOST_RANKS_UNSHARED: u32 = 256;
 
 /// Which of the default providers to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,21 +40,13 @@ pub enum Wanted {
 
 /// Opens the provider that the settings name, or else the best of each kind that is wanted.
 pub fn open(opening: &Opening<'_>, wanted: Wanted) -> Result<Vec<Box<dyn Network>>, Fault> {
-    let library = Library::load()?;
+    let library = Library::load(opening.ranks)?;
     let mut groups = choice::candidates(opening.settings);
     if wanted == Wanted::Ip {
         groups.drain(..groups.len() - 1);
     }
-    let mut variables = Variables::default();
     let is_candidate = |name: &str| groups.iter().flatten().any(|it| it.starts_with(name));
-    if opening.ranks > MOST_RANKS_UNSHARED && is_candidate("verbs") {
-        variables = variables.unless_set("FI_OFI_RXM_USE_SRX", 1);
-    }
-    if is_candidate("opx") {
-        let key = u128::from_be_bytes(opening.job_key);
-        variables = variables.unless_set("FI_OPX_UUID", format!("{key:032x}"));
-    }
-    start_library(variables, || {
+    start_library(tuning::for_opening(opening, is_candidate), || {
         let (mut networks, mut reason) = (Vec::new(), None);
         for group in &groups {
             let mut faults = Vec::new();
@@ -84,5 +75,5 @@ fn open_provider(
     let wishes = profile::wishes(&offer, opening.ranks);
     let endpoint = Endpoint::open(offer, wishes)?;
     let profile = Profile::of(&endpoint);
-    Ok(over(Ofi::new(endpoint, profile)?, opening))
+    Ok(over(Ofi::new(endpoint, profile, opening.worker)?, opening))
 }

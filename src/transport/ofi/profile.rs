@@ -26,11 +26,14 @@ const MOST_RECEIVES: usize = 128;
 /// Providers search tagged receives one by one. Further transfers go as records.
 const MOST_CHUNK_RECEIVES: usize = 128;
 
+/// The limits of one open endpoint.
 pub struct Profile {
     pub abilities: Abilities,
     pub chunk_size: usize,
     /// Packets up to this size are injected.
     pub inject_size: usize,
+    /// Whether a packet that has been posted is the adapter's to deliver, with no more polling.
+    pub is_posting_enough: bool,
     pub fewest_receives: usize,
     pub most_receives: usize,
     pub most_chunk_receives: usize,
@@ -112,6 +115,7 @@ impl Profile {
                 true => offer.inject_size(),
                 false => 0,
             },
+            is_posting_enough: provider == "verbs;ofi_rxm",
             fewest_receives: fewest_receives.min(most_receives),
             most_receives,
             most_chunk_receives: MOST_CHUNK_RECEIVES.min(offer.receive_depth() / 2),

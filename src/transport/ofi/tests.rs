@@ -21,14 +21,7 @@ const RECEIVER: WorkerId = WorkerId(2);
 
 #[rstest]
 fn buffers_are_registered_for_a_provider_that_insists(#[values("net", "tcp")] provider: &str) {
-    let open = || {
-        let offer = loopback(provider, true);
-        let wishes = Wishes {
-            mr_mode: sys::FI_MR_LOCAL,
-            ..profile::wishes(&offer, 2)
-        };
-        Endpoint::open(offer, wishes).unwrap()
-    };
+    let open = || open_registering(provider);
     let mut pair = Pair::new([open(), open()], |_, _| ());
     // More than the buffers that are registered at the start.
     for count in 1..=40 {
@@ -37,6 +30,35 @@ fn buffers_are_registered_for_a_provider_that_insists(#[values("net", "tcp")] pr
     }
     pair.until(|pair| pair.heard.records == [b"registered"; 40]);
     assert_eq!(pair.transfer(300_000, 300_000), Moved::Whole);
+}
+
+/// Over sockets tagmq does not inject, but the calls are those that it makes on an adapter.
+#[rstest]
+fn injected_records_arrive_in_order_with_the_others(#[values("net", "tcp")] provider: &str) {
+    let ends = [open_registering(provider), open_registering(provider)];
+    let limit = ends[0].offer().inject_size();
+    let mut pair = Pair::new(ends, |_, profile| {
+        (profile.inject_size, profile.is_posting_enough) = (limit, true);
+    });
+    let (mut expected, mut injected) = (Vec::new(), Vec::new());
+    for len in [1, 0, 8, 216, 217, 5000, 16_344, 8].repeat(80) {
+        let mut bytes = vec![expected.len() as u8; len];
+        match pair.ends[0]
+            .inject(PEER, Header::default(), &bytes)
+            .is_sent()
+        {
+            true => injected.push(len),
+            false => pair.send(&bytes),
+        }
+        expected.push(bytes.clone());
+        // The buffer is the program's again.
+        bytes.fill(0xee);
+        pair.until(|pair| {
+            pair.heard.records.len() == expected.len() && !pair.ends[0].has_unfinished()
+        });
+    }
+    assert!(pair.heard.records == expected);
+    assert_eq!(injected, Vec::from_iter(expected[1..].iter().map(Vec::len)));
 }
 
 #[rstest]
@@ -163,7 +185,7 @@ impl Pair {
             };
             let mut profile = Profile::of(&endpoint);
             adjust(worker.0 as usize, &mut profile);
-            over(Ofi::new(endpoint, profile).unwrap(), &opening)
+            over(Ofi::new(endpoint, profile, worker).unwrap(), &opening)
         });
         for (end, worker) in [(0, RECEIVER), (1, SENDER)] {
             let contact = Contact {
@@ -237,8 +259,17 @@ fn open(provider: &str) -> Endpoint {
     Endpoint::open(offer, wishes).unwrap()
 }
 
+fn open_registering(provider: &str) -> Endpoint {
+    let offer = loopback(provider, true);
+    let wishes = Wishes {
+        mr_mode: sys::FI_MR_LOCAL,
+        ..profile::wishes(&offer, 2)
+    };
+    Endpoint::open(offer, wishes).unwrap()
+}
+
 fn loopback(provider: &str, will_register: bool) -> Offer {
-    let mut offers = Library::load().unwrap().offers(provider, will_register);
+    let mut offers = Library::load(2).unwrap().offers(provider, will_register);
     if offers.is_empty() && provider == "net" {
         // Its name from libfabric 1.18 on.
         return loopback("tcp", will_register);
