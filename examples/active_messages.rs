@@ -1,6 +1,6 @@
 //! One process asks another for squares, by active messages, and checks the replies.
 //!
-//!     cargo run --release --no-default-features --example active_messages [NAME=VALUE]...
+//!     cargo run --no-default-features --example active_messages [NAME=VALUE]...
 
 mod pair;
 
@@ -35,7 +35,7 @@ fn client(endpoint: &Endpoint, server: Peer) -> pair::Outcome {
     let last = endpoint.after(&answered, QUESTIONS);
     let finished = last.send(server, FINISHED, Vec::new());
     for question in 0..QUESTIONS {
-        endpoint.send_active(server, SQUARE, question.to_le_bytes().into());
+        _ = endpoint.send_active(server, SQUARE, question.to_le_bytes().into());
     }
 
     let is_finished = finished.wait_timeout(Duration::from_secs(60));
@@ -50,7 +50,7 @@ fn client(endpoint: &Endpoint, server: Peer) -> pair::Outcome {
 fn server(endpoint: &Endpoint, client: Peer) -> pair::Outcome {
     endpoint.set_handler(SQUARE, |message| {
         let square = number(&message.data).pow(2);
-        message.reply(ANSWER, square.to_le_bytes().into());
+        _ = message.reply(ANSWER, square.to_le_bytes().into());
     });
     // Handlers run during any wait.
     let finished = endpoint.receive(Some(client), FINISHED, u64::MAX, Vec::new());

@@ -1,6 +1,6 @@
 //! One process fills another's registered memory, reads it back, and is refused where it should be.
 //!
-//!     cargo run --release --no-default-features --example put_get [NAME=VALUE]...
+//!     cargo run --no-default-features --example put_get [NAME=VALUE]...
 
 mod pair;
 
@@ -30,7 +30,7 @@ fn visitor(endpoint: &Endpoint, owner: Peer) -> pair::Outcome {
     let everything = later.get(owner, key, 0, vec![0; SIZE]);
     for (index, block) in contents().chunks(BLOCK).enumerate() {
         let counted = endpoint.counting(&landed);
-        counted.put(owner, key, index * BLOCK, block.to_vec());
+        _ = counted.put(owner, key, index * BLOCK, block.to_vec());
     }
     let is_over = everything.wait_timeout(Duration::from_secs(60));
     assert!(is_over, "only {} puts landed", landed.value());
@@ -39,7 +39,7 @@ fn visitor(endpoint: &Endpoint, owner: Peer) -> pair::Outcome {
     let too_far = endpoint.put(owner, key, SIZE - 1, vec![0xFF; 2]).wait();
     assert_eq!(too_far.map_err(Error::from), Err(Error::OutOfRange));
 
-    endpoint.send(owner, STEP, Vec::new());
+    _ = endpoint.send(owner, STEP, Vec::new());
     await_step(endpoint, owner)?;
     let too_late = endpoint.get(owner, key, 0, vec![0; 1]).wait();
     assert_eq!(too_late.map_err(Error::from), Err(Error::StaleKey));
@@ -50,11 +50,11 @@ fn visitor(endpoint: &Endpoint, owner: Peer) -> pair::Outcome {
 
 fn owner(endpoint: &Endpoint, visitor: Peer) -> pair::Outcome {
     let memory = endpoint.register(vec![0; SIZE])?;
-    endpoint.send(visitor, KEY, memory.key().to_bytes().into());
+    _ = endpoint.send(visitor, KEY, memory.key().to_bytes().into());
     // Puts and gets are served during any wait.
     await_step(endpoint, visitor)?;
     assert!(memory.into_bytes() == contents(), "the memory differs");
-    endpoint.send(visitor, STEP, Vec::new());
+    _ = endpoint.send(visitor, STEP, Vec::new());
     await_step(endpoint, visitor)
 }
 

@@ -72,6 +72,7 @@ pub use api::{
     ActiveMessage, Closing, Counter, Domain, Endpoint, Error, Failure, Memory, MemoryKey, Peer,
     Request, Status,
 };
+pub use bytes::Bytes;
 pub use settings::{SettingError, Settings};
 
 /// What the program, the benchmarks and the tests need. It may change in any release.

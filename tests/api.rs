@@ -4,10 +4,14 @@
 mod active;
 #[path = "api/counters.rs"]
 mod counters;
+#[path = "api/futures.rs"]
+mod futures;
 #[path = "api/life.rs"]
 mod life;
 #[path = "api/memory.rs"]
 mod memory;
+#[path = "api/model.rs"]
+mod model;
 #[path = "api/nonsense.rs"]
 mod nonsense;
 #[path = "api/pair.rs"]
@@ -16,5 +20,9 @@ mod pair;
 mod processes;
 #[path = "api/scarcity.rs"]
 mod scarcity;
+#[path = "api/serving.rs"]
+mod serving;
+#[path = "api/simulation.rs"]
+mod simulation;
 #[path = "api/tagged.rs"]
 mod tagged;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Endpoint;
 use super::inner::{Count, Shared};
 
-/// Counts completions for [`Endpoint::counting`], and starts the operations that
+/// A counter counts completions for [`Endpoint::counting`], and starts the operations that
 /// [`Endpoint::after`] has deferred. Clones name the same counter.
 ///
 /// ```
@@ -54,11 +54,16 @@ impl Counter {
     }
 
     /// Makes progress for up to `timeout`, and says whether the value has reached `threshold`.
-    /// It gives up early if the domain is closed.
+    /// It gives up early if the domain is closed, or if failures keep the value short, as they do
+    /// for [`Endpoint::after`].
     #[must_use]
     pub fn wait_timeout(&self, threshold: u64, timeout: Duration) -> bool {
-        let is_reached = || self.value() >= threshold;
-        (self.shared).wait_timeout(timeout, |state| is_reached() || state.is_closed) && is_reached()
+        self.shared.wait_timeout(timeout, |state| {
+            let is_reached = self.value() >= threshold;
+            let is_hopeless =
+                state.is_closed || self.count.is_thwarted(threshold, state.polling.time);
+            (is_reached || is_hopeless).then_some(is_reached)
+        }) == Some(true)
     }
 
     pub(super) fn count(&self) -> Arc<Count> {
@@ -80,6 +85,11 @@ impl Endpoint {
     /// A clone whose sends, receives, puts and gets start only once `counter` has reached
     /// `threshold`, in place of any other condition. They start in the order of their thresholds,
     /// and then in the order made.
+    ///
+    /// If counted operations fail, the program can repeat them or [add](Counter::add) to the
+    /// counter. After five seconds of progress with neither, and with nothing counted under way,
+    /// the operations that lack only those counts end with
+    /// [`Error::TriggerFailed`](super::Error::TriggerFailed).
     #[must_use = "only the clone's operations are deferred"]
     pub fn after(&self, counter: &Counter, threshold: u64) -> Self {
         Self {

@@ -1,10 +1,14 @@
 //! What can go wrong.
 
-use std::fmt;
+use std::ops::Deref;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
+use std::{error, fmt, io};
 
 use super::values::Status;
+use crate::transport::Fault;
 
-/// Why a call or an operation failed. Its text names the cause and the remedy.
+/// An error says why a call or an operation failed. Its text names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -14,6 +18,8 @@ pub enum Error {
     Open {
         /// What failed, and the remedy.
         cause: String,
+        #[doc(hidden)]
+        source: Source,
     },
     /// The bytes are not an address, or have been changed.
     #[error("the address is damaged, or is not tagmq's; pass the bytes on whole and unchanged")]
@@ -31,9 +37,11 @@ pub enum Error {
     Unreachable {
         /// Why, and the remedy.
         cause: String,
+        #[doc(hidden)]
+        source: Source,
     },
     /// The message was longer than the buffer, which holds its start. The rest is lost.
-    #[error("a message of {} bytes did not fit; probe first, or enlarge the buffer", status.len)]
+    #[error("a message of {} bytes did not fit; enlarge the buffer, or use receive_vec", status.len)]
     #[non_exhaustive]
     Truncated {
         /// The message as it was sent.
@@ -70,11 +78,53 @@ pub enum Error {
     /// The domain has made a million endpoints, or has four million other domains on record.
     #[error("the domain has run out of numbers for endpoints or peers; open another")]
     Exhausted,
+    /// A deferred operation never started, because operations that its counter counts had failed.
+    /// See [`Endpoint::after`](super::Endpoint::after).
+    #[error("operations that this one waited for have failed; check their results")]
+    TriggerFailed,
 }
 
-/// An operation's error, with its buffer. The `?` operator turns it into an [`Error`].
-#[derive(thiserror::Error)]
-#[error("{error}")]
+/// This holds an error's source, and lets the error be cloned and compared.
+#[derive(Clone, Debug)]
+pub struct Source(Arc<dyn error::Error + Send + Sync>);
+
+impl Error {
+    pub(super) fn open(cause: String, source: impl error::Error + Send + Sync + 'static) -> Self {
+        let source = Source(Arc::new(source));
+        Self::Open { cause, source }
+    }
+
+    pub(super) fn no_thread(error: io::Error) -> Self {
+        let cause = format!("a thread could not start: {error}; raise ulimit -u");
+        Self::open(cause, error)
+    }
+
+    pub(super) fn unreachable(fault: Fault) -> Self {
+        let (cause, source) = (fault.to_string(), Source(Arc::new(fault)));
+        Self::Unreachable { cause, source }
+    }
+}
+
+impl Deref for Source {
+    type Target = dyn error::Error + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+/// The text beside it says all that it does.
+impl PartialEq for Source {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+impl UnwindSafe for Source {}
+impl RefUnwindSafe for Source {}
+
+/// A failure is an operation's error, with its buffer. The `?` operator turns it into an [`Error`].
 #[non_exhaustive]
 pub struct Failure<B = Vec<u8>> {
     /// What went wrong.
@@ -87,6 +137,18 @@ impl<B> fmt::Debug for Failure<B> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Failure");
         fields.field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<B> fmt::Display for Failure<B> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(formatter)
+    }
+}
+
+impl<B> error::Error for Failure<B> {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        self.error.source()
     }
 }
 

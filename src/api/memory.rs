@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::inner::{Access, Action, Area, Shared};
-use super::{Counter, Endpoint, Error, Peer, Request};
+use super::{Counter, Endpoint, Error, Failure, Peer, Request};
 
-/// Bytes that peers may put to and get from, until this is dropped.
+/// Memory is bytes that peers may put to and get from, until this is dropped.
 ///
 /// Each access, a peer's or the owner's, happens whole, and never overlaps another. Peers are
 /// served while the owner's domain makes progress.
@@ -34,8 +34,8 @@ pub struct Memory {
     area: Arc<Area>,
 }
 
-/// Names one [`Memory`] to the peers of its endpoint. A domain never uses a key twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A key names one [`Memory`] to the peers of its endpoint. A domain never uses a key twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MemoryKey(u64);
 
 impl MemoryKey {
@@ -61,6 +61,16 @@ impl Memory {
     /// What a peer needs to reach it.
     pub fn key(&self) -> MemoryKey {
         self.key
+    }
+
+    /// The number of bytes, which never changes.
+    pub fn len(&self) -> usize {
+        self.area.len
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// Fills `into` from `offset` on.
@@ -111,9 +121,21 @@ impl Endpoint {
     /// # Errors
     /// [`Error::Closed`], or [`Error::OtherDomain`] for the counter of [`counting`](Self::counting).
     pub fn register(&self, bytes: Vec<u8>) -> Result<Memory, Error> {
+        Ok(self.try_register(bytes)?)
+    }
+
+    /// The same, for a caller that wants its bytes back if that fails.
+    ///
+    /// # Errors
+    /// As for [`register`](Self::register), together with the bytes.
+    pub fn try_register(&self, bytes: Vec<u8>) -> Result<Memory, Failure> {
         let counter = self.counter.as_ref().map(Counter::count);
         let area = Arc::new(Area::new(self.identity.id, bytes, counter));
-        let key = self.shared().lock().register(Arc::clone(&area))?;
+        let key = self.shared().lock().register(Arc::clone(&area));
+        let key = key.map_err(|error| Failure {
+            error,
+            buffer: area.take(),
+        })?;
         Ok(Memory {
             shared: Arc::clone(self.shared()),
             key: MemoryKey(key),
@@ -124,7 +146,9 @@ impl Endpoint {
     /// Stores `data` in the peer's memory from `offset` on. Success means that it is there.
     /// After [`Error::StaleKey`] or [`Error::OutOfRange`], the memory is untouched.
     ///
-    /// Puts and gets to one peer take effect in the order started. A tagged message may pass them.
+    /// Puts and gets to one peer take effect in the order started, and after the handlers of the
+    /// active messages before them. A tagged message may pass them.
+    #[must_use = "only the request tells of a failure; write `_ =` to go on without it"]
     pub fn put(&self, to: Peer, key: MemoryKey, offset: usize, data: Vec<u8>) -> Request {
         self.start(Some(to), Action::Put(key.at(offset)), data)
     }

@@ -19,5 +19,5 @@ pub use events::{EventThread, Task, Wake};
 pub use loading::{Variables, start_library};
 pub use locked_memory::locked_memory_limit;
 pub use scheduling::{ask_for_short_slices, cpu_quota, preemptions};
-pub use signals::{unblock_faults, with_signals_blocked};
+pub use signals::{SignalMask, unblock_faults, with_signals_blocked};
 pub use thread::{Stack, Thread};

@@ -11,7 +11,9 @@ pub use crate::settings::Kind;
 use crate::settings::Settings;
 
 /// The random name of one open set of transports, known only to those given its address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct WorkerId(pub u64);
 
 impl WorkerId {

@@ -32,12 +32,12 @@ fn handlers_run_in_order_and_reply(#[case] changes: Changes<'_>) {
     let to_a = pair.to_a;
     pair.b.set_handler(u32::MAX, move |message| {
         assert_eq!(message.peer, to_a);
-        message.reply(0, message.data.clone());
+        _ = message.reply(0, message.data.clone());
     });
     let replies = collect(&pair.a, 0);
     let lens = [LONG, 0, 100_000, 8, LONG + 1, 3].repeat(3);
     for &len in &lens {
-        pair.a.send_active(pair.to_b, u32::MAX, pattern(len));
+        _ = pair.a.send_active(pair.to_b, u32::MAX, pattern(len));
     }
     for len in lens {
         assert!(next(&pair, &replies) == pattern(len), "{len}");
@@ -49,18 +49,18 @@ fn handlers_run_in_order_and_reply(#[case] changes: Changes<'_>) {
 fn messages_wait_for_their_handler_and_hold_up_no_others() {
     let pair = Pair::new();
     let others = collect(&pair.b, 2);
-    pair.a.send_active(pair.to_b, 1, vec![1]);
-    pair.a.send_active(pair.to_b, 1, pattern(LONG));
-    pair.a.send_active(pair.to_b, 2, vec![9]);
+    _ = pair.a.send_active(pair.to_b, 1, vec![1]);
+    _ = pair.a.send_active(pair.to_b, 1, pattern(LONG));
+    _ = pair.a.send_active(pair.to_b, 2, vec![9]);
     assert_eq!(next(&pair, &others), [9]);
-    pair.a.send_active(pair.to_b, 1, vec![3]);
+    _ = pair.a.send_active(pair.to_b, 1, vec![3]);
     let late = collect(&pair.b, 1);
     for expected in [vec![1], pattern(LONG), vec![3]] {
         assert!(next(&pair, &late) == expected);
     }
 
     let replacement = collect(&pair.b, 1);
-    pair.a.send_active(pair.to_b, 1, vec![4]);
+    _ = pair.a.send_active(pair.to_b, 1, vec![4]);
     assert_eq!(next(&pair, &replacement), [4]);
     assert_eq!(late.try_recv(), Err(mpsc::TryRecvError::Disconnected));
 }
@@ -70,9 +70,9 @@ fn a_stalled_sender_holds_up_no_other() {
     let stalled = Pair::with(&[("single_copy", "off"), ("close_timeout", "0")]);
     let lively = Pair::of(crate::pair::endpoint(&[]), stalled.b.clone());
     let arrivals = collect(&stalled.b, 1);
-    stalled.a.send_active(stalled.to_b, 1, pattern(LONG));
-    stalled.a.send_active(stalled.to_b, 1, vec![1]);
-    lively.a.send_active(lively.to_b, 1, vec![2]);
+    _ = stalled.a.send_active(stalled.to_b, 1, pattern(LONG));
+    _ = stalled.a.send_active(stalled.to_b, 1, vec![1]);
+    _ = lively.a.send_active(lively.to_b, 1, vec![2]);
     assert_eq!(next(&lively, &arrivals), [2]);
     assert!(next(&stalled, &arrivals) == pattern(LONG));
     assert_eq!(next(&stalled, &arrivals), [1]);
@@ -88,7 +88,7 @@ fn a_handler_may_wait_replace_itself_and_close_on_the_progress_thread() {
         message.endpoint.set_handler(1, drop);
         tell.send((got, message.endpoint.domain().close())).unwrap();
     });
-    pair.a.send_active(pair.to_b, 1, Vec::new());
+    _ = pair.a.send_active(pair.to_b, 1, Vec::new());
     assert!(told.recv_timeout(PATIENCE) == Ok((Ok(pattern(LONG)), Closing::Graceful)));
     assert_eq!(pair.b.probe(None, 0, 0), Err(Error::Closed));
 }
@@ -99,8 +99,8 @@ fn a_handlers_panic_leaves_the_domain_usable() {
     let (keep, kept) = mpsc::channel();
     pair.b
         .set_handler(1, move |message| keep.send(message.data[0]).unwrap());
-    pair.a.send_active(pair.to_b, 1, Vec::new());
-    pair.a.send_active(pair.to_b, 1, vec![6]);
+    _ = pair.a.send_active(pair.to_b, 1, Vec::new());
+    _ = pair.a.send_active(pair.to_b, 1, vec![6]);
     assert!(panic::catch_unwind(AssertUnwindSafe(|| pair.settle())).is_err());
     assert_eq!(next(&pair, &kept), 6);
 }

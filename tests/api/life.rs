@@ -13,6 +13,9 @@ fn every_handle_may_be_shared_between_threads() {
     fn check<T: Send + Sync + std::fmt::Debug>() {}
     check::<(Domain, tagmq::Endpoint, tagmq::Request, tagmq::Memory)>();
     check::<(tagmq::Counter, tagmq::ActiveMessage, tagmq::Failure)>();
+    fn unwinds<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe + Unpin>() {}
+    unwinds::<(Domain, tagmq::Endpoint, tagmq::Request, tagmq::Memory)>();
+    unwinds::<(tagmq::Counter, tagmq::ActiveMessage, tagmq::Failure)>();
     let ours = endpoint(&[]);
     let address = thread::scope(|scope| scope.spawn(|| ours.address()).join());
     assert_eq!(address.unwrap(), ours.address());
@@ -23,6 +26,8 @@ fn a_named_transport_that_cannot_open_is_an_error() {
     let changes = [("transports", "ofi"), ("ofi_provider", "nonesuch")];
     let error = Domain::open(&settings(&changes)).unwrap_err();
     assert!(matches!(&error, Error::Open { cause, .. } if cause.contains("ofi")));
+    let source = std::error::Error::source(&error).unwrap();
+    assert!(error.to_string().ends_with(&source.to_string()));
 }
 
 #[test]
@@ -83,7 +88,7 @@ fn handles_may_be_dropped_in_any_order(#[values("0", "1")] progress_thread: &str
 #[test]
 fn a_graceful_close_delivers_what_was_sent() {
     let Pair { a, b, to_a, to_b } = Pair::new();
-    a.send(to_b, 1, vec![1]);
+    _ = a.send(to_b, 1, vec![1]);
     let long = a.send(to_b, 2, pattern(LONG));
     let unmatched = a.receive(None, 0, 0, vec![0]);
     let never = b.receive(Some(to_a), 3, EXACT, vec![0]);
@@ -108,6 +113,7 @@ fn a_close_that_cannot_deliver_is_forced(#[values("0", "0.05")] timeout: &str) {
     let sent = a.send(to_b, 0, pattern(LONG));
     let got = a.get(to_b, theirs.key(), 0, vec![0]);
     assert_eq!([(); 2].map(|()| a.domain().close()), [Closing::Forced; 2]);
+    assert_eq!(a.domain().discarded(), 2);
     let failure = sent.wait().unwrap_err();
     assert!(failure.error == Error::Closed && failure.buffer == pattern(LONG));
 
@@ -117,6 +123,8 @@ fn a_close_that_cannot_deliver_is_forced(#[values("0", "0.05")] timeout: &str) {
     assert_eq!(a.connect(&b.address()), Err(Error::Closed));
     assert_eq!(a.domain().endpoint().unwrap_err(), Error::Closed);
     assert_eq!(a.register(vec![]).unwrap_err(), Error::Closed);
+    assert_eq!(a.try_register(vec![5]).unwrap_err().buffer, [5]);
+    assert_eq!(ours.len(), 1);
     assert!(!a.domain().progress() && ours.into_bytes() == [4]);
     let received = b.receive(Some(to_a), 0, 0, vec![0; LONG]);
     assert_eq!(end(received), Err(Error::PeerClosed));
@@ -147,10 +155,10 @@ fn a_dropped_endpoint_is_a_closed_peer(
     let stays = if is_local { a.clone() } else { endpoint(&[]) };
     let Pair { a, b, to_a, to_b } = Pair::of(a, stays.domain().endpoint().unwrap());
     if has_spoken {
-        b.send(to_a, 1, vec![1]);
+        _ = b.send(to_a, 1, vec![1]);
     }
     let received = a.receive(Some(to_b), 2, EXACT, Vec::new());
-    a.send(to_b, 0, vec![0]);
+    _ = a.send(to_b, 0, vec![0]);
     let sent = a.send(to_b, 0, pattern(LONG));
     drop(b);
     until(&[stays.domain()], || sent.test() && received.test());
@@ -161,8 +169,44 @@ fn a_dropped_endpoint_is_a_closed_peer(
     assert_eq!(last_word.ok(), has_spoken.then(|| vec![1]));
 
     let pair = Pair::of(a, stays);
-    pair.a.send(pair.to_b, 0, vec![2]);
+    _ = pair.a.send(pair.to_b, 0, vec![2]);
     assert_eq!(pair.bytes(pair.b.receive(None, 0, 0, vec![0])), [2]);
+}
+
+#[rstest]
+fn an_endpoint_that_never_spoke_is_missed(#[values(false, true)] has_connected: bool) {
+    let (ours, stays) = (endpoint(&[]), endpoint(&[]));
+    let silent = stays.domain().endpoint().unwrap();
+    if has_connected {
+        stays.connect(&ours.address()).unwrap();
+    }
+    let address = silent.address();
+    drop(silent);
+    let (peer, counter) = (ours.connect(&address).unwrap(), ours.domain().counter());
+    let later = ours.after(&counter, 1);
+    let requests = [
+        ours.receive(Some(peer), 0, 0, Vec::new()),
+        later.receive(Some(peer), 0, 0, Vec::new()),
+        later.send(peer, 0, Vec::new()),
+    ];
+    stays.connect(&ours.address()).unwrap();
+    for request in requests {
+        until(&[stays.domain()], || request.test());
+        assert_eq!(end(request), Err(Error::PeerClosed));
+    }
+    assert_eq!(ours.probe(Some(peer), 0, 0), Err(Error::PeerClosed));
+    assert_eq!(stays.domain().close(), Closing::Graceful);
+}
+
+#[test]
+fn a_receive_from_anyone_outlives_a_sender_whose_message_never_came() {
+    let Pair { a, b, to_b, .. } = Pair::with(&[("close_timeout", "0")]);
+    _ = a.send(to_b, 0, pattern(LONG));
+    assert_eq!(a.domain().close(), Closing::Forced);
+    let received = b.receive(None, 0, 0, vec![0; LONG]);
+    assert!(!received.wait_timeout(std::time::Duration::from_millis(250)));
+    _ = b.send(b.connect(&b.address()).unwrap(), 0, vec![3]);
+    assert_eq!(end(received).unwrap()[0], 3);
 }
 
 /// With the limit spent, a send would wait for its receive.
@@ -171,7 +215,7 @@ fn messages_for_a_dropped_endpoint_give_their_room_back() {
     let pair = Pair::with(&[("unexpected_limit", "1M"), ("close_timeout", "0")]);
     let doomed = Pair::of(pair.a.clone(), pair.b.domain().endpoint().unwrap());
     for _ in 0..20 {
-        doomed.a.send(doomed.to_b, 0, vec![0; 100_000]);
+        _ = doomed.a.send(doomed.to_b, 0, vec![0; 100_000]);
     }
     let is_roomy = || {
         let sent = pair.a.send(pair.to_b, 0, vec![0; 100_000]);

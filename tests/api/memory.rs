@@ -99,8 +99,8 @@ fn a_handler_sees_the_put_that_went_before_it() {
         memory.read(0, &mut seen).unwrap();
         keep.send(seen).unwrap();
     });
-    pair.a.put(pair.to_b, key, 0, pattern(LONG));
-    pair.a.send_active(pair.to_b, 1, Vec::new());
+    _ = pair.a.put(pair.to_b, key, 0, pattern(LONG));
+    _ = pair.a.send_active(pair.to_b, 1, Vec::new());
     assert!(next(&pair, &kept) == pattern(LONG));
 }
 

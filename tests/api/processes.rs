@@ -6,8 +6,8 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-use std::{env, thread};
+use std::time::{Duration, Instant};
+use std::{env, panic, thread};
 
 use rstest::rstest;
 use tagmq::{Closing, Endpoint, Error, MemoryKey, Peer};
@@ -30,9 +30,12 @@ const LOOPBACK: [&str; 4] = [
 /// The server echoes this tag, and closes on any other.
 const ECHO: u64 = 1;
 const KEY: u64 = 2;
-/// The server sleeps for longer than a close waits for a stopped peer, and then expects a long
-/// message under this tag.
+/// The server swaps addresses, sleeps for longer than any close's patience, and then expects a long
+/// message from each of two domains, all under this tag.
 const NAP: u64 = 3;
+
+/// The server has no handler for this, so a long active message waits for ever.
+const NO_HANDLER: u32 = 1;
 
 #[rstest]
 fn everything_works(#[values("auto", "ofi", "ucx", "psm2", "psm")] transports: &str) {
@@ -40,12 +43,12 @@ fn everything_works(#[values("auto", "ofi", "ucx", "psm2", "psm")] transports: &
         let replies = collect(ours, 0);
         for len in [0, 8, 70_000, LONG] {
             let data = pattern(len);
-            ours.send(server, ECHO, data.clone());
-            ours.send_vectored(server, ECHO, data.chunks(999).map(Vec::from).collect());
+            _ = ours.send(server, ECHO, data.clone());
+            _ = ours.send_vectored(server, ECHO, data.chunks(999).map(Vec::from).collect());
             for _ in 0..2 {
                 assert!(end(ours.receive(None, ECHO, EXACT, vec![0; len])).unwrap() == data);
             }
-            ours.send_active(server, 0, data.clone());
+            _ = ours.send_active(server, 0, data.clone());
             until(&[ours.domain()], || {
                 (replies.try_recv()).is_ok_and(|reply| reply == data)
             });
@@ -56,7 +59,7 @@ fn everything_works(#[values("auto", "ofi", "ucx", "psm2", "psm")] transports: &
         assert_eq!(end(too_far), Err(Error::OutOfRange));
 
         let never = ours.receive(Some(server), 0, 0, Vec::new());
-        ours.send(server, 0, Vec::new());
+        _ = ours.send(server, 0, Vec::new());
         assert_eq!(end(never), Err(Error::PeerClosed));
         assert_eq!(ours.domain().close(), Closing::Graceful);
         assert!(child.wait().unwrap().success());
@@ -82,20 +85,99 @@ fn a_killed_peer_fails_what_names_it(#[values("shm", "ofi", "ucx")] transports: 
         assert!(matches!(error, Error::PeerFailed { .. }), "{error}");
         assert_eq!(end(ours.send(server, 0, Vec::new())), Err(error));
 
-        ours.send(ours.connect(&ours.address()).unwrap(), 0, vec![1]);
+        _ = ours.send(ours.connect(&ours.address()).unwrap(), 0, vec![1]);
         assert_eq!(end(from_anyone), Ok(vec![1]));
         assert_eq!(ours.domain().close(), Closing::Graceful);
     });
 }
 
 #[test]
-fn a_close_waits_for_a_busy_peer() {
+fn a_close_and_a_drop_wait_for_a_busy_peer() {
     run("shm", |ours, server, _, mut child| {
-        end(ours.send(server, NAP, Vec::new())).unwrap();
-        ours.send(server, NAP, pattern(LONG));
+        let dropped = endpoint(&[]);
+        end(ours.send(server, NAP, dropped.address())).unwrap();
+        let to_server = dropped.connect(&end(ours.receive_vec(Some(server), NAP, EXACT)).unwrap());
+        _ = dropped.send(to_server.unwrap(), NAP, pattern(LONG));
+        _ = ours.send(server, NAP, pattern(LONG));
+        thread::scope(|scope| {
+            scope.spawn(move || drop(dropped));
+            assert_eq!(ours.domain().close(), Closing::Graceful);
+        });
+        assert!(child.wait().unwrap().success());
+    });
+}
+
+#[rstest]
+fn a_probe_notices_a_killed_peer(#[values("ofi", "ucx")] transports: &str) {
+    run(transports, |ours, server, _, mut child| {
+        child.kill().and_then(|()| child.wait()).unwrap();
+        until(&[], || ours.probe(Some(server), 0, 0) != Ok(None));
+        let error = ours.probe(Some(server), 0, 0).unwrap_err();
+        assert!(matches!(error, Error::PeerFailed { .. }), "{error}");
+    });
+}
+
+#[rstest]
+fn a_peer_that_never_spoke_closes_cleanly(#[values("ofi", "ucx")] transports: &str) {
+    run(transports, |ours, server, _, mut child| {
+        let silent = endpoint(&[("transports", transports)]);
+        let peer = ours.connect(&silent.address()).unwrap();
+        silent.connect(&ours.address()).unwrap();
+        let closer = thread::spawn(move || silent.domain().close());
+        assert_eq!(
+            end(ours.receive_vec(Some(peer), 0, 0)),
+            Err(Error::PeerClosed)
+        );
+        assert_eq!(closer.join().unwrap(), Closing::Graceful);
+        end(ours.send(server, 0, Vec::new())).unwrap();
         assert_eq!(ours.domain().close(), Closing::Graceful);
         assert!(child.wait().unwrap().success());
     });
+}
+
+#[test]
+fn a_panic_ends_a_close_that_a_live_peer_holds_up() {
+    run("shm", |ours, server, _, mut child| {
+        struct Closer<'a>(&'a Endpoint);
+        impl Drop for Closer<'_> {
+            fn drop(&mut self) {
+                _ = self.0.domain().close();
+            }
+        }
+        _ = ours.send_active(server, NO_HANDLER, pattern(LONG));
+        let unwound = panic::catch_unwind(|| {
+            let _closer = Closer(ours);
+            panic::resume_unwind(Box::new(()))
+        });
+        assert!(unwound.is_err());
+        assert_eq!(
+            (ours.domain().close(), ours.domain().discarded()),
+            (Closing::Forced, 1)
+        );
+        child.kill().and_then(|()| child.wait()).unwrap();
+    });
+}
+
+#[test]
+fn a_drop_withdraws_a_send_that_a_polling_peer_does_not_match() {
+    if env::var(ROLE).as_deref() == Ok("server") {
+        let (ours, _) = meet("shm", &line_to_client());
+        return assert!(!ours.domain().counter().wait_timeout(1, PATIENCE));
+    }
+    if env::var_os(ROLE).is_some() {
+        let (line, mut child) = start_server();
+        let (ours, server) = meet("shm", &line);
+        _ = ours.send(server, 0, pattern(LONG));
+        let start = Instant::now();
+        drop(ours);
+        assert!(start.elapsed() >= Duration::from_secs(5));
+        assert!(child.try_wait().unwrap().is_none());
+        return child.kill().and_then(|()| child.wait().map(drop)).unwrap();
+    }
+    let output = this_test_as("client", &["timeout", "60"]).output().unwrap();
+    let printed = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{printed}");
+    assert!(printed.contains("withdrew 1 of its sends"), "{printed}");
 }
 
 #[test]
@@ -103,7 +185,7 @@ fn a_dropped_domain_that_has_to_force_says_so() {
     if env::var_os(ROLE).is_some() {
         // Nothing can receive this: the only thread is the one that is closing.
         let Pair { a, b, to_b, .. } = Pair::new();
-        a.send(to_b, 0, pattern(LONG));
+        _ = a.send(to_b, 0, pattern(LONG));
         drop(a);
         return drop(b);
     }
@@ -129,7 +211,7 @@ fn domains_with_no_transport_in_common_are_out_of_reach() {
 fn stats_are_printed_at_close() {
     if env::var_os(ROLE).is_some() {
         let ours = endpoint(&[("stats", "1")]);
-        ours.send(ours.connect(&ours.address()).unwrap(), 0, vec![0; 5]);
+        _ = ours.send(ours.connect(&ours.address()).unwrap(), 0, vec![0; 5]);
         return;
     }
     let printed = this_test_as("client", &[]).output().unwrap().stderr;
@@ -137,12 +219,11 @@ fn stats_are_printed_at_close() {
     assert!(printed.contains("stats: self_eager_bytes 5\n"), "{printed}");
 }
 
-fn run(transports: &str, client: fn(&Endpoint, Peer, MemoryKey, Child)) {
+fn run(transports: &str, client: impl FnOnce(&Endpoint, Peer, MemoryKey, Child)) {
     match env::var(ROLE).as_deref() {
         Err(_) => supervise(transports),
         Ok("server") => {
-            let line = io::stdin().as_fd().try_clone_to_owned().unwrap();
-            let line = UnixStream::from(line);
+            let line = line_to_client();
             let (ours, client) = meet(transports, &line);
             // Not every transport would tell of the client's death.
             thread::spawn(move || {
@@ -152,14 +233,23 @@ fn run(transports: &str, client: fn(&Endpoint, Peer, MemoryKey, Child)) {
             serve(&ours, client);
         }
         Ok(_) => {
-            let (line, theirs) = UnixStream::pair().unwrap();
-            let child = (this_test_as("server", &[]).stdin(OwnedFd::from(theirs))).spawn();
+            let (line, child) = start_server();
             let (ours, server) = meet(transports, &line);
             let key = end(ours.receive(Some(server), KEY, EXACT, vec![0; 8])).unwrap();
             let key = MemoryKey::from_bytes(key.try_into().unwrap());
-            client(&ours, server, key, child.unwrap());
+            client(&ours, server, key, child);
         }
     }
+}
+
+fn start_server() -> (UnixStream, Child) {
+    let (line, theirs) = UnixStream::pair().unwrap();
+    let child = (this_test_as("server", &[]).stdin(OwnedFd::from(theirs))).spawn();
+    (line, child.unwrap())
+}
+
+fn line_to_client() -> UnixStream {
+    io::stdin().as_fd().try_clone_to_owned().unwrap().into()
 }
 
 /// Passes if both processes succeed in silence.
@@ -211,18 +301,34 @@ fn meet(transports: &str, mut line: &UnixStream) -> (Endpoint, Peer) {
 fn serve(ours: &Endpoint, client: Peer) {
     let memory = ours.register(vec![0; LONG]).unwrap();
     ours.set_handler(0, |message| _ = message.reply(0, message.data.clone()));
-    ours.send(client, KEY, memory.key().to_bytes().into());
+    _ = ours.send(client, KEY, memory.key().to_bytes().into());
     loop {
         let (status, mut buffer) = ours.receive(None, 0, 0, vec![0; LONG]).wait().unwrap();
         if status.tag == NAP {
-            thread::sleep(Duration::from_secs(6));
-            assert!(end(ours.receive(Some(client), NAP, EXACT, buffer)) == Ok(pattern(LONG)));
+            let other = ours.connect(&buffer[..status.len]).unwrap();
+            end(ours.send(client, NAP, ours.address())).unwrap();
+            assert!(
+                !ours
+                    .domain()
+                    .counter()
+                    .wait_timeout(1, Duration::from_millis(500))
+            );
+            thread::sleep(Duration::from_millis(5500));
+            assert!(
+                !ours
+                    .domain()
+                    .counter()
+                    .wait_timeout(1, Duration::from_millis(300))
+            );
+            for peer in [client, other] {
+                assert!(end(ours.receive_vec(Some(peer), NAP, EXACT)) == Ok(pattern(LONG)));
+            }
             return assert_eq!(ours.domain().close(), Closing::Graceful);
         }
         if status.tag != ECHO {
             return assert_eq!(ours.domain().close(), Closing::Graceful);
         }
         buffer.truncate(status.len);
-        ours.send(client, ECHO, buffer);
+        _ = ours.send(client, ECHO, buffer);
     }
 }

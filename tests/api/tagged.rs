@@ -105,9 +105,9 @@ fn endpoints_of_one_domain_keep_their_messages_apart() {
     let sibling = |of: &tagmq::Endpoint| of.domain().endpoint().unwrap();
     let second = Pair::of(sibling(&first.a), sibling(&first.b));
     assert_eq!(second.a.connect(&first.b.address()), Ok(first.to_b));
-    first.a.send(second.to_b, 0, vec![12]);
-    first.a.send(first.to_b, 0, vec![11]);
-    second.a.send(first.to_b, 0, vec![21]);
+    _ = first.a.send(second.to_b, 0, vec![12]);
+    _ = first.a.send(first.to_b, 0, vec![11]);
+    _ = second.a.send(first.to_b, 0, vec![21]);
     let take = |pair: &Pair, from| pair.bytes(pair.b.receive(from, 0, 0, vec![0]));
     assert_eq!(take(&first, Some(second.to_a)), [21]);
     assert_eq!(take(&first, None), [11]);
@@ -163,6 +163,48 @@ fn requests_may_be_dropped_or_forgotten() {
     pair.settle();
     drop(pair.b.receive(None, 3, EXACT, vec![0; LONG]));
     pair.bytes(sent);
+    assert!(pair.bytes(pair.b.receive_vec(None, 3, EXACT)) == pattern(LONG));
+}
+
+#[test]
+fn an_empty_message_that_the_program_has_heard_of_is_used_up() {
+    let pair = Pair::new();
+    let signal = || pair.b.receive(None, 1, EXACT, Vec::new());
+    let unseen = signal();
+    pair.bytes(pair.a.send(pair.to_b, 1, Vec::new()));
+    pair.settle();
+    drop(unseen);
+    assert!(signal().test());
+    assert_eq!(pair.b.probe(None, 0, 0), Ok(None));
+}
+
+#[test]
+fn one_buffer_goes_to_many_peers_and_is_freed_outside_the_lock() {
+    struct Owner(Vec<u8>, tagmq::Counter);
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            self.1.add(1);
+        }
+    }
+    let sender = endpoint(&[]);
+    let freed = sender.domain().counter();
+    let news = tagmq::Bytes::from_owner(Owner(pattern(LONG), freed.clone()));
+    let pairs = [(); 3].map(|()| Pair::of(sender.clone(), endpoint(&[])));
+    let [kept, ..] = (pairs.each_ref()).map(|pair| sender.send_bytes(pair.to_b, 0, news.clone()));
+    let address = news.as_ptr();
+    drop(news);
+    assert!(pairs[0].bytes(pairs[0].b.receive_vec(None, 0, 0)) == pattern(LONG));
+    assert_eq!(pairs[0].end(kept).unwrap().1.as_ptr(), address);
+    for pair in &pairs[1..] {
+        assert_eq!(freed.value(), 0);
+        assert!(pair.bytes(pair.b.receive_vec(None, 0, 0)) == pattern(LONG));
+    }
+    pairs[0].until(|| freed.value() == 1);
 }
 
 #[test]
@@ -194,7 +236,7 @@ fn many_senders_each_keep_their_order() {
         for round in 0..40 {
             let message = pattern(round * 37);
             for pair in senders {
-                pair.a.send(pair.to_b, round as u64, message.clone());
+                _ = pair.a.send(pair.to_b, round as u64, message.clone());
             }
             receiver.domain().progress();
         }

@@ -1,27 +1,32 @@
-//! Closing a domain.
+//! Closing a domain's worker, and accounting for what that gives up.
 
-use super::departure::is_launched_with;
-use super::operation::Action;
+use std::time::Instant;
+
+use super::buffer::Event;
+use super::departure::TIME_TO_MATCH;
+use super::operation::{Action, Operation, Stage};
 use super::progress::Effort;
 use super::say::say;
 use super::state::State;
+use super::wire::{self, LAST_ENDPOINT, Opcode};
 use crate::api::error::Error;
-use crate::api::values::{Closing, EndpointId};
+use crate::api::values::Closing;
+use crate::engine::{Outcome, PeerId};
 use crate::transport::Kind;
 use crate::worker::counters;
 
 impl State {
-    pub fn close(&mut self) -> Closing {
+    /// Ends every operation. Requests that have arrived whole can still be served afterwards.
+    pub fn close_worker(&mut self, is_dropped: bool) {
         self.turn(Effort::Full);
-        // A full ring must not hold up the close for these, as a local peer sees us go anyway.
-        let is_local = |name: EndpointId| self.worker.transport_to(name.worker) == Some(Kind::Shm);
-        for id in self.unfinished(|operation| {
-            matches!(operation.action, Action::EndpointDropped)
-                && is_launched_with(operation, is_local)
-        }) {
-            self.withdraw(id, Error::Closed);
+        self.withdraw_notices();
+        if is_dropped {
+            self.announce_drop();
         }
+        self.announce_close();
+        self.settle();
         self.is_closed = true;
+        let start = Instant::now();
         let closing = self.worker.close(|worker, peers| {
             let mut hosts: Vec<_> = peers.iter().map(|&peer| worker.host_of(peer)).collect();
             hosts.sort_unstable();
@@ -34,20 +39,91 @@ impl State {
                 hosts.join(", "),
             ));
         });
-        self.worker.engine.take_losses();
+        let failed_sends = self.failed_sends();
+        let is_transfer = |it: &Operation| it.is_message() || it.is_access();
+        let transfers = self.unfinished(|it| it.stage == Stage::Launched && is_transfer(it));
+        let sent = self.worker.client().0.iter().filter(|event| {
+            matches!(event, Event::Sent(it, Outcome::Done) if self.operations[it.operation].is_message())
+        });
+        let unfinished = transfers.len() - sent.count();
+        self.worker.take_losses();
         self.settle();
-        // These are deferred, or have buffers that a transport never let go of.
+        // These are not with the engine, or have buffers that a transport never let go of.
+        self.returned.clear();
+        self.release_held();
         for id in self.unfinished(|_| true) {
             self.fail(id, Error::Closed);
         }
-        (self.service, self.local_rank_lock) = Default::default();
+        self.local_rank_lock = None;
         if self.worker.settings().stats {
             self.print_stats();
         }
-        if closing.is_graceful() {
+        if !closing.is_graceful() {
+            self.losses.is_forced = true;
+            self.losses.discarded += unfinished;
+        } else if start.elapsed() >= TIME_TO_MATCH {
+            self.losses.refused = failed_sends;
+        }
+    }
+
+    /// A full ring must not hold up the close for these, as a local peer sees us go anyway.
+    fn withdraw_notices(&mut self) {
+        let is_local = |worker| self.worker.transport_to(worker) == Some(Kind::Shm);
+        for id in self.unfinished(|it| {
+            let is_notice = matches!(it.action, Action::Notice(_));
+            is_notice && it.peer.is_some_and(|peer| is_local(peer.name.worker))
+        }) {
+            self.withdraw(id, Error::Closed);
+        }
+    }
+
+    /// Only a receiver knows whether its program is polling, so it is asked to refuse in good time.
+    fn announce_drop(&mut self) {
+        let sends = self.operations.iter().map(|(_, operation)| operation);
+        let sends = sends.filter(|it| it.stage == Stage::Launched && it.is_message());
+        let mut peers = Vec::from_iter(sends.filter_map(|it| it.peer));
+        peers.sort_unstable();
+        peers.dedup_by_key(|peer| peer.name.worker);
+        for worker in peers.into_iter().map(|peer| peer.name.worker) {
+            self.send_notice(0, worker, Opcode::DomainDropped);
+        }
+        self.worker.give_up_strangers();
+    }
+
+    /// The engine says nothing to strangers, and over a network they would take us for dead.
+    fn announce_close(&mut self) {
+        let is_remote = |worker| self.worker.transport_to(worker) != Some(Kind::Shm);
+        let peers = self.worker.engine().remote_peers();
+        let strangers = peers.filter(|&worker| is_remote(worker) && self.is_stranger(worker));
+        for worker in strangers.collect::<Vec<PeerId>>() {
+            (self.worker).send_note(worker, wire::encode_dropped([1..=LAST_ENDPOINT]));
+        }
+        self.worker.flush_notes();
+    }
+
+    /// How many of the program's messages the engine has given back as failed.
+    fn failed_sends(&self) -> usize {
+        let has_failed = |event: &&Event| match event {
+            Event::Sent(send, Outcome::Failed) => self.operations[send.operation].is_message(),
+            _ => false,
+        };
+        self.worker.client().0.iter().filter(has_failed).count()
+    }
+
+    /// Gives up the requests that are still unserved, and says how the close went.
+    pub fn finish_close(&mut self) -> Closing {
+        self.losses.discarded += self.count_requests(|key| match Opcode::of(key.tag) {
+            Some(Opcode::Active { handler }) => {
+                (self.service.handler(wire::receiver(key), handler)).is_some()
+            }
+            opcode => opcode.is_some_and(|opcode| !opcode.is_notice()),
+        });
+        self.service.discard_requests();
+        if !self.losses.is_forced && self.losses.discarded == 0 {
             return Closing::Graceful;
         }
-        tracing::warn!("the close was forced; raise close_timeout if a peer is only slow");
+        let discarded = self.losses.discarded;
+        tracing::warn!("the close was forced, and gave up {discarded} messages, puts and gets");
         Closing::Forced
     }
 

@@ -1,104 +1,194 @@
-//! What follows when an endpoint or a domain goes, here or at a peer.
+//! What follows when an endpoint or a domain comes or goes, here or at a peer.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
-use super::operation::{Action, Operation};
-use super::service::Handler;
+use super::operation::{Action, Operation, Stage};
+use super::service::{Handlers, Lane};
 use super::state::State;
-use super::wire::{self, Class};
+use super::wire::{self, Class, LAST_PEER, Opcode};
 use crate::api::error::Error;
-use crate::api::values::EndpointId;
+use crate::api::values::{EndpointId, Peer};
 use crate::engine::{Loss, PeerId};
 use crate::matching::Key;
+use crate::worker::WorkerAddress;
+
+/// At least this many departed domains are remembered, with why they went.
+const REMEMBERED: usize = 128;
+
+/// A dropped domain's sends are refused once we have polled for this long and matched none.
+pub const TIME_TO_MATCH: Duration = Duration::from_secs(5);
 
 impl State {
+    pub fn connect(&mut self, address: WorkerAddress, endpoint: u32) -> Result<Peer, Error> {
+        self.admit(None)?;
+        self.forget_departed();
+        let next = self.worker.engine().next_peer();
+        if next.0 > LAST_PEER {
+            return Err(Error::Exhausted);
+        }
+        // No peer is a sibling: each domain closes in its own time.
+        let connected = self.worker.connect(&[address], |_| false);
+        let worker = connected.map_err(|error| Error::unreachable(error.fault))?[0];
+        // It may hold the address of an endpoint that has gone already.
+        let dropped = wire::encode_dropped(self.departures.dropped(PeerId::SELF));
+        if worker == next && !dropped.is_empty() {
+            self.worker.send_note(worker, dropped);
+            self.worker.flush_notes();
+        }
+        Ok(self.peer(EndpointId { worker, endpoint }))
+    }
+
+    /// Forgets the older half of the departed domains, once there are many.
+    fn forget_departed(&mut self) {
+        let (departures, service) = (&mut self.departures, &mut self.service);
+        if departures.order.len() < departures.kept + 2 * REMEMBERED {
+            return;
+        }
+        let returned = self.returned.iter();
+        let mut in_use = HashSet::<_>::from_iter(
+            returned.map(|it| wire::sender(it.message.envelope.key).worker),
+        );
+        in_use.extend(service.set_aside.iter().map(|it| it.peer.name.worker));
+        let mut oldest = departures.order[..departures.order.len() - REMEMBERED].to_vec();
+        oldest
+            .retain(|&worker| !in_use.contains(&worker) && service.lane(worker).handlers_due == 0);
+        let forgotten = HashSet::<_>::from_iter(self.worker.forget(oldest));
+        for &worker in &forgotten {
+            *service.lane(worker) = Lane::default();
+            departures.domains.remove(&worker);
+            departures.waiting.remove(&worker);
+            let len = departures.generations.len().max(worker.index() + 1);
+            departures.generations.resize(len, 0);
+            let generation = &mut departures.generations[worker.index()];
+            *generation = generation.wrapping_add(1);
+        }
+        let is_known = |worker: &PeerId| !forgotten.contains(worker);
+        departures.order.retain(is_known);
+        (departures.endpoints).retain(|name, _| is_known(&name.worker));
+        departures.told.retain(|(worker, _)| is_known(worker));
+        departures.kept = departures.order.len() - REMEMBERED;
+    }
+
+    /// The worker fails the receives that name these domains.
+    #[cold]
     pub fn notice_losses(&mut self) {
-        for (worker, loss) in self.worker.engine.take_losses() {
+        for (worker, loss) in self.worker.take_losses() {
             let error = match loss {
                 Loss::Closed => Error::PeerClosed,
                 Loss::Failed(cause) => Error::PeerFailed { cause },
             };
-            self.notice_domain_gone(worker, error);
+            self.departures.domains.insert(worker, error);
+            self.departures.order.push(worker);
+            let is_sending = |it: &Operation| it.is_message() || it.is_access();
+            self.end_with(|name| name.worker == worker, is_sending);
         }
     }
 
-    /// The engine does not know which peer a receive names, so it cannot have a network probe it.
-    pub fn watch_named_peers(&mut self) {
-        if self.worker.address().networks.is_empty() {
-            return;
-        }
-        for (_, operation) in self.operations.iter().filter(|(_, it)| !it.is_over) {
-            if let Some(peer) = operation.peer {
-                self.worker.watch(peer.name.worker);
+    /// Ends what waits for dropped endpoints, except puts and gets, which their domain still answers.
+    pub fn notice_dropped(&mut self, worker: PeerId, endpoints: RangeInclusive<u32>) {
+        self.departures.add_dropped(worker, endpoints.clone());
+        self.end_with(
+            |name| name.worker == worker && endpoints.contains(&name.endpoint),
+            |operation| operation.is_message() || operation.is_receive(),
+        );
+    }
+
+    /// Withdraws the launched operations that `is_meant` picks from those whose peer `has_gone`,
+    /// and the deferred ones that cannot now succeed.
+    fn end_with(
+        &mut self,
+        has_gone: impl Fn(EndpointId) -> bool,
+        is_meant: impl Fn(&Operation) -> bool,
+    ) {
+        let name_of = |operation: &Operation| operation.peer.and_then(|peer| self.name_of(peer));
+        for id in self.unfinished(|operation| name_of(operation).is_some_and(&has_gone)) {
+            // Ending one operation can end another.
+            match self.operations.get(id) {
+                Some(operation) if operation.is_deferred() => self.fail_if_hopeless(id),
+                Some(operation) if operation.stage == Stage::Launched && is_meant(operation) => {
+                    self.withdraw(id, self.cause_of_failure(operation.peer));
+                }
+                _ => {}
             }
         }
-    }
-
-    fn notice_domain_gone(&mut self, worker: PeerId, error: Error) {
-        self.withdraw_all(&error, |operation| {
-            let is_answer = matches!(operation.action, Action::Answer { .. });
-            is_launched_with(operation, |name| name.worker == worker) && !is_answer
-        });
-        self.departures.domains.insert(worker, error);
-        self.departures.order.push(worker);
-    }
-
-    /// Ends what waits for a dropped endpoint, except puts and gets, which its domain still answers.
-    pub fn notice_dropped(&mut self, dropped: EndpointId) {
-        self.departures.endpoints.insert(dropped);
-        self.withdraw_all(&Error::PeerClosed, |operation| {
-            use Action::{Active, Receive, Send};
-            matches!(
-                operation.action,
-                Send { .. } | Receive { .. } | Active { .. }
-            ) && is_launched_with(operation, |name| name == dropped)
-        });
-    }
-
-    fn withdraw_all(&mut self, error: &Error, is_meant: impl Fn(&Operation) -> bool) {
-        for id in self.unfinished(is_meant) {
-            self.withdraw(id, error.clone());
-        }
-    }
-
-    pub fn unfinished(&self, is_meant: impl Fn(&Operation) -> bool) -> Vec<usize> {
-        let all = self.operations.iter();
-        let meant = all.filter(|(_, operation)| !operation.is_over && is_meant(operation));
-        meant.map(|(id, _)| id).collect()
     }
 
     /// Returns its handlers.
-    pub fn remove_endpoint(&mut self, endpoint: u32) -> Option<HashMap<u32, Handler>> {
+    pub fn remove_endpoint(&mut self, endpoint: u32) -> Option<Handlers> {
         self.endpoints.remove(&endpoint);
         (self.service.areas).retain(|_, area| area.endpoint != endpoint);
-        self.withdraw_all(&Error::Closed, |operation| {
-            let is_receive = matches!(operation.action, Action::Receive { .. });
-            operation.endpoint == endpoint && (is_receive || operation.place.is_some())
-        });
-        let worker = PeerId::SELF;
-        self.notice_dropped(EndpointId { worker, endpoint });
-        // A domain with no traffic may never connect to us. It is told if it does send.
-        for worker in self.worker.engine.remote_peers() {
-            let traffic = self.worker.engine.traffic(worker);
-            if traffic.sent_messages() + traffic.received_messages > 0 {
+        (self.service.set_aside).retain(|arrival| arrival.endpoint != endpoint);
+        (self.returned).retain(|it| wire::receiver(it.message.envelope.key) != endpoint);
+        for id in
+            self.unfinished(|it| it.endpoint == endpoint && (it.is_receive() || it.is_deferred()))
+        {
+            self.withdraw(id, Error::Closed);
+        }
+        self.notice_dropped(PeerId::SELF, endpoint..=endpoint);
+        if !self.is_closed {
+            for worker in self.worker.engine().remote_peers() {
                 self.report_dropped(endpoint, worker);
             }
+            self.worker.flush_notes();
         }
-        self.handlers.remove(&endpoint)
+        self.service.handlers.remove(&endpoint)
     }
 
-    fn report_dropped(&mut self, from: u32, worker: PeerId) {
-        let to = EndpointId {
-            worker,
-            endpoint: 0,
-        };
-        self.submit_own(from, to, Action::EndpointDropped, Vec::new());
+    /// Whether no message has passed between us and this domain, and none waits to.
+    pub fn is_stranger(&self, worker: PeerId) -> bool {
+        let engine = self.worker.engine();
+        let traffic = engine.traffic(worker);
+        traffic.sent_messages() + traffic.received_messages == 0 && !engine.depends_on(worker)
+    }
+
+    /// The news must not pass the endpoint's messages. A stranger may never connect to us, so it
+    /// gets a note, which no close waits for.
+    fn report_dropped(&mut self, endpoint: u32, worker: PeerId) {
+        match self.is_stranger(worker) {
+            true => (self.worker).send_note(worker, wire::encode_dropped([endpoint..=endpoint])),
+            false => self.send_notice(endpoint, worker, Opcode::EndpointDropped),
+        }
+    }
+
+    pub fn send_notice(&mut self, from: u32, worker: PeerId, opcode: Opcode) {
+        let endpoint = 0;
+        let to = EndpointId { worker, endpoint };
+        self.send_own(from, to, Action::Notice(opcode), Vec::new());
+    }
+
+    /// Has the networks probe the silent peers that only deferred operations name.
+    pub fn watch_deferred(&mut self) {
+        for (id, ..) in self.deferred.iter() {
+            if let Some(name) = self.operations[id].peer.and_then(|peer| self.name_of(peer)) {
+                self.worker.watch(name.worker);
+            }
+        }
+    }
+
+    /// Releases the dropped domains whose sends the program does not match.
+    pub fn refuse_unwanted(&mut self) {
+        let (worker, now) = (&mut self.worker, self.polling.time);
+        self.departures.waiting.retain(|&peer, (count, since)| {
+            let unmatched = worker.engine().unmatched_messages();
+            let unmatched = unmatched.filter(|message| message.peer == peer).count();
+            let is_moving = (worker.engine().unfinished_receives()).any(|it| it.peer == peer);
+            if std::mem::replace(count, unmatched) != unmatched || is_moving {
+                *since = now;
+            }
+            let is_over = now - *since >= TIME_TO_MATCH;
+            if is_over {
+                worker.decline(peer);
+            }
+            !is_over && !worker.engine().is_gone(peer)
+        });
     }
 
     /// Whether messages may be waiting for an endpoint that has been dropped.
     pub fn may_have_orphans(&self) -> bool {
         self.endpoints.len() < self.endpoints_made as usize
-            && self.worker.engine.counters().unexpected_depth > 0
+            && self.worker.engine().counters().unexpected_depth > 0
     }
 
     /// Gets rid of messages for dropped endpoints, in two ticks. The first tells each sender, so
@@ -112,20 +202,15 @@ impl State {
         let is_orphan = |key: &Key| {
             Class::of(*key) != Class::Service && !self.endpoints.contains(&wire::receiver(*key))
         };
-        let waiting = self.worker.engine.unmatched_messages();
+        let waiting = self.worker.engine().unmatched_messages();
         let keys = waiting.map(|message| message.envelope.key);
         for key in keys.filter(is_orphan).collect::<Vec<_>>() {
             let (from, to) = (wire::sender(key), wire::receiver(key));
             if from.worker == PeerId::SELF || told_before.contains(&(from.worker, to)) {
-                self.submit_own(to, from, Action::Discard(key), Vec::new());
+                self.receive_own(wire::exactly(key), from, Action::Discard, Vec::new());
             } else if self.departures.told.insert((from.worker, to)) {
                 self.report_dropped(to, from.worker);
             }
         }
     }
-}
-
-/// A deferred operation learns of its peer's going when it starts.
-pub fn is_launched_with(operation: &Operation, is_meant: impl Fn(EndpointId) -> bool) -> bool {
-    operation.place.is_none() && operation.peer.is_some_and(|peer| is_meant(peer.name))
 }

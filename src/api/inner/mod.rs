@@ -3,30 +3,35 @@
 //! No code of the user's runs under that lock, and nothing of the user's that could call back is
 //! dropped under it.
 //!
-//! Each file uses only those before it in this order. The data: `say`, `wire`, `job`, `buffer`, `count`,
-//! `operation`, `service`, `state`. What is done with it: `launch`, `departure`, `serve`,
-//! `progress`, `close`, `shared`.
+//! | Files | Their job |
+//! |---|---|
+//! | `wire`, `job`, `buffer`, `count`, `operation`, `service`, `state` | The data. |
+//! | `launch`, `receive`, `departure`, `serve`, `progress`, `close` | What is done under the lock. |
+//! | `shared`, `waiting`, `background`, `ending` | The lock, and what is done around it. |
 
+mod background;
 mod buffer;
 mod close;
 mod count;
 mod departure;
+mod ending;
 mod job;
 mod launch;
 mod operation;
 mod progress;
+mod receive;
 mod say;
 mod serve;
 mod service;
 mod shared;
 mod state;
+mod waiting;
 pub mod wire;
 
 pub use buffer::Buffer;
 pub use count::Count;
+pub use launch::Ending;
 pub use operation::{Action, Operation};
-pub use progress::Effort;
-pub use say::say;
-pub use service::{Area, Handler};
+pub use service::{Area, Handler, Keeper};
 pub use shared::Shared;
 pub use wire::Access;

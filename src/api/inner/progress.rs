@@ -1,84 +1,121 @@
 //! One turn of progress: polls the worker, and acts on what the engine gives back.
 
+use std::time::{Duration, Instant};
+
 use super::buffer::{Buffer, Event, Incoming};
 use super::operation::Action;
 use super::state::State;
-use super::wire::AnswerCode;
+use super::wire::{self, AnswerCode};
 use crate::api::error::Error;
-use crate::api::values::Status;
 use crate::engine::{Envelope, Outcome};
-use crate::matching::Key;
 
-/// Messages taken in before the caller, and the handlers, get a turn.
-const BATCH: usize = 64;
+/// A longer time between two ticks was spent outside the library.
+const LONGEST_TICK: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Copy)]
+/// A network gives no way to ask for all that is here, and a flood must not hold the caller.
+const MOST_NETWORK_POLLS: usize = 4096;
+
+/// The effort says who takes a turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
-    /// For a caller that will poll again at once.
+    /// A caller that will poll again at once.
     Quick,
+    /// One that may not.
     Full,
+    /// The progress thread, whose turns do not show that the program is polling.
+    Background,
 }
 
 impl State {
     /// Does all that needs no handler. Returns whether anything moved.
+    #[inline(always)]
     pub fn turn(&mut self, effort: Effort) -> bool {
         if self.is_closed {
             return false;
         }
-        let has_found = match effort {
+        self.polling.has_polled |= effort != Effort::Background;
+        let mut has_moved = match effort {
             Effort::Quick => self.worker.progress(),
-            Effort::Full => self.worker.progress_fully(),
+            Effort::Full | Effort::Background => self.worker.progress_fully(),
         };
-        if std::mem::take(&mut self.worker.has_ticked) {
-            self.watch_named_peers();
-            self.discard_orphans();
-            self.service.postponed.clear();
+        if self.worker.take_tick() {
+            self.tick();
         }
+        let ended = self.ended;
         self.settle();
-        let has_moved = self.serve() | has_found;
+        has_moved |= self.serve();
+        if !self.held.is_empty() {
+            self.release_held();
+        }
+        has_moved |= self.ended != ended;
         if has_moved {
+            self.moves += 1;
             // Another thread may be asleep in a wait that this has ended.
             self.worker.wake_waiters();
         }
         has_moved
     }
 
-    /// Acts on all that the engine has given back, and on all that follows from that.
-    pub fn settle(&mut self) {
-        loop {
-            if !self.is_closed {
-                self.worker.flush();
-            }
-            if !self.worker.engine.has_losses() && self.worker.engine.client.0.is_empty() {
-                return;
-            }
-            // Losses come first, as they explain the failures.
-            if self.worker.engine.has_losses() {
-                self.notice_losses();
-            }
-            while let Some(event) = self.worker.engine.client.0.pop_front() {
-                self.on_event(event);
-            }
+    /// Takes in all that peers have written so far, without serving it.
+    pub fn take_arrivals(&mut self) {
+        if !self.is_closed {
+            self.worker.take_local_arrivals();
+            (0..MOST_NETWORK_POLLS).all(|_| self.worker.progress_fully());
+            self.settle();
         }
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        let (polling, now) = (&mut self.polling, Instant::now());
+        let elapsed = now - std::mem::replace(&mut polling.last_tick, now);
+        if std::mem::take(&mut polling.has_polled) {
+            polling.time += elapsed.min(LONGEST_TICK);
+        }
+        self.service.tick();
+        self.watch_deferred();
+        self.fail_thwarted();
+        self.refuse_unwanted();
+        self.discard_orphans();
+        self.worker.flush_notes();
     }
 
     /// Whether work waits for the worker's next tick, which no peer will ring for.
     pub fn needs_ticks(&self) -> bool {
-        self.may_have_orphans() || !self.service.postponed.is_empty()
+        self.may_have_orphans() || self.service.has_postponed || self.service.in_transit > 0
     }
 
-    /// Returns whether it found anything.
-    fn serve(&mut self) -> bool {
-        for taken in 0..BATCH {
-            let Some(envelope) = self.next_request() else {
-                return taken > 0;
-            };
-            self.take_in(envelope);
-            self.settle();
+    /// Acts on all that the engine has given back, and on all that follows from that.
+    #[inline(always)]
+    pub fn settle(&mut self) {
+        if !self.is_closed {
+            self.worker.flush();
         }
-        true
+        if self.worker.has_losses() || !self.worker.client().0.is_empty() {
+            self.take_events();
+        }
     }
 
+    #[inline(never)]
+    fn take_events(&mut self) {
+        loop {
+            // Losses come first, as they explain the failures.
+            if self.worker.has_losses() {
+                self.notice_losses();
+            }
+            while let Some(event) = self.worker.client_mut().0.pop_front() {
+                self.on_event(event);
+            }
+            if !self.is_closed {
+                self.worker.flush();
+            }
+            if !self.worker.has_losses() && self.worker.client().0.is_empty() {
+                return;
+            }
+        }
+    }
+
+    #[inline(always)]
     fn on_event(&mut self, event: Event) {
         let (id, outcome) = match event {
             Event::Sent(outgoing, outcome) => {
@@ -88,56 +125,73 @@ impl State {
                 }
                 (outgoing.operation, outcome)
             }
-            Event::Received(incoming, envelope, outcome) => {
+            Event::Received(incoming, outcome) => {
                 let id = incoming.operation;
-                self.on_received(incoming, envelope, outcome);
+                if !self.on_received(incoming, outcome) {
+                    return;
+                }
                 (id, outcome)
+            }
+            Event::Note(from, note) => {
+                return wire::decode_dropped(&note).for_each(|run| self.notice_dropped(from, run));
             }
         };
         if outcome != Outcome::Done {
-            let operation = &self.operations[id];
-            let asked = operation.withdrawal.clone();
-            let error = asked.filter(|_| outcome == Outcome::Cancelled);
-            let error = error.unwrap_or_else(|| self.cause_of_failure(operation.peer));
-            // The other half of a put or a get would wait for ever.
-            self.withdraw(id, error.clone());
-            self.operations[id].error.get_or_insert(error);
+            self.on_failure(id, outcome);
         }
-        self.operations[id].halves -= 1;
-        if self.operations[id].halves == 0 {
-            self.finish(id);
+        let operation = &mut self.operations[id];
+        operation.halves -= 1;
+        match (operation.halves, &operation.error) {
+            (0, None) => self.finish(id),
+            (0, Some(_)) => self.end_failed(id),
+            _ => {}
         }
     }
 
-    fn on_received(&mut self, incoming: Incoming, envelope: Envelope, outcome: Outcome) {
-        let Incoming {
-            operation: id,
-            room,
-        } = incoming;
-        let (status, is_done) = (self.status(envelope), outcome == Outcome::Done);
-        let operation = &mut self.operations[id];
-        let error = match operation.action {
-            Action::Serve(key) => return self.on_request(key, is_done.then_some(status.len), room),
-            Action::Receive { .. } if envelope.key != Key::default() => {
-                (operation.peer, operation.tag) = (Some(status.peer), status.tag);
-                operation.len = status.len;
-                (status.len > room.len()).then_some(Error::Truncated { status })
-            }
-            Action::Put(_) | Action::Get(_) => refusal(status, room.len()),
-            _ => None,
+    #[cold]
+    fn on_failure(&mut self, id: usize, outcome: Outcome) {
+        let operation = &self.operations[id];
+        let is_asked = outcome == Outcome::Cancelled || operation.peer.is_none();
+        let error = match &operation.withdrawal {
+            Some(error) if is_asked => Error::clone(error),
+            _ => self.cause_of_failure(operation.peer),
         };
-        if is_done && operation.error.is_none() {
-            operation.error = error;
+        // The other half of a put or a get would wait for ever.
+        self.withdraw(id, error.clone());
+        self.operations[id].error.get_or_insert(Box::new(error));
+    }
+
+    /// Returns false if the receive has been posted again.
+    #[inline(always)]
+    fn on_received(&mut self, incoming: Incoming, outcome: Outcome) -> bool {
+        let (id, room, message) = (incoming.operation, incoming.room, incoming.message);
+        let is_done = outcome == Outcome::Done;
+        let operation = &mut self.operations[id];
+        match (operation.action, message) {
+            (Action::Receive { .. }, _) => {
+                operation.buffer = Buffer::Whole(room);
+                return self.on_tagged(id, message, outcome);
+            }
+            (Action::Serve { cost }, Some(message)) => {
+                self.on_request(message, cost, is_done.then_some(room));
+            }
+            (Action::Put(_) | Action::Get(_), _) => {
+                if let Some(answer) = message.filter(|_| is_done && operation.error.is_none()) {
+                    operation.error = refusal(answer.envelope, room.len()).map(Box::new);
+                }
+                if let Action::Get(_) = operation.action {
+                    operation.buffer = Buffer::Whole(room);
+                }
+            }
+            _ => {}
         }
-        if !matches!(operation.action, Action::Put(_)) {
-            operation.buffer = Buffer::Whole(room);
-        }
+        true
     }
 }
 
 /// What the answer to a put or a get holds against it.
-fn refusal(answer: Status, expected_len: usize) -> Option<Error> {
-    match AnswerCode::of(answer.tag) {
+fn refusal(answer: Envelope, expected_len: usize) -> Option<Error> {
+    match AnswerCode::of(answer.key.tag) {
         Some(AnswerCode::Done) if answer.len == expected_len => None,
         Some(AnswerCode::StaleKey) => Some(Error::StaleKey),
         Some(AnswerCode::OutOfRange) => Some(Error::OutOfRange),

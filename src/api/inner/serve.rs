@@ -1,22 +1,34 @@
-//! Serves peers' active messages, puts and gets.
+//! Serves peers' requests: active messages, puts and gets.
 //!
 //! They wait in the engine's unexpected queue, under its credit, and are taken in one at a time
-//! from each domain. That keeps them in order, and a stalled peer holds up no other.
+//! from each domain. That keeps them in order, and a stalled peer holds up no other. A put or a get
+//! also waits for the handlers of the messages before it.
+//!
+//! Two handlers that each wait for the other's domain would then wait for ever. So while a handler
+//! waits, the requests that peers' handlers have started pass those that are held up.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, Weak};
 
-use super::operation::Action;
-use super::service::{Area, Arrival, Handler};
+use super::buffer::{self, Message};
+use super::operation::{Action, Operation};
+use super::service::{Area, Arrival, Handler, Handlers};
 use super::state::State;
 use super::wire::{self, Access, AnswerCode, Class, Opcode};
 use crate::api::error::Error;
 use crate::api::values::EndpointId;
 use crate::engine::{Envelope, PeerId};
-use crate::matching::Key;
+use crate::matching::{Key, Pattern};
+
+/// Requests taken in before the caller, and the handlers, get a turn.
+const BATCH: usize = 64;
+
+/// One domain's unsent answers may take this part of `unexpected_limit`, and one answer more.
+const SHARES: usize = 16;
 
 impl State {
     pub fn register(&mut self, area: Arc<Area>) -> Result<u64, Error> {
-        self.admit(area.counter.as_ref().map(|count| count.domain))?;
+        self.admit(area.counter.as_ref().and_then(|count| count.domain))?;
         self.service.areas_made += 1;
         // An odd step never repeats, and makes a damaged key, or another domain's, a stale one.
         let step = self.service.areas_made.wrapping_mul(0x9E37_79B9_7F4A_7C15);
@@ -26,120 +38,192 @@ impl State {
     }
 
     /// Returns the handler that is left over.
-    pub fn set_handler(&mut self, endpoint: u32, id: u32, handler: Handler) -> Option<Handler> {
+    pub fn set_handler(
+        &mut self,
+        (endpoint, keeper): (u32, Weak<dyn Any + Send + Sync>),
+        id: u32,
+        handler: Handler,
+    ) -> Option<Handler> {
         if self.is_closed {
             return Some(handler);
         }
-        let handlers = self.handlers.entry(endpoint).or_default();
-        let displaced = handlers.insert(id, handler);
+        let by_id = Default::default();
+        let handlers = self.service.handlers.entry(endpoint);
+        let handlers = handlers.or_insert(Handlers { keeper, by_id });
+        let displaced = handlers.by_id.insert(id, handler);
         if displaced.is_none() {
-            // Newer messages go behind the parked ones first, to keep their order.
-            self.move_active(endpoint, id, Class::Service, Class::Parked);
-            self.move_active(endpoint, id, Class::Parked, Class::Service);
+            self.unpark(endpoint, id);
         }
         displaced
     }
 
-    fn move_active(&mut self, endpoint: u32, handler: u32, from: Class, to: Class) {
-        let pattern = from.pattern(None, endpoint, Opcode::Active { handler }.tag(), u64::MAX);
-        self.worker.engine.rekey(pattern, |key| to.adopt(key));
+    pub fn remove_handler(&mut self, endpoint: u32, id: u32) -> Option<Handler> {
+        self.service.handlers.get_mut(&endpoint)?.by_id.remove(&id)
     }
 
-    fn handler(&self, endpoint: u32, id: u32) -> Option<&Handler> {
-        self.handlers.get(&endpoint)?.get(&id)
+    /// Puts the messages that have waited for this handler ahead of all other requests.
+    fn unpark(&mut self, endpoint: u32, handler: u32) {
+        let is_its = |it: &mut Arrival| (it.endpoint, it.handler) == (endpoint, handler);
+        let set_aside = Vec::from_iter(self.service.set_aside.extract_if(.., is_its));
+        for arrival in set_aside.into_iter().rev() {
+            self.service.queue(arrival, true);
+        }
+        let tag = Opcode::Active { handler }.tag();
+        let parked = Class::Parked.pattern(None, endpoint, tag, !wire::APART);
+        if self.worker.probe(parked).is_none() {
+            return;
+        }
+        // The engine's queue grows only at its end, so the others leave it and come back.
+        let mut relabel = |pattern, class: Class, flag| {
+            self.worker.rekey(pattern, |key| {
+                let tag = key.tag & !wire::MAKING_WAY | flag;
+                class.adopt(Key { tag, ..key })
+            });
+        };
+        relabel(Class::Service.all(), Class::Parked, wire::MAKING_WAY);
+        relabel(parked, Class::Service, 0);
+        relabel(Class::Parked.all_with(wire::MAKING_WAY), Class::Service, 0);
     }
 
-    /// The oldest active message that still has its handler.
-    pub fn next_arrival(&mut self) -> Option<(Handler, Arrival)> {
-        loop {
-            let arrival = self.service.arrivals.pop_front()?;
-            self.service.arrived_bytes -= arrival.size();
-            if let Some(handler) = self.handler(arrival.endpoint, arrival.handler) {
-                return Some((handler.clone(), arrival));
+    /// Takes in some of the requests that are ready. Returns whether there were any.
+    #[inline]
+    pub fn serve(&mut self) -> bool {
+        self.worker.probe(Class::Service.all()).is_some() && self.serve_batch()
+    }
+
+    #[inline(never)]
+    fn serve_batch(&mut self) -> bool {
+        for taken in 0..BATCH {
+            let Some((pattern, envelope)) = self.next_request() else {
+                return taken > 0;
+            };
+            self.take_in(pattern, envelope);
+            self.settle();
+        }
+        true
+    }
+
+    /// The oldest request if it is ready, or else any that is, with a pattern that finds it.
+    fn next_request(&mut self) -> Option<(Pattern, Envelope)> {
+        let all = Class::Service.all();
+        let oldest = self.worker.probe(all)?;
+        if self.is_ready(oldest, false) {
+            return Some((all, oldest));
+        }
+        let apart = (self.service.is_in_handler()).then(|| Class::Service.all_with(wire::APART));
+        let lanes = self.worker.engine().remote_peers().count() as u32 + 1;
+        for step in 0..lanes {
+            let worker = PeerId((self.service.next_lane + step) % lanes);
+            for (pattern, is_passing) in [(Some(all), false), (apart, true)] {
+                let Some(pattern) = pattern.map(|it| wire::from_domain(it, worker)) else {
+                    break;
+                };
+                let Some(envelope) = self.worker.probe(pattern) else {
+                    break;
+                };
+                if self.is_ready(envelope, is_passing) {
+                    self.service.next_lane = worker.0 + 1;
+                    return Some((pattern, envelope));
+                }
             }
+        }
+        None
+    }
+
+    fn is_ready(&mut self, Envelope { key, len }: Envelope, is_passing: bool) -> bool {
+        let limit = self.worker.settings().unexpected_limit;
+        let is_long = len > wire::SHORT || key.tag & wire::LONG_ANSWER != 0;
+        let has_room = !is_long || self.service.in_transit <= limit;
+        let may_queue = is_passing || self.service.arrived_bytes <= limit;
+        let lane = self.service.lane(wire::sender(key).worker);
+        match Opcode::of(key.tag) {
+            _ if lane.taking_in.is_some() || lane.is_postponed => false,
+            Some(Opcode::Active { .. }) => has_room && may_queue,
+            Some(Opcode::Put { .. } | Opcode::Get { .. }) => {
+                let is_due = is_passing || lane.handlers_due == 0;
+                is_due && has_room && lane.in_transit <= limit / SHARES
+            }
+            _ => true,
         }
     }
 
-    /// Starts to take in the message that `next_request` has found.
-    pub fn take_in(&mut self, Envelope { key, len }: Envelope) {
+    fn take_in(&mut self, pattern: Pattern, Envelope { key, len }: Envelope) {
         let (from, to) = (wire::sender(key), wire::receiver(key));
+        let is_broken = self.service.lane(from.worker).is_broken;
         let opcode = match Opcode::of(key.tag) {
-            Some(Opcode::Active { handler }) if self.handler(to, handler).is_none() => {
-                return self.move_active(to, handler, Class::Service, Class::Parked);
+            Some(Opcode::Active { handler }) if self.service.handler(to, handler).is_none() => {
+                self.service.served += 1;
+                (self.worker).rekey_oldest(pattern, |key| Class::Parked.adopt(key));
+                return;
             }
-            Some(opcode) => opcode,
-            None => return self.submit_own(to, from, Action::Discard(key), Vec::new()),
+            Some(opcode) if !is_broken || opcode.is_notice() => opcode,
+            opcode => {
+                self.service.served += 1;
+                self.losses.discarded += usize::from(self.is_closed && opcode.is_some());
+                return self.receive_own(pattern, from, Action::Discard, Vec::new());
+            }
         };
-        let room = match (reserve(len), opcode) {
-            (Some(mut room), _) => {
-                room.resize(len, 0);
-                room
-            }
+        let room = match (buffer::zeroes(len), opcode) {
+            (Some(room), _) => room,
             // Its sender may have been told of success, and gets no answer that could say otherwise.
             (None, Opcode::Active { .. }) => return self.postpone(from.worker, len),
             (None, _) => Vec::new(),
         };
-        self.service.busy.push(from.worker);
-        self.submit_own(to, from, Action::Serve(key), room);
+        let cost = room.len();
+        self.service.lane(from.worker).taking_in = Some(from.endpoint);
+        self.service.charge(from.worker, cost);
+        self.receive_own(pattern, from, Action::Serve { cost }, room);
     }
 
     fn postpone(&mut self, sender: PeerId, len: usize) {
-        self.service.postponed.push(sender);
+        self.service.lane(sender).is_postponed = true;
+        self.service.has_postponed = true;
         if !std::mem::replace(&mut self.service.has_lacked_memory, true) {
             tracing::warn!("an active message of {len} bytes waits for memory; check ulimit -v");
         }
     }
 
-    /// The oldest request from a domain that is ready for its next.
-    pub fn next_request(&mut self) -> Option<Envelope> {
-        let limit = self.worker.settings().unexpected_limit;
-        let (engine, service) = (&mut self.worker.engine, &self.service);
-        let oldest = engine.probe(Class::Service.everything(None))?;
-        if service.arrived_bytes > limit {
-            return None;
-        }
-        let is_ready =
-            |worker: &PeerId| !service.busy.contains(worker) && !service.postponed.contains(worker);
-        if is_ready(&wire::sender(oldest.key).worker) {
-            return Some(oldest);
-        }
-        let workers = [PeerId::SELF].into_iter().chain(engine.remote_peers());
-        workers
-            .filter(is_ready)
-            .find_map(|worker| engine.probe(Class::Service.everything(Some(worker))))
-    }
-
-    /// `len` is what was sent, or `None` if it did not all arrive.
-    pub fn on_request(&mut self, key: Key, len: Option<usize>, data: Vec<u8>) {
+    /// Acts on a request that has been taken in, or has failed to arrive.
+    pub fn on_request(&mut self, message: Message, cost: usize, data: Option<Vec<u8>>) {
+        let Envelope { key, len } = message.envelope;
         let (from, endpoint) = (wire::sender(key), wire::receiver(key));
-        self.service.busy.retain(|&worker| worker != from.worker);
-        let (Some(len), Some(opcode), false) = (len, Opcode::of(key.tag), self.is_closed) else {
-            return;
-        };
-        match opcode {
-            Opcode::Put { ticket } | Opcode::Get { ticket } if len > data.len() => {
-                self.answer(endpoint, from, ticket, Err(AnswerCode::NoRoom));
-            }
-            Opcode::Put { ticket } => {
-                let result = self.serve_put(endpoint, &data);
-                self.answer(endpoint, from, ticket, result.map(|()| Vec::new()));
-            }
-            Opcode::Get { ticket } => {
-                let result = self.serve_get(endpoint, &data);
-                self.answer(endpoint, from, ticket, result);
-            }
-            Opcode::Active { handler } => {
+        self.service.lane(from.worker).taking_in = None;
+        self.service.release(from.worker, cost);
+        match (Opcode::of(key.tag), data) {
+            (Some(Opcode::Active { handler }), Some(data)) => {
+                let peer = self.peer(from);
                 let arrival = Arrival {
                     endpoint,
                     handler,
-                    peer: self.peer(from),
+                    peer,
                     data,
                 };
-                self.service.arrived_bytes += arrival.size();
-                self.service.arrivals.push_back(arrival);
+                return self.service.queue(arrival, false);
             }
-            Opcode::EndpointDropped => self.notice_dropped(from),
+            (Some(Opcode::Put { .. }), None) => self.service.lane(from.worker).is_broken = true,
+            (None, _) | (_, None) => {}
+            (Some(Opcode::Put { ticket } | Opcode::Get { ticket }), Some(data))
+                if len > data.len() =>
+            {
+                self.answer(endpoint, from, ticket, Err(AnswerCode::NoRoom));
+            }
+            (Some(Opcode::Put { ticket }), Some(data)) => {
+                let result = self.serve_put(endpoint, &data);
+                self.answer(endpoint, from, ticket, result.map(|()| Vec::new()));
+            }
+            (Some(Opcode::Get { ticket }), Some(data)) => {
+                let result = self.serve_get(endpoint, &data);
+                self.answer(endpoint, from, ticket, result);
+            }
+            (Some(Opcode::EndpointDropped), _) => {
+                self.notice_dropped(from.worker, from.endpoint..=from.endpoint);
+            }
+            (Some(Opcode::DomainDropped), _) => {
+                let waiting = &mut self.departures.waiting;
+                waiting.insert(from.worker, (usize::MAX, self.polling.time));
+            }
         }
+        self.service.served += 1;
     }
 
     fn serve_put(&mut self, endpoint: u32, message: &[u8]) -> Result<(), AnswerCode> {
@@ -159,7 +243,7 @@ impl State {
     fn serve_get(&self, endpoint: u32, message: &[u8]) -> Result<Vec<u8>, AnswerCode> {
         let (access, len, _) = Access::decode(message).ok_or(AnswerCode::OutOfRange)?;
         let copy = |span: &mut [u8]| {
-            let mut copy = reserve(span.len()).ok_or(AnswerCode::NoRoom)?;
+            let mut copy = buffer::reserve(span.len()).ok_or(AnswerCode::NoRoom)?;
             copy.extend_from_slice(span);
             Ok(copy)
         };
@@ -182,17 +266,34 @@ impl State {
         ticket: u64,
         result: Result<Vec<u8>, AnswerCode>,
     ) {
-        let tag = result
-            .as_ref()
-            .err()
-            .unwrap_or(&AnswerCode::Done)
-            .tag(ticket);
-        self.submit_own(from, to, Action::Answer { tag }, result.unwrap_or_default());
+        let code = result.as_ref().err().unwrap_or(&AnswerCode::Done);
+        let (tag, bytes) = (code.tag(ticket), result.unwrap_or_default());
+        // The engine's record of a send is about as large as ours.
+        let cost = bytes.len() + 2 * size_of::<Operation>();
+        self.service.charge(to.worker, cost);
+        self.send_own(from, to, Action::Answer { tag, cost }, bytes);
     }
-}
 
-/// A peer chooses the length, so running out of memory must not abort.
-fn reserve(len: usize) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).ok().map(|()| bytes)
+    /// Whether requests wait, or are being taken in, for one endpoint or for any.
+    pub fn has_requests(&mut self, endpoint: Option<u32>) -> bool {
+        let all = Class::Service.all();
+        let pattern = endpoint.map_or(all, |to| wire::to_endpoint(all, to));
+        let is_meant = |to| endpoint.is_none_or(|endpoint| endpoint == to);
+        let is_its_request = |message: Message| {
+            let key = message.envelope.key;
+            Class::of(key) == Class::Service && is_meant(wire::receiver(key))
+        };
+        self.service.arrivals.iter().any(|it| is_meant(it.endpoint))
+            || self.worker.probe(pattern).is_some()
+            || (self.worker.engine().matched_receives())
+                .any(|incoming| incoming.message.is_some_and(is_its_request))
+    }
+
+    /// How many requests there are, counting only those waiting ones that `is_meant` picks.
+    pub fn count_requests(&self, is_meant: impl Fn(Key) -> bool) -> usize {
+        let waiting = self.worker.engine().unmatched_messages();
+        let keys = waiting.map(|message| message.envelope.key);
+        let waiting = keys.filter(|&key| Class::of(key) == Class::Service && is_meant(key));
+        waiting.count() + self.service.requests_being_taken_in() + self.service.arrivals.len()
+    }
 }

@@ -1,63 +1,72 @@
-//! The lock, and all that happens outside it: waiting, handlers and the helper.
+//! The lock around a domain's state.
 
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
-use std::time::{Duration, Instant};
-use std::{fmt, mem};
 
-use super::progress::Effort;
-use super::state::State;
+use super::state::{Leftover, State};
 use crate::Settings;
 use crate::api::error::Error;
 use crate::api::values::Closing;
-use crate::worker::{Helper, Linger, Turn, Waiter};
+use crate::sys::SignalMask;
 
+/// A thread that polls leaves the lock free for this many spins when another wants it.
+const SPINS_TO_GIVE_WAY: u32 = 128;
+
+/// All the handles of a domain share this.
 pub struct Shared {
     state: Mutex<State>,
-    /// Asks the helper to end its turn.
-    is_wanted: AtomicBool,
-    closing: OnceLock<Closing>,
+    /// How many threads wait for the lock.
+    wanting: AtomicU32,
+    pub(super) closing: OnceLock<Closing>,
+    /// That of the thread which opened the domain. Handlers have it on our own threads.
+    pub(super) signal_mask: SignalMask,
 }
+
+/// A guard holds the lock. It deals with the state's leftovers once it has let go.
+pub struct Guard<'a>(Option<MutexGuard<'a, State>>);
 
 impl Shared {
     pub fn open(settings: &Settings) -> Result<Arc<Self>, Error> {
         Ok(Arc::new(Self {
             state: Mutex::new(State::open(settings)?),
-            is_wanted: AtomicBool::new(false),
+            wanting: AtomicU32::new(0),
             closing: OnceLock::new(),
+            signal_mask: SignalMask::current(),
         }))
     }
 
-    /// The thread keeps this alive until `close`.
-    pub fn start_helper(self: &Arc<Self>, is_progress_thread: bool) -> Result<(), Error> {
-        let (shared, presence) = (Arc::clone(self), self.lock().worker.presence().clone());
-        // A handler's panic has been printed by now, and nobody is here to be given it.
-        let turn = move || {
-            let turn = AssertUnwindSafe(|| shared.turn_in_background(is_progress_thread));
-            panic::catch_unwind(turn).unwrap_or(Turn::Again)
-        };
-        let helper = Helper::start(presence, is_progress_thread, || (), turn);
-        self.lock().helper = Some(helper.map_err(|error| Error::Open {
-            cause: format!("a thread could not start: {error}; raise ulimit -u"),
-        })?);
-        Ok(())
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        match self.state.try_lock() {
+    #[inline]
+    pub fn lock(&self) -> Guard<'_> {
+        Guard(Some(match self.state.try_lock() {
             Ok(state) => state,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                self.is_wanted.store(true, Ordering::Relaxed);
-                let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-                self.is_wanted.store(false, Ordering::Relaxed);
-                state
-            }
-        }
+            Err(TryLockError::WouldBlock) => self.wait_for_lock(),
+        }))
+    }
+
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, State> {
+        self.wanting.fetch_add(1, Ordering::Relaxed);
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.wanting.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    #[inline]
+    pub(super) fn is_wanted(&self) -> bool {
+        self.wanting.load(Ordering::Relaxed) > 0
+    }
+
+    /// Call between two holds in a polling loop, since the lock is not fair.
+    pub(super) fn give_way(&self) {
+        let spins = (0..SPINS_TO_GIVE_WAY).take_while(|_| self.is_wanted());
+        spins.for_each(|_| std::hint::spin_loop());
     }
 
     /// For any change that may start or end an operation.
+    #[inline]
     pub fn act<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);
@@ -65,121 +74,43 @@ impl Shared {
         state.worker.wake_waiters();
         result
     }
+}
 
-    /// Returns whether anything moved.
-    pub fn poll(&self, effort: Effort) -> bool {
-        let (mut linger, mut has_moved) = (Linger::default(), false);
-        loop {
-            let mut state = self.lock();
-            let has_moved_now = state.turn(effort);
-            let goes_on = linger.next(&mut state.worker, has_moved_now);
-            has_moved |= has_moved_now | self.run_handlers(state);
-            if !goes_on {
-                return has_moved;
+impl Guard<'_> {
+    #[cold]
+    fn leave_with_leftovers(&mut self) {
+        let leftovers = std::mem::take(&mut self.leftovers);
+        self.0 = None;
+        for leftover in leftovers {
+            if let Leftover::ToWake(waker) = leftover {
+                waker.wake();
             }
         }
     }
+}
 
-    /// Returns whether any ran. Those that arrive meanwhile wait for the next poll.
-    fn run_handlers(&self, mut state: MutexGuard<'_, State>) -> bool {
-        struct Dispatching<'a>(&'a Shared);
-        impl Drop for Dispatching<'_> {
-            fn drop(&mut self) {
-                self.0.act(|state| state.service.is_dispatching = false);
-            }
-        }
-        let count = state.service.arrivals.len();
-        if count == 0 || mem::replace(&mut state.service.is_dispatching, true) {
-            return false;
-        }
-        drop(state);
-        let _dispatching = Dispatching(self);
-        let next = || self.lock().next_arrival();
-        for (handler, arrival) in std::iter::from_fn(next).take(count) {
-            handler.run(arrival);
-        }
-        true
-    }
-
-    pub fn wait<T>(&self, check: impl FnMut(&mut State) -> Option<T>) -> T {
-        self.wait_with(check, || Duration::MAX)
-    }
-
-    fn wait_with<T>(
-        &self,
-        mut check: impl FnMut(&mut State) -> Option<T>,
-        time_left: impl Fn() -> Duration,
-    ) -> T {
-        let mut waiter = Waiter::default();
-        loop {
-            let mut state = self.lock();
-            if let Some(result) = check(&mut state) {
-                return result;
-            }
-            let has_moved = state.turn(Effort::Quick);
-            // The check may take a result, which a handler's panic must not then lose.
-            if state.service.arrivals.is_empty()
-                && let Some(result) = check(&mut state)
-            {
-                return result;
-            }
-            let has_handlers = !state.service.arrivals.is_empty() && !state.service.is_dispatching;
-            let pause = waiter.next(&mut state.worker, has_moved || has_handlers, true);
-            self.run_handlers(state);
-            match pause.is_sleep() {
-                true => pause.at_most(time_left()).take(),
-                false => pause.take(),
-            }
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.leftovers.is_empty() {
+            self.leave_with_leftovers();
         }
     }
+}
 
-    /// Makes progress at least once, unless `is_ready` holds already.
-    pub fn wait_timeout(&self, timeout: Duration, is_ready: impl Fn(&State) -> bool) -> bool {
-        if is_ready(&self.lock()) {
-            return true;
-        }
-        let start = Instant::now();
-        self.poll(Effort::Full);
-        let check = |state: &mut State| match is_ready(state) {
-            true => Some(true),
-            false => (start.elapsed() >= timeout).then_some(false),
-        };
-        self.wait_with(check, || timeout.saturating_sub(start.elapsed()))
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        self.0.as_ref().expect("only a drop lets go")
     }
+}
 
-    /// Only a progress thread serves puts and gets, and runs handlers.
-    fn turn_in_background(&self, is_progress_thread: bool) -> Turn {
-        let mut state = self.lock();
-        if state.is_closed {
-            return Turn::Idle;
-        }
-        let turn = (state.worker).helper_turn(|| self.is_wanted.load(Ordering::Relaxed));
-        if !is_progress_thread {
-            state.settle();
-            return turn;
-        }
-        let (has_moved, needs_ticks) = (state.turn(Effort::Full), state.needs_ticks());
-        match (has_moved | self.run_handlers(state), turn) {
-            (_, Turn::Interrupted) => turn,
-            (true, _) => Turn::Again,
-            (false, Turn::Idle) if needs_ticks => Turn::Listening,
-            (false, _) => turn,
-        }
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.closing.get().is_some()
-    }
-
-    pub fn close(&self) -> Closing {
-        let closing = *self.closing.get_or_init(|| self.lock().close());
-        let mut state = self.lock();
-        state.worker.wake_waiters();
-        let leftovers = (state.helper.take(), mem::take(&mut state.handlers));
-        // The thread needs the lock to finish its turn, and a handler may own anything.
-        drop(state);
-        drop(leftovers);
-        closing
+impl DerefMut for Guard<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State {
+        self.0.as_mut().expect("only a drop lets go")
     }
 }
 

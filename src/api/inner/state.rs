@@ -1,84 +1,156 @@
-//! All that a domain holds.
+//! All that a domain holds, and how it names its peers.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::ops::RangeInclusive;
+use std::task::Waker;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::buffer::Events;
+use super::buffer::{Buffer, Events, Message};
 use super::count::Deferred;
 use super::job::{self, LocalRankLock};
 use super::operation::Operation;
-use super::service::{Handler, Service};
-use super::wire::{self, Class, LAST_ENDPOINT, LAST_PEER};
+use super::service::Service;
+use super::wire::{self, Class, LAST_ENDPOINT};
 use crate::Settings;
 use crate::api::error::Error;
 use crate::api::values::{EndpointId, Peer, Status};
 use crate::engine::{Envelope, PeerId};
+use crate::sys::Thread;
 use crate::transport::WorkerId;
-use crate::worker::{Helper, Worker, WorkerAddress};
+use crate::worker::{Helper, Worker};
 
-/// At least this many departed domains are remembered, with why they went.
-const REMEMBERED: usize = 128;
-
+/// The state is what a domain's lock guards.
 pub struct State {
     pub worker: Worker<Events>,
     pub operations: Slab<Operation>,
+    /// How many operations have ended.
+    pub ended: u64,
+    /// How many turns have moved anything, or run a handler.
+    pub moves: u64,
     pub deferred: Deferred,
+    /// The receives at `Stage::Held`.
+    pub held: Vec<usize>,
+    /// In the order that each domain sent them.
+    pub returned: VecDeque<Returned>,
     pub service: Service,
     pub departures: Departures,
     /// The endpoints that are open, and the number made.
-    pub endpoints: HashSet<u32>,
+    pub endpoints: BTreeSet<u32>,
     pub endpoints_made: u32,
-    /// By endpoint, then by id.
-    pub handlers: HashMap<u32, HashMap<u32, Handler>>,
     /// The number of puts and gets launched, which tells their answers apart.
     pub tickets: u64,
+    pub polling: Polling,
+    /// What is to be woken or dropped once the lock is free.
+    pub leftovers: Vec<Leftover>,
+    /// How many operations have a waker.
+    pub awaited: usize,
     pub helper: Option<Helper>,
+    /// The thread that makes progress for futures, and its handle while it is parked.
+    pub driver: Option<Thread>,
+    pub parked_driver: Option<thread::Thread>,
     pub is_closed: bool,
+    pub losses: CloseLosses,
     pub local_rank_lock: LocalRankLock,
 }
 
-/// The peers that have gone.
+/// This is a message that a dropped receive had matched, and that the next receive gets.
+pub struct Returned {
+    pub message: Message,
+    pub payload: Payload,
+}
+
+/// The payload of a returned message is here, or is still on its way.
+pub enum Payload {
+    /// As much as the dropped receive had room for.
+    Here(Vec<u8>),
+    /// `heir` is the receive that has matched it since.
+    Coming { dropped: usize, heir: Option<usize> },
+}
+
+/// These peers have gone.
 #[derive(Default)]
 pub struct Departures {
     pub domains: HashMap<PeerId, Error>,
     /// Those domains, oldest first, and how many could not be forgotten when we last tried.
     pub order: Vec<PeerId>,
-    kept: usize,
+    pub kept: usize,
     /// By number: how many domains that had it have been forgotten.
-    generations: Vec<u32>,
-    pub endpoints: HashSet<EndpointId>,
+    pub generations: Vec<u32>,
+    /// Runs of dropped endpoints: the first of each, and the number of the last.
+    pub endpoints: BTreeMap<EndpointId, u32>,
     /// The domains that the last tick told of a dropped endpoint of ours.
     pub told: HashSet<(PeerId, u32)>,
+    /// Dropped domains that wait for us: how many messages of theirs were unmatched, and since when.
+    pub waiting: HashMap<PeerId, (usize, Duration)>,
+}
+
+/// This clock runs only while the program makes progress, or awaits a request.
+pub struct Polling {
+    pub time: Duration,
+    pub has_polled: bool,
+    pub last_tick: Instant,
+}
+
+/// A leftover can run the program's code, which must not happen under the lock.
+pub enum Leftover {
+    ToWake(Waker),
+    Waker(#[expect(dead_code, reason = "it is only dropped")] Waker),
+    Buffer(#[expect(dead_code, reason = "it is only dropped")] Buffer),
+}
+
+/// These record what closing has given up.
+#[derive(Default)]
+pub struct CloseLosses {
+    pub is_forced: bool,
+    /// Our transfers, and peers' requests.
+    pub discarded: usize,
+    /// Our sends that peers refused after a long wait.
+    pub refused: usize,
 }
 
 impl State {
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let (job, local_rank_lock) = job::invent(settings);
-        let worker =
-            Worker::open(Events::default(), settings, job).map_err(|error| Error::Open {
-                cause: error.to_string(),
-            })?;
+        let worker = Worker::open(Events::default(), settings, job)
+            .map_err(|error| Error::open(error.to_string(), error.fault))?;
         Ok(Self {
             worker,
             operations: Slab::new(),
+            ended: 0,
+            moves: 0,
             deferred: Deferred::default(),
+            held: Vec::new(),
+            returned: VecDeque::new(),
             service: Service::default(),
             departures: Departures::default(),
-            endpoints: HashSet::new(),
+            endpoints: BTreeSet::new(),
             endpoints_made: 0,
-            handlers: HashMap::new(),
             tickets: 0,
+            polling: Polling {
+                time: Duration::ZERO,
+                has_polled: false,
+                last_tick: Instant::now(),
+            },
+            leftovers: Vec::new(),
+            awaited: 0,
             helper: None,
+            driver: None,
+            parked_driver: None,
             is_closed: false,
+            losses: CloseLosses::default(),
             local_rank_lock,
         })
     }
 
+    #[inline]
     pub fn id(&self) -> WorkerId {
         self.worker.address().worker
     }
 
+    #[inline]
     pub fn peer(&self, name: EndpointId) -> Peer {
         let (domain, generation) = (self.id(), self.generation(name.worker));
         Peer {
@@ -88,6 +160,7 @@ impl State {
         }
     }
 
+    #[inline]
     fn generation(&self, worker: PeerId) -> u32 {
         let generations = &self.departures.generations;
         generations.get(worker.index()).copied().unwrap_or(0)
@@ -95,33 +168,17 @@ impl State {
 
     /// Whether the peer went so long ago that its number may now be another's.
     #[inline]
-    pub fn is_forgotten(&self, peer: Peer) -> bool {
+    fn is_forgotten(&self, peer: Peer) -> bool {
         peer.generation != self.generation(peer.name.worker)
     }
 
-    /// Forgets the older half of the departed domains, once there are many.
-    fn forget_departed(&mut self) {
-        let departures = &mut self.departures;
-        if departures.order.len() < departures.kept + 2 * REMEMBERED {
-            return;
-        }
-        let oldest = departures.order[..departures.order.len() - REMEMBERED].to_vec();
-        for worker in self.worker.forget(oldest) {
-            departures.domains.remove(&worker);
-            let len = departures.generations.len().max(worker.index() + 1);
-            departures.generations.resize(len, 0);
-            let generation = &mut departures.generations[worker.index()];
-            *generation = generation.wrapping_add(1);
-        }
-        let engine = &self.worker.engine;
-        let is_known =
-            |worker: &PeerId| !engine.is_gone(*worker) || departures.domains.contains_key(worker);
-        departures.order.retain(is_known);
-        departures.endpoints.retain(|name| is_known(&name.worker));
-        departures.told.retain(|(worker, _)| is_known(worker));
-        departures.kept = departures.order.len() - REMEMBERED;
+    /// The peer's name, unless that may now be another's.
+    #[inline]
+    pub fn name_of(&self, peer: Peer) -> Option<EndpointId> {
+        (!self.is_forgotten(peer)).then_some(peer.name)
     }
 
+    #[inline]
     pub fn status(&self, Envelope { key, len }: Envelope) -> Status {
         let (peer, tag) = (self.peer(wire::sender(key)), key.tag);
         Status { peer, tag, len }
@@ -146,58 +203,89 @@ impl State {
         Ok(self.endpoints_made)
     }
 
-    pub fn connect(&mut self, address: WorkerAddress, endpoint: u32) -> Result<Peer, Error> {
-        self.admit(None)?;
-        self.forget_departed();
-        if self.worker.engine.next_peer().0 > LAST_PEER {
-            return Err(Error::Exhausted);
-        }
-        // No peer is a sibling: each domain closes in its own time.
-        let connected = self.worker.connect(&[address], |_| false);
-        let worker = connected.map_err(|error| Error::Unreachable {
-            cause: error.fault.to_string(),
-        })?[0];
-        Ok(self.peer(EndpointId { worker, endpoint }))
-    }
-
-    pub fn probe(
-        &mut self,
-        endpoint: u32,
-        from: Option<Peer>,
-        tag: u64,
-        mask: u64,
-    ) -> Result<Option<Status>, Error> {
-        self.admit(from.map(|peer| peer.domain))?;
-        if from.is_some_and(|peer| self.is_forgotten(peer)) {
-            return Err(Error::PeerClosed);
-        }
-        let from = from.map(|peer| peer.name);
-        let pattern = Class::Tagged.pattern(from, endpoint, tag, mask);
-        match self.worker.engine.probe(pattern) {
-            Some(envelope) => Ok(Some(self.status(envelope))),
-            None => (from.and_then(|name| self.departure_of(name))).map_or(Ok(None), Err),
-        }
+    /// Whether the peer can still send and receive.
+    #[inline]
+    pub fn is_there(&self, peer: Peer) -> bool {
+        !self.is_forgotten(peer)
+            && self.worker.engine().is_open(peer.name.worker)
+            && !self.departures.is_dropped(peer.name)
     }
 
     /// Why nothing more can come from this peer, if that is so.
     #[inline]
-    pub fn departure_of(&self, name: EndpointId) -> Option<Error> {
-        if !self.worker.engine.is_open(name.worker) {
-            let known = self.departures.domains.get(&name.worker);
-            return Some(known.cloned().unwrap_or(Error::PeerClosed));
-        }
-        let is_dropped = self.departures.endpoints.contains(&name);
-        is_dropped.then_some(Error::PeerClosed)
+    pub fn departure_of(&self, peer: Peer) -> Option<Error> {
+        (!self.is_there(peer)).then(|| self.cause_of_departure(peer))
+    }
+
+    #[cold]
+    fn cause_of_departure(&self, peer: Peer) -> Error {
+        let name = self.name_of(peer);
+        let name = name.filter(|&name| !self.departures.is_dropped(name));
+        let known = name.and_then(|name| self.departures.domains.get(&name.worker));
+        known.cloned().unwrap_or(Error::PeerClosed)
     }
 
     /// Why the engine failed an operation with this peer.
     pub fn cause_of_failure(&self, peer: Option<Peer>) -> Error {
-        match peer.map(|peer| self.departure_of(peer.name)) {
+        match peer.and_then(|peer| self.departure_of(peer)) {
             _ if self.is_closed => Error::Closed,
-            Some(Some(error)) => error,
-            _ => Error::PeerFailed {
+            Some(error) => error,
+            None => Error::PeerFailed {
                 cause: "a transfer broke off; check that the peer is running".into(),
             },
         }
+    }
+
+    /// Whether a peer that has gone has left requests that are still to be served.
+    pub fn has_left_requests(&mut self, peer: Peer) -> bool {
+        let Some(name) = self.name_of(peer).filter(|_| !self.is_closed) else {
+            return false;
+        };
+        let lane = self.service.lane(name.worker).clone();
+        if !self.worker.engine().is_open(name.worker) {
+            let requests = wire::from_domain(Class::Service.all(), name.worker);
+            return lane.taking_in.is_some()
+                || lane.handlers_due > 0
+                || self.worker.probe(requests).is_some();
+        }
+        // The domain's other endpoints may go on sending for ever.
+        let requests = wire::from_endpoint(Class::Service.all(), name);
+        lane.taking_in == Some(name.endpoint)
+            || self.service.dispatched == Some(name)
+            || lane.handlers_due > 0 && self.service.arrivals.iter().any(|it| it.peer == peer)
+            || self.worker.probe(requests).is_some()
+    }
+}
+
+impl Departures {
+    #[inline]
+    pub fn is_dropped(&self, name: EndpointId) -> bool {
+        !self.endpoints.is_empty()
+            && (self.run_before(name)).is_some_and(|(_, last)| name.endpoint <= last)
+    }
+
+    /// The last run of that domain that starts at or before this endpoint.
+    fn run_before(&self, name: EndpointId) -> Option<(EndpointId, u32)> {
+        let (&first, &last) = self.endpoints.range(..=name).next_back()?;
+        (first.worker == name.worker).then_some((first, last))
+    }
+
+    pub fn add_dropped(&mut self, worker: PeerId, run: RangeInclusive<u32>) {
+        let name = |endpoint| EndpointId { worker, endpoint };
+        let (mut first, mut last) = run.into_inner();
+        while let Some((other, its_last)) = self.run_before(name(last.saturating_add(1)))
+            && its_last.saturating_add(1) >= first
+        {
+            self.endpoints.remove(&other);
+            (first, last) = (first.min(other.endpoint), last.max(its_last));
+        }
+        self.endpoints.insert(name(first), last);
+    }
+
+    /// The runs of one domain.
+    pub fn dropped(&self, worker: PeerId) -> impl Iterator<Item = RangeInclusive<u32>> {
+        let name = |endpoint| EndpointId { worker, endpoint };
+        let runs = self.endpoints.range(name(0)..=name(u32::MAX));
+        runs.map(|(first, &last)| first.endpoint..=last)
     }
 }

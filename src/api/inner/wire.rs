@@ -3,6 +3,8 @@
 //! A key's `context_source` holds, from the top: the class (2 bits), the receiving endpoint (20), the
 //! sending endpoint (20), and the sender's number (22), which the receiver stamps in.
 
+use std::ops::RangeInclusive;
+
 use crate::api::error::Error;
 use crate::api::values::EndpointId;
 use crate::engine::PeerId;
@@ -14,15 +16,27 @@ pub const LAST_PEER: u32 = (1 << 22) - 1;
 
 const SENDER_SHIFT: u32 = 22;
 const RECEIVER_SHIFT: u32 = 42;
-const CHANNEL_SHIFT: u32 = 62;
+const CLASS_SHIFT: u32 = 62;
 const PEER_BITS: u64 = LAST_PEER as u64;
 const NAME_BITS: u64 = (1 << RECEIVER_SHIFT) - 1;
-const CHANNEL_BITS: u64 = u64::MAX << CHANNEL_SHIFT;
+const RECEIVER_BITS: u64 = (LAST_ENDPOINT as u64) << RECEIVER_SHIFT;
+const CLASS_BITS: u64 = u64::MAX << CLASS_SHIFT;
 
+/// In a request's tag: a handler started it, so it may pass others while a handler here waits.
+pub const APART: u64 = 1 << 62;
+/// In a get's tag: its answer is longer than [`SHORT`].
+pub const LONG_ANSWER: u64 = 1 << 61;
+/// In a parked message's tag: it only makes way for older ones, and comes back at once.
+pub const MAKING_WAY: u64 = 1 << 63;
+
+/// A request or an answer of this many bytes is served however much else is in transit.
+pub const SHORT: usize = 64 << 10;
+
+/// The kinds of message, which never match each other's receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Tagged,
-    /// The tag is an [`Opcode`].
+    /// The requests: active messages, puts, gets and notices. The tag is an [`Opcode`].
     Service,
     /// The tag is a ticket and an [`AnswerCode`].
     Answer,
@@ -46,6 +60,8 @@ pub enum Opcode {
     },
     /// The sending endpoint has been dropped.
     EndpointDropped,
+    /// The sending domain has been dropped, and stays only for its unfinished sends.
+    DomainDropped,
 }
 
 /// How a put or a get went.
@@ -88,9 +104,10 @@ pub fn decode_address(bytes: &[u8]) -> Result<(WorkerAddress, u32), Error> {
 impl Class {
     pub fn of(key: Key) -> Self {
         let all = [Self::Tagged, Self::Service, Self::Answer, Self::Parked];
-        all[(key.context_source >> CHANNEL_SHIFT) as usize]
+        all[(key.context_source >> CLASS_SHIFT) as usize]
     }
 
+    #[inline]
     pub fn key(self, from: u32, to: u32, tag: u64) -> Key {
         let context_source = u64::from(to) << RECEIVER_SHIFT | u64::from(from) << SENDER_SHIFT;
         self.adopt(Key {
@@ -101,13 +118,14 @@ impl Class {
 
     /// The same key, of this class.
     pub fn adopt(self, key: Key) -> Key {
-        let context_source = key.context_source & !CHANNEL_BITS | (self as u64) << CHANNEL_SHIFT;
+        let context_source = key.context_source & !CLASS_BITS | (self as u64) << CLASS_SHIFT;
         Key {
             context_source,
             ..key
         }
     }
 
+    #[inline]
     pub fn pattern(self, from: Option<EndpointId>, to: u32, tag: u64, mask: u64) -> Pattern {
         let (key, context_source) = match from {
             Some(from) => (
@@ -123,17 +141,57 @@ impl Class {
         Pattern { key, mask }
     }
 
-    /// Accepts all that is of this class, or all of it that comes from one domain.
-    pub fn everything(self, from: Option<PeerId>) -> Pattern {
-        let context_source = CHANNEL_BITS | from.map_or(0, |_| PEER_BITS);
-        Pattern {
-            key: stamp(self.key(0, 0, 0), from.unwrap_or(PeerId::SELF)),
-            mask: Key {
-                context_source,
-                tag: 0,
-            },
-        }
+    /// Accepts all that is of this class, and has every bit of `flags` in its tag.
+    #[inline]
+    pub fn all_with(self, flags: u64) -> Pattern {
+        let mask = Key {
+            context_source: CLASS_BITS,
+            tag: flags,
+        };
+        let key = self.key(0, 0, flags);
+        Pattern { key, mask }
     }
+
+    #[inline]
+    pub fn all(self) -> Pattern {
+        self.all_with(0)
+    }
+}
+
+/// Narrows a pattern to one domain's messages.
+pub fn from_domain(pattern: Pattern, worker: PeerId) -> Pattern {
+    narrow(pattern, PEER_BITS, worker.0.into())
+}
+
+/// Narrows a pattern to one endpoint's messages.
+pub fn from_endpoint(pattern: Pattern, from: EndpointId) -> Pattern {
+    let name = u64::from(from.endpoint) << SENDER_SHIFT | u64::from(from.worker.0);
+    narrow(pattern, NAME_BITS, name)
+}
+
+/// Narrows a pattern to the messages for one endpoint.
+pub fn to_endpoint(pattern: Pattern, to: u32) -> Pattern {
+    narrow(pattern, RECEIVER_BITS, u64::from(to) << RECEIVER_SHIFT)
+}
+
+fn narrow(mut pattern: Pattern, bits: u64, value: u64) -> Pattern {
+    pattern.key.context_source = pattern.key.context_source & !bits | value;
+    pattern.mask.context_source |= bits;
+    pattern
+}
+
+/// The note that tells a domain which of our endpoints are gone.
+pub fn encode_dropped(ranges: impl IntoIterator<Item = RangeInclusive<u32>>) -> Vec<u8> {
+    let ends = ranges.into_iter().flat_map(|it| [*it.start(), *it.end()]);
+    ends.flat_map(u32::to_le_bytes).collect()
+}
+
+pub fn decode_dropped(note: &[u8]) -> impl Iterator<Item = RangeInclusive<u32>> {
+    let (words, _) = note.as_chunks();
+    let (pairs, _) = words.as_chunks();
+    let range =
+        |&[first, last]: &[[u8; 4]; 2]| u32::from_le_bytes(first)..=u32::from_le_bytes(last);
+    pairs.iter().map(range).filter(|range| !range.is_empty())
 }
 
 pub fn exactly(key: Key) -> Pattern {
@@ -162,24 +220,33 @@ pub fn receiver(key: Key) -> u32 {
 }
 
 impl Opcode {
+    pub fn is_notice(self) -> bool {
+        matches!(self, Self::EndpointDropped | Self::DomainDropped)
+    }
+
     pub fn tag(self) -> u64 {
         match self {
             Self::Active { handler } => u64::from(handler) << 2,
             Self::Put { ticket } => ticket << 2 | 1,
             Self::Get { ticket } => ticket << 2 | 2,
-            Self::EndpointDropped => 3,
+            // A handler may be waiting for a message from that endpoint.
+            Self::EndpointDropped => APART | 3,
+            Self::DomainDropped => 1 << 2 | 3,
         }
     }
 
     /// `None` if no domain could have written this.
     pub fn of(tag: u64) -> Option<Self> {
-        match (tag >> 2, tag & 3) {
+        match ((tag & !(APART | LONG_ANSWER)) >> 2, tag & 3) {
+            _ if tag & MAKING_WAY != 0 => None,
             (handler, 0) => u32::try_from(handler)
                 .ok()
                 .map(|handler| Self::Active { handler }),
             (ticket, 1) => Some(Self::Put { ticket }),
             (ticket, 2) => Some(Self::Get { ticket }),
-            (rest, _) => (rest == 0).then_some(Self::EndpointDropped),
+            (0, _) => Some(Self::EndpointDropped),
+            (1, _) => Some(Self::DomainDropped),
+            _ => None,
         }
     }
 }
