@@ -1,10 +1,10 @@
-//! A live rank is not declared lost when probes of it fail.
+//! Links that take long to test: a live rank whose probes fail, and spawning under other launchers.
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, compile, require, succeeds};
+use tagmq_mpi_tests::{Job, Route, compile, has_conda, is_root, require, rig, succeeds, tagmq};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| compile("network_faults", &[]));
 
@@ -35,5 +35,38 @@ fn probes_do_not_fill_a_stopped_ranks_port_in_a_range() {
                     FI_NET_PORT_LOW_RANGE=20000 FI_NET_PORT_HIGH_RANGE=20100",
         );
         assert_no_error(job, "stopped");
+    }
+}
+
+/// Two parents on `host1` spawn onto `host2`. `script` runs on `host1`, with `$0` for tagmq.
+fn assert_spawns(job: Job, script: &str) {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/spawn_elsewhere.c");
+    let script = format!("mpicc '{source}' -o spawn; {script} -n 2 \"$PWD/spawn\" host2:2");
+    let words = ["sh".into(), "-ec".into(), PathBuf::from(script), tagmq()];
+    let outcome = job.start_command(words).finish();
+    outcome.assert_succeeded().assert_says(&["all 4 ranks met"]);
+    outcome.assert_never_says("tagmq:");
+}
+
+#[rstest]
+fn a_job_on_one_host_spawns_onto_another_that_was_listed(#[values("ompi4", "ompi5")] name: &str) {
+    if has_conda(name)
+        && let Some(job) = Job::on(Route::TwoHosts)
+    {
+        let job = job.inside([rig("in-conda"), name.into()]);
+        assert_spawns(job, "\"$0\" run --host host1:2,host2:2");
+    }
+}
+
+#[test]
+fn a_job_on_one_host_spawns_onto_another_of_its_allocation() {
+    let has_slurm = succeeds(["sh", "-c", "command -v slurmctld slurmd munged"]);
+    if require(
+        is_root() && has_slurm,
+        "root, and the packages that rigs/with-slurm names",
+    ) && let Some(job) = Job::on(Route::TwoHosts)
+    {
+        let job = job.inside([rig("with-slurm"), "--both".into()]);
+        assert_spawns(job, "salloc -N 2 --ntasks-per-node 2 \"$0\" run");
     }
 }

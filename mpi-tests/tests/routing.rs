@@ -1,7 +1,7 @@
 //! Ranks that do not all have the same transports.
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route};
+use tagmq_mpi_tests::{Job, Route, compile};
 
 /// Even ranks are allowed the first list, and odd ranks the second.
 fn with_transports(job: Job, even: &str, odd: &str) -> Job {
@@ -32,6 +32,29 @@ fn hosts_with_no_common_transport_are_named(#[case] host1: &str, #[case] host2: 
     outcome
         .assert_stopped()
         .assert_says(&["rank 0", "rank 1", "host1", "host2", "transports"]);
+}
+
+/// With no provider, libfabric is as good as absent.
+#[test]
+fn hosts_with_different_libraries_use_one_that_they_share() {
+    let Some(job) = Job::on(Route::TwoHostsUcx) else {
+        return;
+    };
+    let job = job.ranks(4).set("transports", "auto").set("verbose", "1");
+    let job = job.before_each_rank("[ $((RANK % 2)) = 0 ] || export FI_PROVIDER=none");
+    let outcome = job.run(&["ring", "wildcard_order", "send_modes"]);
+    assert_eq!(outcome.assert_passed().lines_with(&["reached by ucx"]), 8);
+}
+
+#[test]
+fn a_job_on_one_host_spawns_onto_another() {
+    let Some(job) = Job::on(Route::TwoHosts) else {
+        return;
+    };
+    let program = compile("spawn_elsewhere", &[]);
+    let outcome = job.ranks(1).start_program(program, &["host2:2"]).finish();
+    outcome.assert_succeeded().assert_says(&["all 3 ranks met"]);
+    outcome.assert_never_says("tagmq:");
 }
 
 #[test]

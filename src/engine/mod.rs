@@ -144,6 +144,11 @@ impl<C: Client> Engine<C> {
         id
     }
 
+    /// For a peer whose route was not known when it was added, before anything has left for it.
+    pub fn set_limits(&mut self, id: PeerId, limits: Limits) {
+        self.peer(id).limits = limits;
+    }
+
     /// Frees the numbers of those of these peers that are gone and have left no message or request
     /// behind. Returns them, with their traffic. No transport may still report on any of them.
     pub fn forget_peers(&mut self, peers: Vec<PeerId>) -> Vec<(PeerId, Traffic)> {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A transport, as users name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Kind {
     Shm,
     Psm2,

@@ -4,15 +4,16 @@
 use serde::{Deserialize, Serialize};
 
 use super::place::Place;
-use crate::transport::WorkerId;
 use crate::transport::network::Priority;
 use crate::transport::shm::{self, ShmAddress};
+use crate::transport::{Kind, WorkerId};
 
 const MARK: &[u8; 5] = b"tagmq";
 
 /// The low byte covers the address and the records, and the high byte shared memory's layout.
 const PROTOCOL: u16 = u16::from_le_bytes([3, shm::VERSION]);
 
+/// All that a peer needs to reach a worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerAddress {
     pub worker: WorkerId,
@@ -22,15 +23,20 @@ pub struct WorkerAddress {
     pub credit: u64,
     pub shm: Option<ShmAddress>,
     pub networks: Vec<NetworkAddress>,
+    /// The networks that it has not tried, and will for a peer that nothing else reaches.
+    pub spare: Vec<Kind>,
 }
 
+/// A worker's address on one network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkAddress {
+    pub kind: Kind,
     pub fabric: String,
     pub priority: Priority,
     pub address: Vec<u8>,
 }
 
+/// Why bytes are not an address that this build can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AddressError {
     #[error("its address is damaged, or is not tagmq's; pass the bytes on whole and unchanged")]
@@ -100,7 +106,12 @@ pub mod tests {
 
     /// Its fields have few values, so that two addresses often agree in some.
     pub fn any_address(rng: &mut Rng) -> WorkerAddress {
-        let mut fabrics = ["psm2", "ofi/net", "ofi/verbs", "ucx"];
+        let mut fabrics = [
+            (Kind::Psm2, "psm2"),
+            (Kind::Ofi, "ofi/net"),
+            (Kind::Ofi, "ofi/verbs"),
+            (Kind::Ucx, "ucx"),
+        ];
         rng.shuffle(&mut fabrics);
         WorkerAddress {
             worker: WorkerId(rng.u64(1..)),
@@ -118,8 +129,10 @@ pub mod tests {
                 mapped_at: rng.u64(..),
                 staging_len: rng.u32(..),
             }),
-            networks: Vec::from_iter(fabrics[..rng.usize(..=4)].iter().map(|&fabric| {
+            spare: Vec::from_iter([Kind::Ofi, Kind::Ucx].into_iter().filter(|_| rng.bool())),
+            networks: Vec::from_iter(fabrics[..rng.usize(..=4)].iter().map(|&(kind, fabric)| {
                 NetworkAddress {
+                    kind,
                     fabric: fabric.into(),
                     priority: PRIORITIES[rng.usize(..4)],
                     address: vec![rng.u8(..); rng.usize(..20)],

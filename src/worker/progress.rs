@@ -100,6 +100,9 @@ impl<C: Client> Worker<C> {
             return false;
         }
         let has_moved = self.router.poll_networks(&mut self.engine);
+        if has_moved && !self.callers.is_empty() {
+            self.answer_calls();
+        }
         self.pace.note_network_poll(has_moved);
         self.network_moves += u64::from(has_moved);
         has_moved
@@ -123,6 +126,7 @@ impl<C: Client> Worker<C> {
             }
             self.publish_backlog();
             self.watch_networks();
+            self.age_callers();
             if let Some(shm) = &mut self.router.shm {
                 shm.upkeep();
             }
@@ -257,6 +261,8 @@ impl<C: Client> Worker<C> {
     pub fn watch(&mut self, peer: PeerId) {
         if let Some(network) = self.router.network(peer) {
             network.watch(peer);
+        } else if let Some(caller) = self.callers.get_mut(&peer) {
+            caller.is_watched = true;
         }
     }
 }

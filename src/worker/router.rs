@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::address::WorkerAddress;
+use super::address::{NetworkAddress, WorkerAddress};
 use crate::engine::{Handoff, Header, Injection, Listener, Path, PeerId, TransferId, Wire};
 use crate::sys::region::Region;
 use crate::sys::sync::{Presence, PresenceHandle};
@@ -10,6 +10,7 @@ use crate::transport::Kind;
 use crate::transport::network::{Network, Priority};
 use crate::transport::shm::{LinkId, Shm};
 
+/// The sending half of all a worker's transports.
 pub struct Router {
     pub shm: Option<Shm>,
     pub presence: PresenceHandle,
@@ -20,6 +21,7 @@ pub struct Router {
     pub has_used_network: bool,
 }
 
+/// One of a worker's networks.
 pub struct OpenNetwork {
     pub kind: Kind,
     pub network: Box<dyn Network>,
@@ -27,18 +29,27 @@ pub struct OpenNetwork {
     pub has_peers: bool,
 }
 
+/// The way to one peer.
 #[derive(Clone, Copy, Debug)]
 pub enum Route {
     /// This process.
     None,
     Shm(LinkId),
     Network(u8, Kind),
+    /// The peer has yet to call, most likely by this kind of network. Nothing can be sent.
+    Awaited(Kind),
 }
 
+/// How two workers will reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
     Shm,
     /// Its place among our networks, and among the peer's.
     Network(usize, usize),
+    /// We open a spare network that the peer has, and tell it our address there.
+    Call,
+    /// The peer does so. This is the best of our networks that it may have.
+    AwaitCall(Kind),
 }
 
 /// Gives the same answer with the addresses swapped, so both ends choose alike without a word.
@@ -48,26 +59,60 @@ pub fn choose(ours: &WorkerAddress, theirs: &WorkerAddress) -> Option<Choice> {
     if can_share && ours.place.host == theirs.place.host {
         return Some(Choice::Shm);
     }
-    let shared = ours
-        .networks
-        .iter()
-        .enumerate()
-        .filter_map(|(index, network)| {
-            let at = theirs
-                .networks
-                .iter()
-                .position(|other| other.fabric == network.fabric)?;
-            let priority = network.priority.min(theirs.networks[at].priority);
-            // PSM2 and PSM do not connect two processes through one adapter.
-            let is_likely = priority != Priority::Native || ours.place.boot != theirs.place.boot;
-            Some((is_likely, priority, Reverse(&network.fabric), index, at))
-        });
-    let best = shared
-        .max()
+    let is_apart = ours.place.boot != theirs.place.boot;
+    let best = best_shared(&ours.networks, &theirs.networks, is_apart)
         .filter(|&(is_likely, ..)| is_likely || !can_share)
-        .map(|(.., index, at)| Choice::Network(index, at));
+        .map(|(_, index, at)| Choice::Network(index, at));
+    let call = || match (spare_for(ours, theirs), spare_for(theirs, ours)) {
+        (Some(_), Some(kind)) if theirs.worker.0 < ours.worker.0 => Some(Choice::AwaitCall(kind)),
+        (Some(_), _) => Some(Choice::Call),
+        (None, kind) => kind.map(Choice::AwaitCall),
+    };
     // Containers on one machine have names of their own, and may have no network open.
-    best.or(can_share.then_some(Choice::Shm))
+    best.or(can_share.then_some(Choice::Shm)).or_else(call)
+}
+
+/// The best network in both lists: whether it is likely to work, and its place in each.
+pub fn best_shared(
+    ours: &[NetworkAddress],
+    theirs: &[NetworkAddress],
+    are_on_two_machines: bool,
+) -> Option<(bool, usize, usize)> {
+    let shared = ours.iter().enumerate().filter_map(|(index, network)| {
+        let at = theirs.iter().position(|it| it.fabric == network.fabric)?;
+        let priority = network.priority.min(theirs[at].priority);
+        // PSM2 and PSM do not connect two processes through one adapter.
+        let is_likely = priority != Priority::Native || are_on_two_machines;
+        Some((is_likely, priority, Reverse(&network.fabric), index, at))
+    });
+    let (is_likely, .., index, at) = shared.max()?;
+    Some((is_likely, index, at))
+}
+
+/// The kind of the best network of `called` that `caller` has spare.
+fn spare_for(caller: &WorkerAddress, called: &WorkerAddress) -> Option<Kind> {
+    let networks = called.networks.iter();
+    let possible = networks.filter(|it| caller.spare.contains(&it.kind));
+    possible.max_by_key(|it| it.priority).map(|it| it.kind)
+}
+
+impl OpenNetwork {
+    /// Enough of its address to choose a route by.
+    pub fn name(&self) -> NetworkAddress {
+        NetworkAddress {
+            kind: self.kind,
+            fabric: self.network.fabric().into(),
+            priority: self.network.priority(),
+            address: Vec::new(),
+        }
+    }
+
+    pub fn address(&self) -> NetworkAddress {
+        NetworkAddress {
+            address: self.network.address(),
+            ..self.name()
+        }
+    }
 }
 
 impl Router {
@@ -75,7 +120,7 @@ impl Router {
         match self.routes[peer.index()] {
             Route::None => None,
             Route::Shm(_) => Some(Kind::Shm),
-            Route::Network(_, kind) => Some(kind),
+            Route::Network(_, kind) | Route::Awaited(kind) => Some(kind),
         }
     }
 
@@ -211,6 +256,8 @@ mod tests {
     fn choices() -> impl Iterator<Item = ([WorkerAddress; 2], [Option<String>; 2])> {
         let name = |ours: &WorkerAddress, theirs: &WorkerAddress| match choose(ours, theirs)? {
             Choice::Shm => Some("shm".into()),
+            Choice::Call => Some(format!("a call from {:?}", ours.worker)),
+            Choice::AwaitCall(_) => Some(format!("a call from {:?}", theirs.worker)),
             Choice::Network(index, at) => {
                 assert_eq!(ours.networks[index].fabric, theirs.networks[at].fabric);
                 Some(ours.networks[index].fabric.clone())
@@ -260,6 +307,9 @@ mod tests {
             } else if name.as_deref() == Some("shm") {
                 assert!(here.boot == there.boot || here.boot.is_empty() || there.boot.is_empty());
                 assert!(here.host == there.host || best.is_none_or(|it| it == Priority::Native));
+            } else if best.is_none() {
+                let can_call = spare_for(&one, &other).or(spare_for(&other, &one));
+                assert_eq!(name.is_some(), can_call.is_some());
             } else {
                 assert_eq!(name.and_then(|name| priority(&name)), best);
             }

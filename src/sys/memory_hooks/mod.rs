@@ -10,6 +10,7 @@
 
 mod open_mpi;
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
@@ -29,6 +30,19 @@ static UCX: OnceLock<Cache> = OnceLock::new();
 /// The page that [`hooks_work`] is releasing, and how many notices have named it.
 static TEST_PAGE: AtomicUsize = AtomicUsize::new(0);
 static TEST_NOTICES: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static MAY_PATCH: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Runs `start` when the program's threads may be inside the functions that would be rewritten.
+/// A library that starts meanwhile gets a cache only if the hooks are in place already.
+pub fn without_patching<T>(start: impl FnOnce() -> T) -> T {
+    MAY_PATCH.set(false);
+    let started = start();
+    MAY_PATCH.set(true);
+    started
+}
 
 /// Passes a notice from the owner's hooks on to every cache.
 fn unmapped(start: *mut c_void, len: usize) {
@@ -63,7 +77,7 @@ impl Hooks {
         if !HAS_OWNER {
             return None;
         }
-        if let Err(error) = open_mpi::install() {
+        if let Err(error) = open_mpi::install(MAY_PATCH.get()) {
             tracing::debug!("Open MPI has no memory hooks: {error}");
         }
         let entries = hooked_functions()?.map(|function| (function, code_at(function)));

@@ -10,16 +10,18 @@ type Register = unsafe extern "C" fn(Release, *mut c_void) -> c_int;
 
 /// The framework stays open, as other components may come to rely on it. The callback is
 /// registered each time, because ending a session forgets it.
-pub fn install() -> Result<(), libloading::Error> {
+pub fn install(may_patch: bool) -> Result<(), libloading::Error> {
     // Open MPI opens its components globally, and so its own libraries with them.
     let process = Library::this();
-    // SAFETY: these have the same types in every series, and MPI is starting on this thread. The
-    // caller tries the hooks, so the two results say nothing more.
+    // SAFETY: these have the same types in every series, and patching is asked for only while MPI
+    // starts. The caller tries the hooks, so the two results say nothing more.
     unsafe {
         let framework = process.get::<*mut c_void>(b"opal_memory_base_framework")?;
         let open = process.get::<OpenFramework>(b"mca_base_framework_open")?;
         let register = process.get::<Register>(b"opal_mem_hooks_register_release")?;
-        open(*framework, 0);
+        if may_patch {
+            open(*framework, 0);
+        }
         register(on_release, std::ptr::null_mut());
     }
     Ok(())

@@ -7,6 +7,7 @@ const PONG: u8 = 33;
 const GOODBYE: u8 = 34;
 const COPIED: u8 = 35;
 const RESET: u8 = 36;
+const CALL: u8 = 37;
 
 /// A record that one channel sends another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +27,8 @@ pub enum Control {
     Copied { ticket: u64, offset: u64 },
     /// The sender has given up the link, and the payload says why.
     Reset,
+    /// The next part of the sender's address, which has `len` bytes.
+    Call { len: u64 },
 }
 
 impl Control {
@@ -55,6 +58,7 @@ impl Control {
             Self::Goodbye => (GOODBYE, 0, 0),
             Self::Copied { ticket, offset } => (COPIED, ticket, offset),
             Self::Reset => (RESET, 0, 0),
+            Self::Call { len } => (CALL, len, 0),
         };
         Header {
             kind,
@@ -77,6 +81,7 @@ impl Control {
                 offset: header.second,
             },
             RESET => Self::Reset,
+            CALL => Self::Call { len: header.first },
             _ => return None,
         })
     }

@@ -164,6 +164,8 @@ impl Inbound<'_> {
                 state.receive_copied(from, ticket, offset, bytes);
                 state.report(from, self.listener);
             }
+            // It was read while its sender was a stranger.
+            Control::Call { .. } => {}
             Control::Reset => state.note_reset(from, bytes),
         }
     }

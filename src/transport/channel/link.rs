@@ -17,6 +17,8 @@ pub struct Link {
     pub life: Life,
     /// Whether anything has been sent, heard or waited for.
     pub is_used: bool,
+    /// Whether we sent our address, which the peer need not have stayed for.
+    pub was_called: bool,
     pub queue: Queue,
     pub next_out: u32,
     pub next_in: u32,
@@ -129,6 +131,7 @@ impl Links {
             peer,
             life: Life::Open,
             is_used: false,
+            was_called: false,
             queue: Queue::None,
             next_out: 0,
             next_in: 0,

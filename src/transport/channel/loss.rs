@@ -187,7 +187,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             Cause::Library(fault) | Cause::Here(fault) => Some(fault.to_string()),
             Cause::There(text) => Some(text.clone()),
         };
-        let loss = cause.clone().map_or(Loss::Closed, Loss::Failed);
+        let is_harmless = link.was_called
+            && self.timers.clock >= link.health.watched_until
+            && !listener.needs_delivery(peer);
+        let loss = (cause.clone().filter(|_| !is_harmless)).map_or(Loss::Closed, Loss::Failed);
         link.life = Life::Lost(Box::new(End {
             since: self.timers.clock,
             cause,

@@ -269,6 +269,23 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         Ok(())
     }
 
+    fn call(&mut self, peer: PeerId) {
+        let (address, state) = (self.address(), &mut self.state);
+        let call = Control::Call {
+            len: address.len() as u64,
+        };
+        for part in address.chunks(state.abilities.packet_size - FRAME_LEN) {
+            state.push_control(peer, call, part.len(), None, |it| it.copy_from_slice(part));
+        }
+        state.links[peer].was_called = true;
+        state.use_link(peer);
+        state.make_ready(peer);
+    }
+
+    fn call_from(&self, worker: WorkerId) -> Option<Vec<u8>> {
+        self.state.strangers.address_of(worker)
+    }
+
     #[inline]
     fn reserve(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]> {
         self.lend(peer, len)

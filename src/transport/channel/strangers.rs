@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::control::Control;
 use crate::engine::PeerId;
 use crate::transport::WorkerId;
 use crate::transport::network::{FRAME_LEN, Frame};
@@ -11,6 +12,7 @@ const SMALLEST_LIMIT: usize = 64 << 20;
 /// More senders than this are not a job, so the rest are forgotten.
 const MOST_SENDERS: usize = 1 << 20;
 
+/// The records of all such senders.
 pub struct Strangers {
     by_worker: HashMap<WorkerId, Waiting>,
     introduced: Vec<(PeerId, Waiting)>,
@@ -51,6 +53,25 @@ impl Strangers {
             self.bytes += cost(payload);
             waiting.records.push((frame, payload.to_vec()));
         }
+    }
+
+    /// The address that a sender began with, once all of it has come.
+    pub fn address_of(&self, worker: WorkerId) -> Option<Vec<u8>> {
+        let (records, mut address) = (&self.by_worker.get(&worker)?.records, Vec::new());
+        for sequence in 0.. {
+            let (len, part) =
+                records
+                    .iter()
+                    .find_map(|(frame, part)| match Control::decode(frame.header)? {
+                        Control::Call { len } if frame.sequence == sequence => Some((len, part)),
+                        _ => None,
+                    })?;
+            address.extend_from_slice(part);
+            if address.len() as u64 >= len {
+                break;
+            }
+        }
+        Some(address)
     }
 
     pub fn introduce(&mut self, worker: WorkerId, peer: PeerId) {

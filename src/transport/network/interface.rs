@@ -58,6 +58,12 @@ pub trait Network: Send {
     /// delivered by the next poll. An error names the peer at fault.
     fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)>;
 
+    /// Tells a peer that has just been connected our address, which it cannot have from elsewhere.
+    fn call(&mut self, peer: PeerId);
+
+    /// The address that a worker which is not connected yet has called with, if it has.
+    fn call_from(&self, worker: WorkerId) -> Option<Vec<u8>>;
+
     /// Lends exactly `len` bytes, at most `Limits::fragment`, for a record's payload.
     /// `None` means full. One stalled peer must not make it so for the others.
     fn reserve(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]>;
