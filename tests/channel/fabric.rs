@@ -211,7 +211,7 @@ impl Fabric for Process {
                         .for_each(|it| self.world.lock().post(from, it));
                 }
                 Item::Record(from, sequence, header, bytes) => {
-                    events.record(peer(from), sequence, header, &bytes);
+                    events.record(peer(from), sequence, u32::BITS, header, &bytes);
                 }
                 Item::Garbled => events.dropped(),
                 Item::Chunk(from, chunk) => self.land(&mut self.world.lock(), from, chunk),

@@ -24,7 +24,9 @@ impl Events for Inbound<'_> {
         let mut flow = Flow::Continue;
         while let Some((frame, payload, rest)) = Frame::decode_first(bytes) {
             match self.state.links.peer_of(frame.sender) {
-                Some(peer) => flow = self.record(peer, frame.sequence, frame.header, payload),
+                Some(peer) => {
+                    flow = self.record(peer, frame.sequence, u32::BITS, frame.header, payload)
+                }
                 None => self.state.strangers.keep(frame, payload),
             }
             bytes = rest;
@@ -36,24 +38,30 @@ impl Events for Inbound<'_> {
     }
 
     #[inline(always)]
-    fn record(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow {
-        if let Some(link) = self.state.links.get_mut(from)
-            && link.next_in == sequence
+    fn record(
+        &mut self,
+        from: PeerId,
+        sequence: u32,
+        bits: u32,
+        header: Header,
+        bytes: &[u8],
+    ) -> Flow {
+        let Some(link) = self.state.links.get_mut(from) else {
+            return Flow::Continue;
+        };
+        let ahead = sequence.wrapping_sub(link.next_in) & u32::MAX >> (u32::BITS - bits);
+        if ahead == 0
             && link.is_used
             && link.is_open()
             && link.early.is_empty()
             && !Control::is_one(header)
         {
-            link.next_in = sequence.wrapping_add(1);
+            link.next_in = link.next_in.wrapping_add(1);
             link.health.hear();
             return deliver(self.listener, from, header, bytes);
         }
+        let sequence = link.next_in.wrapping_add(ahead);
         self.sort(from, sequence, header, bytes)
-    }
-
-    #[inline(always)]
-    fn next_sequence(&self, from: PeerId) -> u32 {
-        self.state.links.get(from).map_or(0, |link| link.next_in)
     }
 
     #[cold]

@@ -190,10 +190,16 @@ pub trait Fabric: Send + 'static {
 pub trait Events {
     /// A packet has arrived, from anyone at all.
     fn packet(&mut self, bytes: &[u8]) -> Flow;
-    /// A record from [`Fabric::inject`] has arrived.
-    fn record(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow;
-    /// The sequence number of the oldest record from this peer that has not arrived.
-    fn next_sequence(&self, from: PeerId) -> u32;
+    /// A record from [`Fabric::inject`] has arrived, with only the low `bits` of its sequence
+    /// number. They must tell it from every older record of that peer's that has not arrived.
+    fn record(
+        &mut self,
+        from: PeerId,
+        sequence: u32,
+        bits: u32,
+        header: Header,
+        bytes: &[u8],
+    ) -> Flow;
     /// A packet was lost, coming or going. The channel finds out whose it was.
     fn dropped(&mut self);
     /// The library has let go of an operation's buffer. An error loses the peer, unless the

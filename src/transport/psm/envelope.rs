@@ -31,7 +31,7 @@ const KIND_SHIFT: u32 = 52;
 
 /// The low half of the key's tag in every message of our own collectives.
 const COLLECTIVE_MARK: u32 = 1 << 31;
-/// Enough to tell apart the records of one window.
+/// A record goes bare only when the library holds no earlier one, so it overtakes at most a window.
 pub const SEQUENCE_BITS: u32 = 10;
 /// Too large for any record, so that none goes bare.
 pub const NO_ALIAS: u32 = (1 << 24) - 1;
@@ -61,7 +61,8 @@ pub enum Envelope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bare {
     pub alias: u32,
-    low_sequence: u32,
+    /// Right in its low [`SEQUENCE_BITS`].
+    pub sequence: u32,
     pub header: Header,
 }
 
@@ -173,7 +174,7 @@ impl Layout {
     fn bare(self, tag: Tag, header: Header) -> Bare {
         Bare {
             alias: (tag.low >> SEQUENCE_BITS & ones(self.rank)) as u32,
-            low_sequence: tag.low as u32,
+            sequence: tag.low as u32,
             header,
         }
     }
@@ -200,16 +201,6 @@ impl Name {
 
     pub fn packet_tag(self) -> Tag {
         Tag::new(self.0, 0)
-    }
-}
-
-impl Bare {
-    /// Its number, given that of the oldest record from its sender that has not arrived. It was
-    /// sent when the library held no earlier one, so it is at most a window ahead.
-    #[inline(always)]
-    pub fn sequence(&self, next: u32) -> u32 {
-        let ahead = self.low_sequence.wrapping_sub(next) & ones(SEQUENCE_BITS) as u32;
-        next.wrapping_add(ahead)
     }
 }
 
@@ -250,8 +241,7 @@ mod tests {
             panic!("{header:?} became {tag:?}");
         };
         assert_eq!((bare.alias, bare.header), (alias, header));
-        assert_eq!(bare.sequence(5), 5);
-        assert_eq!(bare.sequence(5_u32.wrapping_sub(1000)), 5);
+        assert_eq!(bare.sequence % (1 << SEQUENCE_BITS), 5);
         assert!(layout.open_plain(tag).is_none_or(|plain| plain == bare));
         true
     }

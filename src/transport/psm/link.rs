@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::address::Address;
 use super::credit::{Allowance, Tally};
 use super::device::{Device, PACKET_SIZE};
-use super::envelope::{Bare, Credit, Envelope, Layout, NO_ALIAS, Name};
+use super::envelope::{Bare, Credit, Envelope, Layout, NO_ALIAS, Name, SEQUENCE_BITS};
 use super::library::{Calls, Remote, Tag};
 use super::pool::{Holding, Pool};
 use crate::engine::{Flow, Header, PeerId};
@@ -189,8 +189,7 @@ impl<C: Calls> PsmLinks<C> {
             events.dropped();
             return Flow::Continue;
         }
-        let sequence = bare.sequence(events.next_sequence(peer));
-        events.record(peer, sequence, bare.header, bytes)
+        events.record(peer, bare.sequence, SEQUENCE_BITS, bare.header, bytes)
     }
 
     /// The tag comes in halves, which stay in registers.

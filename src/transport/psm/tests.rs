@@ -249,13 +249,12 @@ impl Events for Heard {
         Flow::Continue
     }
 
-    fn record(&mut self, from: PeerId, sequence: u32, _: Header, bytes: &[u8]) -> Flow {
-        assert_eq!(sequence, self.next_sequence(from));
+    fn record(&mut self, _: PeerId, sequence: u32, bits: u32, _: Header, bytes: &[u8]) -> Flow {
+        assert_eq!(
+            sequence.wrapping_sub(self.messages.len() as u32) % (1 << bits),
+            0
+        );
         self.packet(bytes)
-    }
-
-    fn next_sequence(&self, _: PeerId) -> u32 {
-        self.messages.len() as u32
     }
 
     fn dropped(&mut self) {
