@@ -58,7 +58,7 @@ fn run() -> Outcome {
 }
 
 fn generate(name: &str) -> Outcome<String> {
-    let builder = match openmpi::NAMES.contains(&name) {
+    let builder = match name.starts_with("openmpi-") {
         true => openmpi::builder(name)?,
         false => fabrics::builder(name).ok_or("there are no bindings of this name")?,
     };
