@@ -2,6 +2,9 @@
 
 #[path = "build/plugin.rs"]
 mod plugin;
+#[allow(dead_code, reason = "the plugin and the program use the rest")]
+#[path = "src/openmpi/abi/releases.rs"]
+mod releases;
 #[path = "build/site.rs"]
 mod site;
 
@@ -25,7 +28,7 @@ fn build() -> Outcome {
     println!("cargo::rerun-if-changed=bindings");
     println!("cargo::rerun-if-env-changed={}", plugin::IS_NESTED);
     println!("cargo::rustc-check-cfg=cfg(plugin)");
-    println!("cargo::rustc-check-cfg=cfg(site, values(\"4\", \"5\"))");
+    println!("cargo::rustc-check-cfg=cfg(site, values(none(), \"4\", \"5\", \"6\"))");
     if env::var_os("CARGO_FEATURE_MTL").is_none() {
         return Ok(());
     }
@@ -35,7 +38,7 @@ fn build() -> Outcome {
         if let Some(site) = site {
             site.bind(&out)?;
         }
-        plugin::link(&out)?;
+        plugin::link();
     } else if env::var_os("CARGO_FEATURE_CLI").is_some() {
         plugin::build(&out)?;
     }

@@ -34,8 +34,6 @@ impl<T> ::std::fmt::Debug for __IncompleteArrayField<T> {
 pub const OMPI_MAJOR_VERSION: u32 = 4;
 pub const OMPI_MINOR_VERSION: u32 = 1;
 pub const OMPI_RELEASE_VERSION: u32 = 4;
-pub const MCA_BASE_VERSION_MAJOR: u32 = 2;
-pub const MCA_BASE_VERSION_MINOR: u32 = 1;
 pub const MPI_ANY_SOURCE: i32 = -1;
 pub const MPI_ANY_TAG: i32 = -1;
 pub const MPI_UNDEFINED: i32 = -32766;
@@ -47,6 +45,9 @@ pub const MPI_ERR_OTHER: u32 = 16;
 pub const MPI_ERR_IN_STATUS: u32 = 18;
 pub const MPI_ERR_PENDING: u32 = 19;
 pub const MPI_ERR_NO_MEM: u32 = 39;
+pub const MPI_ERR_WIN: u32 = 53;
+pub const MCA_BASE_VERSION_MAJOR: u32 = 2;
+pub const MCA_BASE_VERSION_MINOR: u32 = 1;
 pub const OMPI_GROUP_DENSE: u32 = 4;
 pub const OMPI_COMM_INTER: u32 = 1;
 pub const OMPI_COMM_INTRINSIC: u32 = 4;
@@ -82,6 +83,157 @@ pub struct timeval {
     pub tv_sec: __time_t,
     pub tv_usec: __suseconds_t,
 }
+pub type MPI_Comm = *mut ompi_communicator_t;
+pub type MPI_Datatype = *mut ompi_datatype_t;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_file_t {
+    _unused: [u8; 0],
+}
+pub type MPI_Win = *mut ompi_win_t;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_status_public_t {
+    pub MPI_SOURCE: ::std::os::raw::c_int,
+    pub MPI_TAG: ::std::os::raw::c_int,
+    pub MPI_ERROR: ::std::os::raw::c_int,
+    pub _cancelled: ::std::os::raw::c_int,
+    pub _ucount: usize,
+}
+pub type MPI_User_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: *mut ::std::os::raw::c_void,
+        arg2: *mut ::std::os::raw::c_void,
+        arg3: *mut ::std::os::raw::c_int,
+        arg4: *mut MPI_Datatype,
+    ),
+>;
+pub type MPI_Comm_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Comm,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Type_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Datatype,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Win_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Win,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
+>;
+#[repr(C)]
+pub struct ompi_predefined_communicator_t {
+    pub comm: ompi_communicator_t,
+    pub padding: [::std::os::raw::c_char; 160usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_request_t {
+    pub request: ompi_request_t,
+    pub padding: [::std::os::raw::c_char; 96usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_message_t {
+    pub message: ompi_message_t,
+    pub padding: [::std::os::raw::c_char; 160usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_datatype_t {
+    pub dt: ompi_datatype_t,
+    pub padding: [::std::os::raw::c_char; 208usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_errhandler_t {
+    pub eh: ompi_errhandler_t,
+    pub padding: [::std::os::raw::c_char; 888usize],
+}
+pub const OPAL_SUCCESS: _bindgen_ty_24 = 0;
+pub const OPAL_ERROR: _bindgen_ty_24 = -1;
+pub const OPAL_ERR_OUT_OF_RESOURCE: _bindgen_ty_24 = -2;
+pub const OPAL_ERR_TEMP_OUT_OF_RESOURCE: _bindgen_ty_24 = -3;
+pub const OPAL_ERR_RESOURCE_BUSY: _bindgen_ty_24 = -4;
+pub const OPAL_ERR_BAD_PARAM: _bindgen_ty_24 = -5;
+pub const OPAL_ERR_FATAL: _bindgen_ty_24 = -6;
+pub const OPAL_ERR_NOT_IMPLEMENTED: _bindgen_ty_24 = -7;
+pub const OPAL_ERR_NOT_SUPPORTED: _bindgen_ty_24 = -8;
+pub const OPAL_ERR_INTERRUPTED: _bindgen_ty_24 = -9;
+pub const OPAL_ERR_WOULD_BLOCK: _bindgen_ty_24 = -10;
+pub const OPAL_ERR_IN_ERRNO: _bindgen_ty_24 = -11;
+pub const OPAL_ERR_UNREACH: _bindgen_ty_24 = -12;
+pub const OPAL_ERR_NOT_FOUND: _bindgen_ty_24 = -13;
+pub const OPAL_EXISTS: _bindgen_ty_24 = -14;
+pub const OPAL_ERR_TIMEOUT: _bindgen_ty_24 = -15;
+pub const OPAL_ERR_NOT_AVAILABLE: _bindgen_ty_24 = -16;
+pub const OPAL_ERR_PERM: _bindgen_ty_24 = -17;
+pub const OPAL_ERR_VALUE_OUT_OF_BOUNDS: _bindgen_ty_24 = -18;
+pub const OPAL_ERR_FILE_READ_FAILURE: _bindgen_ty_24 = -19;
+pub const OPAL_ERR_FILE_WRITE_FAILURE: _bindgen_ty_24 = -20;
+pub const OPAL_ERR_FILE_OPEN_FAILURE: _bindgen_ty_24 = -21;
+pub const OPAL_ERR_PACK_MISMATCH: _bindgen_ty_24 = -22;
+pub const OPAL_ERR_PACK_FAILURE: _bindgen_ty_24 = -23;
+pub const OPAL_ERR_UNPACK_FAILURE: _bindgen_ty_24 = -24;
+pub const OPAL_ERR_UNPACK_INADEQUATE_SPACE: _bindgen_ty_24 = -25;
+pub const OPAL_ERR_UNPACK_READ_PAST_END_OF_BUFFER: _bindgen_ty_24 = -26;
+pub const OPAL_ERR_TYPE_MISMATCH: _bindgen_ty_24 = -27;
+pub const OPAL_ERR_OPERATION_UNSUPPORTED: _bindgen_ty_24 = -28;
+pub const OPAL_ERR_UNKNOWN_DATA_TYPE: _bindgen_ty_24 = -29;
+pub const OPAL_ERR_BUFFER: _bindgen_ty_24 = -30;
+pub const OPAL_ERR_DATA_TYPE_REDEF: _bindgen_ty_24 = -31;
+pub const OPAL_ERR_DATA_OVERWRITE_ATTEMPT: _bindgen_ty_24 = -32;
+pub const OPAL_ERR_MODULE_NOT_FOUND: _bindgen_ty_24 = -33;
+pub const OPAL_ERR_TOPO_SLOT_LIST_NOT_SUPPORTED: _bindgen_ty_24 = -34;
+pub const OPAL_ERR_TOPO_SOCKET_NOT_SUPPORTED: _bindgen_ty_24 = -35;
+pub const OPAL_ERR_TOPO_CORE_NOT_SUPPORTED: _bindgen_ty_24 = -36;
+pub const OPAL_ERR_NOT_ENOUGH_SOCKETS: _bindgen_ty_24 = -37;
+pub const OPAL_ERR_NOT_ENOUGH_CORES: _bindgen_ty_24 = -38;
+pub const OPAL_ERR_INVALID_PHYS_CPU: _bindgen_ty_24 = -39;
+pub const OPAL_ERR_MULTIPLE_AFFINITIES: _bindgen_ty_24 = -40;
+pub const OPAL_ERR_SLOT_LIST_RANGE: _bindgen_ty_24 = -41;
+pub const OPAL_ERR_NETWORK_NOT_PARSEABLE: _bindgen_ty_24 = -42;
+pub const OPAL_ERR_SILENT: _bindgen_ty_24 = -43;
+pub const OPAL_ERR_NOT_INITIALIZED: _bindgen_ty_24 = -44;
+pub const OPAL_ERR_NOT_BOUND: _bindgen_ty_24 = -45;
+pub const OPAL_ERR_TAKE_NEXT_OPTION: _bindgen_ty_24 = -46;
+pub const OPAL_ERR_PROC_ENTRY_NOT_FOUND: _bindgen_ty_24 = -47;
+pub const OPAL_ERR_DATA_VALUE_NOT_FOUND: _bindgen_ty_24 = -48;
+pub const OPAL_ERR_CONNECTION_FAILED: _bindgen_ty_24 = -49;
+pub const OPAL_ERR_AUTHENTICATION_FAILED: _bindgen_ty_24 = -50;
+pub const OPAL_ERR_COMM_FAILURE: _bindgen_ty_24 = -51;
+pub const OPAL_ERR_SERVER_NOT_AVAIL: _bindgen_ty_24 = -52;
+pub const OPAL_ERR_IN_PROCESS: _bindgen_ty_24 = -53;
+pub const OPAL_ERR_DEBUGGER_RELEASE: _bindgen_ty_24 = -54;
+pub const OPAL_ERR_HANDLERS_COMPLETE: _bindgen_ty_24 = -55;
+pub const OPAL_ERR_PARTIAL_SUCCESS: _bindgen_ty_24 = -56;
+pub const OPAL_ERR_PROC_ABORTED: _bindgen_ty_24 = -57;
+pub const OPAL_ERR_PROC_REQUESTED_ABORT: _bindgen_ty_24 = -58;
+pub const OPAL_ERR_PROC_ABORTING: _bindgen_ty_24 = -59;
+pub const OPAL_ERR_NODE_DOWN: _bindgen_ty_24 = -60;
+pub const OPAL_ERR_NODE_OFFLINE: _bindgen_ty_24 = -61;
+pub const OPAL_ERR_JOB_TERMINATED: _bindgen_ty_24 = -62;
+pub const OPAL_ERR_PROC_RESTART: _bindgen_ty_24 = -63;
+pub const OPAL_ERR_PROC_CHECKPOINT: _bindgen_ty_24 = -64;
+pub const OPAL_ERR_PROC_MIGRATE: _bindgen_ty_24 = -65;
+pub const OPAL_ERR_EVENT_REGISTRATION: _bindgen_ty_24 = -66;
+pub const OPAL_ERR_HEARTBEAT_ALERT: _bindgen_ty_24 = -67;
+pub const OPAL_ERR_FILE_ALERT: _bindgen_ty_24 = -68;
+pub const OPAL_ERR_MODEL_DECLARED: _bindgen_ty_24 = -69;
+pub const OPAL_PMIX_LAUNCH_DIRECTIVE: _bindgen_ty_24 = -70;
+pub const OPAL_OPERATION_SUCCEEDED: _bindgen_ty_24 = -71;
+pub type _bindgen_ty_24 = ::std::os::raw::c_int;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct opal_atomic_lock_t {
@@ -134,79 +286,6 @@ pub struct opal_list_t {
     pub opal_list_sentinel: opal_list_item_t,
     pub opal_list_length: usize,
 }
-pub const OPAL_SUCCESS: _bindgen_ty_16 = 0;
-pub const OPAL_ERROR: _bindgen_ty_16 = -1;
-pub const OPAL_ERR_OUT_OF_RESOURCE: _bindgen_ty_16 = -2;
-pub const OPAL_ERR_TEMP_OUT_OF_RESOURCE: _bindgen_ty_16 = -3;
-pub const OPAL_ERR_RESOURCE_BUSY: _bindgen_ty_16 = -4;
-pub const OPAL_ERR_BAD_PARAM: _bindgen_ty_16 = -5;
-pub const OPAL_ERR_FATAL: _bindgen_ty_16 = -6;
-pub const OPAL_ERR_NOT_IMPLEMENTED: _bindgen_ty_16 = -7;
-pub const OPAL_ERR_NOT_SUPPORTED: _bindgen_ty_16 = -8;
-pub const OPAL_ERR_INTERRUPTED: _bindgen_ty_16 = -9;
-pub const OPAL_ERR_WOULD_BLOCK: _bindgen_ty_16 = -10;
-pub const OPAL_ERR_IN_ERRNO: _bindgen_ty_16 = -11;
-pub const OPAL_ERR_UNREACH: _bindgen_ty_16 = -12;
-pub const OPAL_ERR_NOT_FOUND: _bindgen_ty_16 = -13;
-pub const OPAL_EXISTS: _bindgen_ty_16 = -14;
-pub const OPAL_ERR_TIMEOUT: _bindgen_ty_16 = -15;
-pub const OPAL_ERR_NOT_AVAILABLE: _bindgen_ty_16 = -16;
-pub const OPAL_ERR_PERM: _bindgen_ty_16 = -17;
-pub const OPAL_ERR_VALUE_OUT_OF_BOUNDS: _bindgen_ty_16 = -18;
-pub const OPAL_ERR_FILE_READ_FAILURE: _bindgen_ty_16 = -19;
-pub const OPAL_ERR_FILE_WRITE_FAILURE: _bindgen_ty_16 = -20;
-pub const OPAL_ERR_FILE_OPEN_FAILURE: _bindgen_ty_16 = -21;
-pub const OPAL_ERR_PACK_MISMATCH: _bindgen_ty_16 = -22;
-pub const OPAL_ERR_PACK_FAILURE: _bindgen_ty_16 = -23;
-pub const OPAL_ERR_UNPACK_FAILURE: _bindgen_ty_16 = -24;
-pub const OPAL_ERR_UNPACK_INADEQUATE_SPACE: _bindgen_ty_16 = -25;
-pub const OPAL_ERR_UNPACK_READ_PAST_END_OF_BUFFER: _bindgen_ty_16 = -26;
-pub const OPAL_ERR_TYPE_MISMATCH: _bindgen_ty_16 = -27;
-pub const OPAL_ERR_OPERATION_UNSUPPORTED: _bindgen_ty_16 = -28;
-pub const OPAL_ERR_UNKNOWN_DATA_TYPE: _bindgen_ty_16 = -29;
-pub const OPAL_ERR_BUFFER: _bindgen_ty_16 = -30;
-pub const OPAL_ERR_DATA_TYPE_REDEF: _bindgen_ty_16 = -31;
-pub const OPAL_ERR_DATA_OVERWRITE_ATTEMPT: _bindgen_ty_16 = -32;
-pub const OPAL_ERR_MODULE_NOT_FOUND: _bindgen_ty_16 = -33;
-pub const OPAL_ERR_TOPO_SLOT_LIST_NOT_SUPPORTED: _bindgen_ty_16 = -34;
-pub const OPAL_ERR_TOPO_SOCKET_NOT_SUPPORTED: _bindgen_ty_16 = -35;
-pub const OPAL_ERR_TOPO_CORE_NOT_SUPPORTED: _bindgen_ty_16 = -36;
-pub const OPAL_ERR_NOT_ENOUGH_SOCKETS: _bindgen_ty_16 = -37;
-pub const OPAL_ERR_NOT_ENOUGH_CORES: _bindgen_ty_16 = -38;
-pub const OPAL_ERR_INVALID_PHYS_CPU: _bindgen_ty_16 = -39;
-pub const OPAL_ERR_MULTIPLE_AFFINITIES: _bindgen_ty_16 = -40;
-pub const OPAL_ERR_SLOT_LIST_RANGE: _bindgen_ty_16 = -41;
-pub const OPAL_ERR_NETWORK_NOT_PARSEABLE: _bindgen_ty_16 = -42;
-pub const OPAL_ERR_SILENT: _bindgen_ty_16 = -43;
-pub const OPAL_ERR_NOT_INITIALIZED: _bindgen_ty_16 = -44;
-pub const OPAL_ERR_NOT_BOUND: _bindgen_ty_16 = -45;
-pub const OPAL_ERR_TAKE_NEXT_OPTION: _bindgen_ty_16 = -46;
-pub const OPAL_ERR_PROC_ENTRY_NOT_FOUND: _bindgen_ty_16 = -47;
-pub const OPAL_ERR_DATA_VALUE_NOT_FOUND: _bindgen_ty_16 = -48;
-pub const OPAL_ERR_CONNECTION_FAILED: _bindgen_ty_16 = -49;
-pub const OPAL_ERR_AUTHENTICATION_FAILED: _bindgen_ty_16 = -50;
-pub const OPAL_ERR_COMM_FAILURE: _bindgen_ty_16 = -51;
-pub const OPAL_ERR_SERVER_NOT_AVAIL: _bindgen_ty_16 = -52;
-pub const OPAL_ERR_IN_PROCESS: _bindgen_ty_16 = -53;
-pub const OPAL_ERR_DEBUGGER_RELEASE: _bindgen_ty_16 = -54;
-pub const OPAL_ERR_HANDLERS_COMPLETE: _bindgen_ty_16 = -55;
-pub const OPAL_ERR_PARTIAL_SUCCESS: _bindgen_ty_16 = -56;
-pub const OPAL_ERR_PROC_ABORTED: _bindgen_ty_16 = -57;
-pub const OPAL_ERR_PROC_REQUESTED_ABORT: _bindgen_ty_16 = -58;
-pub const OPAL_ERR_PROC_ABORTING: _bindgen_ty_16 = -59;
-pub const OPAL_ERR_NODE_DOWN: _bindgen_ty_16 = -60;
-pub const OPAL_ERR_NODE_OFFLINE: _bindgen_ty_16 = -61;
-pub const OPAL_ERR_JOB_TERMINATED: _bindgen_ty_16 = -62;
-pub const OPAL_ERR_PROC_RESTART: _bindgen_ty_16 = -63;
-pub const OPAL_ERR_PROC_CHECKPOINT: _bindgen_ty_16 = -64;
-pub const OPAL_ERR_PROC_MIGRATE: _bindgen_ty_16 = -65;
-pub const OPAL_ERR_EVENT_REGISTRATION: _bindgen_ty_16 = -66;
-pub const OPAL_ERR_HEARTBEAT_ALERT: _bindgen_ty_16 = -67;
-pub const OPAL_ERR_FILE_ALERT: _bindgen_ty_16 = -68;
-pub const OPAL_ERR_MODEL_DECLARED: _bindgen_ty_16 = -69;
-pub const OPAL_PMIX_LAUNCH_DIRECTIVE: _bindgen_ty_16 = -70;
-pub const OPAL_OPERATION_SUCCEEDED: _bindgen_ty_16 = -71;
-pub type _bindgen_ty_16 = ::std::os::raw::c_int;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct mca_base_module_2_0_0_t {
@@ -474,6 +553,98 @@ pub struct opal_process_info_t {
 pub struct opal_hash_table_t {
     pub _bindgen_opaque_blob: [u64; 9usize],
 }
+pub const UNUSED_ATTR: ompi_attribute_type_t = 0;
+pub const COMM_ATTR: ompi_attribute_type_t = 1;
+pub const TYPE_ATTR: ompi_attribute_type_t = 2;
+pub const WIN_ATTR: ompi_attribute_type_t = 3;
+pub type ompi_attribute_type_t = ::std::os::raw::c_uint;
+pub type ompi_fint_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        oldobj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_int,
+        attr_in: *mut ::std::os::raw::c_int,
+        attr_out: *mut ::std::os::raw::c_int,
+        flag: *mut ::std::os::raw::c_int,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_fint_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        obj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        attr_in: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_int,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_aint_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        oldobj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_void,
+        attr_in: *mut ::std::os::raw::c_void,
+        attr_out: *mut ::std::os::raw::c_void,
+        flag: *mut ::std::os::raw::c_int,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_aint_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        obj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        attr_in: *mut ::std::os::raw::c_void,
+        extra_state: *mut ::std::os::raw::c_void,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type MPI_Comm_internal_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Comm,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+        arg7: MPI_Comm,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Type_internal_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Datatype,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+        arg7: MPI_Datatype,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Win_internal_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Win,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+        arg7: MPI_Win,
+    ) -> ::std::os::raw::c_int,
+>;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ompi_attribute_fn_ptr_union_t {
+    pub attr_communicator_delete_fn: MPI_Comm_delete_attr_function,
+    pub attr_datatype_delete_fn: MPI_Type_delete_attr_function,
+    pub attr_win_delete_fn: MPI_Win_delete_attr_function,
+    pub attr_communicator_copy_fn: MPI_Comm_internal_copy_attr_function,
+    pub attr_datatype_copy_fn: MPI_Type_internal_copy_attr_function,
+    pub attr_win_copy_fn: MPI_Win_internal_copy_attr_function,
+    pub attr_fint_delete_fn: ompi_fint_delete_attr_function,
+    pub attr_fint_copy_fn: ompi_fint_copy_attr_function,
+    pub attr_aint_delete_fn: ompi_aint_delete_attr_function,
+    pub attr_aint_copy_fn: ompi_aint_copy_attr_function,
+}
 #[repr(C)]
 #[repr(align(8))]
 #[derive(Copy, Clone)]
@@ -486,77 +657,6 @@ pub struct opal_infosubscriber_t {
     pub s_base: opal_object_t,
     pub s_subscriber_table: opal_hash_table_t,
     pub s_info: *mut opal_info_t,
-}
-pub type MPI_Comm = *mut ompi_communicator_t;
-pub type MPI_Datatype = *mut ompi_datatype_t;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_file_t {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_status_public_t {
-    pub MPI_SOURCE: ::std::os::raw::c_int,
-    pub MPI_TAG: ::std::os::raw::c_int,
-    pub MPI_ERROR: ::std::os::raw::c_int,
-    pub _cancelled: ::std::os::raw::c_int,
-    pub _ucount: usize,
-}
-pub type MPI_User_function = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: *mut ::std::os::raw::c_void,
-        arg2: *mut ::std::os::raw::c_void,
-        arg3: *mut ::std::os::raw::c_int,
-        arg4: *mut MPI_Datatype,
-    ),
->;
-pub type MPI_Comm_copy_attr_function = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: MPI_Comm,
-        arg2: ::std::os::raw::c_int,
-        arg3: *mut ::std::os::raw::c_void,
-        arg4: *mut ::std::os::raw::c_void,
-        arg5: *mut ::std::os::raw::c_void,
-        arg6: *mut ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int,
->;
-pub type MPI_Comm_delete_attr_function = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: MPI_Comm,
-        arg2: ::std::os::raw::c_int,
-        arg3: *mut ::std::os::raw::c_void,
-        arg4: *mut ::std::os::raw::c_void,
-    ) -> ::std::os::raw::c_int,
->;
-#[repr(C)]
-pub struct ompi_predefined_communicator_t {
-    pub comm: ompi_communicator_t,
-    pub padding: [::std::os::raw::c_char; 160usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_request_t {
-    pub request: ompi_request_t,
-    pub padding: [::std::os::raw::c_char; 96usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_message_t {
-    pub message: ompi_message_t,
-    pub padding: [::std::os::raw::c_char; 160usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_datatype_t {
-    pub dt: ompi_datatype_t,
-    pub padding: [::std::os::raw::c_char; 208usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_errhandler_t {
-    pub eh: ompi_errhandler_t,
-    pub padding: [::std::os::raw::c_char; 888usize],
 }
 pub const OPAL_PMIX_SCOPE_UNDEF: opal_pmix_scope_t = 0;
 pub const OPAL_PMIX_LOCAL: opal_pmix_scope_t = 1;
@@ -1739,6 +1839,49 @@ pub struct mca_mtl_base_module_t {
     pub mtl_add_comm: mca_mtl_base_module_add_comm_fn_t,
     pub mtl_del_comm: mca_mtl_base_module_del_comm_fn_t,
 }
+pub type ompi_osc_base_component_init_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        enable_progress_threads: bool,
+        enable_mpi_threads: bool,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type ompi_osc_base_component_finalize_fn_t = ::std::option::Option<
+    unsafe extern "C" fn() -> ::std::os::raw::c_int,
+>;
+pub type ompi_osc_base_component_query_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        win: *mut ompi_win_t,
+        base: *mut *mut ::std::os::raw::c_void,
+        size: usize,
+        disp_unit: ::std::os::raw::c_int,
+        comm: *mut ompi_communicator_t,
+        info: *mut opal_info_t,
+        flavor: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type ompi_osc_base_component_select_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        win: *mut ompi_win_t,
+        base: *mut *mut ::std::os::raw::c_void,
+        size: usize,
+        disp_unit: ::std::os::raw::c_int,
+        comm: *mut ompi_communicator_t,
+        info: *mut opal_info_t,
+        flavor: ::std::os::raw::c_int,
+        model: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_osc_base_component_2_0_0_t {
+    pub osc_version: mca_base_component_t,
+    pub osc_data: mca_base_component_data_t,
+    pub osc_init: ompi_osc_base_component_init_fn_t,
+    pub osc_query: ompi_osc_base_component_query_fn_t,
+    pub osc_select: ompi_osc_base_component_select_fn_t,
+    pub osc_finalize: ompi_osc_base_component_finalize_fn_t,
+}
+pub type ompi_osc_base_component_t = ompi_osc_base_component_2_0_0_t;
 pub type mca_pml_base_component_init_fn_t = ::std::option::Option<
     unsafe extern "C" fn(
         priority: *mut ::std::os::raw::c_int,
@@ -2236,6 +2379,17 @@ pub struct mca_pml_comm_t {
     pub _address: u8,
 }
 unsafe extern "C" {
+    pub static mut ompi_mpi_comm_world: ompi_predefined_communicator_t;
+    pub static mut ompi_mpi_comm_self: ompi_predefined_communicator_t;
+    pub static mut ompi_request_null: ompi_predefined_request_t;
+    pub static mut ompi_message_null: ompi_predefined_message_t;
+    pub static mut ompi_mpi_byte: ompi_predefined_datatype_t;
+    pub static mut ompi_mpi_int: ompi_predefined_datatype_t;
+    pub static mut ompi_mpi_errors_are_fatal: ompi_predefined_errhandler_t;
+    pub fn PMPI_Get_library_version(
+        version: *mut ::std::os::raw::c_char,
+        resultlen: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
     pub static mut opal_uses_threads: bool;
     pub static mut opal_class_init_epoch: ::std::os::raw::c_int;
     pub static mut opal_object_t_class: opal_class_t;
@@ -2260,32 +2414,33 @@ unsafe extern "C" {
         value: *mut ::std::os::raw::c_void,
     ) -> ::std::os::raw::c_int;
     pub static mut opal_process_info: opal_process_info_t;
-    pub static mut ompi_mpi_comm_world: ompi_predefined_communicator_t;
-    pub static mut ompi_mpi_comm_self: ompi_predefined_communicator_t;
-    pub static mut ompi_request_null: ompi_predefined_request_t;
-    pub static mut ompi_message_null: ompi_predefined_message_t;
-    pub static mut ompi_mpi_byte: ompi_predefined_datatype_t;
-    pub static mut ompi_mpi_int: ompi_predefined_datatype_t;
-    pub static mut ompi_mpi_errors_are_fatal: ompi_predefined_errhandler_t;
-    pub fn PMPI_Comm_create_keyval(
-        comm_copy_attr_fn: MPI_Comm_copy_attr_function,
-        comm_delete_attr_fn: MPI_Comm_delete_attr_function,
-        comm_keyval: *mut ::std::os::raw::c_int,
+    pub fn ompi_attr_create_keyval(
+        type_: ompi_attribute_type_t,
+        copy_attr_fn: ompi_attribute_fn_ptr_union_t,
+        delete_attr_fn: ompi_attribute_fn_ptr_union_t,
+        key: *mut ::std::os::raw::c_int,
         extra_state: *mut ::std::os::raw::c_void,
+        flags: ::std::os::raw::c_int,
+        bindings_extra_state: *mut ::std::os::raw::c_void,
     ) -> ::std::os::raw::c_int;
-    pub fn PMPI_Comm_free_keyval(
-        comm_keyval: *mut ::std::os::raw::c_int,
+    pub fn ompi_attr_free_keyval(
+        type_: ompi_attribute_type_t,
+        key: *mut ::std::os::raw::c_int,
+        predefined: bool,
     ) -> ::std::os::raw::c_int;
-    pub fn PMPI_Comm_set_attr(
-        comm: MPI_Comm,
-        comm_keyval: ::std::os::raw::c_int,
-        attribute_val: *mut ::std::os::raw::c_void,
-    ) -> ::std::os::raw::c_int;
-    pub fn PMPI_Get_library_version(
-        version: *mut ::std::os::raw::c_char,
-        resultlen: *mut ::std::os::raw::c_int,
+    pub fn ompi_attr_set_c(
+        type_: ompi_attribute_type_t,
+        object: *mut ::std::os::raw::c_void,
+        attr_hash: *mut *mut opal_hash_table_t,
+        key: ::std::os::raw::c_int,
+        attribute: *mut ::std::os::raw::c_void,
+        predefined: bool,
     ) -> ::std::os::raw::c_int;
     pub static mut ompi_mpi_state: i32;
+    pub fn ompi_mpi_abort(
+        comm: *mut ompi_communicator_t,
+        errcode: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
     pub fn ompi_errhandler_invoke(
         errhandler: *mut ompi_errhandler_t,
         mpi_object: *mut ::std::os::raw::c_void,

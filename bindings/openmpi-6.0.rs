@@ -44,14 +44,6 @@ impl<T> ::std::fmt::Debug for __IncompleteArrayField<T> {
 pub const OMPI_MAJOR_VERSION: u32 = 6;
 pub const OMPI_MINOR_VERSION: u32 = 0;
 pub const OMPI_RELEASE_VERSION: u32 = 0;
-pub const MCA_BASE_VERSION_MAJOR: u32 = 2;
-pub const MCA_BASE_VERSION_MINOR: u32 = 1;
-pub const PMIX_CREDENTIAL: &[u8; 10] = b"pmix.cred\0";
-pub const PMIX_OPTIONAL: &[u8; 14] = b"pmix.optional\0";
-pub const PMIX_BOOL: u32 = 1;
-pub const PMIX_STRING: u32 = 3;
-pub const PMIX_BYTE_OBJECT: u32 = 27;
-pub const PMIX_GLOBAL: u32 = 3;
 pub const MPI_ANY_SOURCE: i32 = -1;
 pub const MPI_ANY_TAG: i32 = -1;
 pub const MPI_UNDEFINED: i32 = -32766;
@@ -63,7 +55,16 @@ pub const MPI_ERR_OTHER: u32 = 16;
 pub const MPI_ERR_IN_STATUS: u32 = 18;
 pub const MPI_ERR_PENDING: u32 = 19;
 pub const MPI_ERR_NO_MEM: u32 = 39;
+pub const MPI_ERR_WIN: u32 = 53;
 pub const MPI_ERR_PROC_FAILED: u32 = 75;
+pub const MCA_BASE_VERSION_MAJOR: u32 = 2;
+pub const MCA_BASE_VERSION_MINOR: u32 = 1;
+pub const PMIX_CREDENTIAL: &[u8; 10] = b"pmix.cred\0";
+pub const PMIX_OPTIONAL: &[u8; 14] = b"pmix.optional\0";
+pub const PMIX_BOOL: u32 = 1;
+pub const PMIX_STRING: u32 = 3;
+pub const PMIX_BYTE_OBJECT: u32 = 27;
+pub const PMIX_GLOBAL: u32 = 3;
 pub const MCA_COLL_BASE_TAG_NONBLOCKING_BASE: i32 = -34;
 pub const OMPI_GROUP_DENSE: u32 = 4;
 pub const OMPI_COMM_INTER: u32 = 1;
@@ -101,6 +102,179 @@ pub struct timeval {
     pub tv_sec: __time_t,
     pub tv_usec: __suseconds_t,
 }
+pub type MPI_Comm = *mut ompi_communicator_t;
+pub type MPI_Datatype = *mut ompi_datatype_t;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_file_t {
+    _unused: [u8; 0],
+}
+pub type MPI_Win = *mut ompi_win_t;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_status_public_t {
+    pub MPI_SOURCE: ::std::os::raw::c_int,
+    pub MPI_TAG: ::std::os::raw::c_int,
+    pub MPI_ERROR: ::std::os::raw::c_int,
+    pub _cancelled: ::std::os::raw::c_int,
+    pub _ucount: usize,
+}
+pub type MPI_Comm_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Comm,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Comm_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Comm,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Type_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Datatype,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Type_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Datatype,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Win_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Win,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+        arg5: *mut ::std::os::raw::c_void,
+        arg6: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type MPI_Win_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: MPI_Win,
+        arg2: ::std::os::raw::c_int,
+        arg3: *mut ::std::os::raw::c_void,
+        arg4: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int,
+>;
+#[repr(C)]
+pub struct ompi_predefined_communicator_t {
+    pub comm: ompi_communicator_t,
+    pub padding: [::std::os::raw::c_char; 120usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_request_t {
+    pub request: ompi_request_t,
+    pub padding: [::std::os::raw::c_char; 96usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_message_t {
+    pub message: ompi_message_t,
+    pub padding: [::std::os::raw::c_char; 160usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_datatype_t {
+    pub dt: ompi_datatype_t,
+    pub padding: [::std::os::raw::c_char; 264usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_predefined_errhandler_t {
+    pub eh: ompi_errhandler_t,
+    pub padding: [::std::os::raw::c_char; 880usize],
+}
+pub const OPAL_SUCCESS: _bindgen_ty_26 = 0;
+pub const OPAL_ERROR: _bindgen_ty_26 = -1;
+pub const OPAL_ERR_OUT_OF_RESOURCE: _bindgen_ty_26 = -2;
+pub const OPAL_ERR_TEMP_OUT_OF_RESOURCE: _bindgen_ty_26 = -3;
+pub const OPAL_ERR_RESOURCE_BUSY: _bindgen_ty_26 = -4;
+pub const OPAL_ERR_BAD_PARAM: _bindgen_ty_26 = -5;
+pub const OPAL_ERR_FATAL: _bindgen_ty_26 = -6;
+pub const OPAL_ERR_NOT_IMPLEMENTED: _bindgen_ty_26 = -7;
+pub const OPAL_ERR_NOT_SUPPORTED: _bindgen_ty_26 = -8;
+pub const OPAL_ERR_INTERRUPTED: _bindgen_ty_26 = -9;
+pub const OPAL_ERR_WOULD_BLOCK: _bindgen_ty_26 = -10;
+pub const OPAL_ERR_IN_ERRNO: _bindgen_ty_26 = -11;
+pub const OPAL_ERR_UNREACH: _bindgen_ty_26 = -12;
+pub const OPAL_ERR_NOT_FOUND: _bindgen_ty_26 = -13;
+pub const OPAL_EXISTS: _bindgen_ty_26 = -14;
+pub const OPAL_ERR_TIMEOUT: _bindgen_ty_26 = -15;
+pub const OPAL_ERR_NOT_AVAILABLE: _bindgen_ty_26 = -16;
+pub const OPAL_ERR_PERM: _bindgen_ty_26 = -17;
+pub const OPAL_ERR_VALUE_OUT_OF_BOUNDS: _bindgen_ty_26 = -18;
+pub const OPAL_ERR_FILE_READ_FAILURE: _bindgen_ty_26 = -19;
+pub const OPAL_ERR_FILE_WRITE_FAILURE: _bindgen_ty_26 = -20;
+pub const OPAL_ERR_FILE_OPEN_FAILURE: _bindgen_ty_26 = -21;
+pub const OPAL_ERR_PACK_MISMATCH: _bindgen_ty_26 = -22;
+pub const OPAL_ERR_PACK_FAILURE: _bindgen_ty_26 = -23;
+pub const OPAL_ERR_UNPACK_FAILURE: _bindgen_ty_26 = -24;
+pub const OPAL_ERR_UNPACK_INADEQUATE_SPACE: _bindgen_ty_26 = -25;
+pub const OPAL_ERR_UNPACK_READ_PAST_END_OF_BUFFER: _bindgen_ty_26 = -26;
+pub const OPAL_ERR_TYPE_MISMATCH: _bindgen_ty_26 = -27;
+pub const OPAL_ERR_OPERATION_UNSUPPORTED: _bindgen_ty_26 = -28;
+pub const OPAL_ERR_UNKNOWN_DATA_TYPE: _bindgen_ty_26 = -29;
+pub const OPAL_ERR_BUFFER: _bindgen_ty_26 = -30;
+pub const OPAL_ERR_DATA_TYPE_REDEF: _bindgen_ty_26 = -31;
+pub const OPAL_ERR_DATA_OVERWRITE_ATTEMPT: _bindgen_ty_26 = -32;
+pub const OPAL_ERR_MODULE_NOT_FOUND: _bindgen_ty_26 = -33;
+pub const OPAL_ERR_TOPO_SLOT_LIST_NOT_SUPPORTED: _bindgen_ty_26 = -34;
+pub const OPAL_ERR_TOPO_SOCKET_NOT_SUPPORTED: _bindgen_ty_26 = -35;
+pub const OPAL_ERR_TOPO_CORE_NOT_SUPPORTED: _bindgen_ty_26 = -36;
+pub const OPAL_ERR_NOT_ENOUGH_SOCKETS: _bindgen_ty_26 = -37;
+pub const OPAL_ERR_NOT_ENOUGH_CORES: _bindgen_ty_26 = -38;
+pub const OPAL_ERR_INVALID_PHYS_CPU: _bindgen_ty_26 = -39;
+pub const OPAL_ERR_MULTIPLE_AFFINITIES: _bindgen_ty_26 = -40;
+pub const OPAL_ERR_SLOT_LIST_RANGE: _bindgen_ty_26 = -41;
+pub const OPAL_ERR_NETWORK_NOT_PARSEABLE: _bindgen_ty_26 = -42;
+pub const OPAL_ERR_SILENT: _bindgen_ty_26 = -43;
+pub const OPAL_ERR_NOT_INITIALIZED: _bindgen_ty_26 = -44;
+pub const OPAL_ERR_NOT_BOUND: _bindgen_ty_26 = -45;
+pub const OPAL_ERR_TAKE_NEXT_OPTION: _bindgen_ty_26 = -46;
+pub const OPAL_ERR_PROC_ENTRY_NOT_FOUND: _bindgen_ty_26 = -47;
+pub const OPAL_ERR_DATA_VALUE_NOT_FOUND: _bindgen_ty_26 = -48;
+pub const OPAL_ERR_CONNECTION_FAILED: _bindgen_ty_26 = -49;
+pub const OPAL_ERR_AUTHENTICATION_FAILED: _bindgen_ty_26 = -50;
+pub const OPAL_ERR_COMM_FAILURE: _bindgen_ty_26 = -51;
+pub const OPAL_ERR_SERVER_NOT_AVAIL: _bindgen_ty_26 = -52;
+pub const OPAL_ERR_IN_PROCESS: _bindgen_ty_26 = -53;
+pub const OPAL_ERR_DEBUGGER_RELEASE: _bindgen_ty_26 = -54;
+pub const OPAL_ERR_HANDLERS_COMPLETE: _bindgen_ty_26 = -55;
+pub const OPAL_ERR_PARTIAL_SUCCESS: _bindgen_ty_26 = -56;
+pub const OPAL_ERR_PROC_ABORTED: _bindgen_ty_26 = -57;
+pub const OPAL_ERR_PROC_REQUESTED_ABORT: _bindgen_ty_26 = -58;
+pub const OPAL_ERR_PROC_ABORTING: _bindgen_ty_26 = -59;
+pub const OPAL_ERR_NODE_DOWN: _bindgen_ty_26 = -60;
+pub const OPAL_ERR_NODE_OFFLINE: _bindgen_ty_26 = -61;
+pub const OPAL_ERR_JOB_TERMINATED: _bindgen_ty_26 = -62;
+pub const OPAL_ERR_PROC_RESTART: _bindgen_ty_26 = -63;
+pub const OPAL_ERR_PROC_CHECKPOINT: _bindgen_ty_26 = -64;
+pub const OPAL_ERR_PROC_MIGRATE: _bindgen_ty_26 = -65;
+pub const OPAL_ERR_EVENT_REGISTRATION: _bindgen_ty_26 = -66;
+pub const OPAL_ERR_HEARTBEAT_ALERT: _bindgen_ty_26 = -67;
+pub const OPAL_ERR_FILE_ALERT: _bindgen_ty_26 = -68;
+pub const OPAL_ERR_MODEL_DECLARED: _bindgen_ty_26 = -69;
+pub const OPAL_PMIX_LAUNCH_DIRECTIVE: _bindgen_ty_26 = -70;
+pub const OPAL_OPERATION_SUCCEEDED: _bindgen_ty_26 = -71;
+pub type _bindgen_ty_26 = ::std::os::raw::c_int;
 pub type opal_atomic_int32_t = i32;
 pub type opal_atomic_intptr_t = isize;
 pub type opal_atomic_lock_t = opal_atomic_int32_t;
@@ -144,79 +318,6 @@ pub struct opal_list_t {
     pub opal_list_sentinel: opal_list_item_t,
     pub opal_list_length: usize,
 }
-pub const OPAL_SUCCESS: _bindgen_ty_17 = 0;
-pub const OPAL_ERROR: _bindgen_ty_17 = -1;
-pub const OPAL_ERR_OUT_OF_RESOURCE: _bindgen_ty_17 = -2;
-pub const OPAL_ERR_TEMP_OUT_OF_RESOURCE: _bindgen_ty_17 = -3;
-pub const OPAL_ERR_RESOURCE_BUSY: _bindgen_ty_17 = -4;
-pub const OPAL_ERR_BAD_PARAM: _bindgen_ty_17 = -5;
-pub const OPAL_ERR_FATAL: _bindgen_ty_17 = -6;
-pub const OPAL_ERR_NOT_IMPLEMENTED: _bindgen_ty_17 = -7;
-pub const OPAL_ERR_NOT_SUPPORTED: _bindgen_ty_17 = -8;
-pub const OPAL_ERR_INTERRUPTED: _bindgen_ty_17 = -9;
-pub const OPAL_ERR_WOULD_BLOCK: _bindgen_ty_17 = -10;
-pub const OPAL_ERR_IN_ERRNO: _bindgen_ty_17 = -11;
-pub const OPAL_ERR_UNREACH: _bindgen_ty_17 = -12;
-pub const OPAL_ERR_NOT_FOUND: _bindgen_ty_17 = -13;
-pub const OPAL_EXISTS: _bindgen_ty_17 = -14;
-pub const OPAL_ERR_TIMEOUT: _bindgen_ty_17 = -15;
-pub const OPAL_ERR_NOT_AVAILABLE: _bindgen_ty_17 = -16;
-pub const OPAL_ERR_PERM: _bindgen_ty_17 = -17;
-pub const OPAL_ERR_VALUE_OUT_OF_BOUNDS: _bindgen_ty_17 = -18;
-pub const OPAL_ERR_FILE_READ_FAILURE: _bindgen_ty_17 = -19;
-pub const OPAL_ERR_FILE_WRITE_FAILURE: _bindgen_ty_17 = -20;
-pub const OPAL_ERR_FILE_OPEN_FAILURE: _bindgen_ty_17 = -21;
-pub const OPAL_ERR_PACK_MISMATCH: _bindgen_ty_17 = -22;
-pub const OPAL_ERR_PACK_FAILURE: _bindgen_ty_17 = -23;
-pub const OPAL_ERR_UNPACK_FAILURE: _bindgen_ty_17 = -24;
-pub const OPAL_ERR_UNPACK_INADEQUATE_SPACE: _bindgen_ty_17 = -25;
-pub const OPAL_ERR_UNPACK_READ_PAST_END_OF_BUFFER: _bindgen_ty_17 = -26;
-pub const OPAL_ERR_TYPE_MISMATCH: _bindgen_ty_17 = -27;
-pub const OPAL_ERR_OPERATION_UNSUPPORTED: _bindgen_ty_17 = -28;
-pub const OPAL_ERR_UNKNOWN_DATA_TYPE: _bindgen_ty_17 = -29;
-pub const OPAL_ERR_BUFFER: _bindgen_ty_17 = -30;
-pub const OPAL_ERR_DATA_TYPE_REDEF: _bindgen_ty_17 = -31;
-pub const OPAL_ERR_DATA_OVERWRITE_ATTEMPT: _bindgen_ty_17 = -32;
-pub const OPAL_ERR_MODULE_NOT_FOUND: _bindgen_ty_17 = -33;
-pub const OPAL_ERR_TOPO_SLOT_LIST_NOT_SUPPORTED: _bindgen_ty_17 = -34;
-pub const OPAL_ERR_TOPO_SOCKET_NOT_SUPPORTED: _bindgen_ty_17 = -35;
-pub const OPAL_ERR_TOPO_CORE_NOT_SUPPORTED: _bindgen_ty_17 = -36;
-pub const OPAL_ERR_NOT_ENOUGH_SOCKETS: _bindgen_ty_17 = -37;
-pub const OPAL_ERR_NOT_ENOUGH_CORES: _bindgen_ty_17 = -38;
-pub const OPAL_ERR_INVALID_PHYS_CPU: _bindgen_ty_17 = -39;
-pub const OPAL_ERR_MULTIPLE_AFFINITIES: _bindgen_ty_17 = -40;
-pub const OPAL_ERR_SLOT_LIST_RANGE: _bindgen_ty_17 = -41;
-pub const OPAL_ERR_NETWORK_NOT_PARSEABLE: _bindgen_ty_17 = -42;
-pub const OPAL_ERR_SILENT: _bindgen_ty_17 = -43;
-pub const OPAL_ERR_NOT_INITIALIZED: _bindgen_ty_17 = -44;
-pub const OPAL_ERR_NOT_BOUND: _bindgen_ty_17 = -45;
-pub const OPAL_ERR_TAKE_NEXT_OPTION: _bindgen_ty_17 = -46;
-pub const OPAL_ERR_PROC_ENTRY_NOT_FOUND: _bindgen_ty_17 = -47;
-pub const OPAL_ERR_DATA_VALUE_NOT_FOUND: _bindgen_ty_17 = -48;
-pub const OPAL_ERR_CONNECTION_FAILED: _bindgen_ty_17 = -49;
-pub const OPAL_ERR_AUTHENTICATION_FAILED: _bindgen_ty_17 = -50;
-pub const OPAL_ERR_COMM_FAILURE: _bindgen_ty_17 = -51;
-pub const OPAL_ERR_SERVER_NOT_AVAIL: _bindgen_ty_17 = -52;
-pub const OPAL_ERR_IN_PROCESS: _bindgen_ty_17 = -53;
-pub const OPAL_ERR_DEBUGGER_RELEASE: _bindgen_ty_17 = -54;
-pub const OPAL_ERR_HANDLERS_COMPLETE: _bindgen_ty_17 = -55;
-pub const OPAL_ERR_PARTIAL_SUCCESS: _bindgen_ty_17 = -56;
-pub const OPAL_ERR_PROC_ABORTED: _bindgen_ty_17 = -57;
-pub const OPAL_ERR_PROC_REQUESTED_ABORT: _bindgen_ty_17 = -58;
-pub const OPAL_ERR_PROC_ABORTING: _bindgen_ty_17 = -59;
-pub const OPAL_ERR_NODE_DOWN: _bindgen_ty_17 = -60;
-pub const OPAL_ERR_NODE_OFFLINE: _bindgen_ty_17 = -61;
-pub const OPAL_ERR_JOB_TERMINATED: _bindgen_ty_17 = -62;
-pub const OPAL_ERR_PROC_RESTART: _bindgen_ty_17 = -63;
-pub const OPAL_ERR_PROC_CHECKPOINT: _bindgen_ty_17 = -64;
-pub const OPAL_ERR_PROC_MIGRATE: _bindgen_ty_17 = -65;
-pub const OPAL_ERR_EVENT_REGISTRATION: _bindgen_ty_17 = -66;
-pub const OPAL_ERR_HEARTBEAT_ALERT: _bindgen_ty_17 = -67;
-pub const OPAL_ERR_FILE_ALERT: _bindgen_ty_17 = -68;
-pub const OPAL_ERR_MODEL_DECLARED: _bindgen_ty_17 = -69;
-pub const OPAL_PMIX_LAUNCH_DIRECTIVE: _bindgen_ty_17 = -70;
-pub const OPAL_OPERATION_SUCCEEDED: _bindgen_ty_17 = -71;
-pub type _bindgen_ty_17 = ::std::os::raw::c_int;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct mca_base_module_2_0_0_t {
@@ -589,6 +690,65 @@ pub struct opal_process_info_t {
 pub struct opal_hash_table_t {
     pub _bindgen_opaque_blob: [u64; 9usize],
 }
+pub const UNUSED_ATTR: ompi_attribute_type_t = 0;
+pub const COMM_ATTR: ompi_attribute_type_t = 1;
+pub const TYPE_ATTR: ompi_attribute_type_t = 2;
+pub const WIN_ATTR: ompi_attribute_type_t = 3;
+pub type ompi_attribute_type_t = ::std::os::raw::c_uint;
+pub type ompi_fint_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        oldobj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_int,
+        attr_in: *mut ::std::os::raw::c_int,
+        attr_out: *mut ::std::os::raw::c_int,
+        flag: *mut ::std::os::raw::c_int,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_fint_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        obj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        attr_in: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_int,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_aint_copy_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        oldobj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_void,
+        attr_in: *mut ::std::os::raw::c_void,
+        attr_out: *mut ::std::os::raw::c_void,
+        flag: *mut ::std::os::raw::c_int,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+pub type ompi_aint_delete_attr_function = ::std::option::Option<
+    unsafe extern "C" fn(
+        obj: *mut ::std::os::raw::c_int,
+        keyval: *mut ::std::os::raw::c_int,
+        attr_in: *mut ::std::os::raw::c_void,
+        extra_state: *mut ::std::os::raw::c_void,
+        ierr: *mut ::std::os::raw::c_int,
+    ),
+>;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ompi_attribute_fn_ptr_union_t {
+    pub attr_communicator_delete_fn: MPI_Comm_delete_attr_function,
+    pub attr_datatype_delete_fn: MPI_Type_delete_attr_function,
+    pub attr_win_delete_fn: MPI_Win_delete_attr_function,
+    pub attr_communicator_copy_fn: MPI_Comm_copy_attr_function,
+    pub attr_datatype_copy_fn: MPI_Type_copy_attr_function,
+    pub attr_win_copy_fn: MPI_Win_copy_attr_function,
+    pub attr_fint_delete_fn: ompi_fint_delete_attr_function,
+    pub attr_fint_copy_fn: ompi_fint_copy_attr_function,
+    pub attr_aint_delete_fn: ompi_aint_delete_attr_function,
+    pub attr_aint_copy_fn: ompi_aint_copy_attr_function,
+}
 #[repr(C)]
 pub struct opal_pointer_array_t {
     pub super_: opal_object_t,
@@ -613,68 +773,6 @@ pub struct opal_infosubscriber_t {
     pub s_base: opal_object_t,
     pub s_subscriber_table: opal_hash_table_t,
     pub s_info: *mut opal_info_t,
-}
-pub type MPI_Comm = *mut ompi_communicator_t;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_file_t {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_status_public_t {
-    pub MPI_SOURCE: ::std::os::raw::c_int,
-    pub MPI_TAG: ::std::os::raw::c_int,
-    pub MPI_ERROR: ::std::os::raw::c_int,
-    pub _cancelled: ::std::os::raw::c_int,
-    pub _ucount: usize,
-}
-pub type MPI_Comm_copy_attr_function = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: MPI_Comm,
-        arg2: ::std::os::raw::c_int,
-        arg3: *mut ::std::os::raw::c_void,
-        arg4: *mut ::std::os::raw::c_void,
-        arg5: *mut ::std::os::raw::c_void,
-        arg6: *mut ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int,
->;
-pub type MPI_Comm_delete_attr_function = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: MPI_Comm,
-        arg2: ::std::os::raw::c_int,
-        arg3: *mut ::std::os::raw::c_void,
-        arg4: *mut ::std::os::raw::c_void,
-    ) -> ::std::os::raw::c_int,
->;
-#[repr(C)]
-pub struct ompi_predefined_communicator_t {
-    pub comm: ompi_communicator_t,
-    pub padding: [::std::os::raw::c_char; 120usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_request_t {
-    pub request: ompi_request_t,
-    pub padding: [::std::os::raw::c_char; 96usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_message_t {
-    pub message: ompi_message_t,
-    pub padding: [::std::os::raw::c_char; 160usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_datatype_t {
-    pub dt: ompi_datatype_t,
-    pub padding: [::std::os::raw::c_char; 264usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_predefined_errhandler_t {
-    pub eh: ompi_errhandler_t,
-    pub padding: [::std::os::raw::c_char; 880usize],
 }
 pub const OMPI_MPI_STATE_NOT_INITIALIZED: ompi_mpi_state_t = 0;
 pub const OMPI_MPI_STATE_INIT_STARTED: ompi_mpi_state_t = 1;
@@ -1797,6 +1895,49 @@ pub struct mca_mtl_base_module_t {
     pub mtl_add_comm: mca_mtl_base_module_add_comm_fn_t,
     pub mtl_del_comm: mca_mtl_base_module_del_comm_fn_t,
 }
+pub type ompi_osc_base_component_init_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        enable_progress_threads: bool,
+        enable_mpi_threads: bool,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type ompi_osc_base_component_finalize_fn_t = ::std::option::Option<
+    unsafe extern "C" fn() -> ::std::os::raw::c_int,
+>;
+pub type ompi_osc_base_component_query_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        win: *mut ompi_win_t,
+        base: *mut *mut ::std::os::raw::c_void,
+        size: usize,
+        disp_unit: isize,
+        comm: *mut ompi_communicator_t,
+        info: *mut opal_info_t,
+        flavor: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type ompi_osc_base_component_select_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        win: *mut ompi_win_t,
+        base: *mut *mut ::std::os::raw::c_void,
+        size: usize,
+        disp_unit: isize,
+        comm: *mut ompi_communicator_t,
+        info: *mut opal_info_t,
+        flavor: ::std::os::raw::c_int,
+        model: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ompi_osc_base_component_3_0_0_t {
+    pub osc_version: mca_base_component_t,
+    pub osc_data: mca_base_component_data_t,
+    pub osc_init: ompi_osc_base_component_init_fn_t,
+    pub osc_query: ompi_osc_base_component_query_fn_t,
+    pub osc_select: ompi_osc_base_component_select_fn_t,
+    pub osc_finalize: ompi_osc_base_component_finalize_fn_t,
+}
+pub type ompi_osc_base_component_t = ompi_osc_base_component_3_0_0_t;
 pub type mca_pml_base_component_init_fn_t = ::std::option::Option<
     unsafe extern "C" fn(
         priority: *mut ::std::os::raw::c_int,
@@ -2350,6 +2491,17 @@ pub struct mca_mtl_comm_t {
     pub _address: u8,
 }
 unsafe extern "C" {
+    pub static mut ompi_mpi_comm_world: ompi_predefined_communicator_t;
+    pub static mut ompi_mpi_comm_self: ompi_predefined_communicator_t;
+    pub static mut ompi_request_null: ompi_predefined_request_t;
+    pub static mut ompi_message_null: ompi_predefined_message_t;
+    pub static mut ompi_mpi_byte: ompi_predefined_datatype_t;
+    pub static mut ompi_mpi_int: ompi_predefined_datatype_t;
+    pub static mut ompi_mpi_errors_are_fatal: ompi_predefined_errhandler_t;
+    pub fn PMPI_Get_library_version(
+        version: *mut ::std::os::raw::c_char,
+        resultlen: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
     pub static mut opal_uses_threads: bool;
     pub static mut opal_class_init_epoch: ::std::os::raw::c_int;
     pub static mut opal_object_t_class: opal_class_t;
@@ -2373,38 +2525,39 @@ unsafe extern "C" {
         cb: opal_progress_callback_t,
     ) -> ::std::os::raw::c_int;
     pub static mut opal_process_info: opal_process_info_t;
+    pub fn ompi_attr_create_keyval(
+        type_: ompi_attribute_type_t,
+        copy_attr_fn: ompi_attribute_fn_ptr_union_t,
+        delete_attr_fn: ompi_attribute_fn_ptr_union_t,
+        key: *mut ::std::os::raw::c_int,
+        extra_state: *mut ::std::os::raw::c_void,
+        flags: ::std::os::raw::c_int,
+        bindings_extra_state: *mut ::std::os::raw::c_void,
+    ) -> ::std::os::raw::c_int;
+    pub fn ompi_attr_free_keyval(
+        type_: ompi_attribute_type_t,
+        key: *mut ::std::os::raw::c_int,
+        predefined: bool,
+    ) -> ::std::os::raw::c_int;
+    pub fn ompi_attr_set_c(
+        type_: ompi_attribute_type_t,
+        object: *mut ::std::os::raw::c_void,
+        attr_hash: *mut *mut opal_hash_table_t,
+        key: ::std::os::raw::c_int,
+        attribute: *mut ::std::os::raw::c_void,
+        predefined: bool,
+    ) -> ::std::os::raw::c_int;
     pub static mut opal_pointer_array_t_class: opal_class_t;
     pub fn opal_pointer_array_set_item(
         array: *mut opal_pointer_array_t,
         index: ::std::os::raw::c_int,
         value: *mut ::std::os::raw::c_void,
     ) -> ::std::os::raw::c_int;
-    pub static mut ompi_mpi_comm_world: ompi_predefined_communicator_t;
-    pub static mut ompi_mpi_comm_self: ompi_predefined_communicator_t;
-    pub static mut ompi_request_null: ompi_predefined_request_t;
-    pub static mut ompi_message_null: ompi_predefined_message_t;
-    pub static mut ompi_mpi_byte: ompi_predefined_datatype_t;
-    pub static mut ompi_mpi_int: ompi_predefined_datatype_t;
-    pub static mut ompi_mpi_errors_are_fatal: ompi_predefined_errhandler_t;
-    pub fn PMPI_Comm_create_keyval(
-        comm_copy_attr_fn: MPI_Comm_copy_attr_function,
-        comm_delete_attr_fn: MPI_Comm_delete_attr_function,
-        comm_keyval: *mut ::std::os::raw::c_int,
-        extra_state: *mut ::std::os::raw::c_void,
-    ) -> ::std::os::raw::c_int;
-    pub fn PMPI_Comm_free_keyval(
-        comm_keyval: *mut ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int;
-    pub fn PMPI_Comm_set_attr(
-        comm: MPI_Comm,
-        comm_keyval: ::std::os::raw::c_int,
-        attribute_val: *mut ::std::os::raw::c_void,
-    ) -> ::std::os::raw::c_int;
-    pub fn PMPI_Get_library_version(
-        version: *mut ::std::os::raw::c_char,
-        resultlen: *mut ::std::os::raw::c_int,
-    ) -> ::std::os::raw::c_int;
     pub static mut ompi_mpi_state: opal_atomic_int32_t;
+    pub fn ompi_mpi_abort(
+        comm: *mut ompi_communicator_t,
+        errcode: ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
     pub fn ompi_errhandler_invoke(
         errhandler: *mut ompi_errhandler_t,
         mpi_object: *mut ::std::os::raw::c_void,

@@ -1,6 +1,7 @@
 /* The internal headers of Open MPI that the plugin's bindings are made from. */
 #include "ompi_config.h"
 
+#include "ompi/attribute/attribute.h"
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/errhandler/errhandler.h"
@@ -10,6 +11,7 @@
 #include "ompi/mca/coll/coll.h"
 #include "ompi/mca/hook/base/base.h"
 #include "ompi/mca/mtl/mtl.h"
+#include "ompi/mca/osc/osc.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/mca/pml/base/pml_base_bsend.h"
 #include "ompi/message/message.h"

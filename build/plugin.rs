@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use crate::Outcome;
 
-/// Set for the nested build, the only one that compiles `src/openmpi`.
+/// Set for the nested build, whose result Open MPI loads.
 pub const IS_NESTED: &str = "TAGMQ_PLUGIN_BUILD";
 
 /// Names one folder for all nested builds, so that `cargo build`, `test` and `clippy` do not
@@ -50,29 +50,11 @@ pub fn build(out: &Path) -> Outcome {
     Ok(())
 }
 
-/// Sets up the nested build's link.
-///
-/// The plugin must name `libmpi.so.40` as a dependency, or it could not find Open MPI's symbols in
-/// a program that loaded that library privately, as Python does. The library is always loaded by
-/// then, so an empty one of that name is enough to link with.
-pub fn link(out: &Path) -> Outcome {
-    let (source, stub) = (out.join("empty.rs"), out.join("libmpi_stub.so"));
-    fs::write(&source, "")?;
-    let linker = env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}"));
-    let status = Command::new(env::var("RUSTC")?)
-        .args(["--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libmpi.so.40"])
-        .args(["--target", &env::var("TARGET")?])
-        .args(linker)
-        .arg("-o")
-        .args([&stub, &source])
-        .status()?;
-    if !status.success() {
-        return Err("The linker could not make a shared library.".into());
-    }
+/// Sets up the nested build's link. The plugin names no library of Open MPI's.
+pub fn link() {
     println!("cargo::rustc-cfg=plugin");
-    let stub = stub.display();
-    println!("cargo::rustc-link-arg=-Wl,--no-as-needed,{stub},--as-needed");
+    // A symbol of Open MPI's that is used without being looked up fails here, not in a job.
+    println!("cargo::rustc-link-arg=-Wl,-z,defs");
     // Thread-local destructors outlive Open MPI's dlclose.
     println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
-    Ok(())
 }

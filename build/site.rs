@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::Outcome;
+use crate::releases::Stored;
 
 const GENERATOR: &str = "bindings/generate/Cargo.toml";
 
 pub struct Site {
-    series: char,
+    series: u32,
     folders: Vec<PathBuf>,
 }
 
@@ -27,10 +28,8 @@ pub fn find() -> Outcome<Option<Site>> {
     let Some(version) = version.skip_while(|word| word != "MPI").nth(1) else {
         return pass_over("is not Open MPI's");
     };
-    let series = match version.get(..4) {
-        Some("4.1.") => '4',
-        Some("5.0.") => '5',
-        _ => return pass_over("is of neither Open MPI 4.1 nor 5.0"),
+    let Some(series) = Stored::of_series(&version).map(|row| row.series[0]) else {
+        return pass_over("is of no series of Open MPI that tagmq serves");
     };
     let mut folders = words(&mpicc, &["--showme:incdirs"]);
     let has_header = |folder: &String| {
@@ -43,7 +42,7 @@ pub fn find() -> Outcome<Option<Site>> {
     if !Path::new(GENERATOR).exists() {
         return pass_over("needs a build from the repository, not from a packaged crate");
     }
-    if series == '5' {
+    if series >= 5 {
         let flags = words("pkg-config", &["--cflags-only-I", "pmix"]);
         folders.extend(
             flags
@@ -83,6 +82,7 @@ impl Site {
                     .into(),
             );
         }
+        println!("cargo::rustc-cfg=site");
         println!("cargo::rustc-cfg=site=\"{}\"", self.series);
         Ok(())
     }

@@ -53,11 +53,9 @@ mod diagnose;
 #[allow(missing_docs)]
 mod engine;
 #[allow(missing_docs)]
-#[path = "openmpi/layout.rs"]
-mod layout;
-#[allow(missing_docs)]
 mod matching;
-#[cfg(plugin)]
+#[allow(missing_docs)]
+#[cfg(feature = "mtl")]
 mod openmpi;
 #[allow(missing_docs)]
 mod settings;
@@ -87,8 +85,9 @@ pub mod internals {
     pub mod worker {
         pub use crate::worker::*;
     }
+    #[cfg(feature = "mtl")]
     pub mod layout {
-        pub use crate::layout::*;
+        pub use crate::openmpi::releases::*;
     }
     pub mod matching {
         pub use crate::matching::*;

@@ -74,7 +74,7 @@ fn fault_tolerance_is_refused() {
 
 /// Under a false version the classes have the wrong sizes, as they do in a debug build.
 #[rstest]
-#[case::unknown("5.0.6", "does not know the layout of Open MPI 5.0.6")]
+#[case::unknown("4.1.0", "does not know the layout of Open MPI 4.1.0")]
 #[case::unlike("5.0.7", "not those that tagmq knows")]
 fn another_layout_is_declined(#[case] version: &str, #[case] complaint: &str) {
     static LIBRARY: OnceLock<PathBuf> = OnceLock::new();

@@ -2,27 +2,31 @@
 
 use std::ffi::c_int;
 
-use super::client::Requests;
-use super::comm::{self, Comm, ORPHANED};
-use super::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
-use super::lock::{LOCK, lock, lock_from_any_thread};
-use super::modex::{self, ProcessName};
-use super::names::Names;
+use super::abi::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
+use super::abi::{self, ProcessName, SUCCESS, abi};
+use super::lock::{self, LOCK, lock, lock_from_any_thread};
+use super::objects::comm::{self, ORPHANED, RawComm};
+use super::objects::{memory, process};
+use super::observe::calls::Observed;
+use super::observe::report;
+use super::output::names::Names;
+use super::output::{log, say};
+use super::p2p::client::{self, Completions};
+use super::p2p::observer::Unobserved;
+use super::p2p::progress;
 use super::plugin::Plugin;
-use super::{
-    SUCCESS, coll, memory, object, pml, profile, report, series, variables, wait, wait_calls,
-    why_strict,
-};
+use super::{coll, modex, tables, variables, windows};
 use crate::engine::PeerId;
 use crate::matching::Key;
-use crate::openmpi::log;
 use crate::transport::Kind;
 use crate::worker::{Helper, Turn, Worker};
 
 /// A process could not be connected, and the user has been told why.
 struct Unreachable;
 
-pub fn start(is_multiple: bool) -> Result<(), String> {
+/// # Safety
+/// Call it only from the MTL's `init`.
+pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
     let settings = variables::settings().map_err(|error| error.to_string())?;
     let us = ProcessName::ours();
     log::start(settings.verbose, us.rank);
@@ -35,10 +39,10 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
             system.nodename().to_string_lossy()
         )
     };
-    let worker = Worker::open(Requests::default(), &settings, modex::job());
+    let worker = Worker::open(Completions::default(), &settings, modex::job());
     let worker = worker.map_err(|error| failed(&error))?;
     let wants_coll = settings.collectives && worker.address().shm.is_some();
-    // SAFETY: only the MTL's `init` calls this function.
+    // SAFETY: this is the MTL's `init`.
     let has_coll = wants_coll && unsafe { coll::offer() };
     if !modex::publish(worker.address(), has_coll) {
         return Err(failed(
@@ -46,34 +50,31 @@ pub fn start(is_multiple: bool) -> Result<(), String> {
         ));
     }
     // Ours come first, as a library may allow a process only one endpoint.
-    if !series::start_btls(is_multiple) {
+    if !(abi().start_btls)(is_multiple) {
         return Err(failed(
-            &"Open MPI's own transports, which windows need, did not start; add --mca btl self",
+            &"Open MPI's own transports, which windows need, did not start; check its parameter btl",
         ));
     }
-    object::set_threaded(is_multiple);
+    // SAFETY: this is the MTL's `init`, and the BTLs have been started.
+    unsafe { windows::guard() };
+    lock::set_threaded(is_multiple);
     memory::survey();
     let presence = worker.presence().clone();
-    let mut state = lock_from_any_thread();
-    state.pool.methods = pml::METHODS;
-    state.plugin = Some(Plugin::new(worker, Names::new(us)));
-    drop(state);
+    lock_from_any_thread().plugin = Some(Plugin::new(worker, Names::new(us)));
     if let Some(file) = &settings.report {
-        profile::prepare(file).map_err(|error| failed(&error))?;
+        report::prepare(file).map_err(|error| failed(&error))?;
     }
     if settings.helper || settings.progress_thread {
-        let prepare = || LOCK.enable_bias(|| !object::is_threaded());
-        let helper = Helper::start(presence, settings.progress_thread, prepare, help);
+        let helper = Helper::start(presence, settings.progress_thread, lock::bias, help);
         lock().helper = Some(helper.map_err(|error| {
             failed(&format!(
                 "the helper thread could not start: {error}; raise ulimit -u, or set helper=0"
             ))
         })?);
     } else {
-        LOCK.enable_bias(|| !object::is_threaded());
+        lock::bias();
     }
-    // SAFETY: `finalize` removes it.
-    unsafe { ffi::opal_progress_register(Some(wait::progress)) };
+    progress::register();
     Ok(())
 }
 
@@ -87,10 +88,11 @@ fn help() -> Turn {
     else {
         return Turn::Idle;
     };
-    worker.engine.client.must_queue = true;
-    let turn = worker.helper_turn(|| LOCK.is_wanted());
-    why.serve(worker, names, None);
-    worker.engine.client.must_queue = false;
+    let turn = client::deferred(worker, |worker| {
+        let turn = worker.helper_turn(|| LOCK.is_wanted());
+        why.serve(worker, names, None);
+        turn
+    });
     match turn {
         Turn::Listening | Turn::Idle if why.is_busy() => Turn::Unfinished,
         _ => turn,
@@ -105,24 +107,18 @@ pub unsafe extern "C" fn add_procs(
     // SAFETY: the caller has that many, all alive.
     let name = |index| unsafe { ProcessName::of(*processes.add(index)) };
     let connected = connect(&Vec::from_iter((0..count).map(name)));
-    let mut plugin = lock();
-    let is_first = !std::mem::replace(&mut plugin.has_added_procs, true);
-    let wants_shortcut = plugin.worker.settings().shortcut;
-    let is_strict = plugin.worker.settings().strict;
-    let Plugin {
-        worker, names, why, ..
-    } = &mut *plugin;
-    why.start(worker, names, modex::job().ranks);
-    drop(plugin);
-    if is_first {
+    if !std::mem::replace(&mut lock().has_added_procs, true) {
+        let settings = lock().worker.settings().clone();
         // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
-        unsafe {
-            wait_calls::install(wants_shortcut && pml::install());
-            if is_strict {
-                why_strict::install();
-            }
+        unsafe { tables::take(settings.shortcut) };
+        Observed::set_strict(settings.strict);
+        match settings.strict || settings.report.is_some() {
+            true => tables::install::<Observed>(lock().pool()),
+            false => tables::install::<Unobserved>(lock().pool()),
         }
     }
+    let plugin = &mut *lock();
+    (plugin.why).start(&plugin.worker, &plugin.names, process::world_size());
     connected.map_or(ffi::OPAL_ERR_UNREACH, |_| SUCCESS)
 }
 
@@ -145,7 +141,7 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
     let fetch = |&name| {
         modex::fetch(name).map_err(|cause| {
             let plugin = lock();
-            report::unreachable(&plugin.worker, &plugin.names, name, None, &cause);
+            say::unreachable(&plugin.worker, &plugin.names, name, None, &cause);
             Unreachable
         })
     };
@@ -155,7 +151,7 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
     let plugin = &mut *guard;
     let (worker, names) = (&mut plugin.worker, &mut plugin.names);
     log::name_peers(
-        worker.engine.next_peer(),
+        worker.engine().next_peer(),
         processes.iter().map(|&name| names.process(name)),
     );
     let connected = worker.connect(&addresses, |index| processes[index].job == names.us.job);
@@ -164,7 +160,7 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
             processes[error.index],
             addresses[error.index].place.host.as_str(),
         );
-        report::unreachable(worker, names, name, Some(host), &error.fault.to_string());
+        say::unreachable(worker, names, name, Some(host), &error.fault.to_string());
         Unreachable
     })?;
     let here = &worker.address().place;
@@ -181,63 +177,50 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
 
 /// Comes once, at finalize, when the communicators have already been freed.
 pub extern "C" fn del_procs(_: *mut Module, _: usize, _: *mut *mut ompi_proc_t) -> c_int {
-    mute();
+    lock().worker.client_mut().mute();
     SUCCESS
 }
 
-fn mute() {
-    let mut plugin = lock();
-    let requests = &mut plugin.worker.engine.client;
-    requests.is_muted = true;
-    requests.finished.clear();
-    requests.mishaps.clear();
-}
-
 pub unsafe extern "C" fn add_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
-    if object::is_threaded() {
-        // A later session may have brought threads, and it needs a communicator to use them.
-        LOCK.disable_bias();
-    }
+    lock::notice_threads();
     // SAFETY: it lives until `del_comm`, which makes the names forget it.
-    let comm = unsafe { Comm::new(comm) };
+    let comm = unsafe { RawComm::new(comm) };
+    if !comm.is_plausible() {
+        log::exit(&abi::unlike(&abi::running_version()));
+    }
     // Open MPI 5.0.7 gives `add_procs` none of the processes of a spawn or connect, and we take
     // no message from a process that is not connected.
     let Ok(peers) = connect(&comm.members()) else {
         return ffi::OPAL_ERR_UNREACH;
     };
-    comm.set_peers(Some(peers));
+    let comm = comm.add(peers);
     lock().names.add_comm(comm.context(), comm);
     SUCCESS
 }
 
 pub unsafe extern "C" fn del_comm(_: *mut Module, comm: *mut ompi_communicator_t) -> c_int {
     // SAFETY: its destructor calls this before it frees anything that we read.
-    let comm = unsafe { Comm::new(comm) };
-    comm.set_peers(None);
-    let (mut plugin, context) = (lock(), comm.context());
-    if plugin.is_open() {
-        // A barrier in shared memory does not bring in the messages that were sent before it.
+    let Some(comm) = unsafe { RawComm::new(comm) }.added() else {
+        return SUCCESS;
+    };
+    if let Some(mut plugin) = lock::lock_if_open() {
+        // The next communicator to get this context must not get its messages too.
         plugin.worker.take_local_arrivals();
         plugin.note_event();
+        let context = comm.context();
         plugin.names.remove_comm(context);
         let orphan = |key: Key| Key::new(context | ORPHANED, key.source(), key.tag);
-        plugin
-            .worker
-            .engine
-            .rekey(comm::whole_context(context), orphan);
+        plugin.worker.rekey(comm::whole_context(context), orphan);
     }
+    // SAFETY: this is its destructor, so no request holds it, and the names have forgotten it.
+    unsafe { comm.remove() };
     SUCCESS
 }
 
 pub extern "C" fn finalize(_: *mut Module) -> c_int {
-    // SAFETY: MPI is ending, and `start` registered the callback.
-    unsafe {
-        ffi::opal_progress_unregister(Some(wait::progress));
-        why_strict::remove();
-        pml::remove();
-        wait_calls::remove();
-    }
-    mute();
+    progress::unregister();
+    tables::give_back();
+    lock().worker.client_mut().mute();
     // The thread needs the lock to finish its turn, so it is joined outside.
     let helper = lock().helper.take();
     drop(helper);
@@ -250,15 +233,15 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
     }) = plugin
     {
         names.forget_comms();
-        let closing = worker.close(|worker, peers| report::long_close(worker, &names, peers));
-        report::closing(&worker, &names, &closing);
+        let closing = worker.close(|worker, peers| say::long_close(worker, &names, peers));
+        say::closing(&worker, &names, &closing);
         if worker.settings().warn_unreceived {
-            report::unreceived(&worker, &names);
+            say::unreceived(&worker, &names);
         }
         if worker.settings().stats {
-            report::stats(&worker, &names);
+            say::stats(&worker, &names);
         }
     }
-    series::stop_btls();
+    (abi().stop_btls)();
     SUCCESS
 }

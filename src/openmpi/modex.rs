@@ -4,62 +4,23 @@ use std::env;
 use std::ffi::CString;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::ffi::{self, ompi_proc_t};
-use super::series;
+use super::abi::{ProcessName, abi};
+use super::objects::process;
 use crate::worker::{Job, WorkerAddress};
 
 /// How often MPI has started in this process. With sessions it can start again, which the
 /// processes of one job do together.
 static STARTS: AtomicU32 = AtomicU32::new(0);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ProcessName {
-    pub job: u32,
-    /// In that job's `MPI_COMM_WORLD`.
-    pub rank: u32,
-}
-
-impl ProcessName {
-    pub fn ours() -> Self {
-        // SAFETY: Open MPI makes the local process before it starts any MTL.
-        unsafe { Self::of(ffi::ompi_proc_local_proc) }
-    }
-
-    /// # Safety
-    /// `process` must be alive, or be the odd value that stands in a group for one not yet made.
-    pub unsafe fn of(process: *mut ompi_proc_t) -> Self {
-        let word = process.addr() as u64;
-        if word & 1 == 1 {
-            return Self {
-                job: (word as u32 & 0xFFFF_0000) | (word as u32 & 0xFFFF) >> 1,
-                rank: (word >> 32) as u32,
-            };
-        }
-        // SAFETY: it is alive. Its name comes before all that varies with Open MPI's configuration.
-        let name = unsafe { (*process).super_.proc_name };
-        Self {
-            job: name.jobid,
-            rank: name.vpid,
-        }
-    }
-}
-
 pub fn job() -> Job {
-    // SAFETY: these only read figures, which are in place before any MTL starts.
-    let (ranks, local_rank, local_peers, cores) = unsafe {
-        (
-            ffi::ompi_proc_world_size() as u32,
-            i64::from(ffi::opal_process_info.my_local_rank),
-            i64::from(ffi::opal_process_info.num_local_peers),
-            // Our own affinity would not do, as ranks are often bound.
-            libc::sysconf(libc::_SC_NPROCESSORS_ONLN),
-        )
-    };
-    let local_ranks = local_peers as u32 + 1;
+    let (ranks, (local_rank, local_ranks)) = (process::world_size(), (abi().local_ranks)());
+    // Our own affinity would not do, as ranks are often bound.
+    // SAFETY: it has no conditions.
+    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
     Job {
         key: job_key(ProcessName::ours().job),
         ranks,
-        local_rank: local_rank as u32,
+        local_rank,
         local_ranks,
         is_oversubscribed: u32::try_from(cores).is_ok_and(|cores| local_ranks > cores),
         spans_hosts: local_ranks < ranks || has_distant_parent(),
@@ -69,7 +30,7 @@ pub fn job() -> Job {
 /// A spawned job may fit on one host while its parent is on another, or has peers there.
 fn has_distant_parent() -> bool {
     env::var("OMPI_PARENT_PORT").is_ok_and(|port| {
-        let address = series::fetch_from_parent(&port, &key(1));
+        let address = (abi().fetch_from_parent)(&port, &key(1));
         let address = address.and_then(|bytes| decode(bytes).ok());
         !address
             .is_some_and(|(address, _)| address.networks.is_empty() && address.is_on_this_host())
@@ -78,7 +39,7 @@ fn has_distant_parent() -> bool {
 
 /// The launcher's key, or else one that every rank can make from the job's number.
 fn job_key(job: u32) -> [u8; 16] {
-    let given = series::credential(job);
+    let given = (abi().credential)(job);
     let given = given.or_else(|| env::var("OMPI_MCA_orte_precondition_transports").ok());
     let parsed = given.and_then(|text| u128::from_str_radix(&text.replace('-', ""), 16).ok());
     // The high half of the number is common to a job and those that it spawns.
@@ -92,7 +53,7 @@ fn job_key(job: u32) -> [u8; 16] {
 pub fn publish(address: &WorkerAddress, has_coll: bool) -> bool {
     let (start, mut address) = (STARTS.fetch_add(1, Ordering::Relaxed) + 1, address.encode());
     address.push(has_coll.into());
-    series::publish(&key(1), &address) && (start == 1 || series::publish(&key(start), &address))
+    (abi().publish)(&key(1), &address) && (start == 1 || (abi().publish)(&key(start), &address))
 }
 
 /// The address that a process has published and whether it has our `coll` component, or why there
@@ -104,11 +65,7 @@ pub fn fetch(process: ProcessName) -> Result<(WorkerAddress, bool), String> {
         true => STARTS.load(Ordering::Relaxed),
         false => 1,
     };
-    let name = ffi::opal_process_name_t {
-        jobid: process.job,
-        vpid: process.rank,
-    };
-    let published = series::fetch(name, &key(start)).ok_or(
+    let published = (abi().fetch)(process, &key(start)).ok_or(
         "it has published no address, so it is not running tagmq; start every part \
          of the job with `tagmq run`, and check that its host can read the plugin",
     )?;

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use once_cell::sync::Lazy;
 
-use super::ffi::{self, mca_base_component_t};
-use super::{SUCCESS, lock};
+use super::abi::ffi::{self, mca_base_component_t};
+use super::abi::{SUCCESS, symbols};
+use super::lock;
 use crate::settings::{SettingError, Settings, TABLE};
 use crate::worker::{Counter, counters};
 
@@ -29,7 +30,7 @@ pub unsafe fn register(component: *const mca_base_component_t) {
         value.store(default.as_ptr().cast_mut(), Ordering::Relaxed);
         // SAFETY: Open MPI copies all three strings, and the storage is static.
         let index = unsafe {
-            ffi::mca_base_component_var_register(
+            (symbols().mca_base_component_var_register)(
                 component,
                 name.as_ptr(),
                 help.as_ptr(),
@@ -55,7 +56,7 @@ pub unsafe fn register(component: *const mca_base_component_t) {
         };
         // SAFETY: Open MPI copies both strings, and the counter is static.
         unsafe {
-            ffi::mca_base_component_pvar_register(
+            (symbols().mca_base_component_pvar_register)(
                 component,
                 name.as_ptr(),
                 help.as_ptr(),

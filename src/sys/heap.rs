@@ -105,7 +105,7 @@ impl Mapped {
 }
 
 /// Has `out_of_memory` name this rank instead of the process.
-#[cfg(plugin)]
+#[cfg(feature = "mtl")]
 pub fn note_rank(rank: u32) {
     RANK.store(rank, Relaxed);
 }

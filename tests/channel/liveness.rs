@@ -65,7 +65,7 @@ fn a_message_to_a_silent_host_is_a_loss_though_nobody_waits(
     job.ranks[0].send(1, 8).unwrap();
     job.run_for(3 * TIMEOUT);
     assert!(job.failure(0, 1).0.starts_with("it has not answered"));
-    assert_eq!(job.ranks[0].log.exited, []);
+    assert!(job.ranks[0].log.exited.is_empty());
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn a_last_packet_that_vanishes_without_an_error_is_a_loss_too(
     job.run_for(3 * TIMEOUT);
     for (index, other) in [(0, 1), (1, 0)] {
         assert!(job.failure(index, other).0.contains("dropped a message"));
-        assert_eq!(job.ranks[index].log.exited, []);
+        assert!(job.ranks[index].log.exited.is_empty());
     }
 }
 

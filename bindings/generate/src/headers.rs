@@ -12,18 +12,18 @@ const ITEMS: &[&str] = &[
     "mca_coll_base_(component_2_._0|module|comm_coll)_t|mca_coll_base_module_t_class",
     "ompi_coll_base_framework|mca_base_component_list_item_t(_class)?|mca_coll_base_component_t",
     "mca_coll_base_reduce_local",
-    "mca_bml_base_module_t|opal_accelerator_base_module_t",
+    "ompi_osc_base_component_t|mca_bml_base_module_t|opal_accelerator_base_module_t",
     // Objects.
     "opal_class_(initialize|init_epoch)|opal_(object|pointer_array|convertor)_t_class",
     "ompi_(communicator|datatype|group|message|op|request)_t(_class)?",
     "ompi_mpi_(byte|int|comm_world|errors_are_fatal|state|state_t|windows)",
-    "ompi_errhandler_invoke|OMPI_COMM_(GLOBAL_INDEX|INTER|INTRINSIC)|OMPI_GROUP_DENSE|ompi_group_translate_ranks",
+    "ompi_errhandler_invoke|ompi_mpi_abort|OMPI_COMM_(GLOBAL_INDEX|INTER|INTRINSIC)|OMPI_GROUP_DENSE|ompi_group_translate_ranks",
     "ompi_proc_(local_proc|world_size)|opal_process_info|ompi_op_ddt_map|OMPI_OP_FLAGS_.*",
     "ompi_message_(null|f_to_c_table)|opal_pointer_array_set_item",
     "ompi_request_(empty|null|functions|f_to_c_table)|ompi_wait_sync_t",
     "opal_(progress|progress_(un)?register|uses_threads)",
     // The start and end of a report.
-    "ompi_hook_base_register_callbacks|PMPI_Comm_((create|free)_keyval|set_attr)|ompi_mpi_comm_self",
+    "ompi_hook_base_register_callbacks|ompi_attr_((create|free)_keyval|set_c)|ompi_mpi_comm_self",
     // Datatypes.
     "opal_convertor_t|CONVERTOR_SEND",
     "opal_datatype_(basicDatatypes|copy_content_same_ddt)|OPAL_DATATYPE_(END_)?LOOP",
@@ -35,7 +35,7 @@ const ITEMS: &[&str] = &[
     "mca_base_var_enum_t|opal_(envar|info)_t|ompi_instance_t",
     "pmix_(envar|topology|cpuset|(disk|net|node)_stats)(_t)?",
     // Constants.
-    "MPI_(ERR_(BUFFER|IN_STATUS|NO_MEM|OTHER|PENDING|PROC_FAILED|REQUEST|TRUNCATE)|SUCCESS|ANY_.*|UNDEFINED)",
+    "MPI_(ERR_(BUFFER|IN_STATUS|NO_MEM|OTHER|PENDING|PROC_FAILED|REQUEST|TRUNCATE|WIN)|SUCCESS|ANY_.*|UNDEFINED)",
     "OPAL_(SUCCESS|ERROR|ERR_(NOT_AVAILABLE|UNREACH))|MCA_COLL_BASE_TAG_NONBLOCKING_BASE",
 ];
 
@@ -51,7 +51,7 @@ const UNCALLED: &[&str] = &[
 
 /// Types that we only point to, or never read.
 const OPAQUE: &[&str] = &[
-    "ompi_(errhandler|instance|file|win)_t|opal_(hash_table|info)_t|mca_base_var_enum_t",
+    "ompi_(errhandler|instance|file|win|osc_base_module.*)_t|opal_(hash_table|info)_t|mca_base_var_enum_t",
     "mca_rcache_base_.*|opal_envar_t|pmix_(data_.*|proc_info|.*_stats|envar|coord|geometry|endpoint|device_distance|topology|cpuset)(_t)?",
 ];
 

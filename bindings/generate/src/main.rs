@@ -11,6 +11,9 @@
 mod fabrics;
 mod headers;
 mod openmpi;
+#[allow(dead_code, reason = "the plugin and the program use the rest")]
+#[path = "../../../src/openmpi/abi/releases.rs"]
+mod releases;
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -48,7 +51,7 @@ fn run() -> Outcome {
     };
     let mut names = Vec::from_iter(arguments);
     if names.is_empty() {
-        names.extend(fabrics::names().chain(openmpi::NAMES).map(String::from));
+        names.extend(fabrics::names().map(String::from).chain(openmpi::names()));
     }
     for name in names {
         let text = generate(&name).map_err(|error| format!("{name}: {error}"))?;

@@ -1,20 +1,28 @@
-//! The stored layouts of Open MPI: Debian 12's for 4.1, Debian 13's for 5.0, and Debian
-//! unstable's for 6.0.
+//! The stored layouts of Open MPI, each from the headers of a Debian release.
 
 use std::env;
 use std::path::PathBuf;
 
+use crate::releases::{STORED, Stored};
 use crate::{Outcome, headers};
 
-/// Those that are made when none is named. Debian unstable moves, so 6.0 is not among them.
-pub const NAMES: [&str; 2] = ["openmpi-4.1", "openmpi-5.0"];
+/// Those that are made when none is named. Debian unstable moves, so its are not among them.
+pub fn names() -> Vec<String> {
+    let stable = STORED.iter().filter(|row| row.headers != "sid");
+    let mut names = Vec::from_iter(stable.map(name));
+    names.dedup();
+    names
+}
 
-pub fn builder(name: &str) -> Outcome<bindgen::Builder> {
-    let (root, remedy) = match name {
-        "openmpi-4.1" => ("/".into(), "install Debian 12's libopenmpi-dev"),
-        "openmpi-5.0" => (system("debian13")?, "run `rigs/in-debian13 true`"),
-        "openmpi-6.0" => (system("sid")?, "run `DEBIAN=sid rigs/in-debian13 true`"),
-        _ => return Err("there are no bindings of this name".into()),
+fn name(row: &Stored) -> String {
+    format!("openmpi-{}", row.series())
+}
+
+pub fn builder(wanted: &str) -> Outcome<bindgen::Builder> {
+    let row = STORED.iter().find(|row| name(row) == wanted);
+    let (root, remedy) = match row.ok_or("there are no bindings of this name")?.headers {
+        "debian12" => ("/".into(), "install Debian 12's libopenmpi-dev".into()),
+        other => (system(other)?, format!("run `DEBIAN={other} rigs/in-debian13 true`")),
     };
     let libraries = root.join(format!("usr/lib/{}-linux-gnu", env::consts::ARCH));
     let folders = ["openmpi/include", "pmix2/include"].map(|folder| libraries.join(folder));

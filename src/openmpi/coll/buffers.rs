@@ -2,10 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::buffer::{Data, Span};
-use super::datatype::Cursor;
-use super::ffi::ompi_datatype_t;
 use crate::coll::Blocks;
+use crate::openmpi::abi::ffi::ompi_datatype_t;
+use crate::openmpi::objects::buffer::{Data, Span};
+use crate::openmpi::objects::datatype::Cursor;
 use crate::sys::copy::copy;
 
 /// Blocks of `count` instances each, one after another.

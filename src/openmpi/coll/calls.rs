@@ -5,17 +5,19 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::SUCCESS;
 use super::buffers::{Array, Exchange};
-use super::comm::Comm;
-use super::ffi::{
-    self, mca_coll_base_module_t as Base, ompi_communicator_t, ompi_datatype_t, ompi_op_t,
-};
 use super::module::{Module, Shared, call_stock};
-use super::profile::Timer;
 use super::reduction::{Kernel, Target};
 use crate::coll::{Failure, Shape};
 use crate::diagnose::report::Activity;
+use crate::openmpi::abi::SUCCESS;
+use crate::openmpi::abi::ffi::{
+    self, mca_coll_base_module_t as Base, ompi_communicator_t, ompi_datatype_t, ompi_op_t,
+};
+use crate::openmpi::lock::lock;
+use crate::openmpi::objects::comm::Comm;
+use crate::openmpi::observe::account::Timer;
+use crate::openmpi::p2p::completion;
 
 const IN_PLACE: usize = 1;
 const TRUNCATED: c_int = ffi::MPI_ERR_TRUNCATE as c_int;
@@ -35,7 +37,9 @@ pub unsafe extern "C" fn barrier(comm: *mut ompi_communicator_t, module: *mut Ba
     unsafe {
         let stock = |module: &Module| call_stock!(module, barrier(comm));
         dispatch(comm, module, "MPI_Barrier", stock, |group| {
-            Some(group.barrier().map(|()| SUCCESS))
+            let result = group.barrier();
+            completion::take_arrivals(lock());
+            Some(result.map(|()| SUCCESS))
         })
     }
 }

@@ -3,26 +3,25 @@
 use std::ffi::c_int;
 use std::io;
 
-use super::comm::Comm;
-use super::lock::lock;
-use super::plugin::Plugin;
-use super::profile;
-use super::wait::{self, Awaited};
-use super::{completion, ffi, memory, report, series};
 use crate::coll::{Failure, Scheduler};
 use crate::engine::PeerId;
+use crate::openmpi::abi::{abi, ffi};
+use crate::openmpi::lock::lock;
+use crate::openmpi::objects::comm::Comm;
+use crate::openmpi::objects::memory;
+use crate::openmpi::observe::account;
+use crate::openmpi::output::say;
+use crate::openmpi::p2p::wait::{self, Awaited};
+use crate::openmpi::p2p::{completion, progress};
+use crate::openmpi::plugin::Plugin;
 use crate::transport::Kind;
 
 /// Looks at a stamp this often, for about a microsecond, before it also polls for messages.
 const QUICK_LOOKS: u32 = 48;
 
-/// A member that never has to wait runs Open MPI's progress once in so many calls.
-const CALLS_PER_PROGRESS: u32 = 64;
-
 pub struct Members {
     comm: Comm,
     call: &'static str,
-    calls: u32,
     /// As the last long wait found. It is false where ranks share a core.
     may_spin: bool,
 }
@@ -36,23 +35,20 @@ impl Members {
         let plugin = lock();
         let is_near =
             |peer| peer == PeerId::SELF || plugin.worker.transport_to(peer) == Some(Kind::Shm);
-        if !comm.peers().all(is_near) {
+        if !comm.peers().iter().copied().all(is_near) {
             return Err(io::Error::other("some member is not reached by shm"));
         }
         Ok(Self {
             comm,
             call: "",
-            calls: 0,
             may_spin: plugin.worker.may_spin(),
         })
     }
 
     #[inline(always)]
     pub fn enter(&mut self, call: &'static str) {
-        (self.call, self.calls) = (call, self.calls.wrapping_add(1));
-        if self.calls.is_multiple_of(CALLS_PER_PROGRESS) {
-            wait::run_open_mpi();
-        }
+        self.call = call;
+        progress::count_call();
     }
 
     /// Tells the user, and returns the error's code.
@@ -66,23 +62,28 @@ impl Members {
                 plugin.names.comm(self.comm.context()),
                 self.call,
             );
-            report::say(&plugin.names, &text);
+            say::line(&plugin.names, &text);
             return ffi::MPI_ERR_TRUNCATE as c_int;
         }
-        if !self.comm.peers().any(|peer| plugin.has_lost(Some(peer))) {
+        if !self
+            .comm
+            .peers()
+            .iter()
+            .any(|&peer| plugin.losses.has_gone(peer))
+        {
             // Another member noticed first. After the pause, a poll shows us too.
-            plugin.owes_head_start = true;
+            plugin.worker.client_mut().owe_head_start();
             plugin = completion::report(plugin);
             plugin.worker.progress_fully();
             plugin = completion::report(plugin);
         }
-        for peer in self.comm.peers() {
-            if plugin.has_lost(Some(peer)) {
-                plugin.tell_of(peer);
+        for &peer in self.comm.peers() {
+            if plugin.losses.has_gone(peer) {
+                plugin.explain_failure(Some(peer));
             }
         }
         completion::report(plugin);
-        series::PEER_FAILED
+        abi().peer_failed
     }
 
     #[inline(never)]
@@ -95,9 +96,12 @@ impl Members {
         let comm = self.comm;
         // A member that has finalized may have done its part first.
         let is_hopeless = |plugin: &Plugin| {
-            plugin.has_failed_peers
-                && (plugin.has_lost(Some(comm.peer(member)))
-                    || comm.peers().any(|peer| plugin.has_died(peer)))
+            plugin.losses.has_any()
+                && (plugin.losses.has_gone(comm.peer(member))
+                    || comm
+                        .peers()
+                        .iter()
+                        .any(|&peer| plugin.losses.has_failed(peer)))
         };
         let plugin = wait::until(lock(), Awaited::Collective { comm, member }, |plugin| {
             if plugin.worker.presence().waiters.is_armed() {
@@ -128,7 +132,7 @@ impl Scheduler for Members {
             std::hint::spin_loop();
         }
         let member = member as c_int;
-        profile::waiting_for(self.comm.peer(member), || {
+        account::waiting_for(self.comm.peer(member), || {
             self.wait_with_progress(member, is_ready, watch)
         })
     }

@@ -12,8 +12,3 @@ mod module;
 mod reduction;
 
 pub use component::offer;
-
-use super::{
-    SUCCESS, buffer, comm, completion, datatype, ffi, lock, memory, object, plugin, profile,
-    report, series, wait,
-};

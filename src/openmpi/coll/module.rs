@@ -4,11 +4,14 @@ use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::{io, ptr};
 
-use super::comm::Comm;
-use super::ffi::{self, mca_coll_base_module_t as Base, ompi_communicator_t, opal_object_t};
 use super::members::Members;
-use super::{SUCCESS, object};
 use crate::coll::{Group, Handle, Mapping};
+use crate::openmpi::abi::ffi::{
+    self, mca_coll_base_module_t as Base, ompi_communicator_t, opal_object_t,
+};
+use crate::openmpi::abi::{SUCCESS, abi, symbols};
+use crate::openmpi::objects::comm::{Comm, RawComm};
+use crate::openmpi::objects::object;
 
 pub type Shared = Group<Mapping, Members>;
 
@@ -44,7 +47,6 @@ enum State {
 
 static mut CLASS: ffi::opal_class_t = ffi::opal_class_t {
     cls_name: c"mca_coll_tagmq_module_t".as_ptr(),
-    cls_parent: &raw mut ffi::mca_coll_base_module_t_class,
     cls_destruct: Some(destruct),
     cls_sizeof: size_of::<Module>(),
     // SAFETY: all zeroes are valid for this C structure, and Open MPI fills in the rest.
@@ -63,13 +65,15 @@ pub(super) use call_stock;
 impl Module {
     pub fn fits() -> bool {
         // SAFETY: a class's size never changes.
-        let len = unsafe { ffi::mca_coll_base_module_t_class.cls_sizeof };
-        len <= std::mem::offset_of!(Self, longer_base) + size_of::<[usize; 8]>()
+        let len = unsafe { (*symbols().mca_coll_base_module_t_class).cls_sizeof };
+        abi().coll_version.0 == 2
+            && len <= std::mem::offset_of!(Self, longer_base) + size_of::<[usize; 8]>()
     }
 
     pub fn create() -> *mut Base {
         // SAFETY: the class is that of a `Module`, whose base its parent constructs.
         unsafe {
+            CLASS.cls_parent = symbols().mca_coll_base_module_t_class;
             let module = object::create(&raw mut CLASS).cast::<Self>();
             (&raw mut (*module).stock).write(None);
             (&raw mut (*module).state).write(State::Unused.into());
@@ -118,10 +122,7 @@ impl Module {
             Some(Ok((_, handle, _))) => handle,
             _ => Handle::default(),
         };
-        let (bytes, len) = (
-            (&raw mut ffi::ompi_mpi_byte).cast(),
-            size_of::<Handle>() as c_int,
-        );
+        let (bytes, len) = (symbols().ompi_mpi_byte, size_of::<Handle>() as c_int);
         let shared = (&raw mut handle).cast();
         // SAFETY: every member makes this call, and any bytes are a valid handle.
         check(unsafe { call_stock!(self, bcast(shared, len, bytes, 0, comm.raw())) })?;
@@ -189,7 +190,8 @@ fn check(code: c_int) -> Result<(), c_int> {
 unsafe extern "C" fn enable(module: *mut Base, comm: *mut ompi_communicator_t) -> c_int {
     // SAFETY: the communicator has its table, whose start is alike in every release.
     let stock = unsafe {
-        let table = (*comm).c_coll;
+        let table =
+            *RawComm::new(comm).field::<*mut ffi::mca_coll_base_comm_coll_t>(abi().comm.coll);
         Stock {
             allgather: Saved((*table).coll_allgather, (*table).coll_allgather_module),
             allreduce: Saved((*table).coll_allreduce, (*table).coll_allreduce_module),

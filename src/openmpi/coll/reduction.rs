@@ -3,11 +3,21 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use super::buffer::{Data, Span};
-use super::datatype::Cursor;
-use super::ffi::{self, ompi_datatype_t, ompi_op_t};
 use super::module::Shared;
 use crate::coll::{Failure, LINE, Operation, Sum};
+use crate::openmpi::abi::ffi::{self, ompi_datatype_t, ompi_op_t};
+use crate::openmpi::abi::symbols;
+use crate::openmpi::objects::buffer::{Data, Span};
+use crate::openmpi::objects::datatype::Cursor;
+
+type ReduceLocal = unsafe extern "C" fn(
+    *const c_void,
+    *mut c_void,
+    c_int,
+    *mut ompi_datatype_t,
+    *mut ompi_op_t,
+    *mut c_void,
+) -> c_int;
 
 /// A predefined operation on a predefined datatype.
 pub struct Kernel {
@@ -143,7 +153,7 @@ impl Operation for Kernel {
         let (from, into) = (from.as_ptr().cast::<c_void>(), into.as_mut_ptr().cast());
         // SAFETY: each side has `count` elements, and the function does not use its module.
         unsafe {
-            ffi::mca_coll_base_reduce_local(
+            std::mem::transmute::<*mut c_void, ReduceLocal>(symbols().mca_coll_base_reduce_local)(
                 from,
                 into,
                 count,

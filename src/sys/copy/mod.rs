@@ -1,6 +1,6 @@
 //! Copies payload in the way that suits its length and the processor.
 
-#[cfg(any(plugin, test))]
+#[cfg(any(feature = "mtl", test))]
 pub mod blocks;
 pub mod prefetch;
 

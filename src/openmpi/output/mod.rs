@@ -1,0 +1,5 @@
+//! What the user reads on standard error.
+
+pub mod log;
+pub mod names;
+pub mod say;

@@ -1,0 +1,219 @@
+//! Starting sends. Each tries the inject path first, which needs no request.
+
+use std::ffi::c_int;
+
+use super::observer::Observer;
+use super::request::{Kind, Operation, Owner, Request};
+use super::{attached, client, completion, wait};
+use crate::engine::{Client, Mode, Outcome, PeerId, Started};
+use crate::openmpi::abi::{SUCCESS, abi, ffi};
+use crate::openmpi::lock::{Guard, lock};
+use crate::openmpi::objects::any_request::status;
+use crate::openmpi::objects::buffer::{Data, Span};
+use crate::openmpi::objects::comm::Comm;
+use crate::openmpi::objects::datatype::Cursor;
+
+/// Other traffic may never pause, so a buffered send gives up looking for room after this many.
+const MOST_POLLS_FOR_ROOM: u32 = 1000;
+
+/// This is a send as its call describes it.
+#[derive(Clone, Copy)]
+pub struct Send {
+    pub comm: Comm,
+    pub rank: c_int,
+    pub tag: c_int,
+    pub kind: Kind,
+    pub data: Data,
+}
+
+#[inline(always)]
+pub fn kind(mode: ffi::mca_pml_base_send_mode_t) -> Kind {
+    match mode {
+        ffi::MCA_PML_BASE_SEND_SYNCHRONOUS => Kind::SynchronousSend,
+        ffi::MCA_PML_BASE_SEND_BUFFERED => Kind::BufferedSend,
+        _ => Kind::Send,
+    }
+}
+
+impl Send {
+    /// What each start of a persistent buffered send sends.
+    pub fn kept_in(request: &Request) -> Option<Self> {
+        let Operation {
+            kind, rank, tag, ..
+        } = request.operation.get();
+        let (comm, data) = (request.comm(), request.kept()?);
+        Some(Self {
+            comm,
+            rank,
+            tag,
+            kind,
+            data,
+        })
+    }
+
+    /// Returns `None` if it is already over. A buffered send is taken for a standard one.
+    #[inline(always)]
+    pub fn start(self) -> Option<(Guard, &'static Request)> {
+        let Some(span) = self.data.span() else {
+            return Some(self.start_indirect());
+        };
+        let (peer, key) = (self.comm.peer(self.rank), self.comm.key(self.tag));
+        let mut plugin = lock();
+        let may_end = plugin.may_end_at_once(self.tag);
+        if may_end
+            && self.kind != Kind::SynchronousSend
+            && plugin.worker.inject(peer, key, span.bytes()).is_sent()
+        {
+            return None;
+        }
+        let request = plugin.pool().take(self.comm, self.operation(peer));
+        request.span.set(span);
+        Some((submit(plugin, request, may_end), request))
+    }
+
+    #[inline(never)]
+    fn start_indirect(self) -> (Guard, &'static Request) {
+        let request = self.prepare();
+        (start(request), request)
+    }
+
+    /// A request for it, with its data, that has yet to start.
+    pub fn prepare(self) -> &'static Request {
+        let request = self.request();
+        request.set_data(self.data);
+        request
+    }
+
+    pub fn request(self) -> &'static Request {
+        let operation = self.operation(self.comm.peer(self.rank));
+        lock().pool().take(self.comm, operation)
+    }
+
+    #[inline(always)]
+    fn operation(self, peer: PeerId) -> Operation {
+        Operation {
+            kind: self.kind,
+            peer: Some(peer),
+            rank: self.rank,
+            tag: self.tag,
+        }
+    }
+
+    #[inline(always)]
+    pub fn block(self, observer: &mut impl Observer) -> c_int {
+        match self.start() {
+            Some((plugin, request)) => wait_for(plugin, request, observer),
+            None => SUCCESS,
+        }
+    }
+
+    /// Sends a copy from the attached buffer, unless the data can leave at once.
+    #[inline(never)]
+    pub fn buffer(self) -> c_int {
+        let (peer, key, len) = (
+            self.comm.peer(self.rank),
+            self.comm.key(self.tag),
+            self.data.len(),
+        );
+        let span = self.data.span();
+        let mut plugin = lock();
+        if span.is_some_and(|span| plugin.worker.inject(peer, key, span.bytes()).is_sent()) {
+            return SUCCESS;
+        }
+        if !plugin.worker.engine().is_open(peer) {
+            plugin.attend();
+            plugin.explain_failure(Some(peer));
+            completion::report(plugin);
+            return abi().peer_failed;
+        }
+        drop(plugin);
+        let Some(copy) = (if len == 0 {
+            Some(Span::EMPTY)
+        } else {
+            take_attached(self.comm, len)
+        }) else {
+            return ffi::MPI_ERR_BUFFER as c_int;
+        };
+        copy.fill(|room| Cursor::new(self.data).pack(0, room));
+        let request = self.request();
+        request.span.set(copy);
+        request.set_owner(Owner::Detached);
+        start(request);
+        SUCCESS
+    }
+}
+
+/// Sends that have been received hold their room until this rank has heard so.
+fn take_attached(comm: Comm, len: usize) -> Option<Span> {
+    for _ in 0..MOST_POLLS_FOR_ROOM {
+        if let Some(span) = attached::take(comm, len) {
+            return Some(span);
+        }
+        let mut plugin = completion::take_arrivals(lock());
+        let has_moved = plugin.worker.progress_fully();
+        completion::report(plugin);
+        if !has_moved {
+            break;
+        }
+    }
+    attached::take(comm, len)
+}
+
+#[inline(never)]
+fn wait_for(plugin: Guard, request: &'static Request, observer: &mut impl Observer) -> c_int {
+    wait::for_own(plugin, request, observer).MPI_ERROR
+}
+
+/// Starts a request that has its data.
+#[inline(always)]
+pub fn start(request: &'static Request) -> Guard {
+    request.stage();
+    let Operation {
+        kind, rank, tag, ..
+    } = request.operation.get();
+    let (comm, span) = (request.comm(), request.span.get());
+    let mut plugin = lock();
+    let may_end = plugin.may_end_at_once(tag);
+    if may_end
+        && kind != Kind::SynchronousSend
+        && !request.is_walked.get()
+        && (plugin
+            .worker
+            .inject(comm.peer(rank), comm.key(tag), span.bytes()))
+        .is_sent()
+    {
+        request.activate();
+        request
+            .view()
+            .set_status(status(comm.key(tag), span.len, SUCCESS));
+        plugin.worker.client_mut().sent(request, Outcome::Done);
+        return match plugin.has_news() {
+            true => completion::settle(plugin),
+            false => plugin,
+        };
+    }
+    submit(plugin, request, may_end)
+}
+
+#[inline(never)]
+fn submit(mut plugin: Guard, request: &'static Request, may_end: bool) -> Guard {
+    let Operation {
+        kind, rank, tag, ..
+    } = request.operation.get();
+    let (peer, key) = (request.comm().peer(rank), request.comm().key(tag));
+    let mode = match kind {
+        Kind::SynchronousSend => Mode::Synchronous,
+        _ => Mode::Standard,
+    };
+    request.activate();
+    request
+        .view()
+        .set_status(status(key, request.span.get().len, SUCCESS));
+    client::deferred_unless(may_end, &mut plugin.worker, |worker| {
+        match worker.send(peer, key, mode, request) {
+            Started::Finished(_) => worker.client_mut().sent(request, Outcome::Done),
+            Started::Pending(handle) => request.handle.set(handle),
+        }
+    });
+    completion::settle(plugin)
+}

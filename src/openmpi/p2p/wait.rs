@@ -1,0 +1,274 @@
+//! The one loop in which every blocking call waits.
+
+use std::collections::HashSet;
+use std::ffi::c_int;
+use std::time::Duration;
+
+use super::observer::Observer;
+use super::request::{Kind, Operation, Request};
+use super::{completion, progress};
+use crate::diagnose::why::Until;
+use crate::openmpi::abi::ffi;
+use crate::openmpi::lock::Guard;
+use crate::openmpi::objects::any_request::AnyRequest;
+use crate::openmpi::objects::comm::Comm;
+use crate::openmpi::objects::handles::HandleTable;
+use crate::openmpi::objects::threads;
+use crate::openmpi::observe::state::{Probed, Wanted};
+use crate::openmpi::observe::watch::{self, Watch};
+use crate::openmpi::plugin::Plugin;
+use crate::worker::Waiter;
+
+/// Our own poll is much shorter than Open MPI's progress, which runs once in this many.
+const POLLS_PER_ROUND: u32 = 16;
+
+/// A nonblocking collective takes one round to see that a step is over, and may need another to
+/// start the next. It yields, and any wait sleeps, only after this many in which nothing moved.
+const QUIET_ROUNDS: u32 = 2;
+/// More steps than `MPI_Comm_idup` takes without a message.
+const LONGEST_SCHEDULE: u32 = 64;
+
+/// File I/O moves on only in Open MPI's progress, and nothing rings when it could. Nor does the
+/// making of a communicator ring between the steps that it takes alone.
+const POLLED_NAP: Duration = Duration::from_millis(1);
+
+/// This is what a blocking call waits for.
+#[derive(Clone, Copy)]
+pub enum Awaited<'a> {
+    /// A blocking send or receive.
+    Own(&'static Request),
+    /// A wait call, for all of these or for any one.
+    Requests {
+        requests: &'a [AnyRequest],
+        needs_all: bool,
+    },
+    Probe(Probed),
+    /// A member's part in a collective in shared memory. Its writer rings this process.
+    Collective {
+        comm: Comm,
+        member: c_int,
+    },
+}
+
+/// How a wait can learn that it is over.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    /// By our own poll, or by a ring of the doorbell.
+    Engine,
+    /// By Open MPI's progress, which is driven by our messages if there are any.
+    Collective,
+    /// The same, as for `MPI_Comm_idup` and `MPI_Isendrecv`, which also take steps without any.
+    Schedule,
+    /// By Open MPI's progress, at any time.
+    Foreign,
+}
+
+impl Awaited<'_> {
+    #[inline(always)]
+    fn source(self) -> Source {
+        let Self::Requests { requests, .. } = self else {
+            return Source::Engine;
+        };
+        let source = |request: &AnyRequest| match request.class().0 {
+            ffi::OMPI_REQUEST_PML => Source::Engine,
+            _ if request.is_complete() => Source::Engine,
+            ffi::OMPI_REQUEST_COLL => Source::Collective,
+            ffi::OMPI_REQUEST_COMM => Source::Schedule,
+            _ => Source::Foreign,
+        };
+        requests.iter().map(source).max().unwrap_or(Source::Engine)
+    }
+
+    fn describe(self) -> (Until, Vec<Wanted>) {
+        let only = match self {
+            Self::Own(request) => Wanted::Request(request.raw().addr()),
+            Self::Probe(probe) => Wanted::Probe(probe),
+            Self::Collective { comm, member } => Wanted::Member {
+                context: comm.context(),
+                peer: comm.peer(member),
+            },
+            Self::Requests {
+                requests,
+                needs_all,
+            } => {
+                let until = if needs_all { Until::All } else { Until::Any };
+                return (until, watch::wanted(requests, until));
+            }
+        };
+        (Until::All, vec![only])
+    }
+}
+
+/// Polls, then yields or sleeps, until `is_over`. That runs under the lock, and its last answer
+/// is given under the guard that is returned.
+#[inline(always)]
+pub fn until(
+    mut plugin: Guard,
+    awaited: Awaited<'_>,
+    mut is_over: impl FnMut(&mut Plugin) -> bool,
+) -> Guard {
+    if is_over(&mut plugin) {
+        return plugin;
+    }
+    // Many waits end at their first poll, and need none of the state below.
+    plugin.poll();
+    if !plugin.has_news() && is_over(&mut plugin) {
+        return plugin;
+    }
+    keep_waiting(plugin, awaited, is_over)
+}
+
+#[inline(never)]
+fn keep_waiting(
+    mut plugin: Guard,
+    awaited: Awaited<'_>,
+    mut is_over: impl FnMut(&mut Plugin) -> bool,
+) -> Guard {
+    let mut wait = Wait {
+        waiter: Waiter::default(),
+        watch: Watch::new(&mut plugin),
+        events: plugin.events,
+        source: None,
+        polls_left: 0,
+        quiet_rounds: 0,
+        may_sleep: false,
+        naps_briefly: false,
+        ticks: None,
+    };
+    loop {
+        if plugin.has_news() {
+            plugin = completion::report(plugin);
+        }
+        if is_over(&mut plugin) {
+            wait.watch.end(&mut plugin);
+            return plugin;
+        }
+        plugin = wait.pause(plugin, &awaited);
+        plugin.poll();
+    }
+}
+
+struct Wait {
+    waiter: Waiter,
+    watch: Watch,
+    /// The plugin's count, as last seen.
+    events: u32,
+    source: Option<Source>,
+    /// Before the next round of Open MPI's progress.
+    polls_left: u32,
+    quiet_rounds: u32,
+    may_sleep: bool,
+    naps_briefly: bool,
+    /// The count of ticks when it last looked for receives that can never end.
+    ticks: Option<u32>,
+}
+
+impl Wait {
+    #[inline(always)]
+    fn pause(&mut self, mut plugin: Guard, awaited: &Awaited<'_>) -> Guard {
+        let has_moved = std::mem::replace(&mut self.events, plugin.events) != plugin.events;
+        if has_moved {
+            (self.quiet_rounds, self.may_sleep) = (0, false);
+        }
+        let is_busy = match self.source {
+            None => true,
+            Some(Source::Collective | Source::Schedule) => self.quiet_rounds < QUIET_ROUNDS,
+            Some(_) => has_moved,
+        };
+        let mut pause = (self.waiter).next(&mut plugin.worker, is_busy, self.may_sleep);
+        if self.naps_briefly {
+            pause = pause.at_most(POLLED_NAP);
+        }
+        let is_round_due = self.polls_left == 0 || pause.is_sleep();
+        self.polls_left = self.polls_left.wrapping_sub(1);
+        plugin = plugin.unlocked(|| pause.take());
+        match is_round_due {
+            true => self.round(plugin, awaited),
+            false => plugin,
+        }
+    }
+
+    /// Collectives, one-sided calls and I/O all need Open MPI's whole progress meanwhile.
+    #[inline(never)]
+    fn round(&mut self, mut plugin: Guard, awaited: &Awaited<'_>) -> Guard {
+        let is_first = self.source.is_none();
+        let source = *self.source.get_or_insert_with(|| awaited.source());
+        // Other ranks may need this one to poll for their one-sided calls, and cannot ring it.
+        let is_polled = source == Source::Foreign || HandleTable::windows().has_objects();
+        let is_urgent = is_polled || source != Source::Engine;
+        self.polls_left = if is_urgent { 0 } else { POLLS_PER_ROUND };
+        if is_first && !is_urgent {
+            return plugin;
+        }
+        self.quiet_rounds = self.quiet_rounds.saturating_add(1);
+        self.may_sleep = self.quiet_rounds >= QUIET_ROUNDS
+            && !is_polled
+            && (source != Source::Collective || has_operations(&plugin));
+        self.naps_briefly = HandleTable::files().has_objects()
+            || source == Source::Schedule
+                && (self.quiet_rounds < LONGEST_SCHEDULE || !has_operations(&plugin));
+        if plugin.losses.has_any() && self.ticks.replace(plugin.why.ticks) != Some(plugin.why.ticks)
+        {
+            fail_stranded(&mut plugin, awaited);
+        }
+        plugin.has_just_polled = true;
+        plugin = plugin.unlocked(progress::run_open_mpi);
+        self.watch.turn(plugin, || awaited.describe())
+    }
+}
+
+/// A collective that has none is running over some other library.
+fn has_operations(plugin: &Plugin) -> bool {
+    let engine = plugin.worker.engine();
+    engine.counters().posted_depth > 0 || engine.has_unfinished()
+}
+
+/// Fails the receives that a wait cannot end without, if their sources have finalized.
+#[cold]
+fn fail_stranded(plugin: &mut Guard, awaited: &Awaited<'_>) {
+    let (handles, needs_all) = match *awaited {
+        Awaited::Own(request) => (vec![request.raw()], true),
+        // Another thread may yet cancel one.
+        Awaited::Requests {
+            requests,
+            needs_all,
+        } if !threads::is_threaded() => {
+            let active = requests.iter().filter(|request| !request.is_inactive());
+            (active.map(|request| request.raw()).collect(), needs_all)
+        }
+        _ => return,
+    };
+    let (handles, plugin) = (HashSet::<_>::from_iter(handles), &mut **plugin);
+    let is_stranded = |request: &Request| {
+        let Operation { kind, peer, .. } = request.operation.get();
+        kind == Kind::Receive
+            && peer.is_some_and(|peer| plugin.losses.has_gone(peer))
+            && handles.contains(&request.outer_handle())
+    };
+    let posted = plugin.worker.engine().posted_receives().into_iter();
+    let mut left = match posted.filter(|(_, request)| is_stranded(request)).count() {
+        stranded if needs_all => stranded,
+        stranded => usize::from(stranded == handles.len()),
+    };
+    plugin.worker.fail_receives(|_, request| {
+        let fails = left > 0 && is_stranded(request);
+        left -= usize::from(fails);
+        fails
+    });
+}
+
+/// Waits for a blocking send or receive, lets go of it, and returns its status.
+#[inline(always)]
+pub fn for_own(
+    plugin: Guard,
+    request: &'static Request,
+    observer: &mut impl Observer,
+) -> ffi::ompi_status_public_t {
+    let plugin = until(plugin, Awaited::Own(request), move |_| {
+        request.view().is_complete()
+    });
+    observer.saw_end(request.view());
+    let status = request.view().status();
+    completion::let_go_and_leave(plugin, request);
+    status
+}
