@@ -1,7 +1,7 @@
 //! Settings as people type them, and as the manual describes them.
 
 use rstest::rstest;
-use tagmq::internals::settings::TABLE;
+use tagmq::internals::settings::{TABLE, value_in_file};
 use tagmq::{SettingError, Settings};
 
 /// Everything that a setting changes, since the fields are private.
@@ -34,7 +34,9 @@ fn after(name: &str, value: &str) -> String {
 #[case("stall_report", "10s", &["10", "\t10\n"])]
 #[case("progress_thread", "true", &["1", "on", "Yes"])]
 #[case("unexpected_limit", "2048", &["2K  # checked", "\"2K\"", "'2k'\t# quoted"])]
-#[case("report", "Some(\"Runs/Job#1.html\")", &["Runs/Job#1.html", " \"Runs/Job#1.html\" # ours"])]
+#[case("report", "Some(\"Runs/Job#1.html\")", &["Runs/Job#1.html"])]
+#[case("report", "Some(\"run #3.html\")", &["run #3.html"])]
+#[case("report", "Some(\"'a',\")", &["'a',"])]
 #[case("report", "None", &["none", "None", "0", "off"])]
 #[case("stats", "true", &["1", "TRUE"])]
 #[case("verbose", "1", &["1", "on", "true"])]
@@ -72,6 +74,17 @@ fn nonsense_is_refused_and_changes_nothing(#[case] name: &str, #[case] values: &
             format!("{settings:?}"),
             format!("{:?}", Settings::default())
         );
+    }
+}
+
+#[rstest]
+#[case("Job#1.html", &["Job#1.html", "Job#1.html\t# ours", " \"Job#1.html\" # ours", "Job#1.html\r"])]
+#[case("run #3.html", &["\"run #3.html\"", "'run #3.html' # it's ours", "\"run #3.html\"\r"])]
+#[case("it's.html", &["it's.html", "\"it's.html\"", "it's.html # 'ours'"])]
+#[case("", &["", "# none yet", "\"\""])]
+fn a_file_has_quotes_and_comments(#[case] meant: &str, #[case] spellings: &[&str]) {
+    for spelling in spellings {
+        assert_eq!(value_in_file(spelling), meant, "{spelling:?}");
     }
 }
 

@@ -116,7 +116,7 @@ pub struct Setting {
     apply: fn(&mut Settings, &str) -> bool,
 }
 
-/// The one setting whose value keeps its letter case.
+/// The one setting whose value is a name, and so is taken as it is.
 const REPORT: &str = "report";
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
@@ -281,8 +281,8 @@ pub const TABLE: [Setting; 20] = [
 ];
 
 impl Settings {
-    /// Changes one setting. Letter case, spaces and a trailing comma make no difference, and
-    /// an empty value restores the default.
+    /// Changes one setting. Letter case, spaces and a trailing comma make no difference,
+    /// except in a file's name, and an empty value restores the default.
     ///
     /// ```
     /// let mut settings = tagmq::Settings::default();
@@ -296,10 +296,11 @@ impl Settings {
             .find(|row| row.name.eq_ignore_ascii_case(name.trim()));
         let setting = found.ok_or_else(|| SettingError::Unknown { name: name.into() })?;
         let text = match setting.name {
-            REPORT => bare(value).into(),
-            _ => bare(value).to_ascii_lowercase(),
+            REPORT => value.into(),
+            // Open MPI 5 hands on a file's values as variables, comments and all.
+            _ => value_in_file(value).to_ascii_lowercase(),
         };
-        let is_empty = text.is_empty();
+        let is_empty = text.trim_matches(is_padding).is_empty();
         if (setting.apply)(self, if is_empty { setting.default } else { &text }) {
             return Ok(());
         }
@@ -344,14 +345,23 @@ impl Default for Settings {
     }
 }
 
-/// Open MPI leaves a parameter file's quotes, and a comment at the end of a line, in the value.
-fn bare(value: &str) -> &str {
-    let comments = value.match_indices('#').map(|(at, _)| &value[..at]);
-    let mut comments = comments.filter(|before| before.ends_with(char::is_whitespace));
-    let text = comments.next().unwrap_or(value);
-    let text = text.trim_matches(|c: char| c == ',' || c.is_whitespace());
-    let unquoted = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
-    unquoted('"').or(unquoted('\'')).unwrap_or(text)
+/// What a line of a parameter file means. Open MPI leaves its quotes and its comment in the value.
+pub fn value_in_file(value: &str) -> &str {
+    let text = value.trim_start_matches(is_padding);
+    let quoted = |quote| {
+        let (inside, rest) = text.strip_prefix(quote)?.split_once(quote)?;
+        let rest = rest.trim_start_matches(is_padding);
+        (rest.is_empty() || rest.starts_with('#')).then_some(inside.trim_matches(is_padding))
+    };
+    quoted('"').or_else(|| quoted('\'')).unwrap_or_else(|| {
+        let mut befores = text.match_indices('#').map(|(at, _)| &text[..at]);
+        let before = befores.find(|it| it.is_empty() || it.ends_with(char::is_whitespace));
+        before.unwrap_or(text).trim_matches(is_padding)
+    })
+}
+
+fn is_padding(next: char) -> bool {
+    next == ',' || next.is_whitespace()
 }
 
 fn names() -> String {

@@ -66,8 +66,8 @@ fn a_host_that_cannot_see_the_plugin_unpacks_its_own() {
     }
     let user = User::new();
     let script = format!(
-        r#"export XDG_CACHE_HOME="/dev/shm/own cache"
-           tagmq run {ON_HOST2} sh -c 'cksum /dev/shm/own*/*/*/*'
+        r#"export XDG_CACHE_HOME="/dev/shm/own cache"; cp '{TAGMQ}' .
+           ./tagmq run {ON_HOST2} sh -c 'cksum /dev/shm/own*/*/*/*'
            cksum /dev/shm/own*/*/*/*"#
     );
     let sums = on_two_hosts(&user, &script).sorted_lines();
@@ -86,4 +86,37 @@ fn a_host_needs_only_the_plugin_or_the_program() {
         &format!("export XDG_CACHE_HOME=/dev/shm; {job}"),
     );
     outcome.refused(&["host2 cannot see the plugin in /dev/shm/", "XDG_CACHE_HOME"]);
+}
+
+/// Each host has its own /dev/shm. There, user 1 has made what the first host is about to name.
+#[rstest]
+#[case::their_store("./tagmq", "chown -R 1 /dev/shm/*", "another user's folder")]
+#[case::without_the_program(
+    "/dev/shm/tagmq",
+    "chown -R 1 /dev/shm/*",
+    "others can change /dev/shm/tagmq-0"
+)]
+#[case::a_stray_file("/dev/shm/tagmq", "touch $FOLDER/mca_coll_x.so", "it has other files")]
+#[case::their_program(
+    "/dev/shm/tagmq",
+    "rm -r $FOLDER; printf '#!/bin/sh\necho ran' >/dev/shm/tagmq; chmod 755 /dev/shm/tagmq; chown 1 /dev/shm/tagmq",
+    "cannot see the plugin"
+)]
+fn a_host_loads_nothing_that_others_could_change(
+    #[case] program: &str,
+    #[case] change: &str,
+    #[case] cause: &str,
+) {
+    if !may_unshare() {
+        return;
+    }
+    let user = User::new();
+    let prepare = "FOLDER=/dev/shm/tagmq-0/$1; mkdir -p $FOLDER; tagmq print-plugin >$FOLDER/mca_mtl_tagmq.so";
+    user.write("prepare", &format!("{prepare}; {change}"));
+    let script = format!(
+        "on-host host2 sh '~/prepare' {digest}; cp '{TAGMQ}' .; cp tagmq /dev/shm
+         XDG_CACHE_HOME=/dev/shm {program} run {ON_HOST2} hostname",
+        digest = env!("TAGMQ_PLUGIN_DIGEST"),
+    );
+    on_two_hosts(&user, &script).refused(&["the host host2", cause, "XDG_CACHE_HOME"]);
 }

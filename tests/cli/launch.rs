@@ -2,7 +2,7 @@
 
 use rstest::rstest;
 
-use crate::user::{TAGMQ, User, is_open_mpi_5};
+use crate::user::{Outcome, TAGMQ, User, is_open_mpi_5};
 
 const SHOW_LAYER: &str = "-n 1 printenv OMPI_MCA_pml OMPI_MCA_mtl";
 
@@ -50,20 +50,60 @@ fn the_users_component_path_follows_the_plugin(#[case] launcher: &str) {
     );
 }
 
-#[test]
-fn the_users_choice_of_osc_is_kept() {
-    let show = r#"eval "$(tagmq env)"; echo "$OMPI_MCA_osc""#;
+/// Runs a script at a site whose own parameter file has these lines.
+fn at_site(lines: &str, script: &str) -> Outcome {
     let user = User::new();
-    assert_eq!(
-        user.sh(show).passed(),
-        if is_open_mpi_5() { "\n" } else { "^ucx\n" }
-    );
-    assert_eq!(
-        user.sh(&format!("export OMPI_MCA_osc=sm; {show}")).passed(),
-        "sm\n"
-    );
-    user.write(".openmpi/mca-params.conf", "osc = sm\n");
-    assert_eq!(user.sh(show).passed(), "\n");
+    user.write("etc/openmpi-mca-params.conf", lines);
+    user.write("etc/openmpi-default-hostfile", "");
+    user.sh(&format!(r#"export OPAL_SYSCONFDIR="$HOME/etc"; {script}"#))
+}
+
+#[rstest]
+#[case::as_debian("osc = ^ucx,pt2pt\n", "", "^ucx")]
+#[case::nothing_else_excluded("osc = ^pt2pt\n", "", "")]
+#[case::a_site_that_relies_on_ucx("osc = ucx\n", "", "unset")]
+#[case::a_site_with_no_choice("", "", "unset")]
+#[case::the_users_variable("osc = ^pt2pt\n", "export OMPI_MCA_osc=sm;", "sm")]
+#[case::the_users_file(
+    "",
+    "mkdir .openmpi; echo osc=^pt2pt >.openmpi/mca-params.conf;",
+    "unset"
+)]
+fn only_a_sites_exclusion_of_pt2pt_is_lifted(
+    #[case] site: &str,
+    #[case] user: &str,
+    #[case] osc: &str,
+) {
+    let show = format!(r#"{user} eval "$(tagmq env)"; printf %s "${{OMPI_MCA_osc-unset}}""#);
+    let osc = if is_open_mpi_5() && osc != "sm" {
+        "unset"
+    } else {
+        osc
+    };
+    assert_eq!(at_site(site, &show).passed(), osc);
+}
+
+#[test]
+fn a_site_that_made_tagmq_its_default_hears_nothing() {
+    let recipe =
+        "opal_mca_base_component_path = SYS_DEFAULT:/usr/lib:USER_DEFAULT\npml = cm\nmtl = tagmq\n";
+    let job = r#"tagmq run -n 1 true; eval "$(tagmq env)"; ompi_info --param mtl tagmq >/dev/null"#;
+    let outcome = at_site(recipe, job);
+    assert_eq!((outcome.status, &*outcome.stderr), (Some(0), ""));
+}
+
+#[rstest]
+#[case::first("tagmq run --report 'run #3.html' -n 1")]
+#[case::among_mpiruns("tagmq run -n 1 --report='run #3.html' --bind-to none")]
+#[case::over_a_variable("tagmq run --mca mtl_tagmq_report old --report 'run #3.html' -n 1")]
+#[case::as_a_variable("tagmq run --mca mtl_tagmq_report 'run #3.html' -n 1")]
+#[case::in_a_tuning_file(
+    r#"echo 'mtl_tagmq_report = "run #3.html" # ours' >t; tagmq run --tune t -n 1"#
+)]
+fn a_reports_name_arrives_as_it_was_meant(#[case] launcher: &str) {
+    let script =
+        format!(r#"{launcher} sh -c 'echo "$OMPI_MCA_mtl_tagmq_report" "$@"' - --report x"#);
+    assert_eq!(User::new().sh(&script).passed(), "run #3.html --report x\n");
 }
 
 /// mpirun 4.1 itself obeys a `--mca` wherever it stands.
@@ -93,6 +133,7 @@ fn arguments_and_exit_status_pass_through() {
 #[case("OMPI_MCA_mtl_tagmq_stat=1 tagmq env", &["\"stat\"", "stats"])]
 #[case("OMPI_MCA_mtl_tagmq_stats=2 tagmq info", &["stats", "\"2\""])]
 #[case("tagmq bench --mca mtl_tagmq_unexpected_limit -1", &["unexpected_limit", "-1", "K, M or G"])]
+#[case("tagmq run -n 1 --report -q hostname", &["--report has no value"])]
 #[case("echo '-mca mtl_tagmq_stats ja' >t; tagmq run --tune t hostname", &["stats", "ja"])]
 #[case("mkdir .openmpi; echo mtl_tagmq_x = 1 >.openmpi/mca-params.conf; tagmq env", &["mtl_tagmq_x"])]
 fn a_bad_setting_stops_the_job(#[case] script: &str, #[case] parts: &[&str]) {

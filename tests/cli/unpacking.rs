@@ -72,6 +72,11 @@ fn damage_is_repaired(#[case] damage: &str) {
 #[case::full("mkdir cache; mount -t tmpfs -o size=4k none cache")]
 #[case::another_users("mkdir -p cache/tagmq-0; chown 1 cache/tagmq-0")]
 #[case::a_link("mkdir cache elsewhere; ln -s ../elsewhere cache/tagmq-0")]
+#[case::in_another_users("mkdir cache; chown 1 cache")]
+#[case::open_to_all("mkdir -m 777 cache")]
+#[case::open_to_a_group("mkdir -m 775 cache; chgrp 1 cache")]
+#[case::behind_another_users_link("mkdir own; ln -s own cache; chown -h 1 cache")]
+#[case::linked_into_an_open_folder("mkdir -m 777 open; mkdir open/own; ln -s open/own cache")]
 #[case::with_a_colon("XDG_CACHE_HOME=$HOME/a:b")]
 #[case::relative("XDG_CACHE_HOME=cache")]
 fn an_unfit_place_is_passed_over(#[case] spoil: &str) {
@@ -88,7 +93,7 @@ fn an_unfit_place_is_passed_over(#[case] spoil: &str) {
 /// Runs `script` with empty scratch folders, of which /tmp and /var/tmp have `options`.
 fn with_scratch(options: &str, script: &str) -> crate::user::Outcome {
     let script = format!(
-        "mount -t tmpfs none /run; cp '{TAGMQ}' /run; cd /; unset TMPDIR
+        "mount -t tmpfs -o mode=755 none /run; cp '{TAGMQ}' /run; cd /; unset TMPDIR
          for place in /tmp /var/tmp /dev/shm; do mount -t tmpfs -o {options} none $place; done
          {script}"
     );
@@ -101,9 +106,25 @@ fn with_scratch(options: &str, script: &str) -> crate::user::Outcome {
 #[case::another_users("HOME=/run/theirs; mkdir $HOME; chown 1 $HOME")]
 fn a_user_without_a_home_gets_a_place_in_tmp(#[case] homeless: &str) {
     if may_unshare() {
-        let script = format!("{homeless}; /run/tagmq env; test -s /tmp/tagmq-0/*/{PLUGIN}");
+        let script = format!(
+            "{homeless}; /run/tagmq run -n 1 env | grep component_path
+             test -s /tmp/tagmq-0/*/{PLUGIN}"
+        );
         let folder = folder_in(&with_scratch("rw", &script).passed());
         assert!(folder.starts_with("/tmp/tagmq-0"), "{folder:?}");
+    }
+}
+
+/// On another host, anybody could have made that folder first.
+#[rstest]
+#[case("/run/tagmq env")]
+#[case("PBS_JOBID=1 /run/tagmq run hostname")]
+#[case("/run/tagmq run --launch-agent orted hostname")]
+#[case("/run/tagmq srun --multi-prog programs")]
+fn tmp_is_refused_where_other_hosts_cannot_be_checked(#[case] command: &str) {
+    if may_unshare() {
+        let outcome = with_scratch("rw", &format!("unset HOME; {command}"));
+        outcome.refused(&["/tmp can be written by all", "set XDG_CACHE_HOME"]);
     }
 }
 
@@ -126,6 +147,42 @@ fn an_installed_copy_is_used_while_it_is_the_same() {
 
     let outdate = format!("echo >>lib/tagmq/{PLUGIN}; bin/tagmq env");
     assert_holds_only_the_plugin(&folder_in(&user.sh(&outdate).passed()));
+}
+
+/// Installs under `site/`, changes something there, and asks which folder would be used.
+fn installed_and(change: &str) -> crate::user::Outcome {
+    User::new().sh(&format!(
+        "mkdir -p site/bin site/lib/tagmq; cd site; cp '{TAGMQ}' bin
+         tagmq print-plugin >lib/tagmq/{PLUGIN}; {change}; bin/tagmq env"
+    ))
+}
+
+#[rstest]
+#[case::a_sites_own("chown -R 1:1 .")]
+#[case::shared_by_its_keepers("chown -R 1:1 .; chmod -R g+w .")]
+#[case::roots_in_a_sites_folder("chown 1 . lib")]
+#[case::behind_a_link("mv lib lib64; ln -s lib64 lib")]
+fn whoever_can_replace_the_program_may_own_the_plugin(#[case] change: &str) {
+    if may_unshare() {
+        let folder = folder_in(&installed_and(change).passed());
+        assert!(folder.ends_with("site/lib/tagmq"), "{folder:?}");
+    }
+}
+
+#[rstest]
+#[case("chmod 1777 .; chown -R 1 lib", "site/lib belongs to user 1")]
+#[case("chown 1 lib/tagmq/*", ".so belongs to user 1")]
+#[case("chmod 666 lib/tagmq/*", ".so can be written by all")]
+#[case("chmod 1777 lib/tagmq", "lib/tagmq can be written by all")]
+#[case("chgrp 1 lib; chmod g+w lib", "lib can be written by group 1")]
+#[case("touch lib/tagmq/mca_coll_x.so", "mca_coll_x.so is no part of tagmq")]
+fn an_installed_copy_that_others_could_change_stops_the_job(
+    #[case] change: &str,
+    #[case] cause: &str,
+) {
+    if may_unshare() {
+        installed_and(change).refused(&["must not be loaded", cause, "chown"]);
+    }
 }
 
 #[test]

@@ -7,15 +7,17 @@ use tagmq::internals::transport::network::{self, Priority};
 use tagmq::internals::transport::shm::Shm;
 use tagmq::internals::transport::{Fault, Kind, Opening, WorkerId};
 
-use crate::launch::Selection;
 use crate::openmpi::OpenMpi;
 use crate::parameters::{Parameters, SETTING_PREFIX};
+use crate::plugin::OtherHosts;
+use crate::selection::Selection;
 
 pub fn print() -> Result<(), Fault> {
     let found = OpenMpi::find();
     let open_mpi = found.as_ref().ok();
-    let (settings, given) = Parameters::read(open_mpi, &[]).settings()?;
-    let selection = Selection::new(open_mpi, &[]);
+    let parameters = Parameters::read(open_mpi, &[]);
+    let (settings, given) = parameters.settings()?;
+    let selection = Selection::new(open_mpi, parameters, OtherHosts::Checked);
     println!("tagmq {}", env!("CARGO_PKG_VERSION"));
     let describe = |it: OpenMpi| format!("Open MPI {}, {}", it.version, it.mpirun.display());
     let layout = open_mpi.map(|it| it.layout().map(|layout| layout.to_string()));

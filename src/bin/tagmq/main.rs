@@ -1,6 +1,7 @@
 //! The command line.
 
 mod bench;
+mod flags;
 mod info;
 mod launch;
 mod manual;
@@ -8,9 +9,11 @@ mod openmpi;
 mod options;
 mod parameters;
 mod plugin;
+mod selection;
 mod slurm;
 mod why;
 
+use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
@@ -21,20 +24,24 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 use tagmq::internals::transport::Fault;
 
-use crate::launch::Selection;
 use crate::openmpi::OpenMpi;
+use crate::parameters::Parameters;
+use crate::plugin::OtherHosts;
+use crate::selection::Selection;
 
 /// Runs unchanged MPI programs on tagmq, a point-to-point layer for Open MPI.
 #[derive(Parser)]
-#[command(name = "tagmq", version, after_help = EXAMPLES)]
+#[command(name = "tagmq", version, after_help = manual::EXAMPLES)]
 enum Action {
     /// Run a job: mpirun, with tagmq forced on every host
+    #[command(args = flags::for_help())]
     Run {
         /// What you would give mpirun, such as: -n 2 ./program
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         mpirun_arguments: Vec<OsString>,
     },
     /// Run a job under Slurm: srun, with tagmq forced on every task and PMIx chosen
+    #[command(args = flags::for_help())]
     Srun {
         /// What you would give srun, such as: -N 2 -n 8 ./program
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
@@ -78,13 +85,6 @@ enum Action {
     Unpack { folder: PathBuf },
 }
 
-const EXAMPLES: &str = "\
-Examples:
-  tagmq run -n 4 ./program
-  tagmq run --mca mtl_tagmq_transports shm,ucx --hostfile hosts ./program
-  tagmq srun -N 2 -n 8 ./program
-  tagmq why";
-
 fn main() -> ExitCode {
     // SAFETY: no handler is installed. `tagmq info | head` should end quietly, not panic.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
@@ -101,18 +101,21 @@ fn main() -> ExitCode {
 
 fn perform(action: Action) -> Result<(), Fault> {
     match action {
-        Action::Run { mpirun_arguments } => {
+        Action::Run { .. } => {
             slurm::check_not_a_task("run")?;
-            let error = launch::mpirun(&OpenMpi::find()?, mpirun_arguments)?.exec();
+            let error = launch::mpirun(&OpenMpi::find()?, as_typed())?.exec();
             return Err(openmpi::cannot_start("mpirun", &error));
         }
-        Action::Srun { srun_arguments } => {
+        Action::Srun { .. } => {
             slurm::check_not_a_task("srun")?;
-            let error = slurm::srun(&srun_arguments)?.exec();
+            let error = slurm::srun(&as_typed())?.exec();
             return Err(openmpi::cannot_start("srun", &error));
         }
         Action::Env => {
-            for (name, value) in Selection::new(OpenMpi::find().ok().as_ref(), &[])?.environment() {
+            let open_mpi = OpenMpi::find().ok();
+            let parameters = Parameters::read(open_mpi.as_ref(), &[]);
+            let selection = Selection::new(open_mpi.as_ref(), parameters, OtherHosts::Unchecked)?;
+            for (name, value) in selection.environment() {
                 println!("export {name}={}", plugin::quote(value));
             }
         }
@@ -136,6 +139,13 @@ fn perform(action: Action) -> Result<(), Fault> {
         Action::Unpack { folder } => plugin::replicate(&folder)?,
     }
     Ok(())
+}
+
+/// The words after the command. Our flags may stand among the launcher's, which clap cannot read.
+fn as_typed() -> Vec<OsString> {
+    let mut words = env::args_os().skip(2).peekable();
+    words.next_if(|word| word == "--");
+    words.collect()
 }
 
 fn cannot_write(error: io::Error) -> Fault {

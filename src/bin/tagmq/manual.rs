@@ -10,6 +10,14 @@ use tagmq::internals::settings::TABLE;
 
 use crate::parameters::SETTING_PREFIX;
 
+pub const EXAMPLES: &str = "\
+Examples:
+  tagmq run -n 4 ./program
+  tagmq run --mca mtl_tagmq_transports shm,ucx --hostfile hosts ./program
+  tagmq run --report job.html -n 4 ./program
+  tagmq srun -N 2 -n 8 ./program
+  tagmq why";
+
 pub fn print_page(command: Command) -> io::Result<()> {
     let mut text = Roff::new();
     text.control("SH", ["COMMANDS"]);
@@ -20,6 +28,14 @@ pub fn print_page(command: Command) -> io::Result<()> {
         text.control("TP", [])
             .text([bold(usage.trim_start_matches("Usage: "))]);
         text.text([roman(about.map(ToString::to_string).unwrap_or_default())]);
+        for option in action.get_arguments().filter(|it| it.get_long().is_some()) {
+            let (name, help) = (option.get_long(), option.get_help());
+            let help = help.map(|help| format!(": {help}"));
+            text.control("br", []).text([
+                bold(format!("--{}", name.unwrap_or_default())),
+                roman(help.unwrap_or_default()),
+            ]);
+        }
     }
     text.control("SH", ["SETTINGS"]).text([roman(
         "Each is an MCA variable: give it with --mca NAME VALUE, as OMPI_MCA_NAME in the \
@@ -34,7 +50,7 @@ pub fn print_page(command: Command) -> io::Result<()> {
         text.control("TP", []).text([bold(name), roman(default)]);
         text.text([roman(format!("{} Accepts {}.", row.meaning, row.accepts))]);
     }
-    let examples = crate::EXAMPLES.lines().skip(1).map(str::trim);
+    let examples = EXAMPLES.lines().skip(1).map(str::trim);
     text.control("SH", ["EXAMPLES"]).control("nf", []);
     text.text([roman(Vec::from_iter(examples).join("\n"))])
         .control("fi", []);

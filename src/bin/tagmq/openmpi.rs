@@ -1,17 +1,19 @@
 //! The Open MPI whose `mpirun` is first in `PATH`.
 
 use std::ffi::OsStr;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fs, io};
 
+use object::Object;
 use tagmq::internals::layout::Layout;
 use tagmq::internals::transport::Fault;
 
-/// The same in both series.
+/// The same in every series so far.
 pub const LIBMPI: &str = "libmpi.so.40";
 const PUT_FIRST: &str = "put the bin folder of Open MPI 4.1 or 5.0 first in PATH";
 
+/// An installation of Open MPI is known by its mpirun.
 pub struct OpenMpi {
     pub mpirun: PathBuf,
     pub version: String,
@@ -67,18 +69,21 @@ impl OpenMpi {
         files.find(|file| file.exists()).unwrap_or(name.into())
     }
 
-    /// The library that reads parameter files and loads plugins.
-    pub fn libopen_pal(&self) -> PathBuf {
-        self.library(match self.is_4() {
-            true => "libopen-pal.so.40",
-            false => "libopen-pal.so.80",
-        })
+    /// The library that reads parameter files and loads plugins. Its number differs between series
+    /// and between distributions, so `ompi_info` is asked which one it needs.
+    pub fn libopen_pal(&self) -> Option<PathBuf> {
+        let tool = self.mpirun.canonicalize().ok()?.with_file_name("ompi_info");
+        let bytes = fs::read(tool).ok()?;
+        let file = object::File::parse(&*bytes).ok()?;
+        let mut names = file.import_libraries().ok()?.flatten();
+        let name = names.find(|it| it.name().starts_with(b"libopen-pal"))?;
+        Some(self.library(&String::from_utf8_lossy(name.name())))
     }
 }
 
 /// Another MPI's program would start as separate jobs of one rank, and never load the plugin.
-pub fn check_linkage(program: &OsStr) -> Result<(), Fault> {
-    const MPI_LIBRARIES: [&str; 5] = [
+pub fn check_linkage(program: &OsStr, open_mpi: Option<&OpenMpi>) -> Result<(), Fault> {
+    const OTHERS: [&str; 5] = [
         "libmpi.so",
         "libmpich",
         "libmpi_cray",
@@ -90,22 +95,37 @@ pub fn check_linkage(program: &OsStr) -> Result<(), Fault> {
     let listing = Command::new("ldd").arg(file).stdin(Stdio::null()).output();
     let listing = listing.map(|output| output.stdout).unwrap_or_default();
     let listing = String::from_utf8_lossy(&listing);
-    let names = listing
-        .lines()
-        .filter_map(|it| it.split_whitespace().next());
-    let names = names.filter_map(|path| path.rsplit('/').next());
-    let mpis = Vec::from_iter(names.filter(|it| MPI_LIBRARIES.iter().any(|m| it.starts_with(m))));
-    if mpis.is_empty() || mpis.contains(&LIBMPI) {
+    let libraries = listing.lines().filter_map(|line| {
+        let name = line.split_whitespace().next()?.rsplit('/').next()?;
+        Some((name, !line.ends_with("not found")))
+    });
+    // MPICH's family numbers its library 12, and Open MPI its own from 40 on.
+    let is_ours = |name: &str| {
+        let number = name
+            .strip_prefix("libmpi.so.")
+            .and_then(|it| it.parse().ok());
+        name.starts_with("libopen-pal") || number.is_some_and(|number: u32| number >= 40)
+    };
+    if libraries.clone().any(|(name, _)| is_ours(name)) {
         return Ok(());
     }
-    Err(Fault::new(
-        format!(
-            "{} is linked with {}, which is another MPI's, such as MPICH or Intel MPI",
-            program.display(),
-            mpis[0]
-        ),
-        "build it again with the mpicc of Open MPI 4.1 or 5.0, or start it with its own mpirun",
-    ))
+    // Before 6.0, the standard ABI can only be a wrapper, which may load Open MPI later.
+    let has_abi = open_mpi.is_some_and(|it| !it.version.starts_with(['4', '5']));
+    for (name, is_found) in libraries {
+        let remedy = if OTHERS.iter().any(|it| name.starts_with(it)) {
+            "build it again with Open MPI's mpicc, or start it with its own mpirun"
+        } else if has_abi && is_found && name.starts_with("libmpi_abi") {
+            "put the folder of Open MPI's libmpi_abi first in LD_LIBRARY_PATH"
+        } else {
+            continue;
+        };
+        let program = program.display();
+        let cause = format!(
+            "{program} is linked with {name}, which is another MPI's, such as MPICH or Intel MPI"
+        );
+        return Err(Fault::new(cause, remedy));
+    }
+    Ok(())
 }
 
 pub fn cannot_start(program: &str, error: &io::Error) -> Fault {

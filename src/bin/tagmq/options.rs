@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::fs;
 
-use crate::parameters::PREFIX;
+use crate::flags;
+use crate::parameters::{Assignment, PREFIX, Place};
 
 /// The options of 4.1 and 5.0 that take one value. Both take them with one dash or two.
 const WITH_VALUE: &str = "am app bind-to c cartofile cf cpu-list cpu-set cpus-per-proc \
@@ -15,25 +16,15 @@ const WITH_VALUE: &str = "am app bind-to c cartofile cf cpu-list cpu-set cpus-pe
     rf rtos runtime-options set-env unset-env spawn-timeout stdin stream-buffering timeout tmpdir \
     tune wd wdir with-ft x xml-file xterm";
 
+/// The options are what the launcher needs to know of mpirun's command line.
 #[derive(Default)]
 pub struct Options {
     pub assignments: Vec<Assignment>,
+    /// The indices of the arguments that are tagmq's own flags, or their values.
+    pub flag_words: Vec<usize>,
     /// One for each app context.
     pub programs: Vec<OsString>,
     pub has_launch_agent: bool,
-}
-
-/// An MCA variable that an option sets.
-pub struct Assignment {
-    pub name: String,
-    pub value: String,
-    pub place: Place,
-}
-
-pub enum Place {
-    /// The index of the argument that ends in the value.
-    Argument(usize),
-    AppFile(String),
 }
 
 impl Options {
@@ -55,6 +46,13 @@ impl Options {
                 at += rest.unwrap_or(arguments.len()) + 1;
                 continue;
             }
+            if let Some((flag, len)) = flags::read(&arguments[at..]).filter(|_| app_file.is_none())
+            {
+                self.assignments.push(flag);
+                self.flag_words.extend(at..at + len);
+                at += len;
+                continue;
+            }
             let option = first.trim_start_matches('-');
             let (option, value) = match option.split_once('=') {
                 Some((option, value)) => (option, value.into()),
@@ -74,6 +72,7 @@ impl Options {
                     .as_ref()
                     .and_then(|it| Some((&*value, it.as_deref()?))),
                 "x" => value.strip_prefix(PREFIX).and_then(|it| it.split_once('=')),
+                "with-ft" => Some(("mpi_ft_enable", &*value)),
                 // A pipe is left for mpirun to read.
                 _ if value.starts_with("/dev/") => None,
                 "tune" => Some(("mca_base_envar_file_prefix", &*value)),
@@ -120,6 +119,11 @@ mod tests {
     #[case("-n 2 --oversubscribe p --mca pml ob1 -x OMPI_MCA_a=1", "", "p")]
     #[case("--prtemca a 1 --np=2 --map-by node -- -p --mca b 2", "", "-p")]
     #[case("--tune=f -q p", "mca_base_envar_file_prefix=f", "p")]
+    #[case(
+        "-n 1 --report a --report-bindings p --report b",
+        "mtl_tagmq_report=a",
+        "p"
+    )]
     #[case("-n 1 --mca cut", "", "")]
     fn options_end_at_the_program(#[case] line: &str, #[case] set: &str, #[case] programs: &str) {
         let options = Options::read(&Vec::from_iter(line.split(' ').map(OsString::from)));

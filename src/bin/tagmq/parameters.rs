@@ -14,10 +14,10 @@ use std::sync::Mutex;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use serde::{Deserialize, Serialize};
 use tagmq::Settings;
+use tagmq::internals::settings::value_in_file;
 use tagmq::internals::transport::Fault;
 
 use crate::openmpi::OpenMpi;
-use crate::options::Assignment;
 
 /// What makes an environment variable of an MCA variable's name.
 pub const PREFIX: &str = "OMPI_MCA_";
@@ -25,12 +25,34 @@ pub const SETTING_PREFIX: &str = "mtl_tagmq_";
 
 /// Beside the settings, the variables that the launcher asks about.
 const OF_INTEREST: &str = "pml ompi_pml mtl ompi_mtl osc pml_monitoring_enable orte_launch_agent \
-    opal_mca_base_component_path mca_base_component_path mca_component_path mca_base_env_list \
-    mca_base_env_list_delimiter mca_base_env_list_internal";
+    mpi_ft_enable mca_base_env_list mca_base_env_list_delimiter mca_base_env_list_internal";
+/// Three names of one variable. Where two are given, the first wins.
+pub const COMPONENT_PATH: [&str; 3] = [
+    "mca_component_path",
+    "opal_mca_base_component_path",
+    "mca_base_component_path",
+];
+
+/// An assignment gives an MCA variable its value by an option of the launcher's.
+pub struct Assignment {
+    pub name: String,
+    pub value: String,
+    pub place: Place,
+}
+
+/// The place where an option stands.
+pub enum Place {
+    /// The index of the argument that ends in the value.
+    Argument(usize),
+    AppFile(String),
+    /// One of tagmq's own flags, which mpirun and srun never see.
+    Flag,
+}
 
 /// By name, each with its source.
 pub type Values = BTreeMap<String, (String, Source)>;
 
+/// The parameters are what Open MPI would see, were the job started without tagmq.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Parameters {
     pub values: Values,
@@ -39,6 +61,7 @@ pub struct Parameters {
     pub lacks_dlopen: bool,
 }
 
+/// A source is where a value came from.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     SiteFile,
@@ -62,7 +85,7 @@ impl Parameters {
         let given = BTreeMap::from_iter(inherited.chain(assigned));
         let ask = |open_mpi: &OpenMpi| {
             let mut child = Command::new(env::current_exe().ok()?);
-            child.arg("read-parameters").arg(open_mpi.libopen_pal());
+            child.arg("read-parameters").arg(open_mpi.libopen_pal()?);
             child.envs(
                 given
                     .iter()
@@ -91,8 +114,12 @@ impl Parameters {
         let (mut settings, mut named) = (Settings::default(), BTreeMap::new());
         // Lower case sorts last, so the spelling that Open MPI knows wins.
         for (name, (value, source)) in &self.values {
+            let value = match source {
+                Source::Given => value,
+                _ => value_in_file(value),
+            };
             if let Some(proper) = apply(&mut settings, name, value)? {
-                named.insert(proper, (value.clone(), source.clone()));
+                named.insert(proper, (value.into(), source.clone()));
             }
         }
         Ok((settings, named))
@@ -147,7 +174,7 @@ type Register = unsafe extern "C" fn(
 type Parse = unsafe extern "C" fn(Text, unsafe extern "C" fn(Text, Text)) -> c_int;
 
 /// # Safety
-/// The file must be the `libopen-pal` of Open MPI 4.1 or 5.0.
+/// The file must be the `libopen-pal` of Open MPI 4.1 or later.
 unsafe fn ask_library(file: &Path) -> Result<Parameters, Box<dyn std::error::Error>> {
     // From mca_base_var.h.
     const TYPE_STRING: c_int = 5;
@@ -157,12 +184,15 @@ unsafe fn ask_library(file: &Path) -> Result<Parameters, Box<dyn std::error::Err
     unsafe extern "C" fn note(name: Text, _value: Text) {
         // SAFETY: the parser passes a terminated string.
         let name = unsafe { text(name) };
+        // A synonym answers for all three, and an old name that we passed on would be warned of.
+        let is_wanted =
+            name.to_ascii_lowercase().contains("tagmq") || COMPONENT_PATH.contains(&&*name);
         if let Ok(mut names) = NAMES.lock() {
-            names.extend(Some(name).filter(|it| it.to_ascii_lowercase().contains("tagmq")));
+            names.extend(is_wanted.then_some(name));
         }
     }
 
-    // SAFETY: each symbol has the type that both series declare, and the library and each
+    // SAFETY: each symbol has the type that every series declares, and the library and each
     // variable's storage are leaked. Every variable that is read here is a string.
     unsafe {
         let library = Box::leak(Box::new(Library::open(

@@ -1,18 +1,19 @@
 //! `tagmq srun`, and the check that Slurm has not started a launcher as each of its tasks.
 
+use std::borrow::Cow;
 use std::env;
 use std::ffi::OsString;
-use std::ops::Range;
 use std::path::Path;
 use std::process::{self, Command};
 
 use tagmq::Settings;
 use tagmq::internals::transport::Fault;
 
-use crate::launch::{self, Selection};
 use crate::openmpi::{self, OpenMpi};
-use crate::parameters::{self, PREFIX};
-use crate::plugin::{self, quote};
+use crate::parameters::{self, Assignment, PREFIX, Parameters};
+use crate::plugin::{self, OtherHosts, quote};
+use crate::selection::{self, Selection};
+use crate::{flags, launch};
 
 /// srun's options that take no value, or only one that is attached. All others take the next word.
 const LONG_FLAGS: &str = "bcast compress consolidate-segments contiguous disable-status exact \
@@ -40,9 +41,19 @@ pub fn check_not_a_task(action: &str) -> Result<(), Fault> {
 
 /// `srun ARGUMENTS`, on tagmq.
 pub fn srun(arguments: &[OsString]) -> Result<Command, Fault> {
+    // A colon parts the components of a heterogeneous job.
+    let mut components = Vec::from_iter(arguments.split(|word| word == ":").map(Component::read));
+    let flags = Vec::from_iter(components.iter_mut().flat_map(|it| it.flags.drain(..)));
+    selection::check_settings(&flags)?;
+    let other_hosts = match components.iter().all(Component::is_plain) {
+        true => OtherHosts::Checked,
+        false => OtherHosts::Unchecked,
+    };
     // Some sites have no mpirun.
-    let mut selection = Selection::new(OpenMpi::find().ok().as_ref(), &[])?;
-    selection.carry_settings(false)?;
+    let open_mpi = OpenMpi::find().ok();
+    let parameters = Parameters::read(open_mpi.as_ref(), &flags);
+    let mut selection = Selection::new(open_mpi.as_ref(), parameters, other_hosts)?;
+    selection.carry_settings(&flags)?;
     let mut command = Command::new("srun");
     command.envs(selection.environment());
     if !env::var("SLURM_MPI_TYPE").is_ok_and(|it| it.starts_with("pmix")) {
@@ -52,77 +63,92 @@ pub fn srun(arguments: &[OsString]) -> Result<Command, Fault> {
     let mut exports = ["SRUN_EXPORT_ENV", "SLURM_EXPORT_ENV"]
         .iter()
         .find_map(|it| env::var(it).ok());
-    // A colon parts the components of a heterogeneous job.
-    for (index, words) in arguments.split(|word| word == ":").enumerate() {
-        let component = Component::read(words);
+    for (index, component) in components.iter().enumerate() {
         exports = component.value("export").or(exports);
         command.args((index > 0).then_some(":"));
-        let task = &words[component.program..];
+        let task = component.task();
         if let Some(program) = task.first() {
-            openmpi::check_linkage(program)?;
+            openmpi::check_linkage(program, open_mpi.as_ref())?;
         }
-        // With these, what follows the options is no command that a shell could run.
-        let is_plain = ["multi-prog", "bcast"]
-            .iter()
-            .all(|it| component.value(it).is_none())
-            && env::var_os("SLURM_BCAST").is_none();
-        let script = plugin::host_script(&selection.plugin_folder);
-        let script = script.filter(|_| is_plain && !task.is_empty());
-        let name = script
-            .as_ref()
-            .and_then(|_| component.default_name(&task[0]));
+        let is_checked = component.is_plain() && !task.is_empty();
+        let name = is_checked
+            .then(|| component.default_name(&task[0]))
+            .flatten();
         command.args(name.iter().flat_map(|name| ["--job-name", name]));
-        command.args(&words[component.options.clone()]);
+        command.args(&component.options);
         if let Some(list) = &exports {
             command.arg(format!("--export={}", with_ours(list, &selection)?));
         }
-        match script {
-            Some(script) => command.args(checked_task(&script, name.is_some(), task)),
-            None => command.args(&words[component.options.end..]),
+        match is_checked {
+            true => command.args(checked_task(&selection, name.is_some(), task)),
+            false => command.args(component.rest),
         };
     }
     Ok(command)
 }
 
-struct Component {
-    options: Range<usize>,
-    program: usize,
+/// A component is one program of a step, with its options.
+#[derive(Default)]
+struct Component<'a> {
+    /// srun's own.
+    options: Vec<&'a OsString>,
     long_options: Vec<(String, String)>,
-    mentions_job_name: bool,
+    flags: Vec<Assignment>,
+    /// What follows the options.
+    rest: &'a [OsString],
 }
 
-impl Component {
-    fn read(words: &[OsString]) -> Self {
-        let word = |at: usize| words.get(at).map(|it| it.to_string_lossy().into_owned());
-        let (mut at, mut long_options) = (0, Vec::new());
-        while let Some(option) = word(at).filter(|it| it.starts_with('-') && it != "--") {
-            at += 1;
-            let Some(long) = option.strip_prefix("--") else {
-                // Flags may be bundled, and the first other letter takes the rest as its value.
-                let rest = option[1..].trim_start_matches(|it| SHORT_FLAGS.contains(it));
-                at += usize::from(rest.len() == 1 && rest.starts_with(char::is_alphabetic));
+impl<'a> Component<'a> {
+    fn read(mut words: &'a [OsString]) -> Self {
+        let mut component = Self::default();
+        let is_option = |word: &Cow<'_, str>| word.starts_with('-') && word != "--";
+        while let Some(option) = words
+            .first()
+            .map(|it| it.to_string_lossy())
+            .filter(is_option)
+        {
+            if let Some((flag, len)) = flags::read(words) {
+                component.flags.push(flag);
+                words = &words[len..];
                 continue;
-            };
-            long_options.push(match long.split_once('=') {
-                Some((name, value)) => (name.into(), value.into()),
-                None if LONG_FLAGS.split(' ').any(|it| it.starts_with(long)) => {
-                    (long.into(), String::new())
+            }
+            let has_value = match option.strip_prefix("--") {
+                Some(long) => {
+                    let is_flag = LONG_FLAGS.split(' ').any(|it| it.starts_with(long));
+                    let next = words
+                        .get(1)
+                        .filter(|_| !is_flag)
+                        .map(|it| it.to_string_lossy());
+                    let next = next.unwrap_or_default();
+                    let (name, value) = long.split_once('=').unwrap_or((long, &next));
+                    component.long_options.push((name.into(), value.into()));
+                    !is_flag && !long.contains('=')
                 }
                 None => {
-                    at += 1;
-                    (long.into(), word(at - 1).unwrap_or_default())
+                    // Flags may be bundled, and the first other letter takes the rest as its value.
+                    let rest = option[1..].trim_start_matches(|it| SHORT_FLAGS.contains(it));
+                    rest.len() == 1 && rest.starts_with(char::is_alphabetic)
                 }
-            });
+            };
+            let (taken, rest) = words.split_at(words.len().min(1 + usize::from(has_value)));
+            component.options.extend(taken);
+            words = rest;
         }
-        let at = at.min(words.len());
-        Self {
-            options: 0..at,
-            program: at + usize::from(word(at).as_deref() == Some("--")),
-            long_options,
-            mentions_job_name: (0..at).filter_map(word).any(|it| {
-                it.starts_with("-J") || it.starts_with("--job-name") || it.contains("%x")
-            }),
-        }
+        component.rest = words;
+        component
+    }
+
+    /// The program and its arguments.
+    fn task(&self) -> &'a [OsString] {
+        self.rest.strip_prefix(&["--".into()]).unwrap_or(self.rest)
+    }
+
+    /// Whether what follows the options is a command that a shell could run.
+    fn is_plain(&self) -> bool {
+        ["multi-prog", "bcast"]
+            .iter()
+            .all(|it| self.value(it).is_none())
+            && env::var_os("SLURM_BCAST").is_none()
     }
 
     /// srun takes any clear abbreviation, and the last of two values.
@@ -137,7 +163,10 @@ impl Component {
         let is_set = |name| env::var_os(name).is_some();
         let is_named = is_set("SLURM_JOB_NAME") && !is_set("SLURM_JOB_ID");
         let name = Path::new(program).file_name()?.to_string_lossy().into();
-        (!is_named && !self.mentions_job_name).then_some(name)
+        let mut options = self.options.iter().map(|it| it.to_string_lossy());
+        let is_mentioned = options
+            .any(|it| it.starts_with("-J") || it.starts_with("--job-name") || it.contains("%x"));
+        (!is_named && !is_mentioned).then_some(name)
     }
 }
 
@@ -152,7 +181,7 @@ fn with_ours(list: &str, selection: &Selection) -> Result<String, Fault> {
         .iter()
         .filter_map(|it| it.strip_prefix(PREFIX)?.split_once('='))
     {
-        launch::check_layer("srun's --export", name, value, false)?;
+        selection::check_layer("srun's --export", name, value, false)?;
         parameters::apply(&mut Settings::default(), name, value)?;
     }
     if !entries.iter().any(|it| is(it, "ALL")) {
@@ -169,12 +198,14 @@ fn with_ours(list: &str, selection: &Selection) -> Result<String, Fault> {
 }
 
 /// A shell that makes sure of the plugin on its node, and then becomes the program.
-fn checked_task(script: &str, is_renamed: bool, task: &[OsString]) -> Vec<OsString> {
+fn checked_task(selection: &Selection, is_renamed: bool, task: &[OsString]) -> Vec<OsString> {
+    let script = plugin::host_script(&selection.plugin_folder);
     // One task speaks for each node. It ends the step, whose other tasks would wait in MPI_Init.
     let mut script = format!(
-        r#"if [ "$SLURM_LOCALID" = 0 ]
-           then ({script}) || {{ scancel "$SLURM_JOB_ID.$SLURM_STEP_ID"; exit 1; }}
-           else ({script}) 2>/dev/null || {{ sleep 5; exit 1; }}
+        r#"check() ({script})
+           if [ "$SLURM_LOCALID" = 0 ]
+           then check || {{ scancel "$SLURM_JOB_ID.$SLURM_STEP_ID"; exit 1; }}
+           else check 2>/dev/null || {{ sleep 5; exit 1; }}
            fi; "#
     );
     if let Some(name) = env::var("SLURM_JOB_NAME").ok().filter(|_| is_renamed) {
@@ -209,11 +240,12 @@ mod tests {
     #[case("-n 4 -N2 p --export=NONE", None)]
     #[case("-lun 4 --overlap --export NONE -K1 p", Some("NONE"))]
     #[case("--export=ALL --ntasks 4 --exp=A,B --exclusive -- p x", Some("A,B"))]
+    #[case("--report a -n 1 --report=b --export A p", Some("A"))]
     #[case("-Jx --label -o out p -n 1", None)]
     fn options_end_at_the_program(#[case] line: &str, #[case] exports: Option<&str>) {
         let words = Vec::from_iter(line.split(' ').map(OsString::from));
         let component = Component::read(&words);
-        assert_eq!(words[component.program], "p");
+        assert_eq!(component.task()[0], "p");
         assert_eq!(component.value("export").as_deref(), exports);
     }
 }

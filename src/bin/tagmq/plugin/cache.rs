@@ -1,4 +1,4 @@
-//! Puts the plugin that this program carries where Open MPI can load it.
+//! The user's own copies of the plugin, one for each build.
 
 use std::env;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -8,94 +8,19 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{FlockOperation, Mode, OFlags, StatVfsMountFlags, flock, statvfs};
-use tagmq::internals::transport::Fault;
 use tempfile::NamedTempFile;
 
-pub const FILE_NAME: &str = "mca_mtl_tagmq.so";
-pub const CONTENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mca_mtl_tagmq.so"));
-const DIGEST: &str = env!("TAGMQ_PLUGIN_DIGEST");
+use super::file::{CONTENT, DIGEST, FILE_NAME, holds_plugin};
+use super::ownership::{Trusted, home, user};
+
 const PRIVATE: u32 = 0o700;
 
-/// Returns a folder that holds the plugin alone, unpacking it first if need be.
-pub fn folder() -> Result<PathBuf, Fault> {
-    if let Some(folder) = installed() {
-        return Ok(folder);
-    }
-    let mut failures = Vec::new();
-    for store in stores() {
-        match unpack(&store) {
-            Ok(folder) => {
-                hold(&folder);
-                return Ok(folder);
-            }
-            Err(error) => failures.push(format!("{}: {error}", store.display())),
-        }
-    }
-    Err(Fault::new(
-        format!("the plugin has no place to go ({})", failures.join(", ")),
-        "set XDG_CACHE_HOME to a folder of yours that is writable and not mounted noexec",
-    ))
-}
-
-/// Unpacks into the folder that `tagmq run` chose on the job's first host.
-pub fn replicate(folder: &Path) -> Result<(), Fault> {
-    if holds_plugin(folder) {
-        return Ok(());
-    }
-    let store = folder.parent().filter(|_| folder.ends_with(DIGEST));
-    let unpacked = store.map_or_else(
-        || Err(io::Error::other("it is not this build's folder")),
-        unpack,
-    );
-    unpacked.map(drop).map_err(|error| {
-        Fault::new(
-            format!("cannot unpack the plugin in {}: {error}", folder.display()),
-            "install the same tagmq on every host, or set XDG_CACHE_HOME to a folder that they share",
-        )
-    })
-}
-
-/// Shell commands that unpack the plugin on another host, or name that host and exit.
-///
-/// They suit any login shell, csh included. Open MPI passes them between double quotes, so they
-/// have none of those and no dollar sign.
-pub fn host_script(folder: &Path) -> Option<String> {
-    let program = env::current_exe().ok().filter(|it| survives_launch(it))?;
-    let complaint = quote(&format!(
-        "tagmq: the host @HOST@ cannot see the plugin in {}; install tagmq there as {}, \
-         or set XDG_CACHE_HOME to a folder that all hosts share",
-        folder.display(),
-        program.display(),
-    ));
-    let paths = [&program, folder, &folder.join(FILE_NAME)];
-    let [program, folder, file] = paths.map(|it| quote(&it.to_string_lossy()));
-    Some(format!(
-        "test -x {program} && {program} unpack {folder} ; test -r {file} || \
-         uname -n | xargs -I @HOST@ echo {complaint} | sh -c 'cat >&2; exit 1' || exit 1"
-    ))
-}
-
-/// For a POSIX shell.
-pub fn quote(text: &str) -> String {
-    let quoted = shlex::Quoter::new().allow_nul(true).quote(text);
-    quoted.unwrap_or_default().into()
-}
-
-/// The copy that `make install` left beside the program.
-fn installed() -> Option<PathBuf> {
-    let program = env::current_exe().ok()?;
-    let folder = program.parent()?.parent()?.join("lib/tagmq");
-    (survives_launch(&folder) && holds_plugin(&folder)).then_some(folder)
-}
-
 /// Where a user's plugins may be kept. The places that hosts usually share come first.
-fn stores() -> Vec<PathBuf> {
+pub fn stores() -> Vec<PathBuf> {
     let named = |name| env::var_os(name).map(PathBuf::from);
-    // Under sudo, HOME may be another user's, who could not remove what root left there.
-    let home = named("HOME").filter(|home| fs::metadata(home).is_ok_and(|it| it.uid() == user()));
     let caches = [
         named("XDG_CACHE_HOME"),
-        home.map(|home| home.join(".cache")),
+        home().map(|home| home.join(".cache")),
     ];
     let scratch = [
         Some("/tmp".into()),
@@ -111,10 +36,18 @@ fn stores() -> Vec<PathBuf> {
         .collect()
 }
 
-fn unpack(store: &Path) -> io::Result<PathBuf> {
-    if !survives_launch(store) {
-        return Err(io::Error::other("mpirun cannot pass this name on"));
-    }
+/// Makes and checks the folder that a store lies in, so that what follows cannot be led astray.
+pub fn make_base<'a>(store: &'a Path, trusted: &Trusted) -> io::Result<&'a Path> {
+    let base = store.parent().unwrap_or(store);
+    DirBuilder::new()
+        .recursive(true)
+        .mode(PRIVATE)
+        .create(base)?;
+    trusted.check_path(base).map(|()| base)
+}
+
+/// Returns this build's folder in the store, made or mended.
+pub fn unpack(store: &Path, trusted: &Trusted) -> io::Result<PathBuf> {
     make_private(store)?;
     if statvfs(store)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
         return Err(io::Error::other("mounted noexec"));
@@ -122,13 +55,14 @@ fn unpack(store: &Path) -> io::Result<PathBuf> {
     let folder = store.join(DIGEST);
     make_private(&folder)?;
     remove_strays(&folder)?;
-    if !holds_plugin(&folder) {
+    if trusted.check_folder(&folder).is_err() || !holds_plugin(&folder) {
         // Staged outside the folder: a file that vanishes while Open MPI lists it ends the scan.
         let mut staged = NamedTempFile::new_in(store)?;
         staged.write_all(CONTENT)?;
         // A network file system may report a full quota no sooner than this.
         staged.as_file().sync_data()?;
         staged.persist(folder.join(FILE_NAME))?;
+        trusted.check_folder(&folder)?;
     }
     // Tidying is no reason to stop a job.
     let _ = File::open(&folder).and_then(|it| it.set_modified(SystemTime::now()));
@@ -137,7 +71,7 @@ fn unpack(store: &Path) -> io::Result<PathBuf> {
 }
 
 /// Marks the plugin as in use for as long as this process, or the launcher that it becomes, lives.
-fn hold(folder: &Path) {
+pub fn hold(folder: &Path) {
     if let Ok(file) = rustix::fs::open(folder.join(FILE_NAME), OFlags::RDONLY, Mode::empty()) {
         let _ = flock(&file, FlockOperation::NonBlockingLockShared);
         std::mem::forget(file);
@@ -182,19 +116,6 @@ fn remove_old_copies(store: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Open MPI splits its path at colons, and sends it to other hosts, word by word, through a shell.
-fn survives_launch(path: &Path) -> bool {
-    let is_special = |c: char| c.is_control() || ":\"'`$\\!".contains(c);
-    path.to_str()
-        .is_some_and(|text| !text.contains(is_special) && !text.contains("  "))
-}
-
-fn holds_plugin(folder: &Path) -> bool {
-    let file = folder.join(FILE_NAME);
-    fs::symlink_metadata(&file).is_ok_and(|it| it.is_file() && it.len() == CONTENT.len() as u64)
-        && fs::read(&file).is_ok_and(|bytes| bytes == CONTENT)
-}
-
 fn make_private(folder: &Path) -> io::Result<()> {
     let mut builder = DirBuilder::new();
     builder.recursive(true).mode(PRIVATE).create(folder)?;
@@ -223,8 +144,4 @@ fn remove_strays(folder: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn user() -> u32 {
-    rustix::process::geteuid().as_raw()
 }
