@@ -25,8 +25,10 @@ for_bash := $(root)/share/bash-completion/completions/tagmq
 for_zsh := $(root)/share/zsh/site-functions/_tagmq
 for_fish := $(root)/share/fish/vendor_completions.d/tagmq.fish
 packages := $(CARGO_TARGET_DIR)/debian
-job_tests := $(basename $(notdir $(wildcard mpi-tests/tests/*.rs)))
-test_jobs = TAGMQ="$$(realpath "$(program)")" cargo test --locked --manifest-path mpi-tests/Cargo.toml
+# The program only starts jobs and asks them questions, so its own copy of the library is not worth
+# the optimiser's time. The plugin has a profile of its own.
+quickly := --release --locked --config profile.release.opt-level=0 \
+    --config profile.release.package.tagmq.opt-level=0
 
 .PHONY: build run test test-rust test-examples test-jobs test-long lint install install-built
 .PHONY: uninstall deb clean build-tools test-tools long-tools
@@ -34,26 +36,22 @@ test_jobs = TAGMQ="$$(realpath "$(program)")" cargo test --locked --manifest-pat
 .NOTPARALLEL:
 
 build: build-tools
-	cargo build --release --locked
+	cargo rustc $(quickly) --bin tagmq -- -Copt-level=2
 
 run: build
 	"$(program)" bench
 
-test: test-rust test-examples test-jobs
+test: test-tools build
+	scripts/test rust examples jobs
 
-test-rust: test-tools
-	cargo test --locked
-
-test-examples: test-tools
-	for name in $(basename $(notdir $(wildcard examples/*.rs))); do \
-	    timeout 600 cargo run --locked --no-default-features --example $$name || exit; \
-	done
+test-rust test-examples: test-tools
+	scripts/test $(@:test-%=%)
 
 test-jobs: test-tools build
-	$(test_jobs) $(addprefix --test ,$(filter-out long_%,$(job_tests)))
+	scripts/test jobs
 
 test-long: long-tools build
-	$(test_jobs) $(addprefix --test ,$(filter long_%,$(job_tests)))
+	scripts/test long
 
 lint:
 	@scripts/set-up lint
