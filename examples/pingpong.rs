@@ -1,6 +1,6 @@
 //! Bounces tagged messages between two processes, checks each, and prints how long they took.
 //!
-//!     cargo run --profile bench --no-default-features --example pingpong [NAME=VALUE]...
+//!     cargo run --release --no-default-features --example pingpong [NAME=VALUE]...
 
 mod pair;
 
