@@ -69,8 +69,7 @@ fn meddle_until(is_open: &AtomicBool) {
 
 fn run_again_alone(transport: &str) {
     if !libraries::is_installed(transport) {
-        assert!(env::var_os("CI").is_none(), "{transport} is not installed");
-        return eprintln!("skipped: {transport} is not installed");
+        return libraries::skip(&format!("the library of {transport}"));
     }
     let mut command = Command::new("timeout");
     command.arg("60").env(INSIDE, "1");

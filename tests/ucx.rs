@@ -205,9 +205,7 @@ fn alone_under(rig: &str, variables: &[&str], case: impl FnOnce()) {
         return case();
     }
     if !libraries::is_installed("ucx") || !succeeds(rig, &["true"]) {
-        let why = format!("libucp is missing, or {rig} cannot run here");
-        assert!(env::var_os("CI").is_none(), "{why}");
-        return eprintln!("skipped: {why}");
+        return libraries::skip(&format!("libucp, and the right to run {rig}"));
     }
     let mut command = Command::new(rig);
     command.arg(env::current_exe().unwrap());

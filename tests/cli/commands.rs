@@ -89,8 +89,7 @@ fn info_explains_each_transport_and_setting() {
 #[test]
 fn info_really_opens_a_transport() {
     if !libraries::is_installed("psm2") {
-        assert!(std::env::var_os("CI").is_none(), "libpsm2 is not installed");
-        return eprintln!("skipped: libpsm2 is not installed");
+        return libraries::skip("libpsm2");
     }
     let rig = format!("{}/rigs/psm-env", crate::user::REPOSITORY);
     let text = User::new()
