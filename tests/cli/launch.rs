@@ -186,8 +186,8 @@ fn a_program_of_another_mpi_is_refused(#[case] link: &str, #[values("run", "srun
 #[test]
 fn a_release_with_an_unknown_layout_is_refused() {
     let user = User::new();
-    user.write("bin/mpirun", "#!/bin/sh\necho 'mpirun (Open MPI) 5.0.1'\n");
+    user.write("bin/mpirun", "#!/bin/sh\necho 'mpirun (Open MPI) 4.1.0'\n");
     let script = r#"mkdir other; cp bin/mpirun other; PATH="$HOME/other:$PATH" tagmq run hostname"#;
     user.sh(script)
-        .refused(&["layout of Open MPI 5.0.1", "MPICC"]);
+        .refused(&["layout of Open MPI 4.1.0", "MPICC"]);
 }

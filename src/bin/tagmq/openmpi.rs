@@ -6,12 +6,11 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use object::Object;
-use tagmq::internals::layout::Layout;
+use tagmq::internals::layout::{Layout, Stored, UnknownLayout};
 use tagmq::internals::transport::Fault;
 
 /// The same in every series so far.
 pub const LIBMPI: &str = "libmpi.so.40";
-const PUT_FIRST: &str = "put the bin folder of Open MPI 4.1 or 5.0 first in PATH";
 
 /// An installation of Open MPI is known by its mpirun.
 pub struct OpenMpi {
@@ -36,7 +35,7 @@ impl OpenMpi {
         let mut makers = ["(Open MPI)", "(OpenRTE)"].iter();
         let version = makers.find_map(|it| text.split_once(it)?.1.split_whitespace().next());
         let cause = match version {
-            Some(version) if version.starts_with("4.1.") || version.starts_with("5.0.") => {
+            Some(version) if Stored::of_series(version).is_some() => {
                 let version = version.into();
                 return Ok(Self { mpirun, version });
             }
@@ -47,7 +46,11 @@ impl OpenMpi {
                 format!("mpirun is not a working Open MPI: asked for its version, it says {said:?}")
             }
         };
-        Err(Fault::new(cause, PUT_FIRST))
+        let served = UnknownLayout(String::new()).remedy();
+        Err(Fault::new(
+            cause,
+            format!("{served}, with its bin folder first in PATH"),
+        ))
     }
 
     /// The plugin goes further when it is loaded, and also declines a debug build.
