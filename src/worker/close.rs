@@ -8,7 +8,11 @@ use super::Worker;
 use super::router::Route;
 use super::wait::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect, WaitKind, Waiter};
 use crate::engine::{Client, PeerId};
+use crate::sys::sync::PeerActivity;
 use crate::transport::{Kind, WorkerId};
+
+/// A peer that sleeps in a blocking call polls several times within this.
+const LONGEST_POLL_GAP: Duration = Duration::from_millis(500);
 
 /// The open workers, each with its process: a forked child inherits the list but not the workers.
 static OPEN_WORKERS: Mutex<Vec<(u32, WorkerId)>> = Mutex::new(Vec::new());
@@ -75,7 +79,7 @@ impl<C: Client> Worker<C> {
     ) -> Vec<PeerId> {
         let mut wait = CloseWait::new(self.settings.close_timeout);
         let (mut on_long_wait, mut waiter) = (Some(on_long_wait), Waiter::new(WaitKind::Closing));
-        let mut heartbeats = Heartbeats::default();
+        let mut heartbeats = HashMap::new();
         loop {
             let fragments = self.engine.counters().fragments_sent;
             let is_active =
@@ -92,8 +96,7 @@ impl<C: Client> Worker<C> {
                 }
                 if wait.is_review_due(now) {
                     peers.iter().for_each(|&peer| self.watch(peer));
-                    let judge =
-                        |&(peer, lack): &_| (lack, self.prospect(peer, now, &mut heartbeats));
+                    let judge = |&(peer, lack): &_| (lack, self.prospect(peer, &mut heartbeats));
                     match wait.review(now, awaited.iter().map(judge), self.engine.fingerprint()) {
                         CloseStep::Wait => {}
                         CloseStep::Complain => {
@@ -125,7 +128,7 @@ impl<C: Client> Worker<C> {
     }
 
     /// A remote peer may answer until its network reports it lost.
-    fn prospect(&self, peer: PeerId, now: Duration, heartbeats: &mut Heartbeats) -> Prospect {
+    fn prospect(&self, peer: PeerId, heartbeats: &mut HashMap<PeerId, PeerActivity>) -> Prospect {
         if self.is_in_this_process(peer) {
             return Prospect::InThisProcess;
         }
@@ -139,8 +142,11 @@ impl<C: Client> Worker<C> {
             && !local.is_some_and(|(shm, link)| shm.is_stopped(link));
         let ignores_us = self.gives_up_strangers
             && local.is_some_and(|(shm, link)| !shm.has_connected_to_us(link))
-            && (self.router.presence_of(peer))
-                .is_some_and(|theirs| heartbeats.is_polling(peer, theirs.heartbeat(), now));
+            && (self.router.presence_of(peer)).is_some_and(|theirs| {
+                let activity = heartbeats.entry(peer).or_default();
+                let still = activity.still_for(Instant::now(), theirs.heartbeat());
+                still.is_none_or(|still| still < LONGEST_POLL_GAP)
+            });
         match self.engine.is_gone(peer) || is_idly_closing || ignores_us {
             true => Prospect::None,
             false => Prospect::MayAnswer,
@@ -182,21 +188,4 @@ impl Drop for Enrolment {
 
 fn open_workers() -> MutexGuard<'static, Vec<(u32, WorkerId)>> {
     OPEN_WORKERS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Each local peer's count of polls, and when we last saw that change.
-#[derive(Default)]
-struct Heartbeats(HashMap<PeerId, (u32, Option<Duration>)>);
-
-impl Heartbeats {
-    /// A peer that sleeps in a blocking call polls several times within this.
-    const LAPSE: Duration = Duration::from_millis(500);
-
-    fn is_polling(&mut self, peer: PeerId, heartbeat: u32, now: Duration) -> bool {
-        let (seen, changed_at) = self.0.entry(peer).or_insert((heartbeat, None));
-        if std::mem::replace(seen, heartbeat) != heartbeat {
-            *changed_at = Some(now);
-        }
-        changed_at.is_some_and(|at| now < at + Self::LAPSE)
-    }
 }

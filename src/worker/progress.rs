@@ -145,7 +145,7 @@ impl<C: Client> Worker<C> {
     /// Wakes local peers that are away and hold us up. Returns when to look again, if at all.
     fn nudge(&mut self) -> Option<Duration> {
         let engine = &self.engine;
-        (self.router.shm.as_mut())?.nudge(|peer| engine.depends_on(peer))
+        (self.router.shm.as_mut())?.wake_absent_peers(|peer| engine.depends_on(peer))
     }
 
     /// One turn of the helper, which ends early once the program `is_waiting` for the lock.
@@ -184,7 +184,7 @@ impl<C: Client> Worker<C> {
 
     fn set_caller(&mut self, caller: Caller) {
         if let Some(shm) = &mut self.router.shm {
-            shm.caller = caller;
+            shm.set_caller(caller);
         }
     }
 
@@ -225,7 +225,7 @@ impl<C: Client> Worker<C> {
 
     /// Whether much payload has moved since the last call.
     pub(super) fn has_moved_bulk(&mut self) -> bool {
-        let odometer = self.router.shm.as_ref().map_or(0, Shm::odometer)
+        let odometer = self.router.shm.as_ref().map_or(0, Shm::bulk_steps)
             + self.network_moves
             + self.engine.counters().fragments_sent as u64;
         std::mem::replace(&mut self.odometer, odometer) != odometer

@@ -2,7 +2,7 @@ use std::rc::Rc;
 
 use loom::thread;
 
-use crate::claim::{Claims, Standing, Wish};
+use crate::slot::{CopyMode, SlotState, TransferSlot};
 use crate::sync::primitives::UnsafeCell;
 use crate::{model, until};
 
@@ -10,7 +10,7 @@ const UNITS: u64 = 2;
 
 #[derive(Default)]
 struct Transfer {
-    claims: Claims,
+    claims: TransferSlot,
     from: [UnsafeCell<u8>; UNITS as usize],
     into: [UnsafeCell<u8>; UNITS as usize],
 }
@@ -51,7 +51,7 @@ impl Transfer {
 /// Each side takes its buffer back as soon as it may, and the receiver opens the slot again.
 fn race(is_pull_refused: bool, is_push_refused: bool) {
     let transfer = Rc::new(Transfer::default());
-    transfer.claims.open(7, UNITS, 0xA000, Wish::Push);
+    transfer.claims.open(7, UNITS, 0xA000, CopyMode::Push);
     let theirs = transfer.clone();
     let sender = thread::spawn(move || {
         theirs.push(is_push_refused);
@@ -59,7 +59,7 @@ fn race(is_pull_refused: bool, is_push_refused: bool) {
             if !is_push_refused {
                 (0..UNITS).for_each(|_| theirs.push(false));
             }
-            (theirs.claims.standing(7) == Standing::Taken).then_some(())
+            (theirs.claims.state(7) == SlotState::Taken).then_some(())
         });
         // SAFETY: loom fails the test if this races.
         (theirs.from.iter()).for_each(|unit| unit.with_mut(|unit| unsafe { *unit = 1 }));
@@ -75,9 +75,9 @@ fn race(is_pull_refused: bool, is_push_refused: bool) {
         // SAFETY: as above.
         assert_eq!(unit.with_mut(|unit| unsafe { *unit }), 1);
     }
-    transfer.claims.open(8, UNITS, 0xB000, Wish::Push);
+    transfer.claims.open(8, UNITS, 0xB000, CopyMode::Push);
     sender.join().unwrap();
-    assert_eq!(transfer.claims.standing(8), Standing::Unclaimed);
+    assert_eq!(transfer.claims.state(8), SlotState::Unclaimed);
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn what_the_kernel_refuses_one_side_is_left_to_the_other() {
 fn after_withdrawing_the_receiver_knows_whether_it_is_being_written() {
     model(|| {
         let transfer = Rc::new(Transfer::default());
-        transfer.claims.open(7, UNITS, 0xA000, Wish::Push);
+        transfer.claims.open(7, UNITS, 0xA000, CopyMode::Push);
         let theirs = transfer.clone();
         let sender = thread::spawn(move || theirs.push(false));
         transfer.claims.withdraw();
@@ -104,6 +104,6 @@ fn after_withdrawing_the_receiver_knows_whether_it_is_being_written() {
             transfer.into[0].with_mut(|unit| unsafe { *unit = 0 });
         }
         sender.join().unwrap();
-        assert_eq!(transfer.claims.standing(7), Standing::Withdrawn);
+        assert_eq!(transfer.claims.state(7), SlotState::Withdrawn);
     });
 }

@@ -7,10 +7,10 @@
 
 #[path = "../../src/transport/shm/attention.rs"]
 mod attention;
-#[path = "../../src/transport/shm/claim.rs"]
-mod claim;
 #[path = "../../src/transport/shm/ring.rs"]
 mod ring;
+#[path = "../../src/transport/shm/slot.rs"]
+mod slot;
 mod sync;
 
 mod sys {

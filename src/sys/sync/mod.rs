@@ -8,4 +8,4 @@ pub mod primitives;
 
 pub use doorbell::{Doorbell, Ticket};
 pub use lock::{BiasedLock, Guard};
-pub use presence::{Presence, PresenceHandle};
+pub use presence::{PeerActivity, Presence, PresenceHandle};

@@ -5,10 +5,12 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use super::doorbell::Doorbell;
 
-/// Valid when zeroed. Each part has cache lines of its own, as they change at different rates.
+/// A process's doorbells and count of polls, valid when zeroed. Each part has cache lines of its
+/// own, as they change at different rates.
 #[derive(Default)]
 #[repr(C)]
 pub struct Presence {
@@ -19,6 +21,7 @@ pub struct Presence {
     activity: Padded<Activity>,
 }
 
+/// A value with a pair of cache lines to itself.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub struct Padded<T>(T);
@@ -88,6 +91,21 @@ impl Presence {
             self.set_helper_dozing(false);
             self.helper.ring();
         }
+    }
+}
+
+/// What an observer has seen of another process's count of polls.
+#[derive(Default)]
+pub struct PeerActivity(Option<(u32, Instant)>);
+
+impl PeerActivity {
+    /// For how long the count has stood still. `None` at first, and when it has just changed.
+    pub fn still_for(&mut self, now: Instant, heartbeat: u32) -> Option<Duration> {
+        match self.0 {
+            Some((seen, since)) if seen == heartbeat => return Some(now - since),
+            _ => self.0 = Some((heartbeat, now)),
+        }
+        None
     }
 }
 

@@ -8,6 +8,7 @@ use super::layout::{BOUNCE_BUFFERS, FRAGMENT_LEN};
 
 const MOST_HELD: usize = 32;
 
+/// One bounce buffer, named by where it lies.
 #[derive(Clone, Copy)]
 pub struct Bounce {
     pub offset: u32,
@@ -21,7 +22,7 @@ pub fn all() -> Vec<u32> {
     offsets.rev().collect()
 }
 
-/// One end of one link.
+/// The bounce buffers at one end of one link.
 #[derive(Default)]
 pub struct Bounces {
     /// The one read last is the warmest, and is on top.

@@ -22,6 +22,7 @@ pub enum Area {
     ReceiverBounce = 0xFC,
 }
 
+/// Where a record's payload is, as its cell says.
 pub enum Payload<'a> {
     Inline(&'a [u8]),
     Outside { area: Area, offset: u32, len: u32 },

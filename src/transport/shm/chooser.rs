@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+/// A way to move a transfer whose two sides are both present.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Pipeline,
@@ -22,6 +23,7 @@ const LONGEST_WAIT: u32 = 4096;
 /// A burst that never pauses is cut off here, so that the method can still change.
 const LONGEST_BURST: usize = 1 << 30;
 
+/// The timings of one peer's transfers, and the choice that follows from them.
 pub struct Chooser {
     /// What a single copy's time is multiplied by.
     handicap: f32,

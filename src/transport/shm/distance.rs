@@ -12,6 +12,7 @@ const FAR: Duration = Duration::from_nanos(80);
 /// Delays only ever add, so it takes a run of slow samples to prove distance.
 const PROOF: u8 = 4;
 
+/// The recent timings of cache misses to one peer.
 pub struct Distance {
     is_measured: bool,
     last_seen: u64,

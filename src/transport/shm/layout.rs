@@ -1,15 +1,15 @@
 //! What lies where in a segment. Any bytes are a valid value of each type here.
 //!
-//! A segment is a [`Head`], its owner's staging area, and then a [`Window`] for each link.
+//! A segment is a [`Head`], its owner's staging area, and then a [`Mailbox`] for each link.
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::attention::Attention;
-use super::claim::Claims;
 use super::liveness::Liveness;
 use super::ring;
+use super::slot::TransferSlot;
 use crate::sys::sync::Presence;
 
 /// Local peers at one time.
@@ -20,13 +20,15 @@ pub const FRAGMENT_LEN: usize = 32 << 10;
 pub const BOUNCE_BUFFERS: usize = 128;
 pub const BOARD_LEN: usize = 2 << 20;
 /// Large transfers under way from one peer. Any more are streamed by the engine.
-pub const CLAIM_SLOTS: usize = 128;
+pub const TRANSFER_SLOTS: usize = 128;
 /// Each part of a segment starts at a multiple of this, which is the largest size of a page.
 pub const GRANULE: usize = 64 << 10;
-pub const WINDOW_LEN: usize = 2 * GRANULE;
+pub const MAILBOX_LEN: usize = 2 * GRANULE;
 
+/// The ring of one mailbox.
 pub type Ring = ring::Ring<MOST_CELLS>;
 
+/// The start of a segment, which every local peer maps.
 #[repr(C, align(4096))]
 pub struct Head {
     pub bounce_buffers: Bytes<{ BOUNCE_BUFFERS * FRAGMENT_LEN }>,
@@ -40,19 +42,19 @@ pub struct Head {
     pub liveness: Liveness,
     pub presence: Presence,
     pub attention: Attention<{ MOST_LINKS / 64 }>,
-    /// By link: the worker that may write to that window, whose segment the owner has mapped.
+    /// By link: the worker that may write to that mailbox, whose segment the owner has mapped.
     pub known: [AtomicU64; MOST_LINKS],
 }
 
 /// All that one sender writes for one receiver, so no third rank can fill or block any of it.
 #[repr(C, align(4096))]
-pub struct Window {
+pub struct Mailbox {
     /// For payload that finds no room in the sender's staging area.
     pub reserve: Bytes<{ 2 * FRAGMENT_LEN }>,
     /// Nonzero while the receiver polls the ring, so that the sender need not raise attention.
     pub is_polled: AtomicU32,
     pub ring: Ring,
-    pub claims: [Claims; CLAIM_SLOTS],
+    pub slots: [TransferSlot; TRANSFER_SLOTS],
 }
 
 /// Tells layouts apart. The protocol's version includes it.
@@ -66,11 +68,12 @@ const _: () = {
     assert!(offset_of!(Head, presence) == (4 << 20) + BOARD_LEN + 256);
     assert!(offset_of!(Head, attention) == (4 << 20) + BOARD_LEN + 768);
     assert!(offset_of!(Head, known) == (4 << 20) + BOARD_LEN + 1408);
-    assert!(offset_of!(Window, ring) == (64 << 10) + 128);
-    assert!(offset_of!(Window, claims) == (96 << 10) + 384);
-    assert!(size_of::<Window>() == 108 << 10 && size_of::<Window>() <= WINDOW_LEN);
+    assert!(offset_of!(Mailbox, ring) == (64 << 10) + 128);
+    assert!(offset_of!(Mailbox, slots) == (96 << 10) + 384);
+    assert!(size_of::<Mailbox>() == 108 << 10 && size_of::<Mailbox>() <= MAILBOX_LEN);
 };
 
+/// Shared bytes that are reached only through a [`View`].
 #[repr(transparent)]
 pub struct Bytes<const LEN: usize>(UnsafeCell<[u8; LEN]>);
 

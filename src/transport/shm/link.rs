@@ -1,57 +1,56 @@
-//! All that we hold for one local peer.
+//! What we hold for one local peer: its mappings, and our ends of the two rings.
 
-use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::absence::Absence;
 use super::bounce::Bounces;
-use super::chooser::Chooser;
 use super::distance::Distance;
-use super::layout::{Head, View, Window};
+use super::layout::{Head, Mailbox, View};
 use super::process::Process;
-use super::ring::{Reader, Writer};
-use super::segment::{Anchor, MappedWindow, Segment};
-use super::staging::{Destinations, Entry, Reserve};
-use super::transfer::{Incoming, Outgoing, Stall};
+use super::ring::{Body, Reader, Writer};
+use super::segment::{MailboxArea, MappedMailbox, Segment};
+use super::staging::{Reserve, StagingTurn};
 use crate::engine::PeerId;
+use crate::sys::copy::prefetch;
 use crate::transport::WorkerId;
 
-pub struct Link {
+/// A local peer's number within this transport. It is used again once its departure is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId(u16);
+
+/// The connection to one local peer.
+pub struct LocalLink {
     pub peer: PeerId,
     pub segment: Segment,
-    /// `None` until the peer has given us a window and we have something to send.
-    pub outlet: Option<Outlet>,
-    /// Leads to that window, with the number of cells in its ring.
-    pub anchor: Option<(Anchor, usize)>,
-    /// Its window in our segment.
-    pub window: MappedWindow,
+    /// `None` until the peer has given us a mailbox and we have something to send.
+    pub send_end: Option<SendEnd>,
+    /// Leads to that mailbox.
+    area: Option<MailboxArea>,
+    /// Its mailbox in our segment.
+    pub mailbox: MappedMailbox,
     /// `None` while it is among those that every poll reads.
-    pub inlet: Option<Inlet>,
+    pub receive_end: Option<ReceiveEnd>,
     pub bounces: Bounces,
     pub process: Process,
-    pub chooser: Chooser,
-    pub incoming: VecDeque<Incoming>,
-    pub outgoing: VecDeque<Outgoing>,
-    pub incoming_stall: Stall,
-    pub outgoing_stall: Stall,
-    /// A bit for each claim slot of `window` that is in use.
-    pub slots_in_use: u128,
-    pub next_ticket: u64,
     pub absence: Absence,
+    /// How much we had read from it when we last woke it.
+    woken_at: u64,
     /// Whether it has ended and all its records have been read.
     pub is_drained: bool,
     /// Why we have had to give it up while it lives.
     pub fault: Option<String>,
 }
 
-/// The sending end of our window in the peer's segment.
-pub struct Outlet {
-    pub window: MappedWindow,
+/// The sending end of our mailbox in the peer's segment.
+pub struct SendEnd {
+    pub mailbox: MappedMailbox,
     pub writer: Writer,
     /// The peer's number for us.
-    pub name: usize,
-    pub entry: Entry,
+    name: usize,
+    pub turn: StagingTurn,
+    /// The ring's position just after our last staged record.
     pub staged_until: u64,
     pub reserve: Reserve,
     pub distance: Distance,
@@ -59,12 +58,12 @@ pub struct Outlet {
     consumed: u64,
 }
 
-/// The receiving end of the peer's window. It points into its link's mappings, so that a poll need
-/// not look the link up, and is dropped before that link.
-pub struct Inlet {
-    pub window: NonNull<Window>,
+/// The receiving end of the peer's mailbox. It points into its link's mappings, so that a poll need
+/// not look the link up, and must not be used once that link has been dropped.
+pub struct ReceiveEnd {
+    mailbox: NonNull<Mailbox>,
     pub reader: Reader,
-    pub sender: NonNull<Head>,
+    sender: NonNull<Head>,
     pub staging: View,
     pub peer: PeerId,
     pub link: usize,
@@ -73,68 +72,54 @@ pub struct Inlet {
     pub idle_rounds: u32,
 }
 
-/// What we have seen of a peer that holds us up.
-pub struct Absence {
-    /// Its heartbeat, since when that has stood still, and how long it may before we ring.
-    pub watch: Option<(u32, Instant, Duration)>,
-    /// How much we had read from it when we last rang.
-    pub rung_at: u64,
-}
+impl LinkId {
+    /// Leads nowhere.
+    pub const GONE: Self = Self(u16::MAX);
 
-/// By number. `None` once the peer has gone.
-#[derive(Default)]
-pub struct Links(pub Vec<Option<Link>>);
-
-impl Links {
-    #[inline(always)]
-    pub fn get(&self, link: usize) -> Option<&Link> {
-        self.0.get(link)?.as_ref()
+    pub(super) fn new(index: usize) -> Self {
+        Self(index as u16)
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, link: usize) -> Option<&mut Link> {
-        self.0.get_mut(link)?.as_mut()
+    pub(super) fn index(self) -> usize {
+        self.0.into()
     }
 }
 
-impl Destinations for Links {
-    fn staged_until(&self, link: usize) -> u64 {
-        let outlet = self.get(link).and_then(|link| link.outlet.as_ref());
-        outlet.map_or(0, |outlet| outlet.staged_until)
-    }
-
-    fn has_read(&mut self, link: usize, position: u64) -> bool {
-        let outlet = self.get_mut(link).and_then(|link| link.outlet.as_mut());
-        outlet.is_none_or(|outlet| position <= outlet.consumed || position <= outlet.look())
-    }
-}
-
-impl Link {
-    pub fn new(
-        segment: Segment,
-        anchor: (Anchor, usize),
-        window: MappedWindow,
-        inlet: Inlet,
+impl LocalLink {
+    /// # Safety
+    /// `mailbox` must be zeroed and have no other reader, and the peer must use `cells` of its ring.
+    pub unsafe fn new(
+        id: usize,
+        peer: PeerId,
+        (segment, area): (Segment, MailboxArea),
+        mailbox: MappedMailbox,
+        cells: usize,
         process: Process,
-        chooser: Chooser,
     ) -> Self {
+        let receive_end = ReceiveEnd {
+            mailbox: (&*mailbox).into(),
+            // SAFETY: the caller's promise is the same.
+            reader: unsafe { Reader::new(cells) },
+            sender: segment.head().into(),
+            staging: segment.staging(),
+            peer,
+            link: id,
+            mark: 0,
+            idle_rounds: 0,
+        };
         Self {
-            peer: inlet.peer,
+            peer,
             segment,
-            outlet: None,
-            anchor: Some(anchor),
-            window,
-            inlet: Some(inlet),
+            send_end: None,
+            area: Some(area),
+            mailbox,
+            receive_end: Some(receive_end),
             bounces: Bounces::default(),
             process,
-            chooser,
-            incoming: VecDeque::new(),
-            outgoing: VecDeque::new(),
-            incoming_stall: Stall::default(),
-            outgoing_stall: Stall::default(),
-            slots_in_use: 0,
-            next_ticket: 0,
             absence: Absence::default(),
+            // It may have had to hold its first record until we mapped it.
+            woken_at: u64::MAX,
             is_drained: false,
             fault: None,
         }
@@ -145,26 +130,30 @@ impl Link {
         self.segment.head().liveness.has_ended()
     }
 
-    /// Opens the outlet if the peer has mapped us. We send only after that, so that nothing we
-    /// have sent can be lost by our exit.
-    pub fn find_window(&mut self, us: WorkerId, measures_distance: bool) {
+    pub fn is_lost(&self) -> bool {
+        self.has_ended() || self.fault.is_some()
+    }
+
+    /// Opens the sending end if the peer has mapped us. We send only after that, so that nothing
+    /// we have sent can be lost by our exit.
+    pub fn find_mailbox(&mut self, us: WorkerId, measures_distance: bool) {
         let theirs = self.segment.head();
-        let known = (theirs.known.iter()).take(theirs.links.load(Ordering::Acquire) as usize);
-        let name = known
-            .into_iter()
-            .position(|known| known.load(Ordering::Acquire) == us.0);
-        let Some(name) = name else { return };
-        let Some((anchor, cells)) = self.anchor.take_if(|(anchor, _)| name < anchor.windows) else {
+        let mut known = (theirs.known.iter()).take(theirs.links.load(Ordering::Acquire) as usize);
+        let Some(name) = known.position(|known| known.load(Ordering::Acquire) == us.0) else {
             return;
         };
-        match anchor.into_window(name) {
-            Ok(window) => {
-                self.outlet = Some(Outlet {
-                    window,
-                    // SAFETY: the window was zeroed for us alone, and its owner chose the number.
+        let Some(area) = self.area.take_if(|area| name < area.mailboxes) else {
+            return;
+        };
+        let cells = area.cells;
+        match area.into_mailbox(name) {
+            Ok(mailbox) => {
+                self.send_end = Some(SendEnd {
+                    mailbox,
+                    // SAFETY: the mailbox was zeroed for us alone, and its owner chose the number.
                     writer: unsafe { Writer::new(cells) },
                     name,
-                    entry: Entry::default(),
+                    turn: StagingTurn::default(),
                     staged_until: 0,
                     reserve: Reserve::default(),
                     distance: Distance::new(measures_distance),
@@ -180,31 +169,80 @@ impl Link {
         }
     }
 
-    pub fn has_transfers(&self) -> bool {
-        !self.incoming.is_empty() || !self.outgoing.is_empty()
+    /// Whether a turn of the peer's could move a record that we wait for. A send that it has seen
+    /// and not matched is no such thing, so a rank that computes is then left alone.
+    pub fn holds_us_up(&mut self, depends_on: impl Fn(PeerId) -> bool) -> bool {
+        let has_backlog = self.segment.head().presence.has_backlog();
+        // Its backlog may be for us, and may lack only the room or credit that we have given.
+        (has_backlog && self.mailbox.ring.consumed() != self.woken_at)
+            || ((has_backlog || depends_on(self.peer))
+                && (self.send_end.as_mut()).is_some_and(|end| !end.has_read(end.writer.position())))
+    }
+
+    /// Wakes the peer if it has not polled for `patience`. Returns when to call again.
+    pub fn wake_if_away(&mut self, now: Instant, patience: Duration) -> Duration {
+        let theirs = &self.segment.head().presence;
+        let (is_due, wait) = self.absence.extend(now, theirs.heartbeat(), patience);
+        if is_due {
+            match theirs.is_engaged() {
+                true => theirs.waiters.ring(),
+                false => theirs.summon(),
+            }
+            self.woken_at = self.mailbox.ring.consumed();
+        }
+        wait
     }
 }
 
-impl Outlet {
+impl SendEnd {
     /// The reader's position. Reading it is likely to miss the cache, which is worth timing.
     pub fn look(&mut self) -> u64 {
-        let ring = &self.window.ring;
+        let ring = &self.mailbox.ring;
         ring.touch_page();
         self.consumed = self.distance.sample(|| ring.consumed());
         self.consumed
     }
 
-    pub fn has_unread(&mut self) -> bool {
-        self.consumed != self.writer.position() && self.look() != self.writer.position()
+    /// Whether the peer has read every record before this position.
+    pub fn has_read(&mut self, position: u64) -> bool {
+        position <= self.consumed || position <= self.look()
+    }
+
+    /// Whether every poll of the peer's reads this ring.
+    #[inline(always)]
+    pub fn is_polled(&self) -> bool {
+        self.mailbox.is_polled.load(Ordering::Relaxed) != 0
+    }
+
+    /// Writes a record, for which there must be room, and makes sure that its reader will see it.
+    #[inline(always)]
+    pub fn publish(&mut self, theirs: &Head, fill: impl FnOnce(&mut Body) -> u64) {
+        self.writer.write(&self.mailbox.ring, fill);
+        // A stop between these loads and the store must not leave the record unannounced.
+        crate::sys::sync::primitives::light_fence();
+        if !self.is_polled() {
+            theirs.attention.raise(self.name);
+        }
+        theirs.presence.waiters.ring_unfenced();
+        prefetch::to_write(self.writer.ahead(&self.mailbox.ring));
     }
 }
 
-impl Default for Absence {
-    fn default() -> Self {
-        Self {
-            watch: None,
-            // It may have had to hold its first record until we mapped it.
-            rung_at: u64::MAX,
-        }
+impl ReceiveEnd {
+    #[inline(always)]
+    pub fn mailbox<'a>(&self) -> &'a Mailbox {
+        // SAFETY: its link keeps it mapped, and outlives this end and every call on that.
+        unsafe { self.mailbox.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn sender<'a>(&self) -> &'a Head {
+        // SAFETY: as above.
+        unsafe { self.sender.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.reader.is_ready(&self.mailbox().ring)
     }
 }

@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+/// The words that say whether a segment's owner has ended, and how.
 #[repr(C, align(128))]
 pub struct Liveness {
     /// A robust futex that one thread holds: the kernel marks it when that thread dies.

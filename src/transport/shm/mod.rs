@@ -1,119 +1,67 @@
 //! Shared memory between processes on one host.
 //!
-//! Each process owns a segment, in which each peer has a window of its own with a ring. So no
+//! Each process owns a segment, in which each peer has a mailbox of its own with a ring. So no
 //! peer can fill or block another's way. Short payload travels in the ring, longer payload waits
 //! in the sender's staging area, and large transfers may go straight between the two buffers.
+//!
+//! Four types share the work: `Peers` maps the segments, `Rings` reads, `Payloads` writes, and
+//! `Transfers` moves large messages.
 
+mod absence;
 mod attention;
 mod bounce;
-mod bulk;
 mod cell;
 mod chooser;
-mod claim;
-mod departure;
+mod copying;
 mod distance;
+mod duty;
 mod layout;
 mod link;
 mod liveness;
-mod nudge;
+mod parts;
+mod payloads;
+mod peers;
 mod process;
-mod receive;
 mod ring;
+mod rings;
 mod segment;
-mod send;
 mod sharing;
+mod slot;
 mod staging;
-mod transfer;
+mod transfers;
 mod tuning;
 
-use std::collections::VecDeque;
-use std::io;
-use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+pub use duty::Caller;
 pub use layout::{BOARD_LEN, MOST_CELLS, VERSION};
-use serde::{Deserialize, Serialize};
+pub use link::LinkId;
+pub use peers::ShmAddress;
 
 use super::{Fault, Opening, WorkerId};
-use crate::engine::{Limits, PeerId, TransferId};
-use crate::sys::copy::Stores;
+use crate::engine::{Flow, Header, Injection, Limits, Listener, Loss, Path, PeerId, TransferId};
+use crate::sys::EventThread;
+use crate::sys::region::Region;
 use crate::sys::sync::{Presence, PresenceHandle};
-use crate::sys::{EventThread, Task};
-use chooser::Chooser;
-use link::{Inlet, Link, Links};
-use liveness::LivenessHold;
-use process::Process;
-use segment::{Segment, SegmentFile};
-use staging::Staging;
+use parts::TransferTicket;
+use payloads::Payloads;
+use peers::Peers;
+use ring::Body;
+use rings::Rings;
+use transfers::Transfers;
 use tuning::Tuning;
 
-/// How to find a process's segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ShmAddress {
-    pub process: u32,
-    pub descriptor: u32,
-    pub staging_len: u32,
-    /// Where the process has its own segment, which lets a cross-process copy check its aim.
-    pub mapped_at: u64,
-}
-
-/// A local peer's number within this transport. It is used again after [`Shm::take_departed`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkId(u16);
-
-/// Whose time a poll takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Caller {
-    /// The program is waiting, or has asked for a progress thread.
-    Program,
-    /// The program computes.
-    Helper,
-}
-
+/// The shared-memory transport of one worker.
 pub struct Shm {
-    /// The rings that every poll reads. They point into the links.
-    polled: Vec<Inlet>,
-    links: Links,
-    segment: Segment,
-    staging: Staging,
-    tuning: Tuning,
+    /// It points into the mappings of `peers`.
+    rings: Rings,
+    peers: Peers,
+    payloads: Payloads,
+    transfers: Transfers,
     /// Whether a poll has more to do than to read rings.
-    has_chores: bool,
-    /// Links that have raised attention, and are not yet drained.
-    raised: Vec<usize>,
-    /// Links with transfers, in the order of their turns.
-    moving: VecDeque<usize>,
-    /// Sends that were started after their link had gone.
-    orphans: Vec<TransferId>,
-    /// The size of all incoming transfers, and how their fragments are stored.
-    inflow: usize,
-    stores: Stores,
-    odometer: u64,
-    /// Something suggests that a peer has gone.
-    is_suspicious: bool,
-    /// Links that have gone, each with the process that may still write, and its bounce buffers.
-    retired: Vec<(usize, Option<Process>, Vec<u32>)>,
-    departed: Vec<(PeerId, LinkId)>,
-    spare_links: Vec<usize>,
-    spare_bounces: Vec<u32>,
-    pub caller: Caller,
-    worker: WorkerId,
-    patience: Duration,
-    file: Arc<SegmentFile>,
-    file_server: Option<Task>,
-    process: u32,
-}
-
-impl Drop for Shm {
-    fn drop(&mut self) {
-        // A forked child has the memory, but must not speak for its parent.
-        if self.process == std::process::id() {
-            self.segment.head().liveness.close();
-        }
-    }
+    has_other_work: bool,
+    tuning: Tuning,
 }
 
 // SAFETY: the pointers inside lead into mappings that move with it.
@@ -121,43 +69,21 @@ unsafe impl Send for Shm {}
 
 impl Shm {
     pub fn open(opening: &Opening<'_>) -> Result<Self, Fault> {
-        let (worker, tuning) = (opening.worker, Tuning::choose(opening));
-        let ranks = opening.local_ranks as usize;
-        let (segment, file) = Segment::create(worker, tuning.staging_len, tuning.cells, ranks)
-            .map_err(|error| fault("shared memory could not be made", &error))?;
+        let tuning = Tuning::choose(opening);
         Ok(Self {
-            polled: Vec::new(),
-            links: Links::default(),
-            segment,
-            staging: Staging::new(tuning.staging_len),
+            rings: Rings::default(),
+            peers: Peers::open(opening, tuning)?,
+            payloads: Payloads::new(&tuning),
+            transfers: Transfers::new(opening.worker, tuning),
+            has_other_work: false,
             tuning,
-            has_chores: false,
-            raised: Vec::new(),
-            moving: VecDeque::new(),
-            orphans: Vec::new(),
-            inflow: 0,
-            stores: Stores::Cached,
-            odometer: 0,
-            is_suspicious: false,
-            retired: Vec::new(),
-            departed: Vec::new(),
-            spare_links: Vec::new(),
-            spare_bounces: bounce::all(),
-            caller: Caller::Program,
-            worker,
-            patience: opening.settings.connect_timeout,
-            file: Arc::new(file),
-            file_server: None,
-            process: std::process::id(),
         })
     }
 
     /// Call before giving out the address. From now on the thread's death tells peers that this
     /// process has died, and it hands the segment to those that cannot open it through `/proc`.
     pub fn serve_on(&mut self, events: &EventThread) {
-        let segment = Arc::new(self.segment.clone());
-        events.keep(|| LivenessHold::new(segment));
-        self.file_server = sharing::serve(self.worker, Arc::clone(&self.file), events).ok();
+        self.peers.serve_on(events);
     }
 
     pub fn limits(&self) -> Limits {
@@ -165,132 +91,264 @@ impl Shm {
     }
 
     pub fn address(&self) -> ShmAddress {
-        ShmAddress {
-            process: std::process::id(),
-            descriptor: self.file.file.as_raw_fd() as u32,
-            staging_len: self.tuning.staging_len as u32,
-            mapped_at: std::ptr::from_ref(&self.segment.head().worker) as u64,
-        }
+        self.peers.address()
     }
 
-    /// Maps the peer, and then gives it a window.
     pub fn connect(
         &mut self,
         peer: PeerId,
         worker: WorkerId,
         address: ShmAddress,
     ) -> Result<LinkId, Fault> {
-        self.recycle();
-        let id = self
-            .spare_links
-            .last()
-            .copied()
-            .unwrap_or(self.links.0.len());
-        if id == self.file.windows {
-            let cause = format!("this process is already connected to {id} others on its host");
-            let remedy = "close some of them, or leave shm out of the transports setting";
-            return Err(Fault::new(cause, remedy));
-        }
-        let link = (self.map(id, peer, worker, address))
-            .map_err(|error| fault("its shared memory could not be opened", &error))?;
-        let ours = self.segment.head();
-        ours.known[id].store(worker.0, Ordering::Release);
-        if self.spare_links.pop().is_none() {
-            self.links.0.push(None);
-            ours.links.store(id as u32 + 1, Ordering::Release);
-        }
-        // It may have been waiting for this window.
-        link.segment.head().presence.waiters.ring();
-        self.links.0[id] = Some(link);
-        Ok(LinkId(id as u16))
-    }
-
-    fn map(&self, id: usize, peer: PeerId, worker: WorkerId, at: ShmAddress) -> io::Result<Link> {
-        let file = sharing::fetch(worker, at.process, at.descriptor, self.patience)?;
-        let (segment, anchor, cells) = Segment::attach(file, worker, at.staging_len as usize)?;
-        let window = self.file.map_window(id)?;
-        let inlet = Inlet {
-            window: (&*window).into(),
-            // SAFETY: the window is zeroed and this link's alone, and our head gives the number.
-            reader: unsafe { ring::Reader::new(self.tuning.cells) },
-            sender: segment.head().into(),
-            staging: segment.staging(),
-            peer,
-            link: id,
-            mark: 0,
-            idle_rounds: 0,
-        };
-        let may_copy = self.tuning.single_copy != Some(false);
-        let process = Process::new(worker, at.process, at.mapped_at, may_copy);
-        let chooser = Chooser::new(self.tuning.single_copy_handicap);
-        Ok(Link::new(
-            segment,
-            (anchor, cells),
-            window,
-            inlet,
-            process,
-            chooser,
-        ))
+        self.payloads.take_back(self.peers.recycle());
+        let id = self.peers.connect(peer, worker, address)?;
+        self.transfers.add_link(id.index());
+        Ok(id)
     }
 
     /// The links that have gone. Call it before `connect`, which may use their numbers again.
     pub fn take_departed(&mut self) -> Vec<(PeerId, LinkId)> {
-        std::mem::take(&mut self.departed)
+        self.peers.take_departed()
     }
 
     pub fn presence(&self) -> PresenceHandle {
-        self.segment.presence()
-    }
-
-    /// Our board, and a handle that keeps it mapped.
-    pub fn board(&self) -> (NonNull<u8>, PresenceHandle) {
-        self.segment.board()
-    }
-
-    pub fn board_of(&self, id: LinkId) -> Option<(NonNull<u8>, PresenceHandle)> {
-        Some(self.links.get(id.index())?.segment.board())
+        self.peers.ours().presence()
     }
 
     #[inline(always)]
     pub fn presence_of(&self, id: LinkId) -> Option<&Presence> {
-        Some(&self.links.get(id.index())?.segment.head().presence)
+        Some(&self.peers.get(id.index())?.segment.head().presence)
     }
 
-    /// Rises whenever much payload has been received or copied.
-    pub fn odometer(&self) -> u64 {
-        self.odometer
+    /// Our board, and a handle that keeps it mapped.
+    pub fn board(&self) -> (NonNull<u8>, PresenceHandle) {
+        self.peers.ours().board()
+    }
+
+    pub fn board_of(&self, id: LinkId) -> Option<(NonNull<u8>, PresenceHandle)> {
+        Some(self.peers.get(id.index())?.segment.board())
     }
 
     /// Whether the peer has mapped us, as of our last attempt to send to it.
     pub fn has_connected_to_us(&self, id: LinkId) -> bool {
-        (self.links.get(id.index())).is_some_and(|link| link.outlet.is_some())
+        (self.peers.get(id.index())).is_some_and(|link| link.send_end.is_some())
     }
 
     /// Whether the peer is held by a signal or a debugger, as far as we can tell.
     pub fn is_stopped(&self, id: LinkId) -> bool {
-        (self.links.get(id.index())).is_some_and(|link| link.process.is_stopped())
+        (self.peers.get(id.index())).is_some_and(|link| link.process.is_stopped())
     }
-}
-
-impl LinkId {
-    /// Leads nowhere.
-    pub const GONE: Self = Self(u16::MAX);
 
     #[inline(always)]
-    fn index(self) -> usize {
-        self.0.into()
+    pub fn inject(&mut self, id: LinkId, header: Header, bytes: &[u8]) -> Injection {
+        let is_sent = self.payloads.post(
+            &mut self.peers,
+            id.index(),
+            bytes.len(),
+            #[inline(always)]
+            move |space, stores| {
+                stores.copy(space, bytes);
+                (header, bytes.len())
+            },
+        );
+        (is_sent || self.on_refusal()).into()
+    }
+
+    /// As `Wire::send`, but returns whether it was sent.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> bool {
+        let fill = move |space: &mut [u8], _| (header, fill(space));
+        self.payloads.post(&mut self.peers, id.index(), len, fill) || self.on_refusal()
+    }
+
+    /// The cause may be that the peer has gone. Returns false.
+    #[inline(always)]
+    fn on_refusal(&mut self) -> bool {
+        self.has_other_work |= self.peers.suspects_departure();
+        false
+    }
+
+    /// As `Wire::receive_bulk`.
+    pub fn receive_bulk(
+        &mut self,
+        id: LinkId,
+        transfer: TransferId,
+        into: Region,
+        from: u64,
+    ) -> Path {
+        let ticket = (self.transfers).receive(&mut self.peers, id.index(), transfer, into, from);
+        self.has_other_work |= ticket.is_some();
+        ticket.map_or(Path::Stream, |ticket| Path::Direct(ticket.0))
+    }
+
+    /// As `Wire::send_bulk`.
+    pub fn send_bulk(&mut self, id: LinkId, transfer: TransferId, from: Region, ticket: u64) {
+        let ticket = TransferTicket(ticket);
+        (self.transfers).send(&mut self.peers, id.index(), transfer, from, ticket);
+        self.has_other_work = true;
+    }
+
+    /// Whether any transfer is unfinished on this side.
+    #[inline]
+    pub fn has_transfers(&self) -> bool {
+        self.transfers.is_busy()
+    }
+
+    /// Rises whenever much payload has been received or copied.
+    pub fn bulk_steps(&self) -> u64 {
+        self.transfers.steps()
+    }
+
+    pub fn set_caller(&mut self, caller: Caller) {
+        self.transfers.set_caller(caller);
+    }
+
+    /// Whether `poll` could find anything.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.rings.is_ready() || self.needs_full_poll()
+    }
+
+    #[inline(always)]
+    fn needs_full_poll(&self) -> bool {
+        self.has_other_work || self.peers.ours().head().attention.is_raised()
+    }
+
+    /// Returns whether anything moved.
+    #[inline(always)]
+    pub fn poll<L: Listener>(&mut self, listener: &mut L) -> bool {
+        let mut has_moved = self.rings.read_polled(
+            listener,
+            #[inline(always)]
+            |id, control, body, listener| {
+                deliver(
+                    &mut self.peers,
+                    &mut self.transfers,
+                    id,
+                    control,
+                    body,
+                    listener,
+                )
+            },
+        );
+        if self.needs_full_poll() {
+            has_moved |= self.poll_the_rest(listener);
+        }
+        has_moved
+    }
+
+    #[inline(never)]
+    fn poll_the_rest(&mut self, listener: &mut impl Listener) -> bool {
+        let mut has_moved =
+            (self.rings).read_raised(&mut self.peers, listener, |peers, id, control, body, to| {
+                deliver(peers, &mut self.transfers, id, control, body, to)
+            });
+        has_moved |= (self.transfers).advance(&mut self.peers, &mut self.payloads, listener);
+        if self.peers.suspects_departure() {
+            has_moved |= self.drop_departed(listener);
+        }
+        self.has_other_work =
+            self.peers.suspects_departure() || self.transfers.is_busy() || self.rings.has_raised();
+        has_moved
+    }
+
+    /// Returns whether anything was read or reported.
+    #[cold]
+    fn drop_departed(&mut self, listener: &mut impl Listener) -> bool {
+        let mut has_moved = false;
+        for id in self.peers.take_lost() {
+            let Some(link) = self.peers.get_mut(id) else {
+                continue;
+            };
+            if !std::mem::replace(&mut link.is_drained, true) {
+                // The engine must get to act on the last records, which may finish a send, before
+                // it hears of the loss. So that waits for the next poll.
+                let has_ended = link.has_ended();
+                let mut deliver = |peers: &mut _, id, control, body: &_, listener: &mut _| {
+                    deliver(peers, &mut self.transfers, id, control, body, listener)
+                };
+                while has_ended && (self.rings).read(&mut self.peers, id, listener, &mut deliver) {}
+                self.peers.check_for_departures();
+                has_moved = true;
+                continue;
+            }
+            self.transfers.report_finished(id, link, listener);
+            // A buffer that it may be writing is not returned before the whole process has gone.
+            if !self.transfers.withdraw(id, link) || link.process.is_gone() {
+                self.rings.forget(id);
+                self.payloads.forget(id);
+                self.peers.retire(id, listener);
+                self.transfers.fail_all(id, listener);
+                has_moved = true;
+            }
+        }
+        has_moved
+    }
+
+    /// Call a few times a second.
+    pub fn upkeep(&mut self) {
+        self.peers.check_for_departures();
+        self.has_other_work |= self.peers.suspects_departure();
+        self.rings.demote_idle(&mut self.peers);
+        self.payloads.take_back(self.peers.recycle());
+    }
+
+    /// Wakes the peers that are away and hold us up. `depends_on` says whether we wait for an act
+    /// of a peer. Returns when to call again, if any peer holds us up.
+    pub fn wake_absent_peers(&mut self, depends_on: impl Fn(PeerId) -> bool) -> Option<Duration> {
+        let mut now = None;
+        let waits = self.peers.iter_mut().filter_map(|(id, link)| {
+            let needs_staging = link.process.is_out_of_reach() && self.transfers.is_receiving(id);
+            if !needs_staging && !link.holds_us_up(&depends_on) {
+                link.absence.end();
+                return None;
+            }
+            Some(link.wake_if_away(*now.get_or_insert_with(Instant::now), self.tuning.absence))
+        });
+        waits.min()
+    }
+
+    /// Stops peers from starting on any more of our buffers.
+    pub fn withdraw(&mut self) {
+        for (id, link) in self.peers.iter_mut() {
+            self.transfers.withdraw(id, link);
+        }
     }
 }
 
-fn fault(what: &str, error: &io::Error) -> Fault {
-    let remedy = match error.raw_os_error() {
-        Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files (ulimit -n)",
-        Some(libc::ENOMEM) => "raise the limit on memory (ulimit -v)",
-        Some(libc::EFBIG) => "raise the limit on file size (ulimit -f)",
-        _ => {
-            "check that the process is alive, runs as the same user and may use memfd_create, \
-             or use a network instead, by setting transports to ofi"
-        }
+/// Delivers a record of any kind, wherever its payload is.
+#[inline(never)]
+fn deliver(
+    peers: &mut Peers,
+    transfers: &mut Transfers,
+    id: usize,
+    control: u64,
+    body: &Body,
+    listener: &mut impl Listener,
+) -> Flow {
+    let Some((link, ours)) = peers.get_with_ours(id) else {
+        return Flow::Continue;
     };
-    Fault::new(format!("{what}: {error}"), remedy)
+    let (peer, header) = (link.peer, cell::header(control, body));
+    ours.presence.beat();
+    transfers.count_step();
+    let flow = payloads::locate(link, ours, control, body).and_then(|payload| match header.kind {
+        cell::FRAGMENT => {
+            transfers.store_fragment(id, TransferTicket(header.first), header.second, payload)
+        }
+        _ => Some(listener.record(peer, header, payload)),
+    });
+    flow.unwrap_or_else(|| {
+        let cause = "its shared memory is corrupt; check the program for stray writes";
+        // The engine must take nothing that follows the record that is missing.
+        listener.lost(peer, Loss::Failed(cause.into()));
+        link.fault = Some(cause.into());
+        Flow::Continue
+    })
 }

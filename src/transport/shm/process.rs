@@ -6,6 +6,7 @@ use crate::sys::proc::ProcessState;
 use crate::sys::region::Region;
 use crate::transport::WorkerId;
 
+/// A local peer's process.
 pub struct Process {
     pub worker: WorkerId,
     id: u32,
@@ -15,6 +16,7 @@ pub struct Process {
     is_reachable: Option<bool>,
 }
 
+/// The way that a cross-process copy goes: from the peer, or to it.
 #[derive(Clone, Copy)]
 pub enum Direction {
     Pull,

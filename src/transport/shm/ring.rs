@@ -28,7 +28,8 @@ struct Cell {
     body: UnsafeCell<Body>,
 }
 
-/// Its two ends may agree to use fewer than the `N` cells. Both numbers are powers of two.
+/// The shared part of a ring. Its two ends may agree to use fewer than the `N` cells. Both
+/// numbers are powers of two.
 #[repr(C)]
 pub struct Ring<const N: usize> {
     consumed: Counter,
@@ -37,6 +38,7 @@ pub struct Ring<const N: usize> {
     cells: [Cell; N],
 }
 
+/// The writer's private position in a ring.
 pub struct Writer {
     next: u64,
     /// Cells before this are known to be free.
@@ -44,6 +46,7 @@ pub struct Writer {
     mask: u64,
 }
 
+/// The reader's private position in a ring.
 pub struct Reader {
     next: u64,
     mask: u64,

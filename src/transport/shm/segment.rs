@@ -11,7 +11,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::mm::{Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::Resource;
 
-use super::layout::{GRANULE, Head, MOST_CELLS, MOST_LINKS, View, WINDOW_LEN, Window};
+use super::layout::{GRANULE, Head, MAILBOX_LEN, MOST_CELLS, MOST_LINKS, Mailbox, View};
 use super::liveness::Liveness;
 use crate::sys::sync::{Presence, PresenceHandle};
 use crate::transport::WorkerId;
@@ -85,20 +85,23 @@ unsafe impl Send for Segment {}
 // SAFETY: as above.
 unsafe impl Sync for Segment {}
 
-/// Our own segment's file, through which we map its windows.
+/// Our own segment's file, through which we map its mailboxes.
 pub struct SegmentFile {
     pub file: OwnedFd,
-    windows_start: usize,
-    pub windows: usize,
+    mailboxes_start: usize,
+    pub mailboxes: usize,
 }
 
-pub struct MappedWindow(Mapping);
+/// One mailbox, mapped by its writer or its reader.
+pub struct MappedMailbox(Mapping);
 
-/// A hold on a peer's windows until it says which is ours. A descriptor would do the same, but
+/// A hold on a peer's mailboxes until it says which is ours. A descriptor would do the same, but
 /// one for each peer would use up the program's.
-pub struct Anchor {
+pub struct MailboxArea {
     mapping: Mapping,
-    pub windows: usize,
+    pub mailboxes: usize,
+    /// How many cells of each ring are used.
+    pub cells: usize,
 }
 
 impl Segment {
@@ -106,53 +109,59 @@ impl Segment {
         worker: WorkerId,
         staging_len: usize,
         cells: usize,
-        fewest_windows: usize,
+        fewest_mailboxes: usize,
     ) -> io::Result<(Self, SegmentFile)> {
-        let windows_start = STAGING_START + staging_len.next_multiple_of(GRANULE);
+        let mailboxes_start = STAGING_START + staging_len.next_multiple_of(GRANULE);
         // Going past this limit would raise a signal, not an error.
         let limit = rustix::process::getrlimit(Resource::Fsize).current;
-        let room = (limit.unwrap_or(u64::MAX) as usize).saturating_sub(windows_start);
-        let windows = (room / WINDOW_LEN).min(MOST_LINKS);
-        if windows < fewest_windows.clamp(1, MOST_LINKS) {
+        let room = (limit.unwrap_or(u64::MAX) as usize).saturating_sub(mailboxes_start);
+        let mailboxes = (room / MAILBOX_LEN).min(MOST_LINKS);
+        if mailboxes < fewest_mailboxes.clamp(1, MOST_LINKS) {
             return Err(io::Error::from_raw_os_error(libc::EFBIG));
         }
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = rustix::fs::memfd_create(name(worker), flags)?;
         rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-        rustix::fs::ftruncate(&file, (windows_start + windows * WINDOW_LEN) as u64)?;
+        rustix::fs::ftruncate(&file, (mailboxes_start + mailboxes * MAILBOX_LEN) as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let segment = Self::map(&file, windows_start)?;
+        let segment = Self::map(&file, mailboxes_start)?;
         segment.head().cells.store(cells as u32, Ordering::Relaxed);
         segment.head().worker.store(worker.0, Ordering::Release);
         let file = SegmentFile {
             file,
-            windows_start,
-            windows,
+            mailboxes_start,
+            mailboxes,
         };
         Ok((segment, file))
     }
 
-    /// Also returns the number of cells in its rings.
     pub fn attach(
         file: impl AsFd,
         worker: WorkerId,
         staging_len: usize,
-    ) -> io::Result<(Self, Anchor, usize)> {
+    ) -> io::Result<(Self, MailboxArea)> {
         let foreign = || io::Error::other("it is not that process's segment");
-        let windows_start = STAGING_START + staging_len.next_multiple_of(GRANULE);
+        let mailboxes_start = STAGING_START + staging_len.next_multiple_of(GRANULE);
         let len = rustix::fs::fstat(&file)?.st_size as usize;
-        let windows = len.saturating_sub(windows_start) / WINDOW_LEN;
-        if windows == 0 {
+        let mailboxes = len.saturating_sub(mailboxes_start) / MAILBOX_LEN;
+        if mailboxes == 0 {
             return Err(foreign());
         }
-        let segment = Self::map(&file, windows_start)?;
+        let segment = Self::map(&file, mailboxes_start)?;
         let is_right = segment.head().worker.load(Ordering::Acquire) == worker.0;
         let cells = segment.head().cells.load(Ordering::Relaxed) as usize;
         if !is_right || !cells.is_power_of_two() || cells > MOST_CELLS {
             return Err(foreign());
         }
-        let mapping = Mapping::new(&file, windows_start, WINDOW_LEN)?;
-        Ok((segment, Anchor { mapping, windows }, cells))
+        let mapping = Mapping::new(&file, mailboxes_start, MAILBOX_LEN)?;
+        Ok((
+            segment,
+            MailboxArea {
+                mapping,
+                mailboxes,
+                cells,
+            },
+        ))
     }
 
     fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
@@ -202,38 +211,38 @@ impl AsRef<Liveness> for Segment {
 }
 
 impl SegmentFile {
-    pub fn map_window(&self, index: usize) -> io::Result<MappedWindow> {
-        assert!(index < self.windows);
-        let offset = self.windows_start + index * WINDOW_LEN;
-        Mapping::new(&self.file, offset, WINDOW_LEN).map(MappedWindow)
+    pub fn map_mailbox(&self, index: usize) -> io::Result<MappedMailbox> {
+        assert!(index < self.mailboxes);
+        let offset = self.mailboxes_start + index * MAILBOX_LEN;
+        Mapping::new(&self.file, offset, MAILBOX_LEN).map(MappedMailbox)
     }
 
-    /// Zeroes a window, and gives its memory back.
-    pub fn clear_window(&self, index: usize) -> io::Result<()> {
-        let offset = (self.windows_start + index * WINDOW_LEN) as u64;
+    /// Zeroes a mailbox, and gives its memory back.
+    pub fn clear_mailbox(&self, index: usize) -> io::Result<()> {
+        let offset = (self.mailboxes_start + index * MAILBOX_LEN) as u64;
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         Ok(rustix::fs::fallocate(
             &self.file,
             punch,
             offset,
-            WINDOW_LEN as u64,
+            MAILBOX_LEN as u64,
         )?)
     }
 }
 
-impl Anchor {
-    pub fn into_window(mut self, index: usize) -> io::Result<MappedWindow> {
-        assert!(index < self.windows);
-        self.mapping.slide(index * WINDOW_LEN)?;
-        Ok(MappedWindow(self.mapping))
+impl MailboxArea {
+    pub fn into_mailbox(mut self, index: usize) -> io::Result<MappedMailbox> {
+        assert!(index < self.mailboxes);
+        self.mapping.slide(index * MAILBOX_LEN)?;
+        Ok(MappedMailbox(self.mapping))
     }
 }
 
-impl std::ops::Deref for MappedWindow {
-    type Target = Window;
+impl std::ops::Deref for MappedMailbox {
+    type Target = Mailbox;
 
     #[inline(always)]
-    fn deref(&self) -> &Window {
+    fn deref(&self) -> &Mailbox {
         // SAFETY: as for `Segment::head`.
         unsafe { self.0.start.cast().as_ref() }
     }

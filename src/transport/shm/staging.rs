@@ -19,6 +19,7 @@ pub trait Destinations {
     fn has_read(&mut self, link: usize, position: u64) -> bool;
 }
 
+/// The sender's record of which parts of its staging area are free.
 pub struct Staging {
     /// The unused part of the current block, as offsets in the area.
     cursor: usize,
@@ -40,7 +41,7 @@ struct Block {
 
 /// The turn of the block in which a link was last entered.
 #[derive(Default)]
-pub struct Entry(u64);
+pub struct StagingTurn(u64);
 
 impl Staging {
     pub fn new(len: usize) -> Self {
@@ -60,21 +61,21 @@ impl Staging {
 
     /// The offset of `len` bytes, if the current block has them and knows this link.
     #[inline(always)]
-    pub fn take(&mut self, entry: &Entry, len: usize) -> Option<usize> {
+    pub fn take(&mut self, turn: &StagingTurn, len: usize) -> Option<usize> {
         let offset = self.cursor;
-        (entry.0 == self.turn && offset + len <= self.end).then(|| {
+        (turn.0 == self.turn && offset + len <= self.end).then(|| {
             self.cursor += len.next_multiple_of(64);
             offset
         })
     }
 
-    /// Returns the entry with which `take` will succeed, unless all is pinned.
+    /// Returns the turn with which `take` will succeed, unless all is pinned.
     pub fn make_room(
         &mut self,
         link: usize,
         len: usize,
         links: &mut impl Destinations,
-    ) -> Option<Entry> {
+    ) -> Option<StagingTurn> {
         if self.cursor + len > self.end {
             self.close_block(links);
             let block = self.find_free(links)?;
@@ -82,7 +83,7 @@ impl Staging {
             self.current = Some(block);
         }
         self.current.as_mut()?.pins.push((link, 0));
-        Some(Entry(self.turn))
+        Some(StagingTurn(self.turn))
     }
 
     fn close_block(&mut self, links: &impl Destinations) {
@@ -149,8 +150,8 @@ mod tests {
     use super::*;
 
     #[derive(Default)]
-    struct Link {
-        entry: Entry,
+    struct Destination {
+        turn: StagingTurn,
         reserve: Reserve,
         /// For each record, whether it is in the reserve, and its span.
         unread: VecDeque<(bool, usize, usize)>,
@@ -158,9 +159,9 @@ mod tests {
         staged_until: u64,
     }
 
-    struct Links(Vec<Link>, usize);
+    struct Readers(Vec<Destination>, usize);
 
-    impl Destinations for Links {
+    impl Destinations for Readers {
         fn staged_until(&self, link: usize) -> u64 {
             self.0[link].staged_until
         }
@@ -173,13 +174,13 @@ mod tests {
 
     fn send(
         staging: &mut Staging,
-        all: &mut Links,
+        all: &mut Readers,
         to: usize,
         len: usize,
     ) -> Option<(bool, usize)> {
-        let staged = staging.take(&all.0[to].entry, len).or_else(|| {
-            all.0[to].entry = staging.make_room(to, len, all)?;
-            staging.take(&all.0[to].entry, len)
+        let staged = staging.take(&all.0[to].turn, len).or_else(|| {
+            all.0[to].turn = staging.make_room(to, len, all)?;
+            staging.take(&all.0[to].turn, len)
         });
         let link = &mut all.0[to];
         let position = link.consumed + link.unread.len() as u64;
@@ -196,7 +197,7 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (ranks, size) = ([2, 5, 130][rng.usize(..3)], rng.usize(4..=32) * BLOCK);
             let (mut staging, stalled) = (Staging::new(size), rng.usize(..ranks));
-            let mut all = Links((0..ranks).map(|_| Link::default()).collect(), 0);
+            let mut all = Readers((0..ranks).map(|_| Destination::default()).collect(), 0);
             for _ in 0..2000 {
                 let (to, len) = (rng.usize(..ranks), rng.usize(1..=FRAGMENT_LEN));
                 if to >= stalled && rng.u8(..4) == 0 {
@@ -231,7 +232,7 @@ mod tests {
     #[test]
     fn a_reader_that_keeps_up_beside_an_absent_one_leaves_its_reserve_untouched() {
         let mut staging = Staging::new(8 * BLOCK);
-        let mut all = Links(vec![Link::default(), Link::default()], 0);
+        let mut all = Readers(vec![Destination::default(), Destination::default()], 0);
         send(&mut staging, &mut all, 1, 100);
         for _ in 0..200 {
             let (is_reserve, _) = send(&mut staging, &mut all, 0, 10_000).unwrap();

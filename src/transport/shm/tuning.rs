@@ -10,6 +10,7 @@ use crate::transport::Opening;
 /// Below this, a system call costs more than a second copy.
 pub const SMALLEST_TRANSFER: usize = 32 << 10;
 
+/// The sizes and choices that suit this processor and number of ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     pub limits: Limits,

@@ -19,7 +19,7 @@ const GENERATION: u32 = 43;
 
 /// What the receiver asks of the sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum CopyMode {
     /// Stage it. The receiver pulls if nothing comes.
     Stage,
     /// Push it. The receiver pulls too, or is away.
@@ -30,8 +30,9 @@ pub enum Wish {
     StageOnly,
 }
 
+/// How far a transfer has got, as its sender sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum SlotState {
     Unclaimed,
     /// All is claimed, but the receiver may yet give some back.
     BeingPulled,
@@ -44,12 +45,12 @@ pub enum Standing {
 /// arrived whole, so a sender that finds a later generation knows that its own is over.
 #[derive(Default)]
 #[repr(C, align(64))]
-pub struct Claims {
+pub struct TransferSlot {
     word: AtomicU64,
     /// The receive buffer's address.
     into: AtomicU64,
     pushed_units: AtomicU64,
-    wish: AtomicU32,
+    mode: AtomicU32,
 }
 
 fn front(word: u64) -> u64 {
@@ -65,16 +66,16 @@ fn is_of(word: u64, generation: u64) -> bool {
 }
 
 /// The receiver's side.
-impl Claims {
-    pub fn open(&self, generation: u64, units: u64, into: u64, wish: Wish) {
+impl TransferSlot {
+    pub fn open(&self, generation: u64, units: u64, into: u64, mode: CopyMode) {
         self.into.store(into, Ordering::Relaxed);
         self.pushed_units.store(0, Ordering::Relaxed);
-        self.set_wish(wish);
+        self.set_mode(mode);
         (self.word).store(generation << GENERATION | units << BACK, Ordering::Release);
     }
 
-    pub fn set_wish(&self, wish: Wish) {
-        self.wish.store(wish as u32, Ordering::Relaxed);
+    pub fn set_mode(&self, mode: CopyMode) {
+        self.mode.store(mode as u32, Ordering::Relaxed);
     }
 
     /// `end_pull` must follow.
@@ -87,7 +88,7 @@ impl Claims {
 
     pub fn end_pull(&self, units_given_back: u64) {
         let change = (units_given_back << BACK).wrapping_sub(PULLING);
-        // Pairs with the load in `standing`: our reads come before the sender's reuse.
+        // Pairs with the load in `state`: our reads come before the sender's reuse.
         self.word.fetch_add(change, Ordering::Release);
     }
 
@@ -109,21 +110,21 @@ impl Claims {
 }
 
 /// The sender's side.
-impl Claims {
-    pub fn standing(&self, generation: u64) -> Standing {
+impl TransferSlot {
+    pub fn state(&self, generation: u64) -> SlotState {
         match self.word.load(Ordering::Acquire) {
-            word if !is_of(word, generation) => Standing::Taken,
-            word if word & WITHDRAWN != 0 => Standing::Withdrawn,
-            word if front(word) < back(word) => Standing::Unclaimed,
-            word if word & PULLING != 0 => Standing::BeingPulled,
-            _ => Standing::Taken,
+            word if !is_of(word, generation) => SlotState::Taken,
+            word if word & WITHDRAWN != 0 => SlotState::Withdrawn,
+            word if front(word) < back(word) => SlotState::Unclaimed,
+            word if word & PULLING != 0 => SlotState::BeingPulled,
+            _ => SlotState::Taken,
         }
     }
 
-    pub fn wish(&self) -> Wish {
-        let all = [Wish::Stage, Wish::Push, Wish::StageAlone];
-        let wish = self.wish.load(Ordering::Relaxed) as usize;
-        all.get(wish).copied().unwrap_or(Wish::StageOnly)
+    pub fn mode(&self) -> CopyMode {
+        let all = [CopyMode::Stage, CopyMode::Push, CopyMode::StageAlone];
+        let mode = self.mode.load(Ordering::Relaxed) as usize;
+        all.get(mode).copied().unwrap_or(CopyMode::StageOnly)
     }
 
     /// Claims one unit, which the caller must then send as a record.
