@@ -120,9 +120,13 @@ fn bench_compares_two_layers_on_one_core() {
             .matches(&format!("component {pml} selected"))
             .count()
     };
-    assert_eq!([selected("cm"), selected("ob1")], [2, 2], "{outcome:#?}");
+    assert_eq!([selected("cm"), selected("ob1")], [10, 8], "{outcome:#?}");
 
     let table = outcome.passed();
+    assert!(
+        table.contains("Route: shm, within") && table.contains("\nPASSED"),
+        "{table}"
+    );
     for measure in [
         "latency",
         "bandwidth",
@@ -135,8 +139,12 @@ fn bench_compares_two_layers_on_one_core() {
             .lines()
             .find(|row| row.starts_with(measure))
             .expect(&table);
-        let figures = row.split_whitespace().rev().take(5);
-        let figures = figures.filter_map(|word| word.trim_end_matches('x').parse::<f64>().ok());
-        assert_eq!(figures.filter(|it| it.is_finite()).count(), 3, "{table}");
+        let ranges = row
+            .split('(')
+            .skip(1)
+            .filter_map(|it| it.split_once(')')?.0.split_once('-'));
+        let is_range =
+            |(low, high): (&str, &str)| low.parse::<u64>().unwrap() <= high.parse().unwrap();
+        assert_eq!(Vec::from_iter(ranges.map(is_range)), [true; 2], "{table}");
     }
 }

@@ -60,7 +60,7 @@ enum Action {
     Env,
     /// Show the Open MPI in use, the usable transports and the settings
     Info,
-    /// Measure latency, bandwidth and matching beside Open MPI's default layer
+    /// Check the data between two ranks, and time them beside Open MPI's default layer
     Bench {
         /// Options for mpirun, such as: --map-by node
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -70,7 +70,11 @@ enum Action {
     Completions { shell: Shell },
     /// One rank of `bench`
     #[command(hide = true)]
-    BenchRank { libmpi: PathBuf },
+    BenchRank {
+        libmpi: PathBuf,
+        #[arg(long)]
+        check: bool,
+    },
     /// Write the plugin to standard output, for `make install`
     #[command(hide = true)]
     PrintPlugin,
@@ -126,7 +130,7 @@ fn perform(action: Action) -> Result<(), Fault> {
             bench::compare(&mpirun_options)?;
         }
         Action::Completions { shell } => manual::print_completions(&Action::command(), shell),
-        Action::BenchRank { libmpi } => bench::rank(&libmpi)?,
+        Action::BenchRank { libmpi, check } => bench::rank(&libmpi, check)?,
         Action::PrintPlugin => {
             let mut output = io::stdout();
             let written = output.write_all(plugin::CONTENT);

@@ -3,16 +3,15 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use tagmq::internals::transport::Fault;
-
-use super::MARK;
 use super::mpi::{ANY_SOURCE, Mpi};
 
+/// How a case's figure is shown.
 pub enum Unit {
     Time,
     Bandwidth,
 }
 
+/// One row of the table.
 pub struct Case {
     pub name: &'static str,
     pub unit: Unit,
@@ -21,8 +20,10 @@ pub struct Case {
     run: Run,
 }
 
-/// Given a size and a number of rounds, returns seconds per message, or `None` for wrong data.
-type Run = fn(&Mpi, usize, u64) -> Option<f64>;
+/// The seconds per message and the time of all rounds, or `None` for wrong data.
+type Timed = Option<(f64, Duration)>;
+/// Takes a size and a number of rounds.
+type Run = fn(&Mpi, usize, u64) -> Timed;
 
 #[rustfmt::skip]
 pub const CASES: [Case; 11] = [
@@ -48,58 +49,35 @@ const fn case(name: &'static str, unit: Unit, size: usize, run: Run) -> Case {
     }
 }
 
-/// Above every tag of the cases, and within what any MPI allows.
-const CONTROL: c_int = 32767;
 const WORDS_PER_LINE: usize = 8;
-const SAMPLES: usize = 5;
-const SHORTEST_SAMPLE: Duration = Duration::from_millis(20);
+const SAMPLES: usize = 3;
+const SAMPLE: Duration = Duration::from_millis(5);
 
-pub fn rank(libmpi: &std::path::Path) -> Result<(), Fault> {
-    let mpi = Mpi::init(libmpi)?;
-    for case in &CASES {
-        let seconds = median(&mpi, case).ok_or_else(|| {
-            Fault::new(
-                format!("rank {} received wrong data in \"{}\"", mpi.rank, case.name),
-                "do not rely on this layer, and report the fault with the output of `tagmq info`",
-            )
-        })?;
-        if mpi.rank == 0 {
-            println!("{MARK} {seconds:e}");
-        }
-    }
-    mpi.finalize();
-    Ok(())
-}
-
-/// Doubles the rounds until a sample is long enough to time, which also warms everything up.
-fn median(mpi: &Mpi, case: &Case) -> Option<f64> {
-    let mut rounds = 1;
+/// The seconds per message in one job, or `None` for wrong data. The rounds grow until a run is
+/// long enough to time, which also warms everything up.
+pub fn median(mpi: &Mpi, case: &Case) -> Option<f64> {
+    let (mut rounds, mut is_first) = (1, true);
     let mut samples = Vec::new();
     while samples.len() < SAMPLES {
-        let start = Instant::now();
-        let seconds = (case.run)(mpi, case.size, rounds)?;
-        let mut is_long = [u64::from(start.elapsed() >= SHORTEST_SAMPLE && rounds > 1)];
+        let (seconds, took) = (case.run)(mpi, case.size, rounds)?;
         // Rank 0's clock decides for both.
-        match mpi.rank {
-            0 => mpi.send(&is_long, CONTROL),
-            _ => mpi.receive(&mut is_long, CONTROL),
+        let is_short = mpi.rank == 0 && samples.is_empty() && took < SAMPLE;
+        match mpi.sum(is_short.into()) {
+            0 if is_first => {}
+            0 => samples.push(seconds),
+            _ => rounds *= 2,
         }
-        if is_long == [1] {
-            samples.push(seconds);
-        } else {
-            rounds *= 2;
-            samples.clear();
-        }
+        is_first = false;
     }
     samples.sort_by(f64::total_cmp);
     Some(samples[SAMPLES / 2])
 }
 
 /// One buffer goes back and forth, and each holder adds 1 to its last word.
-fn ping_pong(mpi: &Mpi, bytes: usize, rounds: u64) -> Option<f64> {
+fn ping_pong(mpi: &Mpi, bytes: usize, rounds: u64) -> Timed {
     let mut data = initial(mpi, bytes / 8);
     let last = data.len() - 1;
-    let seconds = timed(mpi, rounds, |_| {
+    let time = timed(mpi, rounds, 2, |_| {
         if mpi.rank == 1 {
             mpi.receive(&mut data, 0);
         }
@@ -111,62 +89,62 @@ fn ping_pong(mpi: &Mpi, bytes: usize, rounds: u64) -> Option<f64> {
         true
     })?;
     data[last] = data[last].wrapping_sub(2 * rounds);
-    is_pattern(&data).then_some(seconds / 2.0)
+    is_pattern(&data).then_some(time)
 }
 
 /// Rank 0 sends windows of messages, each from its own buffer and stamped with the round.
-fn stream(mpi: &Mpi, bytes: usize, rounds: u64) -> Option<f64> {
+fn stream(mpi: &Mpi, bytes: usize, rounds: u64) -> Timed {
     let (words, window) = (bytes / 8, ((16 << 20) / bytes).min(64));
     let mut data = initial(mpi, words * window);
     let stamp = |message: usize, round: u64| pattern(message * words) ^ (rounds - 1 - round);
-    let seconds = timed(mpi, rounds, |round| {
+    let time = timed(mpi, rounds, window, |round| {
         mpi.batch(|batch| {
             for (index, message) in data.chunks_mut(words).enumerate() {
                 if mpi.rank == 0 {
                     message[0] = stamp(index, round);
-                    batch.send(message, 0);
+                    batch.send(&*message, 0);
                 } else {
                     batch.receive(message, 0, 0);
                 }
             }
         });
-        signal(mpi, 1);
+        mpi.signal(1);
         (0..window).all(|index| data[index * words] == stamp(index, round))
     })?;
     // The last round's stamps are the pattern's own words.
-    is_pattern(&data).then_some(seconds / window as f64)
+    is_pattern(&data).then_some(time)
 }
 
-fn posted(mpi: &Mpi, depth: usize, rounds: u64) -> Option<f64> {
+fn posted(mpi: &Mpi, depth: usize, rounds: u64) -> Timed {
     deep_queue(mpi, depth, rounds, 0, false)
 }
 
-fn posted_to_any(mpi: &Mpi, depth: usize, rounds: u64) -> Option<f64> {
+fn posted_to_any(mpi: &Mpi, depth: usize, rounds: u64) -> Timed {
     deep_queue(mpi, depth, rounds, ANY_SOURCE, false)
 }
 
-fn unexpected(mpi: &Mpi, depth: usize, rounds: u64) -> Option<f64> {
+fn unexpected(mpi: &Mpi, depth: usize, rounds: u64) -> Timed {
     deep_queue(mpi, depth, rounds, 0, true)
 }
 
 /// Rank 1 receives `depth` tags in order, and rank 0 sends them scattered.
-fn deep_queue(mpi: &Mpi, depth: usize, rounds: u64, source: c_int, early: bool) -> Option<f64> {
+fn deep_queue(mpi: &Mpi, depth: usize, rounds: u64, source: c_int, early: bool) -> Timed {
     // An odd stride visits every tag of a power of two.
     let stride = (depth as f64 * 0.618) as usize | 1;
     let mut data = initial(mpi, depth);
-    let seconds = timed(mpi, rounds, |_| {
+    timed(mpi, rounds, depth, |_| {
         let data = &mut data;
         mpi.batch(|batch| {
             if mpi.rank == 0 {
                 if !early {
-                    signal(mpi, 1);
+                    mpi.signal(1);
                 }
                 for tag in (0..depth).map(|step| step * stride % depth) {
                     batch.send(&data[tag..=tag], tag as c_int);
                 }
             }
             if early {
-                signal(mpi, 0);
+                mpi.signal(0);
             }
         });
         if mpi.rank == 1 {
@@ -176,25 +154,24 @@ fn deep_queue(mpi: &Mpi, depth: usize, rounds: u64, source: c_int, early: bool) 
                     batch.receive(word, source, tag as c_int);
                 }
                 if !early {
-                    signal(mpi, 1);
+                    mpi.signal(1);
                 }
             });
         }
-        signal(mpi, 1);
+        mpi.signal(1);
         is_pattern(data)
-    })?;
-    Some(seconds / depth as f64)
+    })
 }
 
 /// Both ranks send at once. Each writes its data afresh, and reads what arrived.
-fn exchange(mpi: &Mpi, bytes: usize, rounds: u64) -> Option<f64> {
+fn exchange(mpi: &Mpi, bytes: usize, rounds: u64) -> Timed {
     let (mut ours, mut theirs) = (vec![0; bytes / 8], vec![0; bytes / 8]);
-    timed(mpi, rounds, |round| {
+    timed(mpi, rounds, 1, |round| {
         let lines = ours.iter_mut().step_by(WORDS_PER_LINE);
         lines.for_each(|word| *word = mark(mpi.rank, round));
         mpi.batch(|batch| {
-            batch.receive(&mut theirs, mpi.peer, 0);
-            batch.send(&ours, 0);
+            batch.receive(&mut theirs[..], mpi.peer, 0);
+            batch.send(&ours[..], 0);
         });
         let mut lines = theirs.iter().step_by(WORDS_PER_LINE);
         lines.all(|&word| word == mark(mpi.peer, round))
@@ -202,10 +179,10 @@ fn exchange(mpi: &Mpi, bytes: usize, rounds: u64) -> Option<f64> {
 }
 
 /// Each rank sends its grid's second column, as a derived datatype, to the other's first.
-fn halo(mpi: &Mpi, rows: usize, rounds: u64) -> Option<f64> {
+fn halo(mpi: &Mpi, rows: usize, rounds: u64) -> Timed {
     const WIDTH: usize = 34;
     let (mut grid, column) = (vec![0; rows * WIDTH], mpi.column(rows, WIDTH));
-    timed(mpi, rounds, |round| {
+    timed(mpi, rounds, 1, |round| {
         for row in grid.chunks_mut(WIDTH) {
             row[1] = mark(mpi.rank, round);
         }
@@ -215,8 +192,8 @@ fn halo(mpi: &Mpi, rows: usize, rounds: u64) -> Option<f64> {
     })
 }
 
-fn allreduce(mpi: &Mpi, _: usize, rounds: u64) -> Option<f64> {
-    timed(mpi, rounds, |round| {
+fn allreduce(mpi: &Mpi, _: usize, rounds: u64) -> Timed {
+    timed(mpi, rounds, 1, |round| {
         mpi.sum(mark(mpi.rank, round)) == mark(0, round) + mark(1, round)
     })
 }
@@ -226,21 +203,13 @@ fn mark(rank: c_int, round: u64) -> u64 {
     2 * round + rank as u64 + 1
 }
 
-/// Returns the seconds per round, unless a round returns false.
-fn timed(mpi: &Mpi, rounds: u64, round: impl FnMut(u64) -> bool) -> Option<f64> {
-    signal(mpi, 0);
-    signal(mpi, 1);
+/// Times rounds of so many `messages` each, unless one returns false.
+fn timed(mpi: &Mpi, rounds: u64, messages: usize, round: impl FnMut(u64) -> bool) -> Timed {
+    mpi.signal(0);
+    mpi.signal(1);
     let start = Instant::now();
-    let is_right = (0..rounds).all(round);
-    is_right.then(|| start.elapsed().as_secs_f64() / rounds as f64)
-}
-
-/// The other rank waits until rank `from` has come this far.
-fn signal(mpi: &Mpi, from: c_int) {
-    match mpi.rank == from {
-        true => mpi.send(&[0], CONTROL),
-        false => mpi.receive(&mut [0], CONTROL),
-    }
+    let (is_right, took) = ((0..rounds).all(round), start.elapsed());
+    is_right.then(|| (took.as_secs_f64() / rounds as f64 / messages as f64, took))
 }
 
 /// Rank 0 starts with the pattern, and rank 1 with every word wrong.

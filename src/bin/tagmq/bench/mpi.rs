@@ -3,7 +3,7 @@
 //!
 //! Results are not checked: an error on `MPI_COMM_WORLD` ends the job inside the call.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::path::Path;
 use std::ptr::null_mut;
@@ -14,6 +14,16 @@ use tagmq::internals::transport::Fault;
 /// `MPI_ANY_SOURCE`, in the interface of `libmpi.so.40`.
 pub const ANY_SOURCE: c_int = -1;
 
+/// Above every other tag here, and within what any MPI allows.
+const SIGNAL: c_int = 32767;
+/// Where a component's name lies in it, in version 2.1 of the MCA.
+const COMPONENT_NAME: usize = 84;
+
+/// A type for which any bytes are a value.
+pub trait Plain {}
+impl Plain for u8 {}
+impl Plain for u64 {}
+
 /// Open MPI's handles are addresses, and null stands for an ignored status.
 type Handle = *mut c_void;
 type Buffer = *mut c_void;
@@ -21,16 +31,20 @@ type Query = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
 type OnType = unsafe extern "C" fn(*mut Handle) -> c_int;
 type Post = unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle, *mut Handle) -> c_int;
 
-/// One of the two ranks of a job. Messages are slices of words.
+/// One of the two ranks of a job.
 pub struct Mpi {
     pub rank: c_int,
     pub peer: c_int,
+    /// The name of the PML that Open MPI selected.
+    pub layer: String,
     world: Handle,
+    byte: Handle,
     word: Handle,
     sum: Handle,
     send: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle) -> c_int,
     receive: unsafe extern "C" fn(Buffer, c_int, Handle, c_int, c_int, Handle, Handle) -> c_int,
     post_send: Post,
+    post_synchronous_send: Post,
     post_receive: Post,
     wait_all: unsafe extern "C" fn(c_int, *mut Handle, Handle) -> c_int,
     allreduce: unsafe extern "C" fn(Buffer, Buffer, c_int, Handle, Handle, Handle) -> c_int,
@@ -70,7 +84,11 @@ impl Mpi {
             let (mut rank, mut ranks) = (0, 0);
             library.get::<Query>(b"MPI_Comm_rank")?(world, &mut rank);
             library.get::<Query>(b"MPI_Comm_size")?(world, &mut ranks);
+            let selected = library.get::<*const c_char>(b"mca_pml_base_selected_component")?;
+            let layer = CStr::from_ptr(selected.into_raw().cast::<c_char>().add(COMPONENT_NAME));
             let mpi = Self {
+                layer: layer.to_string_lossy().into(),
+                byte: library.get::<Handle>(b"ompi_mpi_byte")?.into_raw(),
                 rank,
                 peer: 1 - rank,
                 world,
@@ -79,6 +97,7 @@ impl Mpi {
                 send: *library.get(b"MPI_Send")?,
                 receive: *library.get(b"MPI_Recv")?,
                 post_send: *library.get(b"MPI_Isend")?,
+                post_synchronous_send: *library.get(b"MPI_Issend")?,
                 post_receive: *library.get(b"MPI_Irecv")?,
                 wait_all: *library.get(b"MPI_Waitall")?,
                 allreduce: *library.get(b"MPI_Allreduce")?,
@@ -122,18 +141,36 @@ impl Mpi {
         sum
     }
 
+    /// The other rank waits until rank `from` has come this far.
+    pub fn signal(&self, from: c_int) {
+        match self.rank == from {
+            true => self.send(&[0], SIGNAL),
+            false => self.receive(&mut [0], SIGNAL),
+        }
+    }
+
     /// The first word of each of `rows` rows of `width` words.
-    pub fn column(&self, rows: usize, width: usize) -> Column<'_> {
+    pub fn column(&self, rows: usize, width: usize) -> Vector<'_> {
+        self.vector(rows, 8, 8 * width)
+    }
+
+    /// `count` blocks of `len` bytes, each followed by a gap as long.
+    pub fn blocks(&self, count: usize, len: usize) -> Vector<'_> {
+        self.vector(count, len, 2 * len)
+    }
+
+    fn vector(&self, count: usize, len: usize, stride: usize) -> Vector<'_> {
         let mut datatype = null_mut();
+        let [count_c, len_c, stride_c] = [count, len, stride].map(|it| it as c_int);
         // SAFETY: the first call makes the type that the second commits.
         unsafe {
-            (self.vector)(rows as c_int, 1, width as c_int, self.word, &mut datatype);
+            (self.vector)(count_c, len_c, stride_c, self.byte, &mut datatype);
             (self.commit)(&mut datatype);
         }
-        Column {
+        Vector {
             mpi: self,
             datatype,
-            span: (rows - 1) * width + 1,
+            span: (count - 1) * stride + len,
         }
     }
 
@@ -152,15 +189,15 @@ impl Mpi {
     }
 }
 
-/// A derived datatype.
-pub struct Column<'mpi> {
+/// A derived datatype of evenly spaced blocks.
+pub struct Vector<'mpi> {
     mpi: &'mpi Mpi,
     datatype: Handle,
-    /// Words from its first to its last.
+    /// Bytes from its first to its last.
     span: usize,
 }
 
-impl Drop for Column<'_> {
+impl Drop for Vector<'_> {
     fn drop(&mut self) {
         // SAFETY: the type is ours, and MPI keeps it for any transfer that still uses it.
         unsafe { (self.mpi.free)(&mut self.datatype) };
@@ -175,29 +212,50 @@ pub struct Batch<'mpi, 'data> {
 }
 
 impl<'data> Batch<'_, 'data> {
-    pub fn send(&mut self, data: &'data [u64], tag: c_int) {
-        let data = std::ptr::from_ref(data).cast_mut();
+    pub fn send<T: Plain>(&mut self, data: &'data [T], tag: c_int) {
+        let data = (
+            data.as_ptr().cast_mut().cast(),
+            size_of_val(data),
+            self.mpi.byte,
+        );
         self.post(self.mpi.post_send, data, self.mpi.peer, tag);
     }
 
-    pub fn receive(&mut self, data: &'data mut [u64], source: c_int, tag: c_int) {
+    pub fn send_synchronously(&mut self, data: &'data [u8]) {
+        let data = (data.as_ptr().cast_mut(), data.len(), self.mpi.byte);
+        self.post(self.mpi.post_synchronous_send, data, self.mpi.peer, 0);
+    }
+
+    pub fn receive<T: Plain>(&mut self, data: &'data mut [T], source: c_int, tag: c_int) {
+        let data = (data.as_mut_ptr().cast(), size_of_val(data), self.mpi.byte);
         self.post(self.mpi.post_receive, data, source, tag);
     }
 
+    pub fn send_blocks(&mut self, data: &'data [u8], blocks: &Vector<'_>) {
+        let data = (data[..blocks.span].as_ptr().cast_mut(), 1, blocks.datatype);
+        self.post(self.mpi.post_send, data, self.mpi.peer, 0);
+    }
+
+    pub fn receive_blocks(&mut self, data: &'data mut [u8], blocks: &Vector<'_>) {
+        let data = (data[..blocks.span].as_mut_ptr(), 1, blocks.datatype);
+        self.post(self.mpi.post_receive, data, self.mpi.peer, 0);
+    }
+
     /// Sends the column at `from` in the grid, and receives another one at `into`.
-    pub fn swap(&mut self, grid: &'data mut [u64], column: &Column<'_>, from: usize, into: usize) {
-        assert!(from != into && from.max(into) + column.span <= grid.len());
+    pub fn swap(&mut self, grid: &'data mut [u64], column: &Vector<'_>, from: usize, into: usize) {
+        assert!(from != into && column.span <= size_of_val(&grid[from.max(into)..]));
         let (grid, peer) = (grid.as_mut_ptr(), self.mpi.peer);
         for (call, at) in [(self.mpi.post_receive, into), (self.mpi.post_send, from)] {
-            self.post_typed(call, (grid.wrapping_add(at), 1, column.datatype), peer, 0);
+            self.post(
+                call,
+                (grid.wrapping_add(at).cast(), 1, column.datatype),
+                peer,
+                0,
+            );
         }
     }
 
-    fn post(&mut self, call: Post, data: *mut [u64], rank: c_int, tag: c_int) {
-        self.post_typed(call, (data.cast(), data.len(), self.mpi.word), rank, tag);
-    }
-
-    fn post_typed(&mut self, call: Post, data: (*mut u64, usize, Handle), rank: c_int, tag: c_int) {
+    fn post(&mut self, call: Post, data: (*mut u8, usize, Handle), rank: c_int, tag: c_int) {
         let (start, count, datatype) = (data.0.cast(), data.1 as c_int, data.2);
         let (world, mut request) = (self.mpi.world, null_mut());
         // SAFETY: the data is borrowed, mutably for a receive, until `drop` has waited.
