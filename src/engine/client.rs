@@ -46,6 +46,7 @@ pub trait Sink {
     }
 }
 
+/// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
@@ -62,11 +63,12 @@ pub struct Envelope {
     pub len: usize,
 }
 
-/// Names a message that a matched probe has taken.
+/// The name of a message that a matched probe has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Claim(pub u32);
 
-/// Gets each request back when it is over. It cannot call the engine, so it queues what it must.
+/// The layer above the engine, which gets each request back when it is over. It cannot call the
+/// engine from there, so it queues what it must.
 pub trait Client {
     type Send: Source;
     type Receive: Sink;

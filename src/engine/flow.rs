@@ -13,6 +13,7 @@ use super::record::{FETCH, Malformed};
 use super::{Client, Engine, Path, PeerId, Record};
 use crate::matching::Handle;
 
+/// The state of a receiver that has had to refuse credit.
 #[derive(Default)]
 pub struct Shortage {
     /// The peers that have small messages waiting as an RTS, or being fetched.

@@ -17,6 +17,7 @@ const WORTH_FREEING: usize = 256 << 10;
 /// Left for the program when memory runs short.
 const MARGIN: usize = 16 << 20;
 
+/// What the engine knows of the system's free memory, and of when its own was last used.
 #[derive(Default)]
 pub struct Memory {
     /// The system has been seen to have room for holding this much.

@@ -10,6 +10,7 @@ use super::{Client, Engine, PeerId, Record, Wire};
 /// A peer cannot make us hold more than this.
 const LONGEST_NOTE: usize = 16 << 20;
 
+/// The notes that have partly left, or partly arrived.
 #[derive(Default)]
 pub struct Notes {
     /// For each peer, with how much of the first has left.

@@ -8,6 +8,7 @@ use super::receipt::Receipts;
 use super::{Handoff, Limits, Record, Traffic};
 use crate::matching::Handle;
 
+/// The engine's queues and accounts for one peer.
 pub struct Peer {
     pub limits: Limits,
     /// What we may send it eagerly.
@@ -39,15 +40,15 @@ pub struct Peer {
     pub handshake: Handshake,
 }
 
-/// Its small messages that wait as an RTS for lack of credit, oldest first. Those that have since
-/// matched stay listed, so each handle comes with the low bits of its message's number.
+/// A peer's small messages that wait as an RTS for lack of credit, oldest first. Those that have
+/// since matched stay listed, so each handle comes with the low bits of its message's number.
 #[derive(Default)]
 pub struct Starved {
     pub messages: VecDeque<(Handle, u32)>,
     pub is_listed: bool,
 }
 
-/// Requests that would be finished, but whose records the transport still holds.
+/// The requests that would be finished, but whose records the transport still holds.
 #[derive(Default)]
 pub struct Unsettled {
     /// How many records the transport has taken as `Handoff::Pending`, and how many have settled.
@@ -57,12 +58,14 @@ pub struct Unsettled {
     pub waiting: VecDeque<(u64, Request)>,
 }
 
+/// The number of a send or of a matched receive.
 #[derive(Clone, Copy)]
 pub enum Request {
     Send(u32),
     Receive(u32),
 }
 
+/// How far a peer has got towards leaving.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Life {
     Open,

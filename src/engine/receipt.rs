@@ -10,7 +10,7 @@ const HELD_BY_HOST: u64 = 8 << 10;
 /// Bounds the packets that receipts add, however many peers there are.
 const REQUESTS_PER_TICK: usize = 32;
 
-/// Positions in what we have sent to one peer, counted as credit is.
+/// Three positions in what we have sent to one peer, counted as credit is.
 #[derive(Default)]
 pub struct Receipts {
     at_last_tick: u64,

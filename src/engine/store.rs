@@ -32,6 +32,7 @@ pub struct Span {
 #[derive(Debug)]
 pub struct OutOfMemory;
 
+/// The chunks that hold unexpected payload, and the spare ones.
 pub struct Store {
     chunks: Slab<Chunk>,
     chunk_len: usize,

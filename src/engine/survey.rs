@@ -7,7 +7,7 @@ use super::send::Stage;
 use super::{Client, Engine, Envelope, Mode, PeerId, Sink};
 use crate::matching::{Handle, Pattern};
 
-/// Messages to and from one peer.
+/// The counts of messages to and from one peer.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
     pub eager_messages: u64,
@@ -18,6 +18,7 @@ pub struct Traffic {
     pub rendezvous_bytes: u64,
 }
 
+/// The depths of the queues, and the engine's running totals.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
     pub posted_depth: usize,
@@ -41,6 +42,7 @@ pub struct Unfinished {
     pub waiting: Waiting,
 }
 
+/// What an unfinished request waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Waiting {
     /// For the peer to poll.

@@ -6,7 +6,8 @@ use std::ops::{Deref, DerefMut};
 use super::chain::{Link, NONE};
 use crate::sys::heap::{Mapped, MappedVec};
 
-/// Derefs to all its entries. A vacant one keeps what it had, but for its link.
+/// A table of entries that keep their numbers. It derefs to all of them, and a vacant one keeps
+/// what it had, but for its link.
 pub struct Arena<N> {
     entries: MappedVec<N>,
     vacant: u32,

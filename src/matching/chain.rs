@@ -4,6 +4,7 @@ use crate::sys::heap::{Mapped, MappedVec};
 
 pub const NONE: u32 = u32::MAX;
 
+/// An entry's two neighbours in a chain.
 #[derive(Clone, Copy)]
 pub struct Link {
     pub previous: u32,
@@ -22,6 +23,7 @@ fn link_of(entries: &mut [impl AsMut<Link>], id: u32) -> &mut Link {
     entries[id as usize].as_mut()
 }
 
+/// The ends of a doubly linked list of an arena's entries.
 #[derive(Clone, Copy)]
 pub struct Chain {
     pub head: u32,
@@ -90,7 +92,8 @@ impl Chain {
     }
 }
 
-/// Each chain keeps its entries in the order filed, so the first that fits is the oldest.
+/// A hash table of chains. Each chain keeps its entries in the order filed, so the first that fits
+/// is the oldest.
 pub struct Table {
     chains: MappedVec<Chain>,
     /// A hash shifted right by this is the number of its chain.

@@ -50,7 +50,7 @@ impl Key {
     }
 }
 
-/// Accepts the keys that equal `key` in every bit that `mask` has set.
+/// A pattern accepts the keys that equal `key` in every bit that `mask` has set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
     pub key: Key,
@@ -78,6 +78,6 @@ impl Pattern {
     }
 }
 
-/// Names an entry while it is queued. Afterwards it may name another, or none.
+/// A handle names an entry while that is queued. Afterwards it may name another, or none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Handle(pub u32);

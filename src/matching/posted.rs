@@ -8,8 +8,9 @@ use super::{Handle, Key, Pattern, SHORT_WALK};
 /// An arrival makes one look-up per mask on file. MPI has four; past this many, filing pauses.
 const MOST_MASKS: usize = 64;
 
+/// The queue of receives that wait for a message.
 pub struct Posted<T> {
-    arena: Arena<Entry<T>>,
+    arena: Arena<PostedEntry<T>>,
     listed: Chain,
     filed: Table,
     /// Each mask on file, and how many entries have it. Entries name a mask by its position.
@@ -18,7 +19,7 @@ pub struct Posted<T> {
 }
 
 #[repr(align(64))]
-struct Entry<T> {
+struct PostedEntry<T> {
     pattern: Pattern,
     link: Link,
     number: u64,
@@ -28,7 +29,7 @@ struct Entry<T> {
     value: Option<T>,
 }
 
-impl<T> AsMut<Link> for Entry<T> {
+impl<T> AsMut<Link> for PostedEntry<T> {
     fn as_mut(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -60,7 +61,7 @@ impl<T> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) -> Handle {
         self.posts += 1;
-        let id = self.arena.insert(Entry {
+        let id = self.arena.insert(PostedEntry {
             pattern,
             link: self.listed.last_link(),
             number: self.posts,

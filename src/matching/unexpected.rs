@@ -9,21 +9,22 @@ use crate::sys::heap::{Mapped, MappedVec};
 /// Every removal visits each index. MPI needs four; past this many, the stalest is dropped.
 const MOST_INDEXES: usize = 8;
 
+/// The queue of messages that wait for a receive.
 pub struct Unexpected<T> {
-    arena: Arena<Entry<T>>,
+    arena: Arena<UnexpectedEntry<T>>,
     list: Chain,
     indexes: Vec<Index>,
     /// Counts searches.
     clock: u64,
 }
 
-struct Entry<T> {
+struct UnexpectedEntry<T> {
     key: Key,
     link: Link,
     value: Option<T>,
 }
 
-impl<T> AsMut<Link> for Entry<T> {
+impl<T> AsMut<Link> for UnexpectedEntry<T> {
     fn as_mut(&mut self) -> &mut Link {
         &mut self.link
     }
@@ -76,7 +77,7 @@ impl<T> Unexpected<T> {
 
     #[inline(always)]
     pub fn push(&mut self, key: Key, value: T) -> Handle {
-        let id = self.arena.insert(Entry {
+        let id = self.arena.insert(UnexpectedEntry {
             key,
             link: self.list.last_link(),
             value: Some(value),
@@ -152,12 +153,12 @@ impl<T> Unexpected<T> {
     pub fn footprint(&self) -> usize {
         let indexes = self.indexes.iter();
         let indexes = indexes.map(|index| size_of_val(&index.links[..]) + index.table.footprint());
-        self.arena.touched() * size_of::<Entry<T>>() + indexes.sum::<usize>()
+        self.arena.touched() * size_of::<UnexpectedEntry<T>>() + indexes.sum::<usize>()
     }
 
     /// The least that `compact` would free.
     pub fn vacant_bytes(&self) -> usize {
-        (self.arena.touched() - self.len()) * size_of::<Entry<T>>()
+        (self.arena.touched() - self.len()) * size_of::<UnexpectedEntry<T>>()
     }
 
     /// Frees what earlier entries have left behind, and the indexes. `moved` hears of each entry

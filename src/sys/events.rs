@@ -36,7 +36,8 @@ pub enum Wake {
     OnRequest,
 }
 
-/// Keeps a task on its thread. Once this is dropped the task is not running, and has been dropped.
+/// A handle that keeps a task on its thread. Once it is dropped the task is not running, and has
+/// been dropped too.
 pub struct Task {
     queue: Arc<EventQueue>,
     id: u64,

@@ -17,9 +17,10 @@ const SMALLEST_PAGE: usize = 4096;
 static RANK: AtomicU32 = AtomicU32::new(u32::MAX);
 static UNEXPECTED_LIMIT: AtomicUsize = AtomicUsize::new(0);
 
+/// A vector that has a mapping of its own once it is large.
 pub type MappedVec<T> = allocator_api2::vec::Vec<T, Mapped>;
 
-/// Gives each large block a mapping of its own.
+/// An allocator that gives each large block a mapping of its own.
 #[derive(Clone, Copy)]
 pub struct Mapped;
 

@@ -30,8 +30,8 @@ pub struct Closing {
     pub waited: Duration,
 }
 
-/// Lists a worker as open in this process, until it is dropped.
-pub(super) struct Enrolment(WorkerId);
+/// A worker's entry in the list of those that are open in this process.
+pub(super) struct OpenWorker(WorkerId);
 
 impl<C: Client> Worker<C> {
     /// Delivers what is owed, then closes the transports. The client still gets every request
@@ -173,14 +173,14 @@ impl Closing {
     }
 }
 
-impl Enrolment {
+impl OpenWorker {
     pub fn new(worker: WorkerId) -> Self {
         open_workers().push((std::process::id(), worker));
         Self(worker)
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for OpenWorker {
     fn drop(&mut self) {
         open_workers().retain(|&(_, worker)| worker != self.0);
     }

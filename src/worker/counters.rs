@@ -4,6 +4,7 @@ use super::Worker;
 use crate::engine::{Client, Counters, PeerId, Traffic};
 use crate::transport::Kind;
 
+/// One named figure that can be read from a worker.
 pub struct Counter {
     pub name: String,
     pub meaning: String,

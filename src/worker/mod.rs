@@ -34,13 +34,15 @@ use crate::transport::network;
 use crate::transport::shm::Shm;
 use crate::transport::{Fault, Kind, Opening, WorkerId};
 
+/// One engine with its transports. Its owner starts requests, calls `flush` after them and
+/// `progress` until they end, and takes the losses and ticks whenever it `needs_attention`.
 pub struct Worker<C: Client> {
     pub engine: Engine<C>,
     router: Router,
     pace: Pace,
     pub crowding: Crowding,
     /// What `has_moved_bulk` last saw, and the polls in which a network found something.
-    odometer: u64,
+    bulk_steps: u64,
     network_moves: u64,
     has_network_peers: bool,
     has_local_peers: bool,
@@ -66,10 +68,10 @@ pub struct Worker<C: Client> {
     /// `None` once closed.
     events: Option<EventThread>,
     gives_up_strangers: bool,
-    _enrolment: close::Enrolment,
+    _listing: close::OpenWorker,
 }
 
-/// What the launcher knows.
+/// What the launcher knows of the job.
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
     pub key: [u8; 16],
@@ -160,7 +162,7 @@ impl<C: Client> Worker<C> {
             router,
             pace: Pace::new(),
             crowding: Crowding::new(job.cores(), settings),
-            odometer: 0,
+            bulk_steps: 0,
             network_moves: 0,
             has_network_peers: false,
             has_local_peers: false,
@@ -178,7 +180,7 @@ impl<C: Client> Worker<C> {
             network_bell,
             events: Some(events),
             gives_up_strangers: false,
-            _enrolment: close::Enrolment::new(worker),
+            _listing: close::OpenWorker::new(worker),
         };
         opened.open_networks(&kinds)?;
         let networks = opened.router.networks.iter().map(OpenNetwork::address);

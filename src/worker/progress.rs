@@ -113,8 +113,8 @@ impl<C: Client> Worker<C> {
         // This clock is several times cheaper than `Instant::now`.
         let now = rustix::time::clock_gettime(ClockId::MonotonicCoarse);
         let due = self.pace.on_clock(now, self.router.presence.heartbeat());
-        if due.nudge {
-            self.nudge();
+        if due.wakes_peers {
+            self.wake_absent_peers();
         }
         if due.upkeep {
             self.has_ticked = true;
@@ -143,7 +143,7 @@ impl<C: Client> Worker<C> {
     }
 
     /// Wakes local peers that are away and hold us up. Returns when to look again, if at all.
-    fn nudge(&mut self) -> Option<Duration> {
+    fn wake_absent_peers(&mut self) -> Option<Duration> {
         let engine = &self.engine;
         (self.router.shm.as_mut())?.wake_absent_peers(|peer| engine.depends_on(peer))
     }
@@ -169,7 +169,8 @@ impl<C: Client> Worker<C> {
             self.wake_waiters();
         }
         let is_unfinished = self.router.has_unfinished()
-            || self.settings.progress_thread && (self.nudge().is_some() || self.has_transfers());
+            || self.settings.progress_thread
+                && (self.wake_absent_peers().is_some() || self.has_transfers());
         match () {
             () if is_interrupted => Turn::Interrupted,
             () if has_moved && (self.has_network_peers || self.settings.progress_thread) => {
@@ -193,7 +194,7 @@ impl<C: Client> Worker<C> {
     pub(super) fn prepare_to_sleep(&mut self) -> Option<Unannounced> {
         self.watch_clock();
         let mut work = Unannounced {
-            next_wake: self.nudge(),
+            next_wake: self.wake_absent_peers(),
             has_transfers: self.has_transfers(),
             is_polled: false,
         };
@@ -225,10 +226,10 @@ impl<C: Client> Worker<C> {
 
     /// Whether much payload has moved since the last call.
     pub(super) fn has_moved_bulk(&mut self) -> bool {
-        let odometer = self.router.shm.as_ref().map_or(0, Shm::bulk_steps)
+        let bulk_steps = self.router.shm.as_ref().map_or(0, Shm::bulk_steps)
             + self.network_moves
             + self.engine.counters().fragments_sent as u64;
-        std::mem::replace(&mut self.odometer, odometer) != odometer
+        std::mem::replace(&mut self.bulk_steps, bulk_steps) != bulk_steps
     }
 
     #[inline(always)]

@@ -21,7 +21,7 @@ use libloading::os::unix::Library;
 /// Only inside `MPI_Init` is it safe to ask Open MPI for its hooks.
 pub const HAS_OWNER: bool = cfg!(plugin);
 
-/// Hears that this many bytes at this address are about to be unmapped.
+/// A library's callback, which hears that this many bytes at this address are about to be unmapped.
 pub type Cache = unsafe extern "C" fn(*mut c_void, usize);
 
 static LIBFABRIC: OnceLock<Cache> = OnceLock::new();

@@ -2,7 +2,8 @@
 
 use super::primitives::{AtomicBool, Ordering, back_off, heavy_fence, light_fence};
 
-/// Entering returns the flag that the caller must clear, with a release store, in order to leave.
+/// Mutual exclusion that costs one favoured thread no fence. Entering returns the flag that the
+/// caller must clear, with a release store, in order to leave.
 #[derive(Default)]
 pub struct Bias {
     /// The owner is inside, without having taken `is_locked`.

@@ -6,12 +6,13 @@ use super::primitives::{self, AtomicU32, Ordering, fence};
 
 const ARMED: u32 = 1;
 
-/// Counts arming and ringing in turn, so it is odd while somebody may be asleep. Valid when zeroed.
+/// A futex that counts arming and ringing in turn, so it is odd while somebody may be asleep. It is
+/// valid when zeroed.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Doorbell(AtomicU32);
 
-/// Names one arming, which the next ring ends.
+/// The name of one arming, which the next ring ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u32);
 

@@ -124,7 +124,8 @@ impl<T> Deref for Padded<T> {
     }
 }
 
-/// Keeps a presence in place, in shared memory or on the heap, for a thread that sleeps on it.
+/// A handle that keeps a presence in place, in shared memory or on the heap, for a thread that
+/// sleeps on it.
 #[derive(Clone)]
 pub struct PresenceHandle {
     presence: NonNull<Presence>,

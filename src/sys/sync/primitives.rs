@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::{MembarrierCommand, membarrier};
 
+/// The standard cell behind loom's interface.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);

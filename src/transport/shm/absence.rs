@@ -24,7 +24,7 @@ pub struct Absence {
 
 /// A time in which one direction of a link has had transfers, and no fragment has passed.
 #[derive(Default)]
-pub struct Stall {
+pub struct TransferStall {
     /// When it began, and when we last read the peer's count.
     times: Option<(Instant, Instant)>,
     activity: PeerActivity,
@@ -51,7 +51,7 @@ impl Absence {
     }
 }
 
-impl Stall {
+impl TransferStall {
     #[inline]
     pub fn end(&mut self) {
         *self = Self::default();
@@ -98,7 +98,7 @@ mod tests {
     fn a_transfer_waits_longer_for_a_peer_that_polls() {
         let (start, peer) = (Instant::now(), Presence::default());
         let length = |polls: bool| {
-            let mut stall = Stall::default();
+            let mut stall = TransferStall::default();
             (0..).map(Duration::from_micros).find(|&now| {
                 polls.then(|| peer.beat());
                 stall.extend(start + now, &peer)

@@ -24,14 +24,14 @@ pub fn all() -> Vec<u32> {
 
 /// The bounce buffers at one end of one link.
 #[derive(Default)]
-pub struct Bounces {
+pub struct LinkBounces {
     /// The one read last is the warmest, and is on top.
     held: Vec<Bounce>,
     /// Ours that this link has, until its peer has gone.
     pub given: Vec<u32>,
 }
 
-impl Bounces {
+impl LinkBounces {
     /// Takes one to write in, giving the link another from `spare` while it has fewer than `most`.
     #[inline]
     pub fn take(&mut self, spare: &mut Vec<u32>, most: usize) -> Option<Bounce> {

@@ -29,10 +29,10 @@ pub struct Chooser {
     handicap: f32,
     /// By the logarithm of the size.
     contests: Vec<Contest>,
-    burst: Option<Burst>,
+    burst: Option<TimedBurst>,
 }
 
-struct Burst {
+struct TimedBurst {
     /// `None` if it cannot be trusted as a sample.
     class: Option<usize>,
     method: Method,
@@ -84,7 +84,7 @@ impl Chooser {
         }
         let method = forced.unwrap_or_else(|| self.contests[class].method());
         let class = forced.is_none().then_some(class);
-        self.burst = Some(Burst {
+        self.burst = Some(TimedBurst {
             class,
             method,
             start: Instant::now(),
@@ -99,7 +99,7 @@ impl Chooser {
             burst.open -= 1;
             burst.open == 0
         });
-        if let Some(Burst {
+        if let Some(TimedBurst {
             class: Some(class),
             method,
             start,

@@ -17,7 +17,7 @@ pub enum Caller {
 
 /// One end of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum TransferSide {
     Sender,
     Receiver,
 }
@@ -25,7 +25,7 @@ pub enum Side {
 /// All that decides one side's duty.
 #[derive(Clone, Copy, Debug)]
 pub struct Situation {
-    pub side: Side,
+    pub side: TransferSide,
     pub caller: Caller,
     pub mode: CopyMode,
     /// Whether the kernel lets this side copy to and from the other.
@@ -59,14 +59,16 @@ pub fn duty(situation: Situation) -> Duty {
     let may_be_pulled = matches!(mode, CopyMode::Stage | CopyMode::Push);
     let is_direct = can_copy && mode != CopyMode::StageOnly && (mode == CopyMode::Push || is_alone);
     match (side, caller) {
-        (Side::Sender, Caller::Program) if is_direct => Duty::Push,
-        (Side::Sender, Caller::Helper) if can_copy && may_be_pulled => Duty::Wait,
-        (Side::Sender, _) => Duty::Stage,
-        (Side::Receiver, _) if !may_be_pulled => Duty::Wait,
-        (Side::Receiver, _) if !can_copy => Duty::Ask(CopyMode::StageAlone),
-        (Side::Receiver, Caller::Helper) if mode == CopyMode::Stage => Duty::Ask(CopyMode::Push),
-        (Side::Receiver, Caller::Program) if is_direct => Duty::Pull,
-        (Side::Receiver, _) => Duty::Wait,
+        (TransferSide::Sender, Caller::Program) if is_direct => Duty::Push,
+        (TransferSide::Sender, Caller::Helper) if can_copy && may_be_pulled => Duty::Wait,
+        (TransferSide::Sender, _) => Duty::Stage,
+        (TransferSide::Receiver, _) if !may_be_pulled => Duty::Wait,
+        (TransferSide::Receiver, _) if !can_copy => Duty::Ask(CopyMode::StageAlone),
+        (TransferSide::Receiver, Caller::Helper) if mode == CopyMode::Stage => {
+            Duty::Ask(CopyMode::Push)
+        }
+        (TransferSide::Receiver, Caller::Program) if is_direct => Duty::Pull,
+        (TransferSide::Receiver, _) => Duty::Wait,
     }
 }
 
@@ -74,7 +76,7 @@ pub fn duty(situation: Situation) -> Duty {
 mod tests {
     use super::Caller::{Helper, Program};
     use super::Duty::*;
-    use super::Side::{Receiver, Sender};
+    use super::TransferSide::{Receiver, Sender};
     use super::*;
 
     const MODES: [CopyMode; 4] = [
@@ -84,7 +86,13 @@ mod tests {
         CopyMode::StageOnly,
     ];
 
-    fn of(side: Side, caller: Caller, mode: CopyMode, can_copy: bool, is_alone: bool) -> Duty {
+    fn of(
+        side: TransferSide,
+        caller: Caller,
+        mode: CopyMode,
+        can_copy: bool,
+        is_alone: bool,
+    ) -> Duty {
         duty(Situation {
             side,
             caller,

@@ -1,6 +1,6 @@
 //! What lies where in a segment. Any bytes are a valid value of each type here.
 //!
-//! A segment is a [`Head`], its owner's staging area, and then a [`Mailbox`] for each link.
+//! A segment is a [`Head`], its owner's staging area, and then a [`PeerMailbox`] for each link.
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::attention::Attention;
 use super::liveness::Liveness;
-use super::ring;
+use super::ring::Ring;
 use super::slot::TransferSlot;
 use crate::sys::sync::Presence;
 
@@ -24,9 +24,6 @@ pub const TRANSFER_SLOTS: usize = 128;
 /// Each part of a segment starts at a multiple of this, which is the largest size of a page.
 pub const GRANULE: usize = 64 << 10;
 pub const MAILBOX_LEN: usize = 2 * GRANULE;
-
-/// The ring of one mailbox.
-pub type Ring = ring::Ring<MOST_CELLS>;
 
 /// The start of a segment, which every local peer maps.
 #[repr(C, align(4096))]
@@ -48,12 +45,12 @@ pub struct Head {
 
 /// All that one sender writes for one receiver, so no third rank can fill or block any of it.
 #[repr(C, align(4096))]
-pub struct Mailbox {
+pub struct PeerMailbox {
     /// For payload that finds no room in the sender's staging area.
     pub reserve: Bytes<{ 2 * FRAGMENT_LEN }>,
     /// Nonzero while the receiver polls the ring, so that the sender need not raise attention.
     pub is_polled: AtomicU32,
-    pub ring: Ring,
+    pub ring: Ring<MOST_CELLS>,
     pub slots: [TransferSlot; TRANSFER_SLOTS],
 }
 
@@ -68,9 +65,9 @@ const _: () = {
     assert!(offset_of!(Head, presence) == (4 << 20) + BOARD_LEN + 256);
     assert!(offset_of!(Head, attention) == (4 << 20) + BOARD_LEN + 768);
     assert!(offset_of!(Head, known) == (4 << 20) + BOARD_LEN + 1408);
-    assert!(offset_of!(Mailbox, ring) == (64 << 10) + 128);
-    assert!(offset_of!(Mailbox, slots) == (96 << 10) + 384);
-    assert!(size_of::<Mailbox>() == 108 << 10 && size_of::<Mailbox>() <= MAILBOX_LEN);
+    assert!(offset_of!(PeerMailbox, ring) == (64 << 10) + 128);
+    assert!(offset_of!(PeerMailbox, slots) == (96 << 10) + 384);
+    assert!(size_of::<PeerMailbox>() == 108 << 10 && size_of::<PeerMailbox>() <= MAILBOX_LEN);
 };
 
 /// Shared bytes that are reached only through a [`View`].

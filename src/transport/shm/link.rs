@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::absence::Absence;
-use super::bounce::Bounces;
+use super::bounce::LinkBounces;
 use super::distance::Distance;
-use super::layout::{Head, Mailbox, View};
+use super::layout::{Head, PeerMailbox, View};
 use super::process::Process;
 use super::ring::{Body, Reader, Writer};
 use super::segment::{MailboxArea, MappedMailbox, Segment};
@@ -32,7 +32,7 @@ pub struct LocalLink {
     pub mailbox: MappedMailbox,
     /// `None` while it is among those that every poll reads.
     pub receive_end: Option<ReceiveEnd>,
-    pub bounces: Bounces,
+    pub bounces: LinkBounces,
     pub process: Process,
     pub absence: Absence,
     /// How much we had read from it when we last woke it.
@@ -61,7 +61,7 @@ pub struct SendEnd {
 /// The receiving end of the peer's mailbox. It points into its link's mappings, so that a poll need
 /// not look the link up, and must not be used once that link has been dropped.
 pub struct ReceiveEnd {
-    mailbox: NonNull<Mailbox>,
+    mailbox: NonNull<PeerMailbox>,
     pub reader: Reader,
     sender: NonNull<Head>,
     pub staging: View,
@@ -115,7 +115,7 @@ impl LocalLink {
             area: Some(area),
             mailbox,
             receive_end: Some(receive_end),
-            bounces: Bounces::default(),
+            bounces: LinkBounces::default(),
             process,
             absence: Absence::default(),
             // It may have had to hold its first record until we mapped it.
@@ -230,7 +230,7 @@ impl SendEnd {
 
 impl ReceiveEnd {
     #[inline(always)]
-    pub fn mailbox<'a>(&self) -> &'a Mailbox {
+    pub fn mailbox<'a>(&self) -> &'a PeerMailbox {
         // SAFETY: its link keeps it mapped, and outlives this end and every call on that.
         unsafe { self.mailbox.as_ref() }
     }

@@ -40,7 +40,8 @@ impl Liveness {
     }
 }
 
-/// Ties a liveness word to the life of the thread that makes it, which must take no robust mutex.
+/// A guard that ties a liveness word to the life of the thread that makes it, which must take no
+/// robust mutex.
 pub struct LivenessHold<S> {
     _list: Box<RobustList>,
     _owner: Arc<S>,

@@ -11,7 +11,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::mm::{Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::Resource;
 
-use super::layout::{GRANULE, Head, MAILBOX_LEN, MOST_CELLS, MOST_LINKS, Mailbox, View};
+use super::layout::{GRANULE, Head, MAILBOX_LEN, MOST_CELLS, MOST_LINKS, PeerMailbox, View};
 use super::liveness::Liveness;
 use crate::sys::sync::{Presence, PresenceHandle};
 use crate::transport::WorkerId;
@@ -239,10 +239,10 @@ impl MailboxArea {
 }
 
 impl std::ops::Deref for MappedMailbox {
-    type Target = Mailbox;
+    type Target = PeerMailbox;
 
     #[inline(always)]
-    fn deref(&self) -> &Mailbox {
+    fn deref(&self) -> &PeerMailbox {
         // SAFETY: as for `Segment::head`.
         unsafe { self.0.start.cast().as_ref() }
     }

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::absence::Stall;
+use super::absence::TransferStall;
 use super::chooser::{Chooser, Method};
 use super::copying::{IncomingTransfer, OutgoingTransfer};
-use super::duty::{Caller, Duty, Side, Situation, duty};
+use super::duty::{Caller, Duty, Situation, TransferSide, duty};
 use super::layout::TRANSFER_SLOTS;
 use super::link::LocalLink;
 use super::parts::{self, TransferBuffer, TransferTicket};
@@ -39,8 +39,8 @@ pub struct Transfers {
 struct LinkTransfers {
     incoming: VecDeque<IncomingTransfer>,
     outgoing: VecDeque<OutgoingTransfer>,
-    incoming_stall: Stall,
-    outgoing_stall: Stall,
+    incoming_stall: TransferStall,
+    outgoing_stall: TransferStall,
     chooser: Chooser,
     /// A bit for each slot of the link's mailbox that is in use.
     slots_in_use: u128,
@@ -67,8 +67,8 @@ impl Transfers {
         let fresh = LinkTransfers {
             incoming: VecDeque::new(),
             outgoing: VecDeque::new(),
-            incoming_stall: Stall::default(),
-            outgoing_stall: Stall::default(),
+            incoming_stall: TransferStall::default(),
+            outgoing_stall: TransferStall::default(),
             chooser: Chooser::new(self.tuning.single_copy_handicap),
             slots_in_use: 0,
             next_ticket: 0,
@@ -150,7 +150,7 @@ impl Transfers {
             false => CopyMode::StageOnly,
         });
         let forced = match duty(Situation {
-            side: Side::Receiver,
+            side: TransferSide::Receiver,
             caller: self.caller,
             mode: set.unwrap_or(CopyMode::Stage),
             can_copy,
@@ -241,7 +241,7 @@ impl Transfers {
         let is_shared = !self.tuning.is_oversubscribed;
         state.incoming.iter_mut().any(|incoming| {
             match duty(Situation {
-                side: Side::Receiver,
+                side: TransferSide::Receiver,
                 caller: self.caller,
                 mode: incoming.mode,
                 can_copy: link.process.is_reachable(),
@@ -270,7 +270,7 @@ impl Transfers {
             let slot = &end.mailbox.slots[outgoing.ticket.slot()];
             let is_open = slot.state(outgoing.ticket.generation()) == SlotState::Unclaimed;
             let duty = duty(is_open.then(|| Situation {
-                side: Side::Sender,
+                side: TransferSide::Sender,
                 caller: self.caller,
                 mode: slot.mode(),
                 can_copy: link.process.is_reachable(),

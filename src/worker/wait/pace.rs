@@ -14,12 +14,12 @@ const WARM_POLLS: u32 = 256;
 const LOCAL_PAUSE: u32 = 1024;
 
 /// After this many empty polls we look for local peers that hold us up, and then ever less often.
-const FIRST_NUDGE: u32 = 128;
-const RAREST_NUDGE: u32 = 4096;
+const FIRST_LOOK: u32 = 128;
+const RAREST_LOOK: u32 = 4096;
 
-/// The chores whose time has come.
+/// The duties whose time has come.
 pub struct Due {
-    pub nudge: bool,
+    pub wakes_peers: bool,
     pub upkeep: bool,
 }
 
@@ -60,10 +60,10 @@ impl Pace {
     pub fn on_clock(&mut self, now: Timespec, polls: u32) -> Due {
         if now == self.now {
             let idle = polls.wrapping_sub(self.moved_at) / POLLS_PER_CLOCK * POLLS_PER_CLOCK;
-            let is_lull = || idle.is_power_of_two() || idle.is_multiple_of(RAREST_NUDGE);
-            let nudge = idle >= FIRST_NUDGE && is_lull();
+            let is_lull = || idle.is_power_of_two() || idle.is_multiple_of(RAREST_LOOK);
+            let wakes_peers = idle >= FIRST_LOOK && is_lull();
             return Due {
-                nudge,
+                wakes_peers,
                 upkeep: false,
             };
         }
@@ -74,7 +74,7 @@ impl Pace {
         }
         // This serves a program that polls rarely, or is always busy with other peers.
         Due {
-            nudge: true,
+            wakes_peers: true,
             upkeep,
         }
     }
