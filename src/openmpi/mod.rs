@@ -24,6 +24,7 @@ mod observe;
 mod output;
 mod p2p;
 mod plugin;
+mod preload;
 mod tables;
 mod variables;
 mod windows;

@@ -26,7 +26,7 @@ pub struct Component {
     accelerator_support: bool,
 }
 
-/// The one symbol that the plugin exports.
+/// The symbol that Open MPI looks for in the file.
 #[cfg_attr(plugin, unsafe(no_mangle))]
 #[allow(
     dead_code,

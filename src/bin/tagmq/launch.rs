@@ -6,6 +6,7 @@ use std::process::Command;
 
 use tagmq::internals::transport::Fault;
 
+use crate::forwarding;
 use crate::openmpi::{self, OpenMpi};
 use crate::options::Options;
 use crate::parameters::{Assignment, Parameters, Place};
@@ -48,14 +49,25 @@ pub fn mpirun(open_mpi: &OpenMpi, mut arguments: Vec<OsString>) -> Result<Comman
         openmpi::check_linkage(program, Some(open_mpi))?;
     }
     selection.carry_settings(&options.assignments)?;
-    let list = fabric_list(open_mpi, &selection.parameters);
-    selection.variables.extend(list);
+    selection.forward(open_mpi, forwarding::fabric_variables().collect())?;
+    if let Some(plugin) = selection.preloaded() {
+        for Assignment { value, place, .. } in &options.preloads {
+            match place {
+                Place::AppFile(file) => return Err(forwarding::cannot_preload(file)),
+                _ => rewrite(
+                    &mut arguments,
+                    place,
+                    value,
+                    &forwarding::with_plugin(value, &plugin),
+                ),
+            }
+        }
+    }
 
     // An option would win over our variable.
     for Assignment { name, value, place } in &options.assignments {
-        if let (Some(ours), &Place::Argument(at)) = (selection.variables.get(name), place) {
-            let word = arguments[at].to_string_lossy();
-            arguments[at] = format!("{}{ours}", &word[..word.len() - value.len()]).into();
+        if let Some(ours) = selection.variables.get(name) {
+            rewrite(&mut arguments, place, value, ours);
         }
     }
     for &at in options.flag_words.iter().rev() {
@@ -82,36 +94,10 @@ pub fn mpirun(open_mpi: &OpenMpi, mut arguments: Vec<OsString>) -> Result<Comman
     Ok(command)
 }
 
-/// The names of the variables that the fabric libraries read.
-pub fn fabric_variables() -> impl Iterator<Item = String> {
-    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    names.filter(|name| {
-        ["FI_", "UCX_", "PSM", "HFI_", "IPATH_"]
-            .iter()
-            .any(|it| name.starts_with(it))
-    })
-}
-
-/// mpirun's list of variables to forward, with the fabrics' added. An `-x` would reach one app
-/// context only, and no app file.
-fn fabric_list(open_mpi: &OpenMpi, parameters: &Parameters) -> Option<(String, String)> {
-    const PUBLIC: &str = "mca_base_env_list";
-    // Where Open MPI gathers the `-x` lines of its parameter files.
-    const IN_FILES: &str = "mca_base_env_list_internal";
-    let mut names = Vec::from_iter(fabric_variables());
-    // 4.1 refuses the public list beside any `-x`, so there it serves only if it is in use.
-    let (list, delimiter) = match !open_mpi.is_4() || parameters.value(PUBLIC).is_some() {
-        true => (PUBLIC, parameters.value("mca_base_env_list_delimiter")),
-        false => (IN_FILES, None),
-    };
-    let delimiter = delimiter.unwrap_or(";");
-    // 5.0 refuses a name that is listed with two values, and the user's must win.
-    let [given, in_files] = [list, IN_FILES].map(|it| parameters.value(it).unwrap_or_default());
-    let entries = given.split(delimiter).chain(in_files.split(';'));
-    for (assigned, _) in entries.filter_map(|entry| entry.split_once('=')) {
-        names.retain(|name| name != assigned);
+/// Replaces the value that an argument ends in.
+fn rewrite(arguments: &mut [OsString], place: &Place, theirs: &str, ours: &str) {
+    if let &Place::Argument(at) = place {
+        let word = arguments[at].to_string_lossy();
+        arguments[at] = format!("{}{ours}", &word[..word.len() - theirs.len()]).into();
     }
-    names.first()?;
-    names.extend((!given.is_empty()).then(|| given.into()));
-    Some((list.into(), names.join(delimiter)))
 }

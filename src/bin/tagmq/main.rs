@@ -2,6 +2,7 @@
 
 mod bench;
 mod flags;
+mod forwarding;
 mod info;
 mod launch;
 mod manual;
@@ -118,9 +119,13 @@ fn perform(action: Action) -> Result<(), Fault> {
         Action::Env => {
             let open_mpi = OpenMpi::find().ok();
             let parameters = Parameters::read(open_mpi.as_ref(), &[]);
-            let selection = Selection::new(open_mpi.as_ref(), parameters, OtherHosts::Unchecked)?;
+            let mut selection =
+                Selection::new(open_mpi.as_ref(), parameters, OtherHosts::Unchecked)?;
+            if let Some(open_mpi) = &open_mpi {
+                selection.forward(open_mpi, Vec::new())?;
+            }
             for (name, value) in selection.environment() {
-                println!("export {name}={}", plugin::quote(value));
+                println!("export {name}={}", plugin::quote(&value));
             }
         }
         Action::Why { pid, json } => why::print(pid, json)?,

@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::fs;
 
 use crate::flags;
+use crate::forwarding::PRELOAD;
 use crate::parameters::{Assignment, PREFIX, Place};
 
-/// The options of 4.1 and 5.0 that take one value. Both take them with one dash or two.
+/// The options of any series that take one value. All take them with one dash or two.
 const WITH_VALUE: &str = "am app bind-to c cartofile cf cpu-list cpu-set cpus-per-proc \
     cpus-per-rank debugger default-hostfile display dvm exec-agent forward-signals gpu-support H \
     hnp host hostfile add-host add-hostfile initial-errhandler keepalive launch-agent machinefile \
@@ -20,6 +21,8 @@ const WITH_VALUE: &str = "am app bind-to c cartofile cf cpu-list cpu-set cpus-pe
 #[derive(Default)]
 pub struct Options {
     pub assignments: Vec<Assignment>,
+    /// The values that `-x` gives `LD_PRELOAD`.
+    pub preloads: Vec<Assignment>,
     /// The indices of the arguments that are tagmq's own flags, or their values.
     pub flag_words: Vec<usize>,
     /// One for each app context.
@@ -83,12 +86,17 @@ impl Options {
                 }
                 _ => None,
             };
-            self.assignments
-                .extend(assigned.map(|(name, value)| Assignment {
-                    name: name.into(),
-                    value: value.into(),
-                    place: app_file.map_or(Place::Argument(at), |file| Place::AppFile(file.into())),
-                }));
+            let assignment = |(name, value): (&str, &str)| Assignment {
+                name: name.into(),
+                value: value.into(),
+                place: app_file.map_or(Place::Argument(at), |file| Place::AppFile(file.into())),
+            };
+            self.assignments.extend(assigned.map(assignment));
+            let exported = value
+                .split_once('=')
+                .filter(|_| ["x", "set-env"].contains(&option));
+            self.preloads
+                .extend(exported.filter(|it| it.0 == PRELOAD).map(assignment));
             at += 1;
         }
     }

@@ -9,6 +9,7 @@ use tagmq::internals::settings::value_in_file;
 use tagmq::internals::transport::Fault;
 
 use crate::flags;
+use crate::forwarding::{self, PRELOAD};
 use crate::openmpi::OpenMpi;
 use crate::parameters::{self, Assignment, COMPONENT_PATH, PREFIX, Parameters, Place, Source};
 use crate::plugin::{self, OtherHosts};
@@ -31,16 +32,6 @@ impl Selection {
         parameters: Parameters,
         other_hosts: OtherHosts,
     ) -> Result<Self, Fault> {
-        if let Some(OpenMpi { mpirun, .. }) = open_mpi.filter(|_| parameters.lacks_dlopen) {
-            return Err(Fault::new(
-                format!(
-                    "the Open MPI of {} was built with --disable-dlopen, as PyPI's is, \
-                     and can load no plugin",
-                    mpirun.display()
-                ),
-                "use another, such as conda-forge's or your system's, and put it first in PATH",
-            ));
-        }
         parameters.settings()?;
         let is_4 = open_mpi.is_some_and(OpenMpi::is_4);
         // Ranks would refuse it too, but such an mpirun does not always fail when they do.
@@ -55,8 +46,8 @@ impl Selection {
             _ => other_hosts,
         };
         let mut selection = Self {
+            plugin_folder: plugin::folder(other_hosts, parameters.lacks_dlopen)?,
             parameters,
-            plugin_folder: plugin::folder(other_hosts)?,
             variables: BTreeMap::new(),
         };
 
@@ -68,9 +59,11 @@ impl Selection {
             if is_monitored { "cm,monitoring" } else { "cm" },
         )?;
         selection.force(&MTL, "mtl", "tagmq")?;
-        // Under 5.0, PMIx takes the short name for its own, and complains about what it finds.
-        let names = &COMPONENT_PATH[..if is_4 { 3 } else { 2 }];
-        selection.force(names, names[names.len() - 1], &selection.component_path())?;
+        if selection.preloaded().is_none() {
+            // From 5.0 on, PMIx takes the short name for its own, and complains about what it finds.
+            let names = &COMPONENT_PATH[..if is_4 { 3 } else { 2 }];
+            selection.force(names, names[names.len() - 1], &selection.component_path())?;
+        }
         if let Some((osc, Source::SiteFile)) = selection.parameters.values.get("osc") {
             let osc = with_pt2pt(osc).filter(|_| is_4);
             selection.variables.extend(osc.map(|it| ("osc".into(), it)));
@@ -129,9 +122,32 @@ impl Selection {
         Ok(())
     }
 
-    pub fn environment(&self) -> impl Iterator<Item = (String, &str)> {
+    /// Has mpirun pass these variables to every host, and what preloads the plugin.
+    pub fn forward(&mut self, open_mpi: &OpenMpi, names: Vec<String>) -> Result<(), Fault> {
+        let list = forwarding::list(
+            open_mpi,
+            &self.parameters,
+            names,
+            self.preloaded().as_deref(),
+        )?;
+        self.variables.extend(list);
+        Ok(())
+    }
+
+    /// The plugin's file, if this Open MPI cannot load it from a folder.
+    pub fn preloaded(&self) -> Option<PathBuf> {
+        let file = || self.plugin_folder.join(plugin::FILE_NAME);
+        self.parameters.lacks_dlopen.then(file)
+    }
+
+    pub fn environment(&self) -> impl Iterator<Item = (String, String)> {
+        let theirs = env::var(PRELOAD).unwrap_or_default();
+        let preload = self
+            .preloaded()
+            .map(|it| (PRELOAD.into(), forwarding::with_plugin(&theirs, &it)));
         let variables = self.variables.iter();
-        variables.map(|(name, value)| (format!("{PREFIX}{name}"), value.as_str()))
+        let variables = variables.map(|(name, value)| (format!("{PREFIX}{name}"), value.clone()));
+        variables.chain(preload)
     }
 }
 

@@ -9,11 +9,12 @@ use std::process::{self, Command};
 use tagmq::Settings;
 use tagmq::internals::transport::Fault;
 
+use crate::flags;
+use crate::forwarding::{self, PRELOAD};
 use crate::openmpi::{self, OpenMpi};
 use crate::parameters::{self, Assignment, PREFIX, Parameters};
 use crate::plugin::{self, OtherHosts, quote};
 use crate::selection::{self, Selection};
-use crate::{flags, launch};
 
 /// srun's options that take no value, or only one that is attached. All others take the next word.
 const LONG_FLAGS: &str = "bcast compress consolidate-segments contiguous disable-status exact \
@@ -55,7 +56,10 @@ pub fn srun(arguments: &[OsString]) -> Result<Command, Fault> {
     let mut selection = Selection::new(open_mpi.as_ref(), parameters, other_hosts)?;
     selection.carry_settings(&flags)?;
     let mut command = Command::new("srun");
-    command.envs(selection.environment());
+    // The shell that checks the plugin must not have loaded it already.
+    let is_early = |name: &str| name == PRELOAD && other_hosts == OtherHosts::Checked;
+    let variables = Vec::from_iter(selection.environment().filter(|it| !is_early(&it.0)));
+    command.envs(variables.clone());
     if !env::var("SLURM_MPI_TYPE").is_ok_and(|it| it.starts_with("pmix")) {
         // The user's own option comes later, and wins.
         command.arg("--mpi=pmix");
@@ -77,7 +81,7 @@ pub fn srun(arguments: &[OsString]) -> Result<Command, Fault> {
         command.args(name.iter().flat_map(|name| ["--job-name", name]));
         command.args(&component.options);
         if let Some(list) = &exports {
-            command.arg(format!("--export={}", with_ours(list, &selection)?));
+            command.arg(format!("--export={}", with_ours(list, &variables)?));
         }
         match is_checked {
             true => command.args(checked_task(&selection, name.is_some(), task)),
@@ -171,7 +175,7 @@ impl<'a> Component<'a> {
 }
 
 /// Adds tagmq's variables to a list for `--export`. They go by name, as their values hold commas.
-fn with_ours(list: &str, selection: &Selection) -> Result<String, Fault> {
+fn with_ours(list: &str, variables: &[(String, String)]) -> Result<String, Fault> {
     let is = |entry: &str, word: &str| entry.eq_ignore_ascii_case(word);
     let entries = list
         .split(',')
@@ -187,8 +191,8 @@ fn with_ours(list: &str, selection: &Selection) -> Result<String, Fault> {
     if !entries.iter().any(|it| is(it, "ALL")) {
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         let ours = inherited.filter(|it| it.starts_with(PREFIX) && it.contains("tagmq"));
-        let ours = ours.chain(selection.environment().map(|(name, _)| name));
-        for name in ours.chain(launch::fabric_variables()) {
+        let ours = ours.chain(variables.iter().map(|(name, _)| name.clone()));
+        for name in ours.chain(forwarding::fabric_variables()) {
             if !entries.iter().any(|it| it.split('=').next() == Some(&name)) {
                 entries.push(name);
             }
@@ -210,6 +214,10 @@ fn checked_task(selection: &Selection, is_renamed: bool, task: &[OsString]) -> V
     );
     if let Some(name) = env::var("SLURM_JOB_NAME").ok().filter(|_| is_renamed) {
         script += &format!("export SLURM_JOB_NAME={}; ", quote(&name));
+    }
+    if let Some(plugin) = selection.preloaded() {
+        let plugin = quote(&plugin.to_string_lossy());
+        script += &format!(r#"export {PRELOAD}="${{{PRELOAD}:+${PRELOAD}:}}"{plugin}; "#);
     }
     script += r#"exec "$@""#;
     // dash would drop exported functions, such as `module`.

@@ -163,6 +163,22 @@ pub unsafe fn function<F: Copy>(name: &CStr) -> Option<F> {
     address::<c_void>(name).map(|address| unsafe { mem::transmute_copy(&address) })
 }
 
+/// The function of `libopen-pal` that one of ours hides when the plugin is preloaded.
+///
+/// # Safety
+/// `F` must be the type of a pointer to that function.
+pub unsafe fn hidden_function<F: Copy>(name: &CStr) -> Option<F> {
+    // A library that was loaded privately is not next in any order of ours.
+    let paths = loaded_libraries(&["libopen-pal"]).into_iter();
+    let handles = paths.filter_map(|path| open(&path, libc::RTLD_NOLOAD));
+    let mut scopes = (handles.map(ptr::with_exposed_provenance_mut)).chain([libc::RTLD_NEXT]);
+    // SAFETY: the name is terminated, no handle is ever closed, and the caller names the right type.
+    unsafe {
+        let address = scopes.find_map(|scope| NonNull::new(libc::dlsym(scope, name.as_ptr())))?;
+        Some(mem::transmute_copy(&address))
+    }
+}
+
 /// Opens one of Open MPI's libraries for good, and returns its handle.
 pub(super) fn open(path: &CStr, flags: c_int) -> Option<usize> {
     // SAFETY: the path is terminated, and Open MPI's libraries may be loaded at any time.

@@ -16,8 +16,8 @@ pub struct Framework(*mut ffi::mca_base_framework_t);
 
 impl Framework {
     /// # Safety
-    /// It must be one of Open MPI's, and be used only during the MTL's `init`, when no other
-    /// thread uses it.
+    /// It must be one of Open MPI's, and be used only during start-up, when no other thread
+    /// uses it.
     pub unsafe fn new(framework: *mut ffi::mca_base_framework_t) -> Self {
         Self(framework)
     }
@@ -52,7 +52,7 @@ impl Framework {
     }
 
     /// # Safety
-    /// The framework must be open, and the component be a lasting one of its kind.
+    /// The framework must have made its list, and the component be a lasting one of its kind.
     pub unsafe fn add(self, component: *mut mca_base_component_t) {
         // SAFETY: the list is circular, and the framework frees its items.
         unsafe {

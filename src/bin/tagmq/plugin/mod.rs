@@ -24,7 +24,11 @@ pub enum OtherHosts {
 }
 
 /// Returns a folder that holds the plugin alone, unpacking it first if need be.
-pub fn folder(other_hosts: OtherHosts) -> Result<PathBuf, Fault> {
+pub fn folder(other_hosts: OtherHosts, is_preloaded: bool) -> Result<PathBuf, Fault> {
+    // The linker splits its list at spaces.
+    let survives_launch = |path: &Path| {
+        survives_launch(path) && !(is_preloaded && path.to_string_lossy().contains(' '))
+    };
     let trusted = Trusted::here();
     if let Some(folder) = installed().filter(|it| survives_launch(it) && holds_plugin(it)) {
         return match trusted.check_folder(&folder) {
@@ -40,7 +44,9 @@ pub fn folder(other_hosts: OtherHosts) -> Result<PathBuf, Fault> {
     }
     let unpack = |store: &Path| {
         if !survives_launch(store) {
-            return Err(io::Error::other("mpirun cannot pass this name on"));
+            return Err(io::Error::other(
+                "this name cannot be passed on to the ranks",
+            ));
         }
         let base = cache::make_base(store, &trusted)?;
         if other_hosts == OtherHosts::Unchecked {
