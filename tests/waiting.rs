@@ -30,14 +30,28 @@ struct Scene {
     neighbour: Neighbour,
     may_sleep: bool,
     unannounced: Unannounced,
+    host: Option<Host>,
+    /// Other messages keep arriving until this time.
+    traffic_until: Duration,
     /// When the peer's store becomes visible.
     arrival: Duration,
     /// When the peer reads the doorbell, which without a fence may be earlier.
     ring: Option<Duration>,
 }
 
+/// A library above us, whose progress the wait must run.
+#[derive(Clone, Copy, Debug)]
+struct Host {
+    source: WaitSource,
+    serves_others: bool,
+    has_background_work: bool,
+    has_operations: bool,
+}
+
 #[derive(Debug, Default)]
 struct History {
+    /// The longest time without a run of the host's progress.
+    host_gap: Duration,
     /// From the arrival to the poll that found it.
     delay: Duration,
     /// The time for which the rank held its core.
@@ -56,6 +70,8 @@ impl Scene {
             neighbour: Neighbour::None,
             may_sleep: true,
             unannounced: Unannounced::default(),
+            host: None,
+            traffic_until: Duration::ZERO,
             arrival,
             ring: Some(arrival),
         }
@@ -95,10 +111,24 @@ impl Scene {
         settings.set("wait", self.setting).unwrap();
         let mut crowding = Crowding::new(self.cores, &settings);
         let (mut policy, mut history) = (WaitPolicy::new(self.kind), History::default());
-        let mut now = Duration::ZERO;
+        let (mut now, mut rounds, mut round_at) =
+            (Duration::ZERO, HostRounds::default(), Duration::ZERO);
+        let mut has_slept = false;
         while now < self.arrival {
+            if let Some(host) = self.host
+                && rounds.is_round_due(std::mem::take(&mut has_slept))
+                && rounds.begin_round(|| host.source, host.work())
+            {
+                history.host_gap = history.host_gap.max(now - round_at);
+                round_at = now;
+            }
             (now, history.busy) = (now + POLL, history.busy + POLL);
-            if !policy.count_poll(false, &crowding) {
+            let has_moved = now < self.traffic_until;
+            let (is_busy, may_sleep) = match self.host {
+                Some(_) => (rounds.count_poll(has_moved), rounds.may_sleep()),
+                None => (has_moved, self.may_sleep),
+            };
+            if !policy.count_poll(is_busy, &crowding) {
                 continue;
             }
             let armed_at = history.armings.last();
@@ -107,9 +137,12 @@ impl Scene {
                 .filter(|at| armed_at.is_some_and(|armed| armed <= at));
             let is_about_to_sleep = policy.is_about_to_sleep(start + now);
             let seen = Observation {
-                may_sleep: self.may_sleep,
+                may_sleep,
                 has_rung: ring.is_some_and(|at| at <= now),
-                unannounced: is_about_to_sleep.then_some(self.unannounced),
+                unannounced: is_about_to_sleep.then_some(Unannounced {
+                    is_polled: self.unannounced.is_polled || rounds.is_polled(),
+                    ..self.unannounced
+                }),
                 preemptions: || preemptions.get(),
             };
             match policy.next(start + now, seen, &mut crowding) {
@@ -123,12 +156,24 @@ impl Scene {
                 Step::Sleep(nap) => {
                     assert!(armed_at.is_some() && nap <= self.kind.limits().nap);
                     history.naps.push(nap);
+                    has_slept = true;
                     now = ring.map_or(now + nap, |at| at.clamp(now, now + nap)) + WAKING;
                 }
             }
         }
+        history.host_gap = history.host_gap.max(now - round_at);
         history.delay = now - self.arrival;
         history
+    }
+}
+
+impl Host {
+    fn work(self) -> HostWork<impl Fn() -> bool> {
+        HostWork {
+            serves_others: self.serves_others,
+            has_background_work: self.has_background_work,
+            has_operations: move || self.has_operations,
+        }
     }
 }
 
@@ -188,6 +233,75 @@ fn what_nobody_rings_for_is_found_within_a_bound() {
         let bound = bound.max(50 * MICRO) + scene.promptly();
         assert!(scene.run().delay <= bound, "{scene:?}");
     });
+}
+
+#[test]
+fn the_hosts_progress_runs_at_a_bounded_interval_whether_we_are_busy_or_asleep() {
+    use WaitSource::*;
+    for_each_scene(400, |mut scene, rng| {
+        let host = Host {
+            source: [Engine, Engine, Collective, Schedule, Foreign][rng.usize(..5)],
+            serves_others: rng.u8(..4) == 0,
+            has_background_work: rng.bool(),
+            has_operations: rng.bool(),
+        };
+        (scene.kind, scene.host) = (WaitKind::Blocking, Some(host));
+        scene.arrival = scene.arrival.min(SECOND / 8);
+        scene.ring = Some(scene.arrival);
+        scene.traffic_until = scene.arrival / 8 * rng.u32(..=8);
+        let must_poll = host.serves_others
+            || host.source == Foreign
+            || host.source == Collective && !host.has_operations;
+        let is_polled = host.has_background_work || host.source == Schedule && !host.has_operations;
+        let nap = match (must_poll, is_polled) {
+            (true, _) => Duration::ZERO,
+            (false, true) => MILLI + WAKING,
+            (false, false) => 100 * MILLI + WAKING,
+        };
+        let polls = if host.source == Engine && !host.serves_others {
+            18
+        } else {
+            1
+        };
+        let bound = nap + polls * (POLL + scene.yield_time());
+        assert!(scene.run().host_gap <= bound, "{scene:?}");
+        assert!(scene.run().delay <= scene.promptly(), "{scene:?}");
+    });
+}
+
+#[rstest]
+#[case::quick_calls(MICRO / 10, false, 64)]
+#[case::beside_a_window(MICRO / 10, true, 8)]
+#[case::slower_calls(10 * MICRO, false, 5)]
+#[case::rare_calls(100 * MICRO, false, 1)]
+fn calls_that_never_wait_run_the_hosts_progress_too(
+    #[case] gap: Duration,
+    #[case] serves_others: bool,
+    #[case] calls: u32,
+) {
+    let (mut now, mut interval) = (Instant::now(), HostInterval::NEW);
+    // They were quick at first.
+    for gap in [MICRO / 10, MICRO / 10, gap] {
+        now += gap * interval.next(now, serves_others);
+    }
+    assert_eq!(interval.next(now, serves_others), calls);
+}
+
+#[test]
+fn a_loop_of_empty_tests_yields_seldom_until_its_core_proves_shared() {
+    let (now, mut crowding) = (
+        Instant::now(),
+        Crowding::new(Cores::default(), &Settings::default()),
+    );
+    let tests = |crowding: &mut Crowding| (1..).find(|_| crowding.count_test(false));
+    assert_eq!(
+        [(); 2].map(|()| tests(&mut crowding)),
+        [Some(8192), Some(1024)]
+    );
+    crowding.begin_probe(now, || 0);
+    crowding.end_yield(5 * MICRO, now + 5 * MICRO, || 1);
+    assert!(!crowding.count_test(true));
+    assert_eq!([(); 2].map(|()| tests(&mut crowding)), [Some(8), Some(8)]);
 }
 
 #[test]

@@ -17,8 +17,6 @@ pub struct Plugin {
     pub worker: Worker<Completions>,
     /// Changes whenever anything has moved, for waits that share the polling with others.
     pub events: u32,
-    /// Open MPI's polls that have found nothing since one last did.
-    pub empty_polls: u32,
     /// Set by a call that has just polled, and is about to run Open MPI's progress.
     pub has_just_polled: bool,
     pub has_remote_peers: bool,
@@ -40,7 +38,6 @@ impl Plugin {
             why: Why::default(),
             worker,
             events: 0,
-            empty_polls: 0,
             has_just_polled: false,
             has_remote_peers: false,
             has_added_procs: false,

@@ -40,7 +40,7 @@ pub struct Worker<C: Client> {
     pub engine: Engine<C>,
     router: Router,
     pace: Pace,
-    pub crowding: Crowding,
+    crowding: Crowding,
     /// What `has_moved_bulk` last saw, and the polls in which a network found something.
     bulk_steps: u64,
     network_moves: u64,

@@ -190,13 +190,13 @@ impl<C: Client> Worker<C> {
     }
 
     /// Call with the doorbell armed. Returns what no peer will ring for, or `None` if there is
-    /// work at hand.
-    pub(super) fn prepare_to_sleep(&mut self) -> Option<Unannounced> {
+    /// work at hand. `is_polled` is the caller's own share.
+    pub(super) fn prepare_to_sleep(&mut self, is_polled: bool) -> Option<Unannounced> {
         self.watch_clock();
         let mut work = Unannounced {
             next_wake: self.wake_absent_peers(),
             has_transfers: self.has_transfers(),
-            is_polled: false,
+            is_polled,
         };
         self.router.has_used_network = true;
         for open in self

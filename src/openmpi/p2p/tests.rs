@@ -1,7 +1,6 @@
 //! Requests, completion and waits, through the entries that Open MPI calls.
 
 use std::ffi::c_int;
-use std::time::Duration;
 use std::{mem, ptr};
 
 use super::observer::Unobserved;
@@ -217,12 +216,6 @@ fn receives_that_never_wait_still_run_open_mpis_progress() {
         assert_eq!(recv(&rank, &mut [], 1, 0), SUCCESS);
     }
     assert!(LOG.with_borrow(|log| log.progress_runs) >= 9);
-}
-
-#[test]
-fn rare_calls_each_run_open_mpis_progress() {
-    let calls = |calls, micros| progress::calls_per_interval(calls, Duration::from_micros(micros));
-    assert_eq!([calls(64, 6400), calls(1, 10), calls(64, 0)], [1, 5, 64]);
 }
 
 #[test]

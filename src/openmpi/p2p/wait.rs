@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ffi::c_int;
-use std::time::Duration;
 
 use super::observer::Observer;
 use super::request::{Kind, Operation, Request};
@@ -18,19 +17,7 @@ use crate::openmpi::observe::state::{Probed, Wanted};
 use crate::openmpi::observe::watch::{self, Watch};
 use crate::openmpi::plugin::Plugin;
 use crate::worker::Waiter;
-
-/// Our own poll is much shorter than Open MPI's progress, which runs once in this many.
-const POLLS_PER_ROUND: u32 = 16;
-
-/// A nonblocking collective takes one round to see that a step is over, and may need another to
-/// start the next. It yields, and any wait sleeps, only after this many in which nothing moved.
-const QUIET_ROUNDS: u32 = 2;
-/// More steps than `MPI_Comm_idup` takes without a message.
-const LONGEST_SCHEDULE: u32 = 64;
-
-/// File I/O moves on only in Open MPI's progress, and nothing rings when it could. Nor does the
-/// making of a communicator ring between the steps that it takes alone.
-const POLLED_NAP: Duration = Duration::from_millis(1);
+use crate::worker::wait::{HostRounds, HostWork, WaitSource as Source};
 
 /// This is what a blocking call waits for.
 #[derive(Clone, Copy)]
@@ -48,19 +35,6 @@ pub enum Awaited<'a> {
         comm: Comm,
         member: c_int,
     },
-}
-
-/// How a wait can learn that it is over.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
-    /// By our own poll, or by a ring of the doorbell.
-    Engine,
-    /// By Open MPI's progress, which is driven by our messages if there are any.
-    Collective,
-    /// The same, as for `MPI_Comm_idup` and `MPI_Isendrecv`, which also take steps without any.
-    Schedule,
-    /// By Open MPI's progress, at any time.
-    Foreign,
 }
 
 impl Awaited<'_> {
@@ -128,11 +102,7 @@ fn keep_waiting(
         waiter: Waiter::default(),
         watch: Watch::new(&mut plugin),
         events: plugin.events,
-        source: None,
-        polls_left: 0,
-        quiet_rounds: 0,
-        may_sleep: false,
-        naps_briefly: false,
+        rounds: HostRounds::default(),
         ticks: None,
     };
     loop {
@@ -153,12 +123,7 @@ struct Wait {
     watch: Watch,
     /// The plugin's count, as last seen.
     events: u32,
-    source: Option<Source>,
-    /// Before the next round of Open MPI's progress.
-    polls_left: u32,
-    quiet_rounds: u32,
-    may_sleep: bool,
-    naps_briefly: bool,
+    rounds: HostRounds,
     /// The count of ticks when it last looked for receives that can never end.
     ticks: Option<u32>,
 }
@@ -167,20 +132,8 @@ impl Wait {
     #[inline(always)]
     fn pause(&mut self, mut plugin: Guard, awaited: &Awaited<'_>) -> Guard {
         let has_moved = std::mem::replace(&mut self.events, plugin.events) != plugin.events;
-        if has_moved {
-            (self.quiet_rounds, self.may_sleep) = (0, false);
-        }
-        let is_busy = match self.source {
-            None => true,
-            Some(Source::Collective | Source::Schedule) => self.quiet_rounds < QUIET_ROUNDS,
-            Some(_) => has_moved,
-        };
-        let mut pause = (self.waiter).next(&mut plugin.worker, is_busy, self.may_sleep);
-        if self.naps_briefly {
-            pause = pause.at_most(POLLED_NAP);
-        }
-        let is_round_due = self.polls_left == 0 || pause.is_sleep();
-        self.polls_left = self.polls_left.wrapping_sub(1);
+        let pause = (self.waiter).next_in_host(&mut plugin.worker, has_moved, &mut self.rounds);
+        let is_round_due = self.rounds.is_round_due(pause.is_sleep());
         plugin = plugin.unlocked(|| pause.take());
         match is_round_due {
             true => self.round(plugin, awaited),
@@ -191,22 +144,14 @@ impl Wait {
     /// Collectives, one-sided calls and I/O all need Open MPI's whole progress meanwhile.
     #[inline(never)]
     fn round(&mut self, mut plugin: Guard, awaited: &Awaited<'_>) -> Guard {
-        let is_first = self.source.is_none();
-        let source = *self.source.get_or_insert_with(|| awaited.source());
-        // Other ranks may need this one to poll for their one-sided calls, and cannot ring it.
-        let is_polled = source == Source::Foreign || HandleTable::windows().has_objects();
-        let is_urgent = is_polled || source != Source::Engine;
-        self.polls_left = if is_urgent { 0 } else { POLLS_PER_ROUND };
-        if is_first && !is_urgent {
+        let work = HostWork {
+            serves_others: HandleTable::windows().has_objects(),
+            has_background_work: HandleTable::files().has_objects(),
+            has_operations: || has_operations(&plugin),
+        };
+        if !self.rounds.begin_round(|| awaited.source(), work) {
             return plugin;
         }
-        self.quiet_rounds = self.quiet_rounds.saturating_add(1);
-        self.may_sleep = self.quiet_rounds >= QUIET_ROUNDS
-            && !is_polled
-            && (source != Source::Collective || has_operations(&plugin));
-        self.naps_briefly = HandleTable::files().has_objects()
-            || source == Source::Schedule
-                && (self.quiet_rounds < LONGEST_SCHEDULE || !has_operations(&plugin));
         if plugin.losses.has_any() && self.ticks.replace(plugin.why.ticks) != Some(plugin.why.ticks)
         {
             fail_stranded(&mut plugin, awaited);

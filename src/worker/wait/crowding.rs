@@ -18,6 +18,13 @@ const YIELDS_PER_CHECK: u32 = 64;
 /// A preemption this soon after a probe is taken for the probe's own.
 const RECENT_PROBE: Duration = Duration::from_micros(500);
 
+/// A host's own loops of test calls yield only when it knows of oversubscription. They do after
+/// this many empty ones too, and then once in so many.
+const TESTS_BEFORE_YIELDING: u32 = 8192;
+const TESTS_PER_YIELD: u32 = 1024;
+/// In place of both, once a yield has shown that the core is shared.
+const TESTS_ON_A_SHARED_CORE: u32 = 8;
+
 /// How a wait should behave for now.
 pub struct Habit {
     /// How long it polls before it sleeps.
@@ -44,6 +51,8 @@ pub struct Crowding {
     /// Yields since `preemptions` was read.
     yields: u32,
     preemptions: u64,
+    /// Test calls that have found nothing since one last did.
+    empty_tests: u32,
     /// When a probe began whose yield has not been noted.
     open_probe: Option<Instant>,
     shuns_yields_until: Option<Instant>,
@@ -59,6 +68,7 @@ impl Crowding {
             is_core_shared: false,
             yields: 0,
             preemptions: 0,
+            empty_tests: 0,
             open_probe: None,
             shuns_yields_until: None,
         }
@@ -74,6 +84,21 @@ impl Crowding {
     #[inline(always)]
     pub fn is_core_shared(&self) -> bool {
         self.is_core_shared
+    }
+
+    /// Call after each test call. Returns whether to yield.
+    #[inline(always)]
+    pub fn count_test(&mut self, has_moved: bool) -> bool {
+        self.empty_tests = if has_moved { 0 } else { self.empty_tests + 1 };
+        let patience = match self.is_core_shared {
+            true => TESTS_ON_A_SHARED_CORE,
+            false => TESTS_BEFORE_YIELDING,
+        };
+        let is_due = self.empty_tests >= patience;
+        if is_due {
+            self.empty_tests = patience.saturating_sub(TESTS_PER_YIELD);
+        }
+        is_due
     }
 
     /// Whether the `wait` setting lets a blocking call sleep.
@@ -95,7 +120,7 @@ impl Crowding {
     }
 
     /// Call before a yield whose purpose is to find out whether another thread wants the core.
-    pub fn start_probe(&mut self, now: Instant, preemptions: impl FnOnce() -> u64) {
+    pub fn begin_probe(&mut self, now: Instant, preemptions: impl FnOnce() -> u64) {
         if self.cores.is_oversubscribed {
             return;
         }

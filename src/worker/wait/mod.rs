@@ -6,6 +6,7 @@
 mod closing;
 mod crowding;
 mod helper;
+mod host;
 mod limits;
 mod pace;
 mod policy;
@@ -15,6 +16,7 @@ mod waiter;
 pub use closing::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect};
 pub use crowding::{Cores, Crowding};
 pub use helper::Helper;
+pub use host::{HostInterval, HostRounds, HostWork, WaitSource};
 pub use limits::{WaitKind, WaitLimits};
 pub(super) use pace::Pace;
 pub use policy::{Observation, PollBudget, Step, Unannounced, WaitPolicy};

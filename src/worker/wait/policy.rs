@@ -156,7 +156,7 @@ impl WaitPolicy {
         }
         if !yields {
             lull.next_probe = idle + idle.min(LONGEST_PROBE_GAP);
-            crowding.start_probe(now, seen.preemptions);
+            crowding.begin_probe(now, seen.preemptions);
         }
         lull.stage = Stage::Yielded(now);
         self.then_decide(Step::Yield)

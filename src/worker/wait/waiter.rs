@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::crowding::Crowding;
+use super::host::HostRounds;
 use super::limits::WaitKind;
 use super::policy::{Observation, PollBudget, Step, WaitPolicy};
 use crate::engine::Client;
@@ -50,7 +50,21 @@ impl Waiter {
         may_sleep: bool,
     ) -> Pause {
         match self.policy.count_poll(has_moved, &worker.crowding) {
-            true => self.decide(worker, may_sleep),
+            true => self.decide(worker, may_sleep, false),
+            false => Pause(None),
+        }
+    }
+
+    /// The same for a call that also runs a host's progress, when `rounds` says so.
+    #[inline(always)]
+    pub fn next_in_host<C: Client>(
+        &mut self,
+        worker: &mut Worker<C>,
+        has_moved: bool,
+        rounds: &mut HostRounds,
+    ) -> Pause {
+        match (self.policy).count_poll(rounds.count_poll(has_moved), &worker.crowding) {
+            true => self.decide(worker, rounds.may_sleep(), rounds.is_polled()),
             false => Pause(None),
         }
     }
@@ -61,14 +75,19 @@ impl Waiter {
     }
 
     #[inline(never)]
-    fn decide<C: Client>(&mut self, worker: &mut Worker<C>, may_sleep: bool) -> Pause {
+    fn decide<C: Client>(
+        &mut self,
+        worker: &mut Worker<C>,
+        may_sleep: bool,
+        is_polled: bool,
+    ) -> Pause {
         let now = Instant::now();
         let is_about_to_sleep = may_sleep && self.policy.is_about_to_sleep(now);
         let seen = Observation {
             may_sleep,
             has_rung: (self.ticket).is_some_and(|it| worker.presence().waiters.has_rung(it)),
             unannounced: is_about_to_sleep
-                .then(|| worker.prepare_to_sleep())
+                .then(|| worker.prepare_to_sleep(is_polled))
                 .flatten(),
             preemptions: sys::preemptions,
         };
@@ -149,12 +168,23 @@ impl Linger {
     }
 }
 
-impl Crowding {
-    pub fn begin_probe(&mut self, now: Instant) {
-        self.start_probe(now, sys::preemptions);
+impl<C: Client> Worker<C> {
+    /// Call after each test call. If it returns true, yield between `begin_yield` and `end_yield`.
+    #[inline(always)]
+    pub fn count_test(&mut self, has_moved: bool) -> bool {
+        self.crowding.count_test(has_moved)
     }
 
-    pub fn note_yield(&mut self, took: Duration, now: Instant) {
-        self.end_yield(took, now, sys::preemptions);
+    pub fn begin_yield(&mut self) -> Instant {
+        let now = Instant::now();
+        if !self.crowding.is_core_shared() {
+            self.crowding.begin_probe(now, sys::preemptions);
+        }
+        now
+    }
+
+    pub fn end_yield(&mut self, began: Instant) {
+        let now = Instant::now();
+        self.crowding.end_yield(now - began, now, sys::preemptions);
     }
 }
