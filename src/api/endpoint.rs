@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::inner::{Action, Buffer, Keeper, Operation, Shared, wire};
-use super::request::Ticket;
+use super::inner::{Action, Buffer, Counting, Handle, Keeper, Length, Shared, State, wire};
 use super::{Counter, Domain, Error, Peer, Request, Status};
 
 /// An endpoint sends and receives under one address.
@@ -76,15 +75,16 @@ impl Endpoint {
     #[must_use = "only the request tells of a failure; write `_ =` to go on without it"]
     #[inline]
     pub fn send(&self, to: Peer, tag: u64, data: Vec<u8>) -> Request {
-        let ticket = self.send_buffer(to, tag, Buffer::Whole(data));
-        Request::new(ticket, Buffer::into_whole)
+        Request::new(self.send_whole(to, tag, data), Buffer::into_whole)
     }
 
     /// Sends `parts`, end to end, as one message.
     #[must_use = "only the request tells of a failure; write `_ =` to go on without it"]
     pub fn send_vectored(&self, to: Peer, tag: u64, parts: Vec<Vec<u8>>) -> Request<Vec<Vec<u8>>> {
-        let ticket = self.send_buffer(to, tag, Buffer::Parts(parts));
-        Request::new(ticket, Buffer::into_parts)
+        Request::new(
+            self.submit(Some(to), Action::Send { tag }, Buffer::Parts(parts)),
+            Buffer::into_parts,
+        )
     }
 
     /// Sends bytes that are shared, so that many sends, to any peers, need only one buffer.
@@ -103,8 +103,10 @@ impl Endpoint {
     /// ```
     #[must_use = "only the request tells of a failure; write `_ =` to go on without it"]
     pub fn send_bytes(&self, to: Peer, tag: u64, data: Bytes) -> Request<Bytes> {
-        let ticket = self.send_buffer(to, tag, Buffer::Shared(data));
-        Request::new(ticket, Buffer::into_shared)
+        Request::new(
+            self.send_slice(to, tag, data, Buffer::Shared),
+            Buffer::into_shared,
+        )
     }
 
     /// Receives the oldest message whose tag equals `tag` in every bit that `mask` has set, from
@@ -116,16 +118,7 @@ impl Endpoint {
     #[must_use = "dropping a receive cancels it"]
     #[inline]
     pub fn receive(&self, from: Option<Peer>, tag: u64, mask: u64, buffer: Vec<u8>) -> Request {
-        let is_elastic = false;
-        self.start(
-            from,
-            Action::Receive {
-                tag,
-                mask,
-                is_elastic,
-            },
-            buffer,
-        )
+        Request::new(self.post(from, tag, mask, buffer), Buffer::into_whole)
     }
 
     /// The same for a message of unknown length, which gets a new buffer of just that length.
@@ -134,16 +127,8 @@ impl Endpoint {
     /// If that much memory cannot be had, it ends with [`Error::Truncated`].
     #[must_use = "dropping a receive cancels it"]
     pub fn receive_vec(&self, from: Option<Peer>, tag: u64, mask: u64) -> Request {
-        let is_elastic = true;
-        self.start(
-            from,
-            Action::Receive {
-                tag,
-                mask,
-                is_elastic,
-            },
-            Vec::new(),
-        )
+        let length = Length::OfMessage;
+        self.start(from, Action::Receive { tag, mask, length }, Vec::new())
     }
 
     /// Makes progress once, and describes the message that such a [`receive`](Self::receive)
@@ -165,27 +150,75 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn start(&self, peer: Option<Peer>, action: Action, bytes: Vec<u8>) -> Request {
-        let ticket = self.submit(peer, action, Buffer::Whole(bytes));
-        Request::new(ticket, Buffer::into_whole)
+        Request::new(
+            self.submit(peer, action, Buffer::Whole(bytes)),
+            Buffer::into_whole,
+        )
     }
 
-    fn send_buffer(&self, peer: Peer, tag: u64, buffer: Buffer) -> Ticket {
-        if let (None, None, Some(bytes)) = (&self.counter, &self.trigger, buffer.as_slice())
-            && (self.shared().lock()).inject(self.identity.id, peer, tag, bytes)
-        {
-            let len = bytes.len();
-            return Ticket::sent(self.shared(), Status { peer, tag, len }, buffer);
-        }
-        self.submit(Some(peer), Action::Send { tag }, buffer)
+    /// This is compiled here, and not in the caller's crate, where the engine could not be inlined.
+    fn send_whole(&self, to: Peer, tag: u64, data: Vec<u8>) -> (Handle, usize) {
+        self.send_slice(to, tag, data, Buffer::Whole)
     }
 
-    fn submit(&self, peer: Option<Peer>, action: Action, buffer: Buffer) -> Ticket {
-        let mut operation = Operation::new(self.identity.id, peer, action, buffer);
-        operation.counter = self.counter.as_ref().map(Counter::count);
+    /// A short message leaves before anything else is done.
+    #[inline(always)]
+    fn send_slice<B: AsRef<[u8]>>(
+        &self,
+        to: Peer,
+        tag: u64,
+        data: B,
+        pack: impl FnOnce(B) -> Buffer,
+    ) -> (Handle, usize) {
+        let (mut guard, us) = (self.shared().lock(), self.identity.id);
+        let state = &mut *guard;
+        let id = match self.is_plain() && state.inject(us, to, tag, data.as_ref()) {
+            true => state.add_injected(us, to, tag, pack(data)),
+            false => self.submit_to(state, Some(to), Action::Send { tag }, pack(data)),
+        };
+        (guard.into_handle(self.shared()), id)
+    }
+
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.counter.is_none() && self.trigger.is_none()
+    }
+
+    fn post(&self, from: Option<Peer>, tag: u64, mask: u64, room: Vec<u8>) -> (Handle, usize) {
+        let (mut guard, length) = (self.shared().lock(), Length::Given);
+        let state = &mut *guard;
+        let id = match self.is_plain() && state.may_post_plain(from) {
+            true => state.post_plain((self.identity.id, from), (tag, mask), room),
+            false => self.submit_to(
+                state,
+                from,
+                Action::Receive { tag, mask, length },
+                Buffer::Whole(room),
+            ),
+        };
+        (guard.into_handle(self.shared()), id)
+    }
+
+    fn submit(&self, peer: Option<Peer>, action: Action, buffer: Buffer) -> (Handle, usize) {
+        let mut guard = self.shared().lock();
+        let id = self.submit_to(&mut guard, peer, action, buffer);
+        (guard.into_handle(self.shared()), id)
+    }
+
+    #[inline(never)]
+    fn submit_to(
+        &self,
+        state: &mut State,
+        peer: Option<Peer>,
+        action: Action,
+        buffer: Buffer,
+    ) -> usize {
         let trigger = self.trigger.as_ref();
-        let trigger = trigger.map(|(counter, threshold)| (counter.count(), *threshold));
-        let id = self.shared().act(|state| state.submit(operation, trigger));
-        Ticket::under_way(self.shared(), id)
+        let counting = Counting {
+            counter: self.counter.as_ref().map(Counter::count),
+            trigger: trigger.map(|(counter, threshold)| (counter.count(), *threshold)),
+        };
+        state.submit((self.identity.id, peer), action, buffer, counting)
     }
 }
 

@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
+use std::{fmt, thread};
 
-use super::inner::{Buffer, Ending, Shared};
+use super::inner::{Buffer, Handle};
 use super::{Failure, Status};
 
 /// Bounds a wait whose waker another wait for the same request has displaced.
@@ -42,21 +42,17 @@ pub struct Request<B = Vec<u8>> {
 }
 
 /// The part of a request that does not depend on its buffer's type.
-pub(super) struct Ticket {
-    shared: Arc<Shared>,
-    claim: Claim,
-}
-
-enum Claim {
-    Operation(usize),
-    /// A send that left within its call.
-    Sent(Status, Buffer),
-    Taken,
+struct Ticket {
+    shared: Handle,
+    /// `None` once the result has been taken.
+    id: Option<usize>,
 }
 
 impl<B> Request<B> {
-    #[inline]
-    pub(super) fn new(ticket: Ticket, unpack: fn(Buffer) -> B) -> Self {
+    #[inline(always)]
+    pub(super) fn new((shared, id): (Handle, usize), unpack: fn(Buffer) -> B) -> Self {
+        let id = Some(id);
+        let ticket = Ticket { shared, id };
         Self { ticket, unpack }
     }
 
@@ -66,7 +62,7 @@ impl<B> Request<B> {
     pub fn test(&self) -> bool {
         let shared = &self.ticket.shared;
         shared.poll();
-        self.ticket.id().is_none_or(|id| shared.lock().report(id))
+        self.ticket.id.is_none_or(|id| shared.lock().report(id))
     }
 
     /// Makes progress for up to `timeout`, and says whether the operation is over.
@@ -117,22 +113,10 @@ impl<B> Request<B> {
     ///
     /// # Panics
     /// If `.await` has given the result already.
-    #[inline]
-    pub fn wait(mut self) -> Result<(Status, B), Failure<B>> {
-        self.take_result()
-    }
-
-    #[inline]
-    fn take_result(&mut self) -> Result<(Status, B), Failure<B>> {
-        let (result, buffer) = self.ticket.take();
-        let buffer = (self.unpack)(buffer);
-        match result {
-            Ok(status) => Ok((status, buffer)),
-            Err(error) => Err(Failure {
-                error: *error,
-                buffer,
-            }),
-        }
+    #[inline(always)]
+    pub fn wait(self) -> Result<(Status, B), Failure<B>> {
+        let Self { mut ticket, unpack } = self;
+        ticket.take(unpack)
     }
 
     /// Asks for the operation to be withdrawn. It then ends either with
@@ -141,7 +125,7 @@ impl<B> Request<B> {
     /// That succeeds for a deferred operation that has not started, a receive that has not
     /// matched, and a send that is still waiting to leave. A send may need its peer's answer.
     pub fn cancel(&self) {
-        if let Some(id) = self.ticket.id() {
+        if let Some(id) = self.ticket.id {
             self.ticket.shared.act(|state| state.cancel(id));
         }
     }
@@ -150,9 +134,10 @@ impl<B> Request<B> {
 impl<B> Future for Request<B> {
     type Output = Result<(Status, B), Failure<B>>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.ticket.poll(context.waker()) {
-            true => Poll::Ready(self.take_result()),
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let request = self.get_mut();
+        match request.ticket.poll(context.waker()) {
+            true => Poll::Ready(request.ticket.take(request.unpack)),
             false => Poll::Pending,
         }
     }
@@ -165,52 +150,40 @@ impl<B> fmt::Debug for Request<B> {
 }
 
 impl Ticket {
-    #[inline]
-    pub(super) fn under_way(shared: &Arc<Shared>, id: usize) -> Self {
-        let (shared, claim) = (Arc::clone(shared), Claim::Operation(id));
-        Self { shared, claim }
-    }
-
-    #[inline]
-    pub(super) fn sent(shared: &Arc<Shared>, status: Status, buffer: Buffer) -> Self {
-        let (shared, claim) = (Arc::clone(shared), Claim::Sent(status, buffer));
-        Self { shared, claim }
-    }
-
-    #[inline]
-    fn id(&self) -> Option<usize> {
-        match self.claim {
-            Claim::Operation(id) => Some(id),
-            Claim::Sent(..) | Claim::Taken => None,
-        }
-    }
-
     fn poll(&self, waker: &Waker) -> bool {
-        (self.id()).is_none_or(|id| self.shared.poll_operation(id, waker))
+        self.id
+            .is_none_or(|id| self.shared.poll_operation(id, waker))
     }
 
-    #[inline]
-    fn take(&mut self) -> Ending {
-        // Until the wait is over, a handler's panic must leave us the operation to drop.
-        let ending = self.id().map(|id| self.shared.wait(id));
-        match (mem::replace(&mut self.claim, Claim::Taken), ending) {
-            (_, Some(ending)) => ending,
-            (Claim::Sent(status, buffer), _) => (Ok(status), buffer),
-            _ => panic!("this request has given its result already"),
+    #[inline(always)]
+    fn take<B>(&mut self, unpack: fn(Buffer) -> B) -> Result<(Status, B), Failure<B>> {
+        let id = self.id.expect("this request has given its result already");
+        let (mut state, is_caught) = self.shared.wait(id);
+        // Until now, a handler's panic had to leave us the operation to drop.
+        self.id = None;
+        if is_caught {
+            let (status, bytes) = state.take_caught(id);
+            state.release();
+            return Ok((status, unpack(Buffer::Whole(bytes))));
         }
-    }
-
-    #[inline(never)]
-    fn detach(&self, id: usize) {
-        self.shared.act(|state| state.detach(id));
+        let (result, buffer) = state.take(id);
+        state.release();
+        let buffer = unpack(buffer);
+        match result {
+            Ok(status) => Ok((status, buffer)),
+            Err(error) => Err(Failure {
+                error: *error,
+                buffer,
+            }),
+        }
     }
 }
 
 impl Drop for Ticket {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(id) = self.id() {
-            self.detach(id);
+        if let Some(id) = self.id {
+            self.shared.detach(id);
         }
     }
 }
@@ -221,10 +194,10 @@ fn wait_in_one_domain(tickets: &[&Ticket], timeout: Duration) -> Option<usize> {
         if seen.replace(state.ended) == Some(state.ended) && state.held.is_empty() {
             return None;
         }
-        let mut end_of = |ticket: &Ticket| ticket.id().map_or(Some(0), |id| state.end_of(id));
+        let mut end_of = |ticket: &Ticket| ticket.id.map_or(Some(0), |id| state.end_of(id));
         let ends = tickets.iter().enumerate();
         let (_, index) = (ends.filter_map(|(index, it)| Some((end_of(it)?, index)))).min()?;
-        tickets[index].id().map(|id| state.report(id));
+        tickets[index].id.map(|id| state.report(id));
         Some(index)
     })
 }
@@ -247,7 +220,7 @@ fn wait_in_several_domains(tickets: &[&Ticket], timeout: Duration) -> Option<usi
         thread::park_timeout(time_left.min(LONGEST_PARK));
     };
     for (index, ticket) in tickets.iter().enumerate() {
-        if let Some(id) = ticket.id() {
+        if let Some(id) = ticket.id {
             let mut state = ticket.shared.lock();
             state.set_waker(id, None);
             _ = found == Some(index) && state.report(id);

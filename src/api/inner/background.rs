@@ -26,18 +26,24 @@ impl Shared {
             let turn = AssertUnwindSafe(|| shared.turn_in_background(is_progress_thread));
             panic::catch_unwind(turn).unwrap_or(Turn::Again)
         };
-        let helper = Helper::start(presence, is_progress_thread, || (), turn);
+        // The lock's bias needs this, and the first asking can take milliseconds.
+        let prepare = || _ = sys::sync::primitives::register_heavy_fence();
+        let helper = Helper::start(presence, is_progress_thread, prepare, turn);
         self.lock().helper = Some(helper.map_err(Error::no_thread)?);
         Ok(())
     }
 
     /// Only a progress thread serves puts and gets, and runs handlers.
     fn turn_in_background(&self, is_progress_thread: bool) -> Turn {
-        let mut state = self.lock();
+        let mut state = if is_progress_thread {
+            self.lock()
+        } else {
+            self.visit()
+        };
         if state.is_closed {
             return Turn::Idle;
         }
-        let turn = state.worker.helper_turn(|| self.is_wanted());
+        let turn = state.worker.helper_turn(|| self.lock.is_wanted());
         if !is_progress_thread {
             state.settle();
             return turn;
@@ -100,12 +106,10 @@ impl Shared {
         sys::unblock_faults();
         loop {
             let wait = || {
-                let check = |state: &mut State| {
-                    let is_idle = !state.needs_driver();
-                    state.parked_driver = is_idle.then(thread::current);
-                    is_idle.then_some(state.is_closed)
-                };
-                self.wait_until(Caller::Background, || Duration::MAX, check)
+                let is_idle = |state: &mut State| !state.needs_driver();
+                let mut state = self.wait_until(Caller::Background, || Duration::MAX, is_idle);
+                state.parked_driver = Some(thread::current());
+                state.is_closed
             };
             match panic::catch_unwind(AssertUnwindSafe(wait)) {
                 Ok(true) => return,

@@ -27,14 +27,23 @@ pub struct Outgoing {
     cursor: (usize, usize),
 }
 
-/// The engine holds this for a receive.
+/// The engine holds this for a receive. It is boxed, so that it travels in a register, and the box
+/// stays with the operation's slot.
+#[derive(Default)]
 pub struct Incoming {
-    pub operation: usize,
     pub room: Vec<u8>,
-    /// Whether the room is made when the message's length is known.
-    pub is_elastic: bool,
+    pub operation: usize,
+    pub length: Length,
     pub source: Option<PeerId>,
     pub message: Option<Message>,
+}
+
+/// This says who chooses the length of a receive's room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Length {
+    #[default]
+    Given,
+    OfMessage,
 }
 
 /// This names the message that a receive has matched.
@@ -45,16 +54,20 @@ pub struct Message {
     pub number: u64,
 }
 
-/// An event is what the engine has given back.
-pub enum Event {
-    Sent(Outgoing, Outcome),
-    Received(Incoming, Outcome),
-    Note(PeerId, Vec<u8>),
+/// The engine's client only queues what it is given, since it cannot call the engine.
+#[derive(Default)]
+pub struct Events {
+    pub sent: VecDeque<(Outgoing, Outcome)>,
+    pub received: VecDeque<(Box<Incoming>, Outcome)>,
+    pub notes: Vec<(PeerId, Vec<u8>)>,
 }
 
-/// The engine's client only queues, since it cannot call the engine.
-#[derive(Default)]
-pub struct Events(pub VecDeque<Event>);
+impl Events {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.sent.is_empty() & self.received.is_empty() & self.notes.is_empty()
+    }
+}
 
 impl Buffer {
     #[inline]
@@ -81,9 +94,24 @@ impl Buffer {
         std::mem::replace(self, Self::Whole(Vec::new()))
     }
 
+    /// Replaces an empty buffer, which need not be dropped.
+    #[inline(always)]
+    pub fn fill(&mut self, buffer: Self) {
+        debug_assert!(matches!(self, Self::Whole(bytes) if bytes.capacity() == 0));
+        std::mem::forget(std::mem::replace(self, buffer));
+    }
+
     /// The user's bytes, without any header that was put before them.
-    #[inline]
+    #[inline(always)]
     pub fn into_whole(self) -> Vec<u8> {
+        match self {
+            Self::Whole(bytes) => bytes,
+            other => other.into_last_part(),
+        }
+    }
+
+    #[inline(never)]
+    fn into_last_part(self) -> Vec<u8> {
         match self {
             Self::Whole(bytes) => bytes,
             Self::Parts(mut parts) => parts.pop().unwrap_or_default(),
@@ -113,6 +141,7 @@ pub fn reserve(len: usize) -> Option<Vec<u8>> {
 }
 
 /// The same, filled with zeroes.
+#[inline(never)]
 pub fn zeroes(len: usize) -> Option<Vec<u8>> {
     let mut bytes = reserve(len)?;
     bytes.resize(len, 0);
@@ -173,11 +202,11 @@ fn gather(parts: &[Vec<u8>], cursor: &mut (usize, usize), offset: usize, into: &
     *cursor = (index, start);
 }
 
-impl Sink for Incoming {
-    #[inline]
+impl Sink for Box<Incoming> {
+    #[inline(always)]
     fn matched(&mut self, envelope: Envelope, number: u64) {
         self.message = Some(Message { envelope, number });
-        if self.is_elastic {
+        if self.length == Length::OfMessage {
             self.room = zeroes(envelope.len).unwrap_or_default();
         }
     }
@@ -186,11 +215,12 @@ impl Sink for Incoming {
         self.source
     }
 
+    #[inline]
     fn capacity(&self) -> usize {
         self.room.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         copy(&mut self.room[offset..][..bytes.len()], bytes);
     }
@@ -203,19 +233,19 @@ impl Sink for Incoming {
 
 impl Client for Events {
     type Send = Outgoing;
-    type Receive = Incoming;
+    type Receive = Box<Incoming>;
 
     fn sent(&mut self, send: Outgoing, outcome: Outcome) {
-        self.0.push_back(Event::Sent(send, outcome));
+        self.sent.push_back((send, outcome));
     }
 
-    #[inline]
-    fn received(&mut self, receive: Incoming, _: Envelope, outcome: Outcome) {
-        self.0.push_back(Event::Received(receive, outcome));
+    #[inline(always)]
+    fn received(&mut self, receive: Box<Incoming>, _: Envelope, outcome: Outcome) {
+        self.received.push_back((receive, outcome));
     }
 
     fn note(&mut self, from: PeerId, note: Vec<u8>) {
-        self.0.push_back(Event::Note(from, note));
+        self.notes.push((from, note));
     }
 
     #[inline]

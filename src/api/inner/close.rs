@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use super::buffer::Event;
 use super::departure::TIME_TO_MATCH;
 use super::operation::{Action, Operation, Stage};
 use super::progress::Effort;
@@ -39,19 +38,18 @@ impl State {
                 hosts.join(", "),
             ));
         });
-        let failed_sends = self.failed_sends();
+        let failed_sends = self.messages_ended(Outcome::Failed);
         let is_transfer = |it: &Operation| it.is_message() || it.is_access();
-        let transfers = self.unfinished(|it| it.stage == Stage::Launched && is_transfer(it));
-        let sent = self.worker.client().0.iter().filter(|event| {
-            matches!(event, Event::Sent(it, Outcome::Done) if self.operations[it.operation].is_message())
-        });
-        let unfinished = transfers.len() - sent.count();
+        let transfers = self
+            .operations
+            .unfinished(|it| it.stage == Stage::Launched && is_transfer(it));
+        let unfinished = transfers.len() - self.messages_ended(Outcome::Done);
         self.worker.take_losses();
         self.settle();
         // These are not with the engine, or have buffers that a transport never let go of.
         self.returned.clear();
         self.release_held();
-        for id in self.unfinished(|_| true) {
+        for id in self.operations.unfinished(|_| true) {
             self.fail(id, Error::Closed);
         }
         self.local_rank_lock = None;
@@ -69,7 +67,7 @@ impl State {
     /// A full ring must not hold up the close for these, as a local peer sees us go anyway.
     fn withdraw_notices(&mut self) {
         let is_local = |worker| self.worker.transport_to(worker) == Some(Kind::Shm);
-        for id in self.unfinished(|it| {
+        for id in self.operations.unfinished(|it| {
             let is_notice = matches!(it.action, Action::Notice(_));
             is_notice && it.peer.is_some_and(|peer| is_local(peer.name.worker))
         }) {
@@ -79,9 +77,9 @@ impl State {
 
     /// Only a receiver knows whether its program is polling, so it is asked to refuse in good time.
     fn announce_drop(&mut self) {
-        let sends = self.operations.iter().map(|(_, operation)| operation);
-        let sends = sends.filter(|it| it.stage == Stage::Launched && it.is_message());
-        let mut peers = Vec::from_iter(sends.filter_map(|it| it.peer));
+        let sends =
+            (self.operations).unfinished(|it| it.stage == Stage::Launched && it.is_message());
+        let mut peers = Vec::from_iter(sends.into_iter().filter_map(|id| self.operations[id].peer));
         peers.sort_unstable();
         peers.dedup_by_key(|peer| peer.name.worker);
         for worker in peers.into_iter().map(|peer| peer.name.worker) {
@@ -101,13 +99,11 @@ impl State {
         self.worker.flush_notes();
     }
 
-    /// How many of the program's messages the engine has given back as failed.
-    fn failed_sends(&self) -> usize {
-        let has_failed = |event: &&Event| match event {
-            Event::Sent(send, Outcome::Failed) => self.operations[send.operation].is_message(),
-            _ => false,
-        };
-        self.worker.client().0.iter().filter(has_failed).count()
+    /// How many of the program's messages the engine has just given back with this outcome.
+    fn messages_ended(&self, outcome: Outcome) -> usize {
+        let sent = self.worker.client().sent.iter();
+        let sent = sent.filter(|(send, _)| self.operations[send.operation].is_message());
+        sent.filter(|(_, other)| *other == outcome).count()
     }
 
     /// Gives up the requests that are still unserved, and says how the close went.

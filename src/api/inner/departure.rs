@@ -103,14 +103,16 @@ impl State {
         is_meant: impl Fn(&Operation) -> bool,
     ) {
         let name_of = |operation: &Operation| operation.peer.and_then(|peer| self.name_of(peer));
-        for id in self.unfinished(|operation| name_of(operation).is_some_and(&has_gone)) {
+        for id in self
+            .operations
+            .unfinished(|operation| name_of(operation).is_some_and(&has_gone))
+        {
             // Ending one operation can end another.
-            match self.operations.get(id) {
-                Some(operation) if operation.is_deferred() => self.fail_if_hopeless(id),
-                Some(operation) if operation.stage == Stage::Launched && is_meant(operation) => {
-                    self.withdraw(id, self.cause_of_failure(operation.peer));
-                }
-                _ => {}
+            let operation = &self.operations[id];
+            if operation.is_deferred() {
+                self.fail_if_hopeless(id);
+            } else if operation.stage == Stage::Launched && is_meant(operation) {
+                self.withdraw(id, self.cause_of_failure(operation.peer));
             }
         }
     }
@@ -121,8 +123,9 @@ impl State {
         (self.service.areas).retain(|_, area| area.endpoint != endpoint);
         (self.service.set_aside).retain(|arrival| arrival.endpoint != endpoint);
         (self.returned).retain(|it| wire::receiver(it.message.envelope.key) != endpoint);
-        for id in
-            self.unfinished(|it| it.endpoint == endpoint && (it.is_receive() || it.is_deferred()))
+        for id in self
+            .operations
+            .unfinished(|it| it.endpoint == endpoint && (it.is_receive() || it.is_deferred()))
         {
             self.withdraw(id, Error::Closed);
         }

@@ -72,6 +72,7 @@ impl Shared {
             state.close_worker(is_dropped);
             limit.inspect(|&limit| state.worker.limit_close(limit));
         }
+        state.drop_spares();
         state.worker.wake_waiters();
         state.parked_driver.take().inspect(|it| it.unpark());
         let threads = (state.helper.take(), state.driver.take());

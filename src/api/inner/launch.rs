@@ -5,9 +5,9 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::buffer::{Buffer, Incoming, Outgoing};
+use super::buffer::{Buffer, Outgoing};
 use super::count::Count;
-use super::operation::{Action, Operation, Stage};
+use super::operation::{Action, Stage};
 use super::state::{Leftover, State};
 use super::wire::{self, AnswerCode, Class, Opcode};
 use crate::api::error::Error;
@@ -15,12 +15,16 @@ use crate::api::values::{EndpointId, Peer, Status};
 use crate::engine::{Client, Mode, Outcome, Started};
 use crate::matching::Pattern;
 
-/// How an operation ended, and its buffer.
-pub type Ending = (Result<Status, Box<Error>>, Buffer);
+/// This is what the program adds to an operation: the counter, and the count to wait for.
+#[derive(Default)]
+pub struct Counting {
+    pub counter: Option<Arc<Count>>,
+    pub trigger: Option<(Arc<Count>, u64)>,
+}
 
 impl State {
-    /// Sends a short message with no operation. If that cannot be done, nothing has happened.
-    #[inline]
+    /// Sends a short message within the call. If that cannot be done, nothing has happened.
+    #[inline(always)]
     pub fn inject(&mut self, from: u32, to: Peer, tag: u64, bytes: &[u8]) -> bool {
         let key = Class::Tagged.key(from, to.name.endpoint, tag);
         to.domain == self.id()
@@ -29,24 +33,39 @@ impl State {
             && self.worker.inject(to.name.worker, key, bytes).is_sent()
     }
 
-    #[inline]
+    /// Records such a send, for its request.
+    #[inline(always)]
+    pub fn add_injected(&mut self, from: u32, to: Peer, tag: u64, buffer: Buffer) -> usize {
+        let id = self.operations.add(from, Some(to), Action::Send { tag });
+        self.ended += 1;
+        let operation = &mut self.operations[id];
+        (operation.len, operation.stage) = (buffer.len(), Stage::Over(self.ended));
+        operation.buffer.fill(buffer);
+        id
+    }
+
     pub fn submit(
         &mut self,
-        mut operation: Operation,
-        trigger: Option<(Arc<Count>, u64)>,
+        (endpoint, peer): (u32, Option<Peer>),
+        action: Action,
+        buffer: Buffer,
+        Counting { counter, trigger }: Counting,
     ) -> usize {
         let ours = self.id();
         let is_ours = |count: &Arc<Count>| count.domain == Some(ours);
-        let is_foreign = operation.peer.is_some_and(|peer| peer.domain != ours)
-            || !operation.counter.as_ref().is_none_or(is_ours)
+        let is_foreign = peer.is_some_and(|peer| peer.domain != ours)
+            || !counter.as_ref().is_none_or(is_ours)
             || !trigger.as_ref().is_none_or(|(count, _)| is_ours(count));
+        let id = self.operations.add(endpoint, peer, action);
+        let operation = &mut self.operations[id];
+        (operation.len, operation.counter) = (buffer.len(), counter);
+        operation.buffer.fill(buffer);
         operation.is_apart = self.service.is_in_handler();
-        let id = self.operations.insert(operation);
         match trigger {
             _ if is_foreign => self.fail(id, Error::OtherDomain),
             Some((count, threshold)) if count.value() < threshold && !self.is_closed => {
                 let place = self.deferred.add(id, count, threshold);
-                self.operations[id].stage = Stage::Deferred(Box::new(place));
+                self.operations[id].stage = Stage::Deferred(place);
                 self.fail_if_hopeless(id);
             }
             _ => self.launch(id),
@@ -80,10 +99,11 @@ impl State {
         action: Action,
         bytes: Vec<u8>,
     ) -> usize {
-        let peer = Some(self.peer(peer));
-        let mut operation = Operation::new(endpoint, peer, action, Buffer::Whole(bytes));
+        let id = self.operations.add(endpoint, Some(self.peer(peer)), action);
+        let operation = &mut self.operations[id];
+        operation.buffer.fill(Buffer::Whole(bytes));
         operation.is_detached = true;
-        self.operations.insert(operation)
+        id
     }
 
     #[inline]
@@ -156,16 +176,8 @@ impl State {
     #[inline]
     pub fn post(&mut self, id: usize, pattern: Pattern) {
         let operation = &mut self.operations[id];
-        operation.halves += 1;
-        let is_elastic =
-            matches!(operation.action, Action::Receive { is_elastic, .. } if is_elastic);
-        let incoming = Incoming {
-            operation: id,
-            room: operation.buffer.take().into_whole(),
-            is_elastic,
-            source: operation.peer.map(|peer| peer.name.worker),
-            message: None,
-        };
+        let room = operation.buffer.take().into_whole();
+        let incoming = operation.incoming(id, room);
         operation.receive = self.worker.receive(pattern, incoming);
     }
 
@@ -227,16 +239,17 @@ impl State {
         self.finish(id);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, id: usize) {
         self.ended += 1;
         let operation = &mut self.operations[id];
         let stage = std::mem::replace(&mut operation.stage, Stage::Over(self.ended));
         if operation.is_detached || operation.counter.is_some() || operation.waker.is_some() {
-            self.announce_end(id, stage != Stage::New);
+            self.announce_end(id, !matches!(stage, Stage::New));
         }
     }
 
+    #[inline(never)]
     fn announce_end(&mut self, id: usize, has_started: bool) {
         let operation = &mut self.operations[id];
         if let Some(waker) = operation.waker.take() {
@@ -265,7 +278,7 @@ impl State {
     }
 
     fn remove(&mut self, id: usize) {
-        let buffer = self.operations.remove(id).buffer;
+        let (buffer, _) = self.operations.remove(id);
         if let Buffer::Shared(_) = buffer {
             self.leftovers.push(Leftover::Buffer(buffer));
         }
@@ -278,7 +291,7 @@ impl State {
             Stage::New | Stage::Deferred(_) => return self.fail(id, error),
             Stage::Held => return self.release_now(id),
             Stage::Inheriting => return self.disinherit(id, error),
-            Stage::Over(_) => return,
+            Stage::Vacant | Stage::Over(_) => return,
             Stage::Launched => {}
         }
         operation.withdrawal.get_or_insert(Box::new(error));
@@ -308,8 +321,8 @@ impl State {
         operation.is_detached = true;
         match (operation.is_over(), operation.is_receive()) {
             (true, true) => {
-                let operation = self.operations.remove(id);
-                self.return_received(operation);
+                self.return_received(id);
+                self.remove(id);
             }
             (true, false) => self.remove(id),
             (false, true) => {
@@ -330,7 +343,7 @@ impl State {
     }
 
     /// The operation's place among those that have ended, if it has.
-    #[inline]
+    #[inline(always)]
     pub fn end_of(&mut self, id: usize) -> Option<u64> {
         match self.operations[id].stage {
             Stage::Over(place) => Some(place),
@@ -350,21 +363,21 @@ impl State {
         is_over
     }
 
-    #[inline]
-    pub fn take(&mut self, id: usize) -> Option<Ending> {
-        self.end_of(id)?;
-        let operation = self.operations.remove(id);
-        let tag = match (operation.message, operation.action) {
+    /// Removes an operation that is over, and says how it ended.
+    #[inline(always)]
+    pub fn take(&mut self, id: usize) -> (Result<Status, Box<Error>>, Buffer) {
+        let operation = &self.operations[id];
+        let tag = match (&operation.message, operation.action) {
             (Some(message), _) => message.envelope.key.tag,
             (None, Action::Send { tag }) => tag,
             _ => 0,
         };
-        let len = operation.len;
-        let result = match (operation.error, operation.peer) {
-            (None, Some(peer)) => Ok(Status { peer, tag, len }),
-            (error, _) => Err(error.unwrap_or_else(|| Box::new(Error::Closed))),
-        };
-        Some((result, operation.buffer))
+        let (peer, len) = (operation.peer, operation.len);
+        let (buffer, error) = self.operations.remove(id);
+        match (error, peer) {
+            (None, Some(peer)) => (Ok(Status { peer, tag, len }), buffer),
+            (error, _) => (Err(error.expect("a success has its peer")), buffer),
+        }
     }
 
     /// A launch only queues its successes for `settle`, so a long chain does not recurse.
@@ -391,16 +404,9 @@ impl State {
 
     fn undefer(&mut self, id: usize) {
         let operation = &mut self.operations[id];
-        if let Stage::Deferred(place) = &operation.stage {
-            self.deferred.remove(**place);
+        if let Stage::Deferred(place) = operation.stage {
+            self.deferred.remove(place);
             operation.stage = Stage::New;
         }
-    }
-
-    /// The operations that `is_meant` picks from those that are not over.
-    pub fn unfinished(&self, is_meant: impl Fn(&Operation) -> bool) -> Vec<usize> {
-        let all = self.operations.iter();
-        let meant = all.filter(|(_, operation)| !operation.is_over() && is_meant(operation));
-        meant.map(|(id, _)| id).collect()
     }
 }

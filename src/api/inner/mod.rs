@@ -5,7 +5,7 @@
 //!
 //! | Files | Their job |
 //! |---|---|
-//! | `wire`, `job`, `buffer`, `count`, `operation`, `service`, `state` | The data. |
+//! | `wire`, `job`, `lock`, `buffer`, `count`, `operation`, `service`, `state` | The data. |
 //! | `launch`, `receive`, `departure`, `serve`, `progress`, `close` | What is done under the lock. |
 //! | `shared`, `waiting`, `background`, `ending` | The lock, and what is done around it. |
 
@@ -17,6 +17,7 @@ mod departure;
 mod ending;
 mod job;
 mod launch;
+mod lock;
 mod operation;
 mod progress;
 mod receive;
@@ -28,10 +29,11 @@ mod state;
 mod waiting;
 pub mod wire;
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Length};
 pub use count::Count;
-pub use launch::Ending;
-pub use operation::{Action, Operation};
+pub use launch::Counting;
+pub use operation::Action;
 pub use service::{Area, Handler, Keeper};
-pub use shared::Shared;
+pub use shared::{Handle, Shared};
+pub use state::State;
 pub use wire::Access;

@@ -1,9 +1,10 @@
 //! What a domain keeps for each operation.
 
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::buffer::{Buffer, Message};
+use super::buffer::{Buffer, Incoming, Length, Message};
 use super::count::{Count, Place};
 use super::wire::{Access, Opcode};
 use crate::api::error::Error;
@@ -19,7 +20,7 @@ pub enum Action {
     Receive {
         tag: u64,
         mask: u64,
-        is_elastic: bool,
+        length: Length,
     },
     Active {
         handler: u32,
@@ -41,10 +42,12 @@ pub enum Action {
 }
 
 /// An operation goes down this list, and may skip any stage but the last.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
+    /// The slot holds no operation.
+    Vacant,
     New,
-    Deferred(Box<Place>),
+    Deferred(Place),
     Launched,
     /// A receive that waits for the rest of a message which a dropped receive had matched.
     Inheriting,
@@ -72,6 +75,8 @@ pub struct Operation {
     /// The error that it ends with if the engine lets it be cancelled.
     pub withdrawal: Option<Box<Error>>,
     pub waker: Option<Waker>,
+    /// What the last receive in this slot came back in.
+    pub spare: Option<Box<Incoming>>,
     pub send: Option<Handle>,
     pub receive: Option<Handle>,
     /// How many of those two the engine has yet to give back.
@@ -84,28 +89,134 @@ pub struct Operation {
     pub is_reported: bool,
 }
 
-impl Operation {
-    #[inline]
-    pub fn new(endpoint: u32, peer: Option<Peer>, action: Action, buffer: Buffer) -> Self {
-        Self {
-            endpoint,
-            peer,
-            action,
+/// The table of operations fills and empties its slots in place, since moving a whole one would
+/// cost as much as a short message does.
+#[derive(Default)]
+pub struct Operations {
+    slots: Vec<Operation>,
+    vacant: Vec<usize>,
+}
+
+impl Operations {
+    /// Starts one with no buffer.
+    #[inline(always)]
+    pub fn add(&mut self, endpoint: u32, peer: Option<Peer>, action: Action) -> usize {
+        let id = self.vacant.pop().unwrap_or_else(|| self.grow());
+        let slot = &mut self.slots[id];
+        (slot.endpoint, slot.peer, slot.action) = (endpoint, peer, action);
+        (slot.stage, slot.len, slot.halves, slot.message) = (Stage::New, 0, 0, None);
+        (slot.send, slot.receive) = (None, None);
+        (slot.is_detached, slot.is_apart, slot.is_reported) = (false, false, false);
+        id
+    }
+
+    #[cold]
+    fn grow(&mut self) -> usize {
+        self.slots.push(Operation {
+            endpoint: 0,
+            peer: None,
+            action: Action::Discard,
             counter: None,
-            stage: Stage::New,
-            len: buffer.len(),
-            buffer,
+            stage: Stage::Vacant,
+            buffer: Buffer::Whole(Vec::new()),
+            len: 0,
             message: None,
             error: None,
             withdrawal: None,
             waker: None,
+            spare: None,
             send: None,
             receive: None,
             halves: 0,
             is_detached: false,
             is_apart: false,
             is_reported: false,
+        });
+        self.slots.len() - 1
+    }
+
+    /// Frees the slot of one that is over, and so has no counter or waker left.
+    #[inline(always)]
+    pub fn remove(&mut self, id: usize) -> (Buffer, Option<Box<Error>>) {
+        let slot = self.vacate(id);
+        slot.withdrawal = None;
+        (slot.buffer.take(), slot.error.take())
+    }
+
+    /// The same for one that holds nothing.
+    #[inline(always)]
+    pub fn vacate(&mut self, id: usize) -> &mut Operation {
+        self.vacant.push(id);
+        let slot = &mut self.slots[id];
+        slot.stage = Stage::Vacant;
+        slot
+    }
+
+    /// Gives back the memory of a burst, once it is over.
+    pub fn shrink(&mut self) {
+        const LARGE: usize = 1 << 12;
+        let is_vacant = |slot: &Operation| slot.stage == Stage::Vacant;
+        if self.vacant.len() > LARGE && self.slots.last().is_some_and(is_vacant) {
+            let len = self.slots.len()
+                - self
+                    .slots
+                    .iter()
+                    .rev()
+                    .take_while(|it| is_vacant(it))
+                    .count();
+            self.slots.truncate(len);
+            self.slots.shrink_to_fit();
+            self.vacant.retain(|&id| id < len);
+            self.vacant.shrink_to_fit();
         }
+    }
+
+    /// The operations that `is_meant` picks from those that are not over.
+    pub fn unfinished(&self, is_meant: impl Fn(&Operation) -> bool) -> Vec<usize> {
+        let is_unfinished = |it: &Operation| !matches!(it.stage, Stage::Vacant | Stage::Over(_));
+        let all = self.slots.iter().enumerate();
+        let meant = all.filter(|(_, operation)| is_unfinished(operation) && is_meant(operation));
+        meant.map(|(id, _)| id).collect()
+    }
+}
+
+impl Index<usize> for Operations {
+    type Output = Operation;
+
+    #[inline(always)]
+    fn index(&self, id: usize) -> &Operation {
+        &self.slots[id]
+    }
+}
+
+impl IndexMut<usize> for Operations {
+    #[inline(always)]
+    fn index_mut(&mut self, id: usize) -> &mut Operation {
+        &mut self.slots[id]
+    }
+}
+
+impl Operation {
+    /// What to give the engine, to receive into `room`.
+    #[inline(always)]
+    pub fn incoming(&mut self, id: usize, room: Vec<u8>) -> Box<Incoming> {
+        let mut incoming = self.spare.take().unwrap_or_default();
+        (incoming.room, incoming.operation, incoming.message) = (room, id, None);
+        incoming.source = self.peer.map(|peer| peer.name.worker);
+        incoming.length = match self.action {
+            Action::Receive { length, .. } => length,
+            _ => Length::Given,
+        };
+        self.halves += 1;
+        incoming
+    }
+
+    /// Takes back what the engine had, and returns its room.
+    #[inline(always)]
+    pub fn reclaim(&mut self, mut incoming: Box<Incoming>) -> Vec<u8> {
+        let room = std::mem::take(&mut incoming.room);
+        self.spare = Some(incoming);
+        room
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::buffer::{Buffer, Event, Incoming};
+use super::buffer::{Buffer, Incoming, Outgoing};
 use super::operation::Action;
 use super::state::State;
 use super::wire::{self, AnswerCode};
@@ -30,14 +30,24 @@ impl State {
     /// Does all that needs no handler. Returns whether anything moved.
     #[inline(always)]
     pub fn turn(&mut self, effort: Effort) -> bool {
-        if self.is_closed {
-            return false;
+        !self.is_closed && {
+            let has_moved = self.begin_turn(effort);
+            self.end_turn(has_moved)
         }
+    }
+
+    /// Polls the worker, which must be open.
+    #[inline(always)]
+    pub fn begin_turn(&mut self, effort: Effort) -> bool {
         self.polling.has_polled |= effort != Effort::Background;
-        let mut has_moved = match effort {
+        match effort {
             Effort::Quick => self.worker.progress(),
             Effort::Full | Effort::Background => self.worker.progress_fully(),
-        };
+        }
+    }
+
+    #[inline(always)]
+    pub fn end_turn(&mut self, mut has_moved: bool) -> bool {
         if self.worker.take_tick() {
             self.tick();
         }
@@ -72,6 +82,7 @@ impl State {
         if std::mem::take(&mut polling.has_polled) {
             polling.time += elapsed.min(LONGEST_TICK);
         }
+        self.operations.shrink();
         self.service.tick();
         self.watch_deferred();
         self.fail_thwarted();
@@ -91,7 +102,7 @@ impl State {
         if !self.is_closed {
             self.worker.flush();
         }
-        if self.worker.has_losses() || !self.worker.client().0.is_empty() {
+        if self.worker.has_losses() || !self.worker.client().is_empty() {
             self.take_events();
         }
     }
@@ -103,39 +114,67 @@ impl State {
             if self.worker.has_losses() {
                 self.notice_losses();
             }
-            while let Some(event) = self.worker.client_mut().0.pop_front() {
-                self.on_event(event);
+            while let Some((outgoing, outcome)) = self.worker.client_mut().sent.pop_front() {
+                self.on_sent(outgoing, outcome);
+            }
+            while let Some((incoming, outcome)) = self.worker.client_mut().received.pop_front() {
+                self.on_received(incoming, outcome);
+            }
+            while let Some((from, note)) = self.worker.client_mut().notes.pop() {
+                wire::decode_dropped(&note).for_each(|run| self.notice_dropped(from, run));
             }
             if !self.is_closed {
                 self.worker.flush();
             }
-            if !self.worker.has_losses() && self.worker.client().0.is_empty() {
+            if !self.worker.has_losses() && self.worker.client().is_empty() {
                 return;
             }
         }
     }
 
-    #[inline(always)]
-    fn on_event(&mut self, event: Event) {
-        let (id, outcome) = match event {
-            Event::Sent(outgoing, outcome) => {
-                let operation = &mut self.operations[outgoing.operation];
-                if !matches!(operation.action, Action::Get(_)) {
-                    operation.buffer = outgoing.buffer;
-                }
-                (outgoing.operation, outcome)
+    fn on_sent(&mut self, outgoing: Outgoing, outcome: Outcome) {
+        let operation = &mut self.operations[outgoing.operation];
+        if !matches!(operation.action, Action::Get(_)) {
+            operation.buffer.fill(outgoing.buffer);
+        }
+        self.end_half(outgoing.operation, outcome);
+    }
+
+    fn on_received(&mut self, incoming: Box<Incoming>, outcome: Outcome) {
+        let (id, message, is_done) = (
+            incoming.operation,
+            incoming.message,
+            outcome == Outcome::Done,
+        );
+        let operation = &mut self.operations[id];
+        let room = operation.reclaim(incoming);
+        match (operation.action, message) {
+            (Action::Receive { .. }, Some(message)) if is_done => {
+                return self.on_tagged(id, message, room);
             }
-            Event::Received(incoming, outcome) => {
-                let id = incoming.operation;
-                if !self.on_received(incoming, outcome) {
+            (Action::Receive { .. }, _) => {
+                operation.buffer.fill(Buffer::Whole(room));
+                if !self.on_tagged_failure(id, message.is_some()) {
                     return;
                 }
-                (id, outcome)
             }
-            Event::Note(from, note) => {
-                return wire::decode_dropped(&note).for_each(|run| self.notice_dropped(from, run));
+            (Action::Serve { cost }, Some(message)) => {
+                self.on_request(message, cost, is_done.then_some(room));
             }
-        };
+            (Action::Put(_) | Action::Get(_), _) => {
+                if let Some(answer) = message.filter(|_| is_done && operation.error.is_none()) {
+                    operation.error = refusal(answer.envelope, room.len()).map(Box::new);
+                }
+                if let Action::Get(_) = operation.action {
+                    operation.buffer.fill(Buffer::Whole(room));
+                }
+            }
+            _ => {}
+        }
+        self.end_half(id, outcome);
+    }
+
+    fn end_half(&mut self, id: usize, outcome: Outcome) {
         if outcome != Outcome::Done {
             self.on_failure(id, outcome);
         }
@@ -159,33 +198,6 @@ impl State {
         // The other half of a put or a get would wait for ever.
         self.withdraw(id, error.clone());
         self.operations[id].error.get_or_insert(Box::new(error));
-    }
-
-    /// Returns false if the receive has been posted again.
-    #[inline(always)]
-    fn on_received(&mut self, incoming: Incoming, outcome: Outcome) -> bool {
-        let (id, room, message) = (incoming.operation, incoming.room, incoming.message);
-        let is_done = outcome == Outcome::Done;
-        let operation = &mut self.operations[id];
-        match (operation.action, message) {
-            (Action::Receive { .. }, _) => {
-                operation.buffer = Buffer::Whole(room);
-                return self.on_tagged(id, message, outcome);
-            }
-            (Action::Serve { cost }, Some(message)) => {
-                self.on_request(message, cost, is_done.then_some(room));
-            }
-            (Action::Put(_) | Action::Get(_), _) => {
-                if let Some(answer) = message.filter(|_| is_done && operation.error.is_none()) {
-                    operation.error = refusal(answer.envelope, room.len()).map(Box::new);
-                }
-                if let Action::Get(_) = operation.action {
-                    operation.buffer = Buffer::Whole(room);
-                }
-            }
-            _ => {}
-        }
-        true
     }
 }
 

@@ -3,7 +3,7 @@
 //! The engine cannot undo a match. So such a message waits here, and every receive and probe looks
 //! here first. No posted receive accepts one that waits.
 
-use super::buffer::{Buffer, Event, Message};
+use super::buffer::{Buffer, Length, Message};
 use super::operation::{Action, Operation, Stage};
 use super::state::{Payload, Returned, State};
 use super::wire::{self, Class};
@@ -38,7 +38,60 @@ impl State {
         Some(Class::Tagged.pattern(name, endpoint, tag, mask))
     }
 
-    #[inline]
+    /// Whether a receive that nothing counts or defers needs only `post_plain`.
+    #[inline(always)]
+    pub fn may_post_plain(&self, from: Option<Peer>) -> bool {
+        let is_usable = |peer: Peer| peer.domain == self.id() && self.is_there(peer);
+        !self.is_closed && self.returned.is_empty() && from.is_none_or(is_usable)
+    }
+
+    #[inline(always)]
+    pub fn post_plain(
+        &mut self,
+        (endpoint, from): (u32, Option<Peer>),
+        (tag, mask): (u64, u64),
+        room: Vec<u8>,
+    ) -> usize {
+        let (name, length) = (from.map(|peer| peer.name), Length::Given);
+        let id = (self.operations).add(endpoint, from, Action::Receive { tag, mask, length });
+        let operation = &mut self.operations[id];
+        let incoming = operation.incoming(id, room);
+        let pattern = Class::Tagged.pattern(name, endpoint, tag, mask);
+        operation.stage = Stage::Launched;
+        operation.receive = self.worker.receive(pattern, incoming);
+        id
+    }
+
+    /// Whether the last poll has ended this receive well, and has left nothing else to do. Then
+    /// `take_caught` stands for the rest of the turn and for `take`.
+    #[inline(always)]
+    pub fn has_caught(&mut self, id: usize) -> bool {
+        let (events, operation) = (self.worker.client(), &self.operations[id]);
+        let Some((incoming, Outcome::Done)) = events.received.front() else {
+            return false;
+        };
+        (incoming.operation == id)
+            & (events.received.len() == 1)
+            & events.sent.is_empty()
+            & events.notes.is_empty()
+            & (incoming.message).is_some_and(|it| it.envelope.len <= incoming.room.len())
+            & operation.is_receive()
+            & operation.counter.is_none()
+            & operation.waker.is_none()
+            & operation.withdrawal.is_none()
+            & !self.worker.needs_attention()
+            & self.service.arrivals.is_empty()
+            && self.worker.probe(Class::Service.all()).is_none()
+    }
+
+    #[inline(always)]
+    pub fn take_caught(&mut self, id: usize) -> (Status, Vec<u8>) {
+        let received = self.worker.client_mut().received.pop_front();
+        let (incoming, _) = received.expect("it has been caught");
+        let status = self.status(incoming.message.expect("it has matched").envelope);
+        (status, self.operations.vacate(id).reclaim(incoming))
+    }
+
     pub fn start_receive(&mut self, id: usize) {
         let Some(mut pattern) = self.pattern_of(id) else {
             return self.fail(id, Error::PeerClosed);
@@ -102,32 +155,40 @@ impl State {
         }
     }
 
-    /// Acts on a tagged receive that the engine has given back. Returns whether it is over.
-    #[inline]
-    pub fn on_tagged(&mut self, id: usize, message: Option<Message>, outcome: Outcome) -> bool {
-        let operation = &self.operations[id];
-        match (message, outcome) {
-            (Some(message), Outcome::Done) => self.record(id, message, operation.buffer.len()),
-            // One sender's failure is no reason to fail a receive from anyone.
-            (Some(_), _)
-                if operation.peer.is_none()
-                    && operation.withdrawal.is_none()
-                    && !self.is_closed =>
-            {
-                self.operations[id].halves -= 1;
-                self.start_receive(id);
-                return false;
-            }
-            _ => {}
+    /// Ends a tagged receive that has got its message.
+    #[inline(always)]
+    pub fn on_tagged(&mut self, id: usize, message: Message, room: Vec<u8>) {
+        self.record(id, message, room.len());
+        let operation = &mut self.operations[id];
+        operation.buffer.fill(Buffer::Whole(room));
+        if operation.is_detached {
+            self.on_dropped_receive(id);
         }
-        if self.operations[id].is_detached {
+        self.finish(id);
+    }
+
+    /// Acts on one that has not. Returns false if it has been posted again.
+    #[cold]
+    pub fn on_tagged_failure(&mut self, id: usize, has_matched: bool) -> bool {
+        let operation = &mut self.operations[id];
+        // One sender's failure is no reason to fail a receive from anyone.
+        if has_matched
+            && operation.peer.is_none()
+            && operation.withdrawal.is_none()
+            && !self.is_closed
+        {
+            operation.halves -= 1;
+            self.start_receive(id);
+            return false;
+        }
+        if operation.is_detached {
             self.on_dropped_receive(id);
         }
         true
     }
 
     /// Notes that the receive has got this message, of which at most `room` bytes were stored.
-    #[inline]
+    #[inline(always)]
     fn record(&mut self, id: usize, message: Message, room: usize) {
         let status = self.status(message.envelope);
         let operation = &mut self.operations[id];
@@ -139,27 +200,25 @@ impl State {
     }
 
     /// Gives back the message of a receive that was over when it was dropped.
-    pub fn return_received(&mut self, mut operation: Operation) {
+    pub fn return_received(&mut self, id: usize) {
+        let operation = &self.operations[id];
         let Some(message) = operation.message else {
             return;
         };
         // With no payload to take, hearing of it is all that a program can want.
         let is_used_up = operation.len == 0 && (operation.is_reported || message.envelope.len > 0);
         if !is_used_up && self.is_receiving(operation.endpoint) {
-            let payload = Payload::Here(take_payload(&mut operation));
+            let payload = Payload::Here(take_payload(&mut self.operations[id]));
             self.add_returned(Returned { message, payload });
         }
     }
 
     /// The same for one whose message is still on its way, if it has matched.
     pub fn return_arriving(&mut self, id: usize) {
-        let mut matched = self.worker.engine().matched_receives();
-        let incoming = matched.find(|incoming| incoming.operation == id);
-        let has_room = |message: &Message| {
-            incoming.is_some_and(|it| !it.room.is_empty() || message.envelope.len == 0)
-        };
-        let message = incoming.and_then(|it| it.message).filter(has_room);
-        drop(matched);
+        let found = (self.worker.engine().matched_receives()).find(|it| it.operation == id);
+        let has_room = found.is_some_and(|incoming| !incoming.room.is_empty());
+        let message = found.and_then(|incoming| incoming.message);
+        let message = message.filter(|message| has_room || message.envelope.len == 0);
         if let Some(message) = message
             && self.is_receiving(self.operations[id].endpoint)
         {
@@ -198,9 +257,10 @@ impl State {
             return;
         };
         (self.worker).fail_receives(|_, incoming| incoming.operation == id);
-        if let Some(Event::Received(incoming, _)) = self.worker.client_mut().0.pop_back() {
+        if let Some((incoming, _)) = self.worker.client_mut().received.pop_back() {
             let operation = &mut self.operations[id];
-            (operation.buffer, operation.receive) = (Buffer::Whole(incoming.room), None);
+            (operation.buffer, operation.receive) =
+                (Buffer::Whole(operation.reclaim(incoming)), None);
             operation.halves -= 1;
             self.inherit(id, index);
         }
@@ -220,7 +280,13 @@ impl State {
         let (message, mut stored) = (*message, bytes.len());
         self.returned.remove(index);
         match (operation.action, &mut operation.buffer) {
-            (Action::Receive { is_elastic, .. }, Buffer::Whole(room)) if !is_elastic => {
+            (
+                Action::Receive {
+                    length: Length::Given,
+                    ..
+                },
+                Buffer::Whole(room),
+            ) => {
                 stored = stored.min(room.len());
                 room[..stored].copy_from_slice(&bytes[..stored]);
             }

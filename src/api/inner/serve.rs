@@ -279,14 +279,11 @@ impl State {
         let all = Class::Service.all();
         let pattern = endpoint.map_or(all, |to| wire::to_endpoint(all, to));
         let is_meant = |to| endpoint.is_none_or(|endpoint| endpoint == to);
-        let is_its_request = |message: Message| {
-            let key = message.envelope.key;
-            Class::of(key) == Class::Service && is_meant(wire::receiver(key))
-        };
         self.service.arrivals.iter().any(|it| is_meant(it.endpoint))
             || self.worker.probe(pattern).is_some()
             || (self.worker.engine().matched_receives())
-                .any(|incoming| incoming.message.is_some_and(is_its_request))
+                .filter_map(|it| it.message)
+                .any(|it| pattern.accepts(it.envelope.key))
     }
 
     /// How many requests there are, counting only those waiting ones that `is_meant` picks.

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::count::Count;
+use super::lock::ThreadKey;
 use crate::api::values::{EndpointId, Peer};
 use crate::engine::PeerId;
 
@@ -88,17 +89,6 @@ pub struct Arrival {
     pub handler: u32,
     pub peer: Peer,
     pub data: Vec<u8>,
-}
-
-/// A key tells living threads apart, more cheaply than a `ThreadId`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct ThreadKey(usize);
-
-impl ThreadKey {
-    pub fn current() -> Self {
-        thread_local!(static PLACE: u8 = const { 0 });
-        PLACE.with(|place| Self(std::ptr::from_ref(place).addr()))
-    }
 }
 
 impl Service {

@@ -6,12 +6,10 @@ use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
-
 use super::buffer::{Buffer, Events, Message};
 use super::count::Deferred;
 use super::job::{self, LocalRankLock};
-use super::operation::Operation;
+use super::operation::Operations;
 use super::service::Service;
 use super::wire::{self, Class, LAST_ENDPOINT};
 use crate::Settings;
@@ -25,7 +23,7 @@ use crate::worker::{Helper, Worker};
 /// The state is what a domain's lock guards.
 pub struct State {
     pub worker: Worker<Events>,
-    pub operations: Slab<Operation>,
+    pub operations: Operations,
     /// How many operations have ended.
     pub ended: u64,
     /// How many turns have moved anything, or run a handler.
@@ -118,7 +116,7 @@ impl State {
             .map_err(|error| Error::open(error.to_string(), error.fault))?;
         Ok(Self {
             worker,
-            operations: Slab::new(),
+            operations: Operations::default(),
             ended: 0,
             moves: 0,
             deferred: Deferred::default(),
@@ -260,8 +258,12 @@ impl State {
 impl Departures {
     #[inline]
     pub fn is_dropped(&self, name: EndpointId) -> bool {
-        !self.endpoints.is_empty()
-            && (self.run_before(name)).is_some_and(|(_, last)| name.endpoint <= last)
+        !self.endpoints.is_empty() && self.is_in_a_run(name)
+    }
+
+    #[inline(never)]
+    fn is_in_a_run(&self, name: EndpointId) -> bool {
+        (self.run_before(name)).is_some_and(|(_, last)| name.endpoint <= last)
     }
 
     /// The last run of that domain that starts at or before this endpoint.

@@ -4,9 +4,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::launch::Ending;
+use super::lock::ThreadKey;
 use super::progress::Effort;
-use super::service::{Keeper, ThreadKey};
+use super::service::Keeper;
 use super::shared::{Guard, Shared};
 use super::state::State;
 use crate::worker::{Linger, WaitKind, Waiter};
@@ -76,9 +76,27 @@ impl Shared {
         true
     }
 
-    /// Makes progress until the operation is over.
-    pub fn wait(&self, id: usize) -> Ending {
-        self.wait_until(Caller::Program, || Duration::MAX, |state| state.take(id))
+    /// Makes progress until the operation is over, and returns with the lock. If it also returns
+    /// true, the caller must `take_caught`.
+    pub fn wait(&self, id: usize) -> (Guard<'_>, bool) {
+        let mut is_caught = false;
+        let state = self.wait_or_catch(
+            Caller::Program,
+            || Duration::MAX,
+            #[inline(always)]
+            |state| state.end_of(id).is_some(),
+            #[inline(always)]
+            |state| {
+                is_caught = state.has_caught(id);
+                is_caught
+            },
+        );
+        (state, is_caught)
+    }
+
+    /// Lets an operation go on without its request.
+    pub fn detach(&self, id: usize) {
+        self.act(|state| state.detach(id));
     }
 
     /// Makes progress at least once, unless `check` finds something already.
@@ -93,10 +111,12 @@ impl Shared {
         let start = Instant::now();
         self.poll();
         let time_left = || timeout.saturating_sub(start.elapsed());
-        self.wait_until(Caller::Program, time_left, |state| match check(state) {
-            None => time_left().is_zero().then_some(None),
-            found => Some(found),
-        })
+        let mut found = None;
+        self.wait_until(Caller::Program, time_left, |state| {
+            found = check(state);
+            found.is_some() || time_left().is_zero()
+        });
+        found
     }
 
     /// Makes progress until something has moved, here or on another thread.
@@ -109,42 +129,54 @@ impl Shared {
         self.wait_timeout(timeout, check).unwrap_or(false)
     }
 
-    #[inline]
-    pub(super) fn wait_until<T>(
+    pub(super) fn wait_until(
         &self,
         caller: Caller,
         time_left: impl Fn() -> Duration,
-        mut check: impl FnMut(&mut State) -> Option<T>,
-    ) -> T {
-        let mut state = self.lock();
-        if let Some(found) = check(&mut state) {
-            return found;
-        }
+        is_over: impl FnMut(&mut State) -> bool,
+    ) -> Guard<'_> {
+        self.wait_or_catch(caller, time_left, is_over, |_| false)
+    }
+
+    /// `has_caught` may end the wait in the middle of a turn.
+    #[inline(always)]
+    fn wait_or_catch(
+        &self,
+        caller: Caller,
+        time_left: impl Fn() -> Duration,
+        mut is_over: impl FnMut(&mut State) -> bool,
+        mut has_caught: impl FnMut(&mut State) -> bool,
+    ) -> Guard<'_> {
         let mut waiter = match caller {
             Caller::Program => Waiter::default(),
             Caller::Background => Waiter::new(WaitKind::Background),
         };
         loop {
-            let has_moved = state.turn(Effort::Quick);
+            let mut guard = self.lock();
+            let state = &mut *guard;
+            if is_over(state) {
+                return guard;
+            }
+            // Every wait is over once the domain has closed.
+            let has_moved = state.begin_turn(Effort::Quick);
+            if has_moved && has_caught(state) {
+                return guard;
+            }
+            let has_moved = state.end_turn(has_moved);
             let has_handlers = state.service.needs_dispatcher();
-            // The check may take a result, which a handler's panic must not then lose.
-            if !has_handlers && let Some(found) = check(&mut state) {
-                return found;
+            if !has_handlers && is_over(state) {
+                return guard;
             }
             let pause = waiter.next(&mut state.worker, has_moved || has_handlers, true);
-            if pause.is_none() && !has_handlers && state.leftovers.is_empty() && !self.is_wanted() {
-                continue;
+            match has_handlers {
+                true => _ = self.run_handlers(guard, caller),
+                false => guard.release(),
             }
-            self.run_handlers(state, caller);
             match pause.is_sleep() {
                 true => pause.at_most(time_left()).take(),
                 false => pause.take(),
             }
-            self.give_way();
-            state = self.lock();
-            if let Some(found) = check(&mut state) {
-                return found;
-            }
+            self.lock.give_way();
         }
     }
 }

@@ -67,6 +67,12 @@ impl<T> BiasedLock<T> {
         self.bias.is_locked.load(Ordering::Relaxed)
     }
 
+    /// Whether the owner holds it with the bias. Only the owner gets a sure answer.
+    #[inline(always)]
+    pub fn is_owner_inside(&self) -> bool {
+        self.bias.is_owner_inside.load(Ordering::Relaxed)
+    }
+
     /// Call between two holds in a polling loop, which would otherwise starve a waiting thread.
     #[inline(always)]
     pub fn give_way(&self) {

@@ -106,12 +106,6 @@ impl Waiter {
 }
 
 impl Pause {
-    /// Whether the next poll follows at once.
-    #[inline(always)]
-    pub fn is_none(&self) -> bool {
-        self.0.is_none()
-    }
-
     pub fn is_sleep(&self) -> bool {
         self.0.as_ref().is_some_and(|rest| rest.sleep.is_some())
     }
