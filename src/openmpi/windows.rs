@@ -7,9 +7,10 @@ use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
 use super::abi::ffi::{self, ompi_communicator_t, ompi_osc_base_component_t};
-use super::abi::symbols;
+use super::abi::{abi, symbols};
 use super::objects::comm::Comm;
 use super::objects::framework::Framework;
+use super::objects::threads;
 use super::output::log;
 
 /// The displacement unit is an `int` before 6.0. It is only passed on, in the register it came in.
@@ -20,6 +21,8 @@ type RawComm = *mut ompi_communicator_t;
 
 /// Any other component that can serve a window outbids this.
 const LAST_RESORT: c_int = 0;
+/// osc/pt2pt bids 10 even with threads, and then fails the window.
+const ABOVE_PT2PT: c_int = 11;
 
 static RDMA: OnceLock<(Query, Select)> = OnceLock::new();
 
@@ -47,9 +50,11 @@ pub unsafe fn guard() {
 
 /// osc/rdma's own functions, if it needs no BTL but `self` for this communicator.
 unsafe fn rdma_for(comm: RawComm) -> Option<&'static (Query, Select)> {
+    // In 4.1 it would first complain of every other rank, so osc/pt2pt is better where it can run.
+    let is_needed = abi().has_sessions || threads::is_threaded();
     // SAFETY: the program is making a window on it.
     RDMA.get()
-        .filter(|_| unsafe { Comm::new(comm) }.size() == 1)
+        .filter(|_| is_needed && unsafe { Comm::new(comm) }.size() == 1)
 }
 
 unsafe extern "C" fn query(
@@ -61,9 +66,14 @@ unsafe extern "C" fn query(
     info: Ptr,
     flavor: c_int,
 ) -> c_int {
+    let bid = if threads::is_threaded() {
+        ABOVE_PT2PT
+    } else {
+        LAST_RESORT
+    };
     // SAFETY: the arguments are those that Open MPI meant for it.
     unsafe {
-        rdma_for(comm).map_or(LAST_RESORT, |(query, _)| {
+        rdma_for(comm).map_or(bid, |(query, _)| {
             query(window, base, size, unit, comm, info, flavor)
         })
     }
