@@ -280,6 +280,11 @@ static void dead_peer(void)
     CHECK(class == MPI_ERR_PROC_FAILED);
     MPI_Error_class(MPI_Ssend(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD), &class);
     CHECK(class == MPI_ERR_PROC_FAILED);
+    MPI_Request requests[2] = {MPI_REQUEST_NULL};
+    MPI_Status status = {.MPI_SOURCE = 12345};
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, &requests[1]);
+    MPI_Error_class(MPI_Waitany(2, requests, &value, &status), &class);
+    CHECK(class == MPI_ERR_PROC_FAILED && value == 1 && status.MPI_SOURCE != 12345);
 }
 
 int main(int argc, char **argv)

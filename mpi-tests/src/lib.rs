@@ -15,17 +15,19 @@
 //! run here says why and passes, unless `CI` is set.
 
 mod compile;
+mod debian;
 mod job;
 mod machine;
 mod outcome;
 mod route;
 mod running;
 
-pub use compile::compile;
+pub use compile::{compile, compile_in_conda};
+pub use debian::Debian;
 pub use job::Job;
 pub use machine::{
     has_conda, is_root, may_unshare, ranks_program, require, rig, scratch_folder, succeeds, tagmq,
 };
 pub use outcome::Outcome;
-pub use route::Route;
+pub use route::{Route, in_conda};
 pub use running::Running;

@@ -40,7 +40,7 @@ pub fn rig(name: &str) -> PathBuf {
     repository().join("rigs").join(name)
 }
 
-fn repository() -> &'static Path {
+pub(crate) fn repository() -> &'static Path {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));
     package.parent().expect("this package is in the repository")
 }
@@ -55,12 +55,16 @@ pub fn scratch_folder() -> TempDir {
 pub fn require(present: bool, need: &str) -> bool {
     if !present {
         assert!(env::var_os("CI").is_none(), "this test needs {need}");
-        let thread = std::thread::current();
-        let test = thread.name().unwrap_or("a test");
-        // Not eprintln, whose output the test runner hides.
-        let _ = writeln!(std::io::stderr(), "skipped {test}: it needs {need}");
+        say_skipped(need);
     }
     present
+}
+
+pub(crate) fn say_skipped(need: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or("a test");
+    // Not eprintln, whose output the test runner hides.
+    let _ = writeln!(std::io::stderr(), "skipped {test}: it needs {need}");
 }
 
 /// Whether `rigs/in-conda` has this Open MPI; see [`require`].

@@ -1,7 +1,7 @@
 //! The ways in which a job's ranks can be joined.
 
 use crate::job::Job;
-use crate::machine::{has_headers, may_unshare, require, rig, succeeds};
+use crate::machine::{has_conda, has_headers, may_unshare, require, rig, succeeds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -48,6 +48,12 @@ impl Job {
         let pin = |job: Self, variable| job.env(variable, "lo");
         interfaces.into_iter().fold(Self::new(), pin)
     }
+}
+
+/// A local job under one of conda-forge's Open MPIs, or `None` if the test has to be skipped.
+pub fn in_conda(version: &str) -> Option<Job> {
+    has_conda(version)
+        .then(|| Job::local().around([rig("in-conda").into_os_string(), version.into()]))
 }
 
 fn is_installed(transport: &str) -> bool {

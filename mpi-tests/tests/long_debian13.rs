@@ -1,13 +1,9 @@
 //! Debian 13's Open MPI 5.0.7, in `rigs/in-debian13`, with the program that every other test uses.
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, fs};
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, Route, is_root, require, rig, tagmq};
+use tagmq_mpi_tests::{Debian, Job, Outcome, Route};
 
 #[rstest]
 fn conforms(#[values(Route::Shm, Route::TwoHosts)] route: Route) {
@@ -80,13 +76,12 @@ fn an_unreachable_child_stops_the_job() {
 }
 
 fn job(route: Route) -> Option<Job> {
-    let launcher = [built()?.join("tagmq").into(), OsString::from("run")];
-    Some(Job::on(route)?.around(debian13()).launcher(launcher))
+    debian13()?.job(route)
 }
 
 /// See `c/mend_launcher.c`.
 fn with_mended_launcher(job: Job) -> Job {
-    let library = repository().join("target/debian13/mend_launcher.so");
+    let library = debian13().unwrap().file("mend_launcher.so");
     let preload = format!("LD_PRELOAD={}", library.display());
     job.env("PRTE_MCA_prte_launch_agent", format!("env {preload} prted"))
         .inside(["env", &preload])
@@ -107,58 +102,15 @@ fn assert_clean(outcome: &Outcome) {
 }
 
 fn run(job: &Job, case: &str) -> Outcome {
-    let program = repository().join("target/debian13/openmpi5");
+    let program = debian13().unwrap().file("openmpi5");
     job.start_program(program, &[case]).finish()
 }
 
-/// Builds the cases once, and returns their folder. Debian 13 is a large download, so
-/// only CI makes it unasked.
-fn built() -> Option<&'static Path> {
-    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-    let exists = cache.is_some_and(|cache| cache.join("tagmq/debian13/.packages").exists());
-    let possible = is_root() && (exists || env::var_os("CI").is_some());
-    let build = || {
-        let folder = repository().join("target/debian13");
-        fs::create_dir_all(&folder).unwrap();
-        fs::copy(tagmq(), folder.join("tagmq")).unwrap();
-        let script = "cd target/debian13 && \
-                      mpicc -Wall -Wextra -Werror -pthread ../../mpi-tests/c/openmpi5.c -o openmpi5 && \
-                      gcc -Wall -Wextra -Werror -shared -fPIC $(pkg-config --cflags pmix) \
-                          ../../mpi-tests/c/mend_launcher.c -o mend_launcher.so";
-        assert_succeeds(debian13().into_iter().chain(words(["sh", "-c", script])));
-        folder
-    };
-    require(possible, "root, and one run of `rigs/in-debian13 true`")
-        .then(|| FOLDER.get_or_init(build).as_path())
-}
-
-/// The rig shares only the folder that it starts in, so the job's own is out of sight.
-fn debian13() -> Vec<OsString> {
-    let hidden = ["TMPDIR", "OMPI_MCA_btl_vader_backing_directory"];
-    let unset = hidden.map(|name| format!("--unset={name}").into());
-    let enter = [
-        "--chdir".into(),
-        repository().into(),
-        rig("in-debian13").into(),
-    ];
-    words(["env"]).chain(unset).chain(enter).collect()
-}
-
-fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
-
-fn words<const N: usize>(words: [&str; N]) -> impl Iterator<Item = OsString> {
-    words.map(OsString::from).into_iter()
-}
-
-fn assert_succeeds(command: impl IntoIterator<Item = OsString>) {
-    let output = Command::new("env").args(command).output().unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+fn debian13() -> Option<&'static Debian> {
+    const BUILD: &str = "
+        mpicc -Wall -Wextra -Werror -pthread $C/openmpi5.c -o openmpi5
+        gcc -Wall -Wextra -Werror -shared -fPIC $(pkg-config --cflags pmix) $C/mend_launcher.c \
+            -o mend_launcher.so";
+    static DEBIAN: OnceLock<Option<Debian>> = OnceLock::new();
+    DEBIAN.get_or_init(|| Debian::stable(BUILD)).as_ref()
 }

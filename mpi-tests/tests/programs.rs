@@ -18,6 +18,7 @@ const POINT_TO_POINT: &[&str] = &[
     "random_datatypes",
     "unmatched_sends_are_withdrawn",
     "matched_sends_are_delivered",
+    "buffered_sends_restart",
 ];
 
 const COLLECTIVE: &[&str] = &[
@@ -81,15 +82,12 @@ fn threads(#[case] route: Route) {
     .assert_passed_quietly();
 }
 
-/// Not among the rest, as it fails with the shortcut off.
 #[test]
-fn persistent_buffered_sends_restart() {
-    Job::local()
-        .run(&["buffered_sends_restart"])
-        .assert_passed_quietly();
+fn persistent_buffered_sends_restart_under_monitoring() {
+    let job = Job::local().mca("pml_monitoring_enable", "1");
+    job.run(&["buffered_sends_restart"]).assert_passed_quietly();
 }
 
-/// The shortcut must stand aside.
 #[test]
 fn open_mpis_monitoring_sees_every_message() {
     let job = Job::local().each_rank_inside(["env", "OMPI_MCA_pml=cm,monitoring"]);

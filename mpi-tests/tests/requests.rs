@@ -12,7 +12,9 @@ fn passes_quietly(
         "claimed_message_outlives_its_communicator",
         "error_field_is_left_alone",
         "failed_persistent_request_is_reported_and_kept",
-        "waitall_returns_at_a_failure"
+        "waitall_returns_at_a_failure",
+        "threaded_waitall_returns_at_a_failure",
+        "objects_made_each_step_are_freed"
     )]
     case: &str,
     #[values("1", "0")] shortcut: &str,
@@ -40,16 +42,9 @@ fn verbose_lines_say_which_rank_speaks_of_which() {
 }
 
 #[rstest]
-#[case::no_leak("objects_made_each_step_are_freed")]
-#[case::threads("threaded_waitall_returns_at_a_failure")]
-fn passes_with_our_own_requests(#[case] case: &str) {
-    let outcome = run(&Job::local(), case);
-    assert_eq!(outcome.output(), "case passed\n", "{outcome}");
-}
-
-#[test]
-fn a_failed_buffered_send_calls_the_error_handler() {
-    let job = Job::local().mca("async_mpi_finalize", "1");
+fn a_failed_buffered_send_calls_the_error_handler(#[values("1", "0")] shortcut: &str) {
+    let job = Job::local().set("shortcut", shortcut);
+    let job = job.mca("async_mpi_finalize", "1");
     run(&job, "failed_buffered_send_is_reported").assert_says(&["tagmq: rank 0", "finalized"]);
 }
 

@@ -66,3 +66,10 @@ REFUSES(cuMemRetainAllocationHandle) REFUSES(cuPointerGetAttribute) REFUSES(cuMe
 REFUSES(cuMemGetAddressRange_v2) REFUSES(cuMemGetAllocationPropertiesFromHandle) REFUSES(cuMemcpy2DAsync_v2)
 REFUSES(cuIpcGetMemHandle) REFUSES(cuIpcOpenMemHandle_v2) REFUSES(cuIpcCloseMemHandle)
 REFUSES(cuIpcGetEventHandle)
+
+/* Open MPI 4.1 wants these too. */
+int cuMemcpy(void *into, const void *from, size_t length) { return cuMemcpyAsync(into, from, length, NULL); }
+int cuStreamWaitEvent(void) { return 0; }
+int cuEventSynchronize(void) { return 0; }
+int cuIpcOpenEventHandle(void) { return 801; }
+int cuIpcOpenMemHandle(void) { return 801; }
