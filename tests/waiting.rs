@@ -272,14 +272,14 @@ fn the_hosts_progress_runs_at_a_bounded_interval_whether_we_are_busy_or_asleep()
 #[rstest]
 #[case::quick_calls(MICRO / 10, false, 64)]
 #[case::beside_a_window(MICRO / 10, true, 8)]
-#[case::slower_calls(10 * MICRO, false, 5)]
-#[case::rare_calls(100 * MICRO, false, 1)]
+#[case::slower_calls(40 * MICRO, false, 5)]
+#[case::rare_calls(400 * MICRO, false, 1)]
 fn calls_that_never_wait_run_the_hosts_progress_too(
     #[case] gap: Duration,
     #[case] serves_others: bool,
     #[case] calls: u32,
 ) {
-    let (mut now, mut interval) = (Instant::now(), HostInterval::NEW);
+    let (mut now, mut interval) = (Instant::now(), HostInterval::default());
     // They were quick at first.
     for gap in [MICRO / 10, MICRO / 10, gap] {
         now += gap * interval.next(now, serves_others);

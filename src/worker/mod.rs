@@ -25,7 +25,7 @@ use self::connect::Caller;
 use self::peers::PeerInfo;
 use self::place::Place;
 use self::router::{OpenNetwork, Route, Router};
-use self::wait::{Cores, Crowding, Pace};
+use self::wait::{Cores, Crowding, HostInterval, Pace};
 use crate::engine::{Client, Engine, PeerId, Traffic};
 use crate::settings::Settings;
 use crate::sys::sync::{Presence, PresenceHandle};
@@ -41,6 +41,8 @@ pub struct Worker<C: Client> {
     router: Router,
     pace: Pace,
     crowding: Crowding,
+    host_interval: HostInterval,
+    polls_at_host_run: u32,
     /// What `has_moved_bulk` last saw, and the polls in which a network found something.
     bulk_steps: u64,
     network_moves: u64,
@@ -162,6 +164,8 @@ impl<C: Client> Worker<C> {
             router,
             pace: Pace::new(),
             crowding: Crowding::new(job.cores(), settings),
+            host_interval: HostInterval::default(),
+            polls_at_host_run: 0,
             bulk_steps: 0,
             network_moves: 0,
             has_network_peers: false,

@@ -5,9 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
 
 use super::completion;
 use crate::openmpi::abi::symbols;
@@ -15,11 +13,11 @@ use crate::openmpi::lock::{self, Guard, LOCK, lock};
 use crate::openmpi::objects::handles::HandleTable;
 use crate::openmpi::objects::threads;
 use crate::worker::Linger;
-use crate::worker::wait::HostInterval;
 
 /// Threads may lose each other's counts, which only shifts the next run.
 static CALLS_LEFT: AtomicU32 = AtomicU32::new(0);
-static INTERVAL: Mutex<HostInterval> = Mutex::new(HostInterval::NEW);
+/// Its value during a run, so that the calls which Open MPI makes from there do not start another.
+const CALLS_WITHIN_A_RUN: u32 = 1024;
 
 /// Begins each call that may end without running Open MPI's progress. The lock must be free.
 #[inline(always)]
@@ -32,14 +30,21 @@ pub fn count_call() {
 
 #[inline(never)]
 fn run_between_calls() {
-    let Ok(mut interval) = INTERVAL.try_lock() else {
-        return;
-    };
-    let calls = interval.next(Instant::now(), HandleTable::windows().has_objects());
-    CALLS_LEFT.store(calls - 1, Ordering::Relaxed);
-    // The caller polls for itself. What Open MPI calls from here finds `interval` held, and goes on.
-    lock().has_just_polled = true;
+    CALLS_LEFT.store(CALLS_WITHIN_A_RUN, Ordering::Relaxed);
+    let mut plugin = lock();
+    // Calls whose messages are all here already never poll, and a collective's would not arrive.
+    // Where they do, another poll would only turn more messages into unexpected ones.
+    if !plugin.worker.has_polled_since_host_run() {
+        plugin.poll();
+        if plugin.has_news() {
+            plugin = completion::report_unless_deep(plugin);
+        }
+    }
+    let calls = (plugin.worker).note_host_run(HandleTable::windows().has_objects());
+    plugin.has_just_polled = true;
+    drop(plugin);
     run_open_mpi();
+    CALLS_LEFT.store(calls - 1, Ordering::Relaxed);
 }
 
 /// The lock must be free.

@@ -11,8 +11,8 @@ const QUIET_ROUNDS: u32 = 2;
 /// More steps than `MPI_Comm_idup` takes without a message.
 const LONGEST_SCHEDULE: u32 = 64;
 
-/// Calls that need not wait run the host's progress about this often, which costs them a thousandth.
-const INTERVAL: Duration = Duration::from_micros(50);
+/// Calls that need not wait run the host's progress about this often.
+const INTERVAL: Duration = Duration::from_micros(200);
 /// Bounds the delay when the program's calls suddenly grow rare.
 const MOST_CALLS: u32 = 64;
 /// Other ranks' one-sided calls wait for each run.
@@ -114,14 +114,13 @@ impl HostRounds {
 
 /// The spacing of the host's progress among calls that end without waiting, and so would never
 /// run it. It counts calls, since reading the clock would cost each of them too much.
+#[derive(Default)]
 pub struct HostInterval {
     /// When it last ran, and how many calls were then allowed.
     last: Option<(Instant, u32)>,
 }
 
 impl HostInterval {
-    pub const NEW: Self = Self { last: None };
-
     /// Call at each run. Returns how many calls may begin before the next, this one included.
     pub fn next(&mut self, now: Instant, serves_others: bool) -> u32 {
         let most = if serves_others {

@@ -169,6 +169,16 @@ impl<C: Client> Worker<C> {
         self.crowding.count_test(has_moved)
     }
 
+    /// Call when the host's progress runs between calls. Returns how many may begin before the next.
+    pub fn note_host_run(&mut self, serves_others: bool) -> u32 {
+        self.polls_at_host_run = self.presence().heartbeat();
+        self.host_interval.next(Instant::now(), serves_others)
+    }
+
+    pub fn has_polled_since_host_run(&self) -> bool {
+        self.polls_at_host_run != self.presence().heartbeat()
+    }
+
     pub fn begin_yield(&mut self) -> Instant {
         let now = Instant::now();
         if !self.crowding.is_core_shared() {
