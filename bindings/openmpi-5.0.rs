@@ -41,6 +41,49 @@ impl<T> ::std::fmt::Debug for __IncompleteArrayField<T> {
         fmt.write_str("__IncompleteArrayField")
     }
 }
+#[repr(C)]
+pub struct __BindgenUnionField<T>(::std::marker::PhantomData<T>);
+impl<T> __BindgenUnionField<T> {
+    #[inline]
+    pub const fn new() -> Self {
+        __BindgenUnionField(::std::marker::PhantomData)
+    }
+    #[inline]
+    pub unsafe fn as_ref(&self) -> &T {
+        unsafe { ::std::mem::transmute(self) }
+    }
+    #[inline]
+    pub unsafe fn as_mut(&mut self) -> &mut T {
+        unsafe { ::std::mem::transmute(self) }
+    }
+}
+impl<T> ::std::default::Default for __BindgenUnionField<T> {
+    #[inline]
+    fn default() -> Self {
+        Self::new()
+    }
+}
+impl<T> ::std::clone::Clone for __BindgenUnionField<T> {
+    #[inline]
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+impl<T> ::std::marker::Copy for __BindgenUnionField<T> {}
+impl<T> ::std::fmt::Debug for __BindgenUnionField<T> {
+    fn fmt(&self, fmt: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+        fmt.write_str("__BindgenUnionField")
+    }
+}
+impl<T> ::std::hash::Hash for __BindgenUnionField<T> {
+    fn hash<H: ::std::hash::Hasher>(&self, _state: &mut H) {}
+}
+impl<T> ::std::cmp::PartialEq for __BindgenUnionField<T> {
+    fn eq(&self, _other: &__BindgenUnionField<T>) -> bool {
+        true
+    }
+}
+impl<T> ::std::cmp::Eq for __BindgenUnionField<T> {}
 pub const OMPI_MAJOR_VERSION: u32 = 5;
 pub const OMPI_MINOR_VERSION: u32 = 0;
 pub const OMPI_RELEASE_VERSION: u32 = 7;
@@ -69,23 +112,17 @@ pub const MCA_COLL_BASE_TAG_NONBLOCKING_BASE: i32 = -33;
 pub const OMPI_GROUP_DENSE: u32 = 4;
 pub const OMPI_COMM_INTER: u32 = 1;
 pub const OMPI_COMM_INTRINSIC: u32 = 4;
+pub const OMPI_COMM_CART: u32 = 256;
+pub const OMPI_COMM_GRAPH: u32 = 512;
+pub const OMPI_COMM_DIST_GRAPH: u32 = 1024;
 pub const OMPI_COMM_GLOBAL_INDEX: u32 = 65536;
 pub const OPAL_DATATYPE_FLAG_PREDEFINED: u32 = 2;
 pub const OPAL_DATATYPE_FLAG_CONTIGUOUS: u32 = 16;
 pub const OPAL_DATATYPE_FLAG_NO_GAPS: u32 = 32;
 pub const CONVERTOR_SEND: u32 = 262144;
-pub const OMPI_DATATYPE_FLAG_PREDEFINED: u32 = 512;
-pub const OMPI_DATATYPE_FLAG_DATA_INT: u32 = 4096;
-pub const OMPI_DATATYPE_FLAG_DATA_FLOAT: u32 = 8192;
-pub const OMPI_DATATYPE_FLAG_DATA_COMPLEX: u32 = 12288;
-pub const OMPI_DATATYPE_FLAG_DATA_TYPE: u32 = 12288;
 pub const MCA_MTL_BASE_FLAG_REQUIRE_WORLD: u32 = 1;
 pub const MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID: u32 = 4;
 pub const OMPI_OP_FLAGS_INTRINSIC: u32 = 1;
-pub const OMPI_OP_FLAGS_FORTRAN_FUNC: u32 = 2;
-pub const OMPI_OP_FLAGS_JAVA_FUNC: u32 = 8;
-pub const OMPI_OP_FLAGS_ASSOC: u32 = 16;
-pub const OMPI_OP_FLAGS_FLOAT_ASSOC: u32 = 32;
 pub const OMPI_OP_FLAGS_COMMUTE: u32 = 64;
 pub const OPAL_DATATYPE_LOOP: u32 = 0;
 pub const OPAL_DATATYPE_END_LOOP: u32 = 1;
@@ -954,81 +991,19 @@ pub type mca_coll_base_module_enable_1_1_0_fn_t = ::std::option::Option<
 >;
 pub type mca_coll_base_module_agree_fn_t = u64;
 pub type mca_coll_base_module_iagree_fn_t = u64;
-pub type mca_coll_base_module_disable_1_2_0_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        module: *mut mca_coll_base_module_2_4_0_t,
-        comm: *mut ompi_communicator_t,
-    ) -> ::std::os::raw::c_int,
->;
-pub type mca_coll_base_module_allgather_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        sbuf: *const ::std::os::raw::c_void,
-        scount: ::std::os::raw::c_int,
-        sdtype: *mut ompi_datatype_t,
-        rbuf: *mut ::std::os::raw::c_void,
-        rcount: ::std::os::raw::c_int,
-        rdtype: *mut ompi_datatype_t,
-        comm: *mut ompi_communicator_t,
-        module: *mut mca_coll_base_module_2_4_0_t,
-    ) -> ::std::os::raw::c_int,
->;
+pub type mca_coll_base_module_disable_1_2_0_fn_t = u64;
+pub type mca_coll_base_module_allgather_fn_t = u64;
 pub type mca_coll_base_module_allgatherv_fn_t = u64;
-pub type mca_coll_base_module_allreduce_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        sbuf: *const ::std::os::raw::c_void,
-        rbuf: *mut ::std::os::raw::c_void,
-        count: ::std::os::raw::c_int,
-        dtype: *mut ompi_datatype_t,
-        op: *mut ompi_op_t,
-        comm: *mut ompi_communicator_t,
-        module: *mut mca_coll_base_module_2_4_0_t,
-    ) -> ::std::os::raw::c_int,
->;
-pub type mca_coll_base_module_alltoall_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        sbuf: *const ::std::os::raw::c_void,
-        scount: ::std::os::raw::c_int,
-        sdtype: *mut ompi_datatype_t,
-        rbuf: *mut ::std::os::raw::c_void,
-        rcount: ::std::os::raw::c_int,
-        rdtype: *mut ompi_datatype_t,
-        comm: *mut ompi_communicator_t,
-        module: *mut mca_coll_base_module_2_4_0_t,
-    ) -> ::std::os::raw::c_int,
->;
+pub type mca_coll_base_module_allreduce_fn_t = u64;
+pub type mca_coll_base_module_alltoall_fn_t = u64;
 pub type mca_coll_base_module_alltoallv_fn_t = u64;
 pub type mca_coll_base_module_alltoallw_fn_t = u64;
-pub type mca_coll_base_module_barrier_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        comm: *mut ompi_communicator_t,
-        module: *mut mca_coll_base_module_2_4_0_t,
-    ) -> ::std::os::raw::c_int,
->;
-pub type mca_coll_base_module_bcast_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        buff: *mut ::std::os::raw::c_void,
-        count: ::std::os::raw::c_int,
-        datatype: *mut ompi_datatype_t,
-        root: ::std::os::raw::c_int,
-        comm: *mut ompi_communicator_t,
-        module: *mut mca_coll_base_module_2_4_0_t,
-    ) -> ::std::os::raw::c_int,
->;
+pub type mca_coll_base_module_barrier_fn_t = u64;
+pub type mca_coll_base_module_bcast_fn_t = u64;
 pub type mca_coll_base_module_exscan_fn_t = u64;
 pub type mca_coll_base_module_gather_fn_t = u64;
 pub type mca_coll_base_module_gatherv_fn_t = u64;
-pub type mca_coll_base_module_reduce_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        sbuf: *const ::std::os::raw::c_void,
-        rbuf: *mut ::std::os::raw::c_void,
-        count: ::std::os::raw::c_int,
-        dtype: *mut ompi_datatype_t,
-        op: *mut ompi_op_t,
-        root: ::std::os::raw::c_int,
-        comm: *mut ompi_communicator_t,
-        module: *mut mca_coll_base_module_2_4_0_t,
-    ) -> ::std::os::raw::c_int,
->;
+pub type mca_coll_base_module_reduce_fn_t = u64;
 pub type mca_coll_base_module_reduce_scatter_fn_t = u64;
 pub type mca_coll_base_module_reduce_scatter_block_fn_t = u64;
 pub type mca_coll_base_module_scan_fn_t = u64;
@@ -2087,6 +2062,214 @@ pub struct mca_pml_base_module_2_1_0_t {
     pub pml_get_transports: mca_pml_base_module_get_transports_t,
 }
 pub type mca_pml_base_module_t = mca_pml_base_module_2_1_0_t;
+pub type mca_topo_base_module_cart_coords_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        rank: ::std::os::raw::c_int,
+        maxdims: ::std::os::raw::c_int,
+        coords: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cart_create_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        topo_module: *mut mca_topo_base_module_t,
+        old_comm: *mut ompi_communicator_t,
+        ndims: ::std::os::raw::c_int,
+        dims: *const ::std::os::raw::c_int,
+        periods: *const ::std::os::raw::c_int,
+        reorder: bool,
+        comm_topo: *mut *mut ompi_communicator_t,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cart_get_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        maxdims: ::std::os::raw::c_int,
+        dims: *mut ::std::os::raw::c_int,
+        periods: *mut ::std::os::raw::c_int,
+        coords: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cartdim_get_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        ndims: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cart_map_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        ndims: ::std::os::raw::c_int,
+        dims: *const ::std::os::raw::c_int,
+        periods: *const ::std::os::raw::c_int,
+        newrank: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cart_rank_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        coords: *const ::std::os::raw::c_int,
+        rank: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cart_shift_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        direction: ::std::os::raw::c_int,
+        disp: ::std::os::raw::c_int,
+        rank_source: *mut ::std::os::raw::c_int,
+        rank_dest: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_cart_sub_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        remain_dims: *const ::std::os::raw::c_int,
+        new_comm: *mut *mut ompi_communicator_t,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_graph_create_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        topo_module: *mut mca_topo_base_module_t,
+        old_comm: *mut ompi_communicator_t,
+        nnodes: ::std::os::raw::c_int,
+        index: *const ::std::os::raw::c_int,
+        edges: *const ::std::os::raw::c_int,
+        reorder: bool,
+        new_comm: *mut *mut ompi_communicator_t,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_graph_get_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        maxindex: ::std::os::raw::c_int,
+        maxedges: ::std::os::raw::c_int,
+        index: *mut ::std::os::raw::c_int,
+        edges: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_graph_map_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        nnodes: ::std::os::raw::c_int,
+        index: *const ::std::os::raw::c_int,
+        edges: *const ::std::os::raw::c_int,
+        newrank: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_graphdims_get_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        nnodes: *mut ::std::os::raw::c_int,
+        nnedges: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_graph_neighbors_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        rank: ::std::os::raw::c_int,
+        maxneighbors: ::std::os::raw::c_int,
+        neighbors: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_graph_neighbors_count_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        rank: ::std::os::raw::c_int,
+        nneighbors: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_dist_graph_create_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        module: *mut mca_topo_base_module_t,
+        old_comm: *mut ompi_communicator_t,
+        n: ::std::os::raw::c_int,
+        nodes: *const ::std::os::raw::c_int,
+        degrees: *const ::std::os::raw::c_int,
+        targets: *const ::std::os::raw::c_int,
+        weights: *const ::std::os::raw::c_int,
+        info: *mut opal_info_t,
+        reorder: ::std::os::raw::c_int,
+        new_comm: *mut *mut ompi_communicator_t,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_dist_graph_create_adjacent_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        module: *mut mca_topo_base_module_t,
+        comm_old: *mut ompi_communicator_t,
+        indegree: ::std::os::raw::c_int,
+        sources: *const ::std::os::raw::c_int,
+        sourceweights: *const ::std::os::raw::c_int,
+        outdegree: ::std::os::raw::c_int,
+        destinations: *const ::std::os::raw::c_int,
+        destweights: *const ::std::os::raw::c_int,
+        info: *mut opal_info_t,
+        reorder: ::std::os::raw::c_int,
+        comm_dist_graph: *mut *mut ompi_communicator_t,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_dist_graph_neighbors_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        maxindegree: ::std::os::raw::c_int,
+        sources: *mut ::std::os::raw::c_int,
+        sourceweights: *mut ::std::os::raw::c_int,
+        maxoutdegree: ::std::os::raw::c_int,
+        destinations: *mut ::std::os::raw::c_int,
+        destweights: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+pub type mca_topo_base_module_dist_graph_neighbors_count_fn_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        comm: *mut ompi_communicator_t,
+        inneighbors: *mut ::std::os::raw::c_int,
+        outneighbors: *mut ::std::os::raw::c_int,
+        weighted: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int,
+>;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mca_topo_base_cart_module_2_2_0_t {
+    pub cart_coords: mca_topo_base_module_cart_coords_fn_t,
+    pub cart_create: mca_topo_base_module_cart_create_fn_t,
+    pub cart_get: mca_topo_base_module_cart_get_fn_t,
+    pub cartdim_get: mca_topo_base_module_cartdim_get_fn_t,
+    pub cart_map: mca_topo_base_module_cart_map_fn_t,
+    pub cart_rank: mca_topo_base_module_cart_rank_fn_t,
+    pub cart_shift: mca_topo_base_module_cart_shift_fn_t,
+    pub cart_sub: mca_topo_base_module_cart_sub_fn_t,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mca_topo_base_graph_module_2_2_0_t {
+    pub graph_create: mca_topo_base_module_graph_create_fn_t,
+    pub graph_get: mca_topo_base_module_graph_get_fn_t,
+    pub graph_map: mca_topo_base_module_graph_map_fn_t,
+    pub graphdims_get: mca_topo_base_module_graphdims_get_fn_t,
+    pub graph_neighbors: mca_topo_base_module_graph_neighbors_fn_t,
+    pub graph_neighbors_count: mca_topo_base_module_graph_neighbors_count_fn_t,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct mca_topo_base_dist_graph_module_2_2_0_t {
+    pub dist_graph_create: mca_topo_base_module_dist_graph_create_fn_t,
+    pub dist_graph_create_adjacent: mca_topo_base_module_dist_graph_create_adjacent_fn_t,
+    pub dist_graph_neighbors: mca_topo_base_module_dist_graph_neighbors_fn_t,
+    pub dist_graph_neighbors_count: mca_topo_base_module_dist_graph_neighbors_count_fn_t,
+}
+#[repr(C)]
+#[repr(align(8))]
+#[derive(Copy, Clone)]
+pub struct mca_topo_base_module_t {
+    pub _bindgen_opaque_blob: [u64; 13usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union mca_topo_base_module_t__bindgen_ty_1 {
+    pub cart: mca_topo_base_cart_module_2_2_0_t,
+    pub graph: mca_topo_base_graph_module_2_2_0_t,
+    pub dist_graph: mca_topo_base_dist_graph_module_2_2_0_t,
+}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ompi_message_t {
@@ -2097,55 +2280,8 @@ pub struct ompi_message_t {
     pub peer: ::std::os::raw::c_int,
     pub count: usize,
 }
-pub type ompi_op_base_module_t = ompi_op_base_module_1_0_0_t;
-pub type ompi_op_base_handler_fn_1_0_0_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: *const ::std::os::raw::c_void,
-        arg2: *mut ::std::os::raw::c_void,
-        arg3: *mut ::std::os::raw::c_int,
-        arg4: *mut *mut ompi_datatype_t,
-        arg5: *mut ompi_op_base_module_1_0_0_t,
-    ),
->;
-pub type ompi_op_base_3buff_handler_fn_1_0_0_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: *const ::std::os::raw::c_void,
-        arg2: *const ::std::os::raw::c_void,
-        arg3: *mut ::std::os::raw::c_void,
-        arg4: *mut ::std::os::raw::c_int,
-        arg5: *mut *mut ompi_datatype_t,
-        arg6: *mut ompi_op_base_module_1_0_0_t,
-    ),
->;
-pub type ompi_op_base_module_enable_1_0_0_fn_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        module: *mut ompi_op_base_module_1_0_0_t,
-        op: *mut ompi_op_t,
-    ) -> ::std::os::raw::c_int,
->;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_op_base_module_1_0_0_t {
-    pub super_: opal_object_t,
-    pub opm_enable: ompi_op_base_module_enable_1_0_0_fn_t,
-    pub opm_op: *mut ompi_op_t,
-    pub opm_fns: [ompi_op_base_handler_fn_1_0_0_t; 43usize],
-    pub opm_3buff_fns: [ompi_op_base_3buff_handler_fn_1_0_0_t; 43usize],
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_op_base_op_fns_1_0_0_t {
-    pub fns: [ompi_op_base_handler_fn_1_0_0_t; 43usize],
-    pub modules: [*mut ompi_op_base_module_t; 43usize],
-}
-pub type ompi_op_base_op_fns_t = ompi_op_base_op_fns_1_0_0_t;
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ompi_op_base_op_3buff_fns_1_0_0_t {
-    pub fns: [ompi_op_base_3buff_handler_fn_1_0_0_t; 43usize],
-    pub modules: [*mut ompi_op_base_module_t; 43usize],
-}
-pub type ompi_op_base_op_3buff_fns_t = ompi_op_base_op_3buff_fns_1_0_0_t;
+pub type ompi_op_base_op_fns_t = __BindgenOpaqueArray<u64, 86usize>;
+pub type ompi_op_base_op_3buff_fns_t = __BindgenOpaqueArray<u64, 86usize>;
 pub type ompi_op_c_handler_fn_t = ::std::option::Option<
     unsafe extern "C" fn(
         arg1: *mut ::std::os::raw::c_void,
@@ -2190,7 +2326,6 @@ pub const OMPI_OP_REPLACE: ompi_op_type = 13;
 pub const OMPI_OP_NUM_OF_TYPES: ompi_op_type = 14;
 pub type ompi_op_type = ::std::os::raw::c_uint;
 #[repr(C)]
-#[derive(Copy, Clone)]
 pub struct ompi_op_t {
     pub super_: opal_object_t,
     pub o_name: [::std::os::raw::c_char; 64usize],
@@ -2201,12 +2336,12 @@ pub struct ompi_op_t {
     pub o_3buff_intrinsic: ompi_op_base_op_3buff_fns_t,
 }
 #[repr(C)]
-#[derive(Copy, Clone)]
-pub union ompi_op_t__bindgen_ty_1 {
-    pub intrinsic: ompi_op_base_op_fns_t,
-    pub c_fn: ompi_op_c_handler_fn_t,
-    pub fort_fn: ompi_op_fortran_handler_fn_t,
-    pub java_data: ompi_op_t__bindgen_ty_1__bindgen_ty_1,
+pub struct ompi_op_t__bindgen_ty_1 {
+    pub intrinsic: __BindgenUnionField<ompi_op_base_op_fns_t>,
+    pub c_fn: __BindgenUnionField<ompi_op_c_handler_fn_t>,
+    pub fort_fn: __BindgenUnionField<ompi_op_fortran_handler_fn_t>,
+    pub java_data: __BindgenUnionField<ompi_op_t__bindgen_ty_1__bindgen_ty_1>,
+    pub bindgen_union_field: [u64; 86usize],
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -2389,11 +2524,6 @@ pub struct mca_bml_base_module_t {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
-pub struct mca_topo_base_module_t {
-    pub _address: u8,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
 pub struct ompi_peruse_handle_t {
     pub _address: u8,
 }
@@ -2527,10 +2657,46 @@ unsafe extern "C" {
     pub fn mca_pml_base_bsend_request_free(
         addr: *mut ::std::os::raw::c_void,
     ) -> ::std::os::raw::c_int;
+    pub fn mca_topo_base_cartdim_get(
+        comm: *mut ompi_communicator_t,
+        ndims: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
+    pub fn mca_topo_base_cart_shift(
+        comm: *mut ompi_communicator_t,
+        direction: ::std::os::raw::c_int,
+        disp: ::std::os::raw::c_int,
+        rank_source: *mut ::std::os::raw::c_int,
+        rank_dest: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
+    pub fn mca_topo_base_graph_neighbors(
+        comm: *mut ompi_communicator_t,
+        rank: ::std::os::raw::c_int,
+        maxneighbors: ::std::os::raw::c_int,
+        neighbors: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
+    pub fn mca_topo_base_graph_neighbors_count(
+        comm: *mut ompi_communicator_t,
+        rank: ::std::os::raw::c_int,
+        nneighbors: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
+    pub fn mca_topo_base_dist_graph_neighbors(
+        comm: *mut ompi_communicator_t,
+        maxindegree: ::std::os::raw::c_int,
+        sources: *mut ::std::os::raw::c_int,
+        sourceweights: *mut ::std::os::raw::c_int,
+        maxoutdegree: ::std::os::raw::c_int,
+        destinations: *mut ::std::os::raw::c_int,
+        destweights: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
+    pub fn mca_topo_base_dist_graph_neighbors_count(
+        comm: *mut ompi_communicator_t,
+        inneighbors: *mut ::std::os::raw::c_int,
+        outneighbors: *mut ::std::os::raw::c_int,
+        weighted: *mut ::std::os::raw::c_int,
+    ) -> ::std::os::raw::c_int;
     pub static mut ompi_message_t_class: opal_class_t;
     pub static mut ompi_message_f_to_c_table: opal_pointer_array_t;
     pub static mut ompi_op_t_class: opal_class_t;
-    pub static mut ompi_op_ddt_map: [::std::os::raw::c_int; 52usize];
     pub static mut ompi_mpi_windows: opal_pointer_array_t;
     pub fn mca_base_component_pvar_register(
         component: *const mca_base_component_t,

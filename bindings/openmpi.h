@@ -14,6 +14,7 @@
 #include "ompi/mca/osc/osc.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/mca/pml/base/pml_base_bsend.h"
+#include "ompi/mca/topo/base/base.h"
 #include "ompi/message/message.h"
 #include "ompi/op/op.h"
 #include "ompi/proc/proc.h"

@@ -1,194 +1,123 @@
-/* Blocking collectives on one host: collectives CASE. SEED picks the random cases.
- * Open MPI's nonblocking collectives, which tagmq leaves alone, give the expected results. */
+/* What the collectives promise besides right answers: collectives CASE. */
 #include "cases.h"
-#include <complex.h>
-#include <pthread.h>
-#include <stdint.h>
-
-enum kind { BARRIER, BCAST, REDUCE, ALLREDUCE, ALLGATHER, ALLTOALL, KINDS };
-
-/* One member's place in a communicator. All members draw alike from `shared`. */
-struct member { MPI_Comm comm; int rank, size; uint64_t shared, own; };
-
-static unsigned draw(uint64_t *state, unsigned limit) {
-    *state = *state * 6364136223846793005u + 1442695040888963407u;
-    return (*state >> 33) % limit;
-}
-
-static struct member join(MPI_Comm comm, int salt) {
-    struct member m = {.comm = comm, .shared = 1000 * atoi(getenv("SEED") ?: "1") + salt};
-    MPI_Comm_rank(comm, &m.rank), MPI_Comm_size(comm, &m.size);
-    m.own = m.shared * 977 + m.rank;
-    return m;
-}
-
-/* Spread over the powers of two, with an occasional zero. */
-static int draw_count(struct member *m, int most_bits) { return draw(&m->shared, 2 << draw(&m->shared, most_bits)); }
+#if OMPI_MAJOR_VERSION < 5
+#include <mpi-ext.h>
+#define MPI_Allreduce_init MPIX_Allreduce_init
+#define MPI_Bcast_init MPIX_Bcast_init
+#endif
 
 static void finish(MPI_Request *request) { MPI_Wait(request, MPI_STATUS_IGNORE); }
 
-/* Room for some blocks of ints, in a layout that each member picks for itself. */
-struct buffer { int *memory, count; size_t bytes; MPI_Datatype type; };
-
-static struct buffer make_buffer(struct member *m, int ints, int blocks) {
-    struct buffer b = {.count = ints};
-    MPI_Datatype inner = MPI_DATATYPE_NULL;
-    MPI_Aint extent = 0, one = sizeof(int);
-    switch (draw(&m->own, 7)) {
-    case 0: MPI_Type_contiguous(ints, MPI_INT, &b.type), b.count = 1; break;
-    case 1: MPI_Type_create_resized(MPI_INT, 0, 2 * one, &b.type); break;
-    case 2: MPI_Type_vector(ints, 1, 3, MPI_INT, &b.type), b.count = 1; break;
-    case 3: /* contiguous, but starting late and with a gap after each block */
-        MPI_Type_create_hindexed(1, &ints, &one, MPI_INT, &inner), b.count = 1, extent = (ints + 3) * one;
-        break;
-    case 4: /* the blocks are the columns of a matrix */
-        MPI_Type_vector(ints, 1, blocks, MPI_INT, &inner), b.count = 1, extent = one;
-        break;
-    default: MPI_Type_dup(MPI_INT, &b.type);
-    }
-    if (inner != MPI_DATATYPE_NULL) MPI_Type_create_resized(inner, 0, extent, &b.type), MPI_Type_free(&inner);
-    MPI_Type_commit(&b.type);
-    size_t room = (3 * (size_t)ints + 4) * blocks;
-    b.memory = malloc(b.bytes = room * sizeof(int));
-    int first = draw(&m->own, 1 << 30);
-    for (size_t i = 0; i < room; i++) b.memory[i] = first + i;
-    return b;
-}
-
-static void *duplicate(const void *bytes, size_t len) { return memcpy(malloc(len + 1), bytes, len); }
-
-/* The gaps are compared too. */
-static void check_movement(struct member *m, enum kind kind, int most_bits) {
-    int ints = draw_count(m, most_bits), root = draw(&m->shared, m->size), in_place = draw(&m->shared, 3) == 0;
-    struct buffer from = make_buffer(m, ints, kind == ALLTOALL ? m->size : 1);
-    struct buffer to = make_buffer(m, ints, kind == BCAST ? 1 : m->size), source = in_place ? to : from;
-    char *expected = duplicate(to.memory, to.bytes), *start = (char *)source.memory;
-    void *sent = in_place ? MPI_IN_PLACE : from.memory;
-    MPI_Datatype sent_type = in_place ? MPI_DATATYPE_NULL : from.type;
-    MPI_Aint bound, extent;
-    MPI_Request own;
-    MPI_Type_get_extent(to.type, &bound, &extent);
-    if (kind == BCAST) {
-        /* Open MPI's own broadcast cuts the data by each member's datatype, so they must agree. */
-        int bytes = ints * sizeof(int), at = 0;
-        char *packed = malloc(bytes + 1);
-        if (bytes) MPI_Pack(to.memory, to.count, to.type, packed, bytes, &at, m->comm);
-        MPI_Ibcast(packed, bytes, MPI_BYTE, root, m->comm, &own), finish(&own);
-        if (bytes) MPI_Unpack(packed, bytes, &(int){0}, expected, to.count, to.type, m->comm);
-        free(packed);
-        MPI_Bcast(to.memory, to.count, to.type, root, m->comm);
-    } else if (kind == ALLGATHER) {
-        start += in_place ? m->rank * to.count * extent : 0;
-        if (ints) MPI_Iallgather(start, source.count, source.type, expected, to.count, to.type, m->comm, &own), finish(&own);
-        MPI_Allgather(sent, from.count, sent_type, to.memory, to.count, to.type, m->comm);
-    } else {
-        if (ints) MPI_Ialltoall(start, source.count, source.type, expected, to.count, to.type, m->comm, &own), finish(&own);
-        MPI_Alltoall(sent, from.count, sent_type, to.memory, to.count, to.type, m->comm);
-    }
-    CHECK(memcmp(expected, to.memory, to.bytes) == 0);
-    MPI_Type_free(&from.type), MPI_Type_free(&to.type);
-    free(from.memory), free(to.memory), free(expected);
-}
-
-/* Composes the maps x -> ax + b, which is associative and does not commute. */
-static void compose(void *from, void *into, int *count, MPI_Datatype *type) {
-    unsigned (*f)[2] = from, (*g)[2] = into;
-    (void)type;
-    for (int i = 0; i < *count; i++) g[i][1] += g[i][0] * f[i][1], g[i][0] *= f[i][0];
-}
-
-struct double_int { double value; int index; };
-struct short_int { short value; int index; };
-
-static void check_reduction(struct member *m, enum kind kind, int most_bits) {
-    MPI_Op all[] = {MPI_SUM, MPI_PROD, MPI_MAX, MPI_MIN, MPI_LAND, MPI_LOR, MPI_LXOR, MPI_BAND, MPI_BOR, MPI_BXOR};
-    MPI_Op located[] = {MPI_MAXLOC, MPI_MINLOC}, users, *ops = all;
-    int count = draw_count(m, most_bits), root = draw(&m->shared, m->size), choices = COUNT(all);
-    int gets_result = kind == ALLREDUCE || m->rank == root, in_place = draw(&m->shared, 3) == 0 && gets_result;
-    size_t room = (count + 1) * 16, bytes;
-    unsigned char *part = memset(malloc(room), GUARD, room);
-    MPI_Datatype type;
-    MPI_Request own;
-    MPI_Op_create(compose, 0, &users);
-/* Small powers of two keep every sum and product exact, whatever the order. */
-#define FILL(c_type, mpi_type, ...) \
-    type = mpi_type, bytes = count * sizeof(c_type); \
-    for (int i = 0; i < count; i++) { c_type *at = (c_type *)part + i; int v = draw(&m->own, 3); __VA_ARGS__; } \
-    break
-    switch (draw(&m->shared, 11)) {
-    case 0: FILL(signed char, MPI_SIGNED_CHAR, *at = v % 2);
-    case 1: FILL(unsigned short, MPI_UNSIGNED_SHORT, *at = v % 2);
-    case 2: FILL(int, MPI_INT, *at = v - 1);
-    case 3: FILL(uint64_t, MPI_UINT64_T, *at = v);
-    case 4: choices = 4; FILL(float, MPI_FLOAT, *at = 1 << v);
-    case 5: choices = 4; FILL(double, MPI_DOUBLE, *at = 1 << v);
-    case 6: choices = 1; FILL(double complex, MPI_C_DOUBLE_COMPLEX, *at = v + 2 * I);
-    case 7: choices = 2, ops = located; FILL(struct double_int, MPI_DOUBLE_INT, at->value = v, at->index = m->rank);
-    case 8: choices = 2, ops = located; FILL(struct short_int, MPI_SHORT_INT, at->value = v, at->index = m->rank);
-    case 9: choices = 2, ops = located; FILL(uint64_t, MPI_2INT, *at = v | (uint64_t)m->rank << 32);
-    default: choices = 1, ops = &users; FILL(uint64_t, MPI_2INT, *at = (2 * v + 3) | (uint64_t)m->rank << 32);
-    }
-    MPI_Op op = ops[draw(&m->shared, choices)];
-    unsigned char *expected = memset(malloc(room), GUARD, room);
-    unsigned char *result = duplicate(in_place ? part : expected, room);
-    MPI_Ireduce(part, expected, count, type, op, root, m->comm, &own), finish(&own);
-    MPI_Ibcast(expected, count, type, root, m->comm, &own), finish(&own);
-    if (kind == ALLREDUCE) MPI_Allreduce(in_place ? MPI_IN_PLACE : part, result, count, type, op, m->comm);
-    else MPI_Reduce(in_place ? MPI_IN_PLACE : part, gets_result ? result : NULL, count, type, op, root, m->comm);
-    CHECK(!gets_result || (memcmp(result, expected, bytes) == 0 && result[bytes] == GUARD));
-    MPI_Op_free(&users);
-    free(part), free(expected), free(result);
-}
-
-static void check_random_calls(MPI_Comm comm, int salt, int calls, int most_bits) {
-    struct member m = join(comm, salt);
-    for (int call = 0; call < calls; call++) {
-        enum kind kind = draw(&m.shared, KINDS);
-        if (kind == BARRIER) MPI_Barrier(comm);
-        else if (kind == REDUCE || kind == ALLREDUCE) check_reduction(&m, kind, most_bits);
-        else check_movement(&m, kind, most_bits);
-    }
-}
-
-static void random_calls(void) {
-    MPI_Comm half;
-    MPI_Comm_split(WORLD, rank % 2, -rank, &half);
-    check_random_calls(WORLD, 0, ranks <= 4 ? 600 : 120, ranks <= 4 ? 17 : 13);
-    check_random_calls(half, 1, 100, 12);
-    MPI_Comm_free(&half);
-}
-
-static MPI_Comm thread_comms[3];
-
-static void *one_thread(void *comm) {
-    check_random_calls(*(MPI_Comm *)comm, (MPI_Comm *)comm - thread_comms, 100, 14);
-    return NULL;
-}
-
-static void threads_on_different_communicators(void) {
-    pthread_t threads[COUNT(thread_comms)];
-    for (size_t t = 0; t < COUNT(threads); t++) MPI_Comm_dup(WORLD, &thread_comms[t]);
-    for (size_t t = 0; t < COUNT(threads); t++) pthread_create(&threads[t], NULL, one_thread, &thread_comms[t]);
-    for (size_t t = 0; t < COUNT(threads); t++) pthread_join(threads[t], NULL), MPI_Comm_free(&thread_comms[t]);
-}
+static int class_of(int error) { return MPI_Error_class(error, &error), error; }
 
 /* The terms are so unlike in size that the order of adding them shows. Ranks arrive in any order. */
 static void sums_have_the_same_bits(void) {
-    struct member m = join(WORLD, 0);
+    MPI_Comm copy;
+    MPI_Comm_dup(WORLD, &copy);
+    srand(rank);
     for (int count = 1; count < 200000; count *= 7) {
         size_t bytes = count * sizeof(double);
         double *terms = malloc(bytes), *first = malloc(bytes), *sums = malloc(bytes);
-        for (int i = 0; i < count; i++) terms[i] = (draw(&m.own, 2001) - 1000.0) / 7 * (1 << draw(&m.own, 30));
+        for (int i = 0; i < count; i++) terms[i] = (rand() % 2001 - 1000.0) / 7 * (1 << rand() % 30);
+        for (int i = 3; i < count; i += 5) terms[i] = rank % 2 ? __builtin_nan("1") : -__builtin_nan("2");
         MPI_Allreduce(terms, first, count, MPI_DOUBLE, MPI_SUM, WORLD);
         MPI_Bcast(first, count, MPI_DOUBLE, 0, WORLD);
         for (int round = 0; round < 6; round++) {
-            usleep(draw(&m.own, 300));
+            MPI_Request request = MPI_REQUEST_NULL;
+            void *from = round % 2 ? MPI_IN_PLACE : terms;
+            usleep(rand() % 300);
             memcpy(sums, terms, bytes);
-            MPI_Allreduce(round % 2 ? MPI_IN_PLACE : terms, sums, count, MPI_DOUBLE, MPI_SUM, WORLD);
+            if (round % 3 == 0) MPI_Allreduce(from, sums, count, MPI_DOUBLE, MPI_SUM, copy);
+            if (round % 3 == 1) MPI_Iallreduce(from, sums, count, MPI_DOUBLE, MPI_SUM, copy, &request);
+            if (round % 3 == 2) MPI_Allreduce_init(from, sums, count, MPI_DOUBLE, MPI_SUM, WORLD, MPI_INFO_NULL, &request), MPI_Start(&request);
+            finish(&request);
+            if (round % 3 == 2) MPI_Request_free(&request);
             CHECK(memcmp(first, sums, bytes) == 0);
         }
         free(terms), free(first), free(sums);
     }
+    MPI_Comm_free(&copy);
+}
+
+/* Even in a communicator's first call, and by more calls than a board has cells. */
+static void a_root_runs_ahead(void) {
+    enum { CALLS = 1000 };
+    int data[300];
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    if (rank != 0) MPI_Recv(NULL, 0, MPI_INT, 0, 0, comm, MPI_STATUS_IGNORE);
+    for (int call = 0; call < CALLS; call++) {
+        int count = 1 + call % COUNT(data);
+        data[count - 1] = rank == 0 ? call : -1;
+        MPI_Bcast(data, count, MPI_INT, 0, comm);
+        CHECK(data[count - 1] == call);
+    }
+    for (int to = 1; rank == 0 && to < ranks; to++) MPI_Send(NULL, 0, MPI_INT, to, 0, comm);
+    MPI_Comm_free(&comm);
+}
+
+/* All ranks but one stay out of MPI until that one, having its result, makes a file. */
+static void nonblocking_calls_overlap(void) {
+    enum { LONG = 600000 };
+    int *data = malloc(LONG * sizeof *data), process = getpid();
+    char path[64];
+    MPI_Bcast(&process, 1, MPI_INT, 0, WORLD);
+    for (int round = 0; round < 6; round++) {
+        int count = round < 2 ? 1 : LONG, waiter = round % 2 ? 0 : ranks - 1;
+        MPI_Request request;
+        snprintf(path, sizeof path, "/tmp/tagmq-overlap-%d-%d", process, round);
+        for (int i = 0; i < count; i++) data[i] = i + rank;
+        if (round < 4) MPI_Iallreduce(MPI_IN_PLACE, data, count, MPI_INT, MPI_MAX, WORLD, &request);
+        else MPI_Ibcast(data, count, MPI_INT, ranks - 1, WORLD, &request);
+        if (rank == waiter) finish(&request), fclose(fopen(path, "w"));
+        while (access(path, F_OK) != 0) usleep(1000);
+        finish(&request);
+        CHECK(data[count - 1] == count + ranks - 2);
+        MPI_Barrier(WORLD);
+        if (rank == waiter) unlink(path);
+    }
+    free(data);
+}
+
+static void persistent_calls_start_in_any_order(void) {
+    int values[3];
+    MPI_Request requests[3];
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    for (int r = 0; r < 3; r++) MPI_Bcast_init(values + r, 1, MPI_INT, 0, comm, MPI_INFO_NULL, requests + r);
+    MPI_Comm_free(&comm);
+    for (int round = 0; round < 50; round++) {
+        for (int r = 0; r < 3; r++) values[r] = rank == 0 ? round * 3 + r : -1;
+        for (int r = 0; r < 3; r++) MPI_Start(requests + (r + rank + round) % 3);
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+        for (int r = 0; r < 3; r++) CHECK(values[r] == round * 3 + r);
+    }
+    for (int r = 0; r < 3; r++) MPI_Request_free(requests + r);
+}
+
+/* Open MPI's disconnect is a barrier and a free, and the receive must be over when that returns. */
+static void a_barrier_brings_in_earlier_messages(void) {
+    for (int round = 0; round < 50; round++) {
+        int value = rank == 0 ? round : -1;
+        MPI_Comm comm;
+        MPI_Request request;
+        MPI_Comm_dup(WORLD, &comm);
+        if (rank == 1) MPI_Irecv(&value, 1, MPI_INT, 0, 0, comm, &request), MPI_Request_free(&request), usleep(300);
+        if (rank == 0) MPI_Send(&value, 1, MPI_INT, 1, 0, comm);
+        MPI_Comm_disconnect(&comm);
+        CHECK(rank > 1 || value == round);
+    }
+}
+
+/* Under ob1 a receiver may give a longer count than the sender. */
+static void spare_room_is_allowed(void) {
+    int sent[8] = {1, 2, 3, 4, 5, 6, 7, 8}, got[8] = {0}, *counts = calloc(ranks, sizeof(int)), *places = calloc(ranks, sizeof(int));
+    for (int r = 0; r < ranks; r++) counts[r] = 1 + r % 3;
+    MPI_Scatterv(sent, counts, places, MPI_INT, got, 8, MPI_INT, 0, WORLD);
+    CHECK(got[counts[rank] - 1] == counts[rank] && got[counts[rank]] == 0);
+    MPI_Bcast(rank == 0 ? sent : got, rank == 0 ? 5 : 8, MPI_INT, 0, WORLD);
+    CHECK(rank == 0 || (got[4] == 5 && got[5] == 0));
+    free(counts), free(places);
 }
 
 /* The counters then show who did them. */
@@ -247,10 +176,10 @@ static void waiting_ranks_sleep(void) {
     if (rank == 0) usleep(500000);
     MPI_Barrier(WORLD);
     getrusage(RUSAGE_THREAD, &after);
-    CHECK(after.ru_nvcsw > before.ru_nvcsw);
+    CHECK(rank == 0 || after.ru_nvcsw > before.ru_nvcsw);
 }
 
-/* The barrier does not bring in the messages that the last rank leaves for the first. */
+/* The last rank leaves messages for the first on a communicator whose context is used again. */
 static void stale_messages_never_match(void) {
     for (int round = 0; round < 40; round++) {
         MPI_Comm comm;
@@ -269,54 +198,42 @@ static void stale_messages_never_match(void) {
     }
 }
 
-static int areas(void) {
-    FILE *maps = fopen("/proc/self/maps", "r");
-    char line[512];
-    int count = 0;
-    while (fgets(line, sizeof line, maps)) count += strstr(line, "tagmq-coll") != NULL;
-    fclose(maps);
-    return count;
+static long mapped_mib(void) {
+    FILE *file = fopen("/proc/self/statm", "r");
+    long pages = 0;
+    CHECK(fscanf(file, "%ld", &pages) == 1);
+    return fclose(file), pages * sysconf(_SC_PAGESIZE) / MiB;
 }
 
-static void areas_are_bounded(void) {
-    int count = atoi(getenv("COMMUNICATORS") ?: "1000"), one = 1, sum;
-    MPI_Comm *comms = malloc(count * sizeof *comms);
-    for (int c = 0; c < count; c++) MPI_Comm_dup(WORLD, &comms[c]);
-    CHECK(areas() == 0);
-    long before = peak_mib();
-    for (int c = 0; c < count; c++) MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, comms[c]), CHECK(sum == ranks);
-    CHECK(areas() == 256 && peak_mib() - before < 32);
-    for (int c = 0; c < count; c++) MPI_Comm_free(&comms[c]);
-    CHECK(areas() == 0);
-    MPI_Barrier(WORLD);
-    CHECK(areas() == 1);
-    free(comms);
+static void memory_is_bounded(void) {
+    enum { COMMUNICATORS = 200, BLOCK = 256 << 10 };
+    MPI_Comm comms[COMMUNICATORS];
+    unsigned char *data = guarded(ranks * BLOCK);
+    for (int c = 0; c < COMMUNICATORS; c++) MPI_Comm_dup(WORLD, &comms[c]);
+    long touched = peak_mib(), mapped = mapped_mib();
+    for (int c = 0; c < COMMUNICATORS; c++) MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, data, BLOCK, MPI_BYTE, comms[c]);
+    CHECK(peak_mib() - touched < 8 + 2 * ranks && mapped_mib() - mapped < 8);
+    for (int c = 0; c < COMMUNICATORS; c++) MPI_Comm_free(&comms[c]);
+    free(data);
 }
 
-/* Ranks 0 and 1 have no room for another area, and the others do. */
-static void one_full_member_makes_all_fall_back(void) {
-    MPI_Comm pair, comms[256];
-    MPI_Comm_split(WORLD, rank < 2, rank, &pair);
-    for (size_t c = 0; rank < 2 && c < COUNT(comms); c++) MPI_Comm_dup(pair, &comms[c]), MPI_Barrier(comms[c]);
-    MPI_Comm backwards;
-    MPI_Comm_split(WORLD, 0, -rank, &backwards);
-    int before = areas();
-    a_thousand_of_each();
-    for (int round = 0; round < 3; round++) {
-        int sum = 1;
-        MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, backwards);
-        CHECK(sum == ranks && areas() == before);
-    }
-}
-
+/* Each communicator has the context of the last, on which a call has failed. */
 static void wrong_lengths_are_errors(void) {
-    int data[4] = {rank, rank, rank, rank}, class, all[4];
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-    MPI_Error_class(MPI_Bcast(data, rank == 1 ? 2 : 4, MPI_INT, 0, WORLD), &class);
-    CHECK(class == (rank == 1 ? MPI_ERR_TRUNCATE : MPI_SUCCESS) && data[1] == 0 && data[2] == (rank == 1));
-    CHECK(MPI_Barrier(WORLD) == MPI_SUCCESS);
-    MPI_Error_class(MPI_Allreduce(data, all, rank == 1 ? 2 : 4, MPI_INT, MPI_SUM, WORLD), &class);
-    CHECK(class == MPI_ERR_TRUNCATE);
+    for (int round = 0; round < 4; round++) {
+        int data[4] = {rank, rank, rank, rank}, all[4], count = rank == 1 ? 2 : 4;
+        MPI_Comm comm;
+        MPI_Request request;
+        MPI_Comm_dup(WORLD, &comm);
+        CHECK(class_of(MPI_Bcast(data, count, MPI_INT, 0, comm)) == (rank == 1 ? MPI_ERR_TRUNCATE : MPI_SUCCESS));
+        CHECK(data[1] == 0 && data[2] == (rank == 1));
+        CHECK(MPI_Barrier(comm) == MPI_SUCCESS);
+        CHECK(MPI_Barrier(WORLD) == MPI_SUCCESS);
+        if (round % 2) MPI_Iallreduce(data, all, count, MPI_INT, MPI_SUM, comm, &request);
+        int error = round % 2 ? MPI_Wait(&request, MPI_STATUS_IGNORE) : MPI_Allreduce(data, all, count, MPI_INT, MPI_SUM, comm);
+        CHECK(class_of(error) == MPI_ERR_TRUNCATE && class_of(MPI_Barrier(comm)) == MPI_ERR_TRUNCATE);
+        MPI_Comm_free(&comm);
+    }
 }
 
 /* Needs a launcher that lets the others live on. */
@@ -340,17 +257,26 @@ static void different_calls(void) {
     CHECK(!"a call returned");
 }
 
+/* One launch for those that hold on any hosts. */
+static void promises(void) {
+    sums_have_the_same_bits(), a_root_runs_ahead(), nonblocking_calls_overlap(), persistent_calls_start_in_any_order();
+    spare_room_is_allowed(), waiting_ranks_sleep(), memory_is_bounded();
+}
+
 #define CASE(name) {#name, name, MPI_THREAD_SINGLE}
 static const struct test_case CASES[] = {
-    CASE(random_calls),
-    {"threads_on_different_communicators", threads_on_different_communicators, MPI_THREAD_MULTIPLE},
     CASE(sums_have_the_same_bits),
+    CASE(a_root_runs_ahead),
+    CASE(nonblocking_calls_overlap),
+    CASE(persistent_calls_start_in_any_order),
+    CASE(a_barrier_brings_in_earlier_messages),
+    CASE(spare_room_is_allowed),
     CASE(a_thousand_of_each),
     CASE(other_traffic_moves),
     CASE(waiting_ranks_sleep),
     CASE(stale_messages_never_match),
-    CASE(areas_are_bounded),
-    CASE(one_full_member_makes_all_fall_back),
+    CASE(memory_is_bounded),
+    CASE(promises),
     CASE(wrong_lengths_are_errors),
     CASE(a_death_is_an_error),
     CASE(different_calls),

@@ -1,28 +1,40 @@
-//! Collectives on one host: the cases of `c/collectives.c`.
+//! Collectives: the programs of `c/random_collectives.c` and the cases of `c/collectives.c`.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, compile, require, rig, succeeds};
+use tagmq_mpi_tests::{Job, Outcome, Route, compile, require, rig, succeeds};
 
 #[rstest]
-#[case(2, "1")]
-#[case(3, "2")]
-#[case::a_tree(18, "3")]
-fn random_calls_give_open_mpis_results(#[case] ranks: usize, #[case] seed: &str) {
-    passes_quietly(&Job::local().ranks(ranks).env("SEED", seed), "random_calls");
+#[case(Route::Shm, 2, "one_thread", "600")]
+#[case(Route::Shm, 3, "threads", "360")]
+#[case::a_tree(Route::Shm, 18, "one_thread", "120")]
+#[case(Route::TwoHosts, 5, "one_thread", "360")]
+#[case(Route::TwoHostsUcx, 4, "threads", "120")]
+fn random_programs_get_right_answers(
+    #[case] route: Route,
+    #[case] ranks: usize,
+    #[case] case: &str,
+    #[case] calls: &str,
+) {
+    if let Some(job) = Job::on(route) {
+        let (seed, calls) = (format!("SEED={ranks}"), format!("CALLS={calls}"));
+        let job = job.ranks(ranks).each_rank_inside(["env", &seed, &calls]);
+        let running = job.start_program(random_program(), &[case]);
+        assert_quiet(&running.finish());
+    }
 }
 
 #[rstest]
-#[case("threads_on_different_communicators", 2)]
-#[case("sums_have_the_same_bits", 5)]
-#[case("other_traffic_moves", 2)]
-#[case("waiting_ranks_sleep", 2)]
-#[case("areas_are_bounded", 2)]
-#[case("one_full_member_makes_all_fall_back", 3)]
-fn holds(#[case] case: &str, #[case] ranks: usize) {
-    passes_quietly(&Job::local().ranks(ranks), case);
+#[case(Route::Shm, 5, "promises")]
+#[case(Route::TwoHosts, 3, "promises")]
+#[case(Route::Shm, 2, "other_traffic_moves")]
+#[case(Route::Shm, 2, "a_barrier_brings_in_earlier_messages")]
+fn holds(#[case] route: Route, #[case] ranks: usize, #[case] case: &str) {
+    if let Some(job) = Job::on(route) {
+        assert_quiet(&run(&job.ranks(ranks), case));
+    }
 }
 
 #[test]
@@ -84,19 +96,33 @@ fn ranks_in_different_calls_wait() {
 
 #[test]
 fn open_mpi_5_has_them_too() {
-    let rig = rig("in-conda");
+    let (headers, rig) = (rig(""), rig("in-conda"));
     let is_there = succeeds([&*rig.to_string_lossy(), "ompi5", "true"]);
     if require(is_there, "`rigs/install-peers ompi5`") {
         let job = Job::local().inside([rig.into_os_string(), "ompi5".into()]);
-        for case in ["random_calls", "areas_are_bounded"] {
-            run(&job, case).assert_never_says("tagmq:");
-        }
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/random_collectives.c");
+        let program = random_program().with_extension("5");
+        let words = [
+            "mpicc",
+            "-pthread",
+            source,
+            "-o",
+            program.to_str().unwrap(),
+            "-I",
+        ];
+        let built = job.start_command(words.map(PathBuf::from).into_iter().chain([headers]));
+        built.finish().assert_succeeded();
+        assert_quiet(
+            &job.ranks(3)
+                .start_program(program, &["one_thread"])
+                .finish(),
+        );
     }
 }
 
 #[track_caller]
-fn passes_quietly(job: &Job, case: &str) {
-    let outcome = run(job, case);
+fn assert_quiet(outcome: &Outcome) {
+    outcome.assert_succeeded();
     assert_eq!(outcome.output(), "case passed\n", "{outcome}");
 }
 
@@ -110,4 +136,9 @@ fn run(job: &Job, case: &str) -> Outcome {
 fn program() -> &'static PathBuf {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
     PROGRAM.get_or_init(|| compile("collectives", &["-O1"]))
+}
+
+fn random_program() -> &'static PathBuf {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    PROGRAM.get_or_init(|| compile("random_collectives", &["-O1"]))
 }

@@ -1,18 +1,29 @@
-//! Collectives among the processes of one host, through one shared area for each group.
+//! Collectives, on one host or many, apart from MPI.
 //!
-//! A member writes its part once, and the others read it in place. The algorithms know nothing of
-//! MPI or of the operating system, so the simulator and loom run the real ones.
+//! Each algorithm is an `async fn`, so one text serves the blocking, nonblocking and persistent
+//! forms. On a host a member *posts* bytes on its own [`Board`], where the others *read* them.
+//! Between hosts, and when a board is full, the bytes travel as messages through [`Mail`].
+//!
+//! Nothing here has a clock, a waker or a lock. Whoever owns the calls polls them one at a time.
 
-mod area;
-mod group;
-mod mapping;
-mod movement;
-mod reduction;
-mod sum;
+mod algorithms;
+mod board;
+mod buffers;
+mod call;
+mod kernels;
+mod mail;
+mod posts;
+mod task;
+mod team;
+mod topology;
+mod writer;
 
-pub use area::{Area, LINE, Shape};
-pub use group::{Failure, Group, Scheduler};
-pub use mapping::{Handle, Mapping};
-pub use movement::Blocks;
-pub use reduction::Operation;
-pub use sum::Sum;
+pub use algorithms::run;
+pub use board::Board;
+pub use buffers::{Blocks, Layout, Span};
+pub use call::{Awaited, Call, Process, Traffic};
+pub use kernels::{Element, Kernel, Operator, Scalar};
+pub use mail::{Arrival, Mail, TAG_MARK, Ticket};
+pub use task::{Edge, Operation, Task};
+pub use team::{Failure, Kind, Lane, Team, Turn};
+pub use topology::{Member, Members};

@@ -41,9 +41,8 @@ pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
     };
     let worker = Worker::open(Completions::default(), &settings, modex::job());
     let worker = worker.map_err(|error| failed(&error))?;
-    let wants_coll = settings.collectives && worker.address().shm.is_some();
     // SAFETY: this is the MTL's `init`.
-    let has_coll = wants_coll && unsafe { coll::offer() };
+    let has_coll = settings.collectives && unsafe { coll::offer() };
     if !modex::publish(worker.address(), has_coll) {
         return Err(failed(
             &"the launcher would not take our address; see its own messages",
@@ -83,13 +82,19 @@ fn help() -> Turn {
     LOCK.give_way();
     let mut state = lock_from_any_thread();
     let Some(Plugin {
-        worker, names, why, ..
+        worker,
+        names,
+        why,
+        coll,
+        losses,
+        ..
     }) = &mut state.plugin
     else {
         return Turn::Idle;
     };
     let turn = client::deferred(worker, |worker| {
         let turn = worker.helper_turn(|| LOCK.is_wanted());
+        let turn = coll.help(worker, losses, turn, || LOCK.is_wanted());
         why.serve(worker, names, None);
         turn
     });
@@ -163,13 +168,9 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
         say::unreachable(worker, names, name, Some(host), &error.fault.to_string());
         Unreachable
     })?;
-    let here = &worker.address().place;
     for (index, peer) in peers.into_iter().enumerate() {
         names.add_peer(peer, processes[index]);
-        let there = &addresses[index].place;
-        if have_coll[index] && (&there.host, &there.boot) == (&here.host, &here.boot) {
-            plugin.has_coll_here.insert(peer);
-        }
+        plugin.coll.peers.extend(have_coll[index].then_some(peer));
         plugin.has_remote_peers |= worker.transport_to(peer) != Some(Kind::Shm);
     }
     Ok(())
@@ -194,7 +195,10 @@ pub unsafe extern "C" fn add_comm(_: *mut Module, comm: *mut ompi_communicator_t
         return ffi::OPAL_ERR_UNREACH;
     };
     let comm = comm.add(peers);
-    lock().names.add_comm(comm.context(), comm);
+    let plugin = &mut *lock();
+    plugin.names.add_comm(comm.context(), comm);
+    plugin.coll.make_way(&mut plugin.worker, comm);
+    plugin.note_event();
     SUCCESS
 }
 

@@ -12,6 +12,10 @@
 //! Every entry point is `extern "C"`, so a panic aborts the process rather than unwind into C.
 
 mod abi;
+#[allow(
+    dead_code,
+    reason = "diagnosis has yet to ask what the collectives wait for"
+)]
 mod coll;
 #[cfg(test)]
 mod fake;

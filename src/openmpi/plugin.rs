@@ -1,8 +1,7 @@
 //! All that the plugin holds while MPI runs, and the chores that need the program's own thread.
 
-use std::collections::HashSet;
-
 use super::abi::ffi::ompi_message_t;
+use super::coll::Collectives;
 use super::objects::{comm, threads};
 use super::observe::why::Why;
 use super::output::names::Names;
@@ -21,9 +20,7 @@ pub struct Plugin {
     pub has_just_polled: bool,
     pub has_remote_peers: bool,
     pub has_added_procs: bool,
-    /// The processes on this host that have our `coll` component. They all have the same set, as
-    /// far as they know each other, so they agree on which communicators get it.
-    pub has_coll_here: HashSet<PeerId>,
+    pub coll: Collectives,
     pub losses: Losses,
     pub names: Names,
     pub why: Why,
@@ -36,12 +33,12 @@ impl Plugin {
     pub fn new(worker: Worker<Completions>, names: Names) -> Self {
         Self {
             why: Why::default(),
+            coll: Collectives::new(&worker),
             worker,
             events: 0,
             has_just_polled: false,
             has_remote_peers: false,
             has_added_procs: false,
-            has_coll_here: HashSet::from([PeerId::SELF]),
             losses: Losses::default(),
             names,
             helper: None,
@@ -54,6 +51,16 @@ impl Plugin {
     pub fn poll(&mut self) -> bool {
         self.worker.client_mut().note_poll();
         let has_moved = self.worker.progress();
+        if has_moved {
+            self.note_event();
+        }
+        has_moved | self.advance_collectives()
+    }
+
+    /// Polls the nonblocking collectives, and returns whether any moved.
+    #[inline(always)]
+    pub fn advance_collectives(&mut self) -> bool {
+        let has_moved = self.coll.is_active() && self.coll.advance(&mut self.worker, &self.losses);
         if has_moved {
             self.note_event();
         }
@@ -82,7 +89,7 @@ impl Plugin {
     /// Whether there is anything to report, to the user or to the owner of a request.
     #[inline(always)]
     pub fn has_news(&self) -> bool {
-        self.worker.needs_attention() | self.worker.client().has_queued()
+        self.worker.needs_attention() | self.worker.client().has_queued() | self.coll.has_news()
     }
 
     /// Call before reporting a request: a fatal error handler leaves no second chance to explain.

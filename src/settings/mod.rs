@@ -178,7 +178,7 @@ pub const TABLE: [Setting; 20] = [
         name: "collectives",
         default: "1",
         accepts: SWITCH,
-        meaning: "Do the common blocking collectives on one host in shared memory. 0 leaves them to Open MPI.",
+        meaning: "Do the collectives of intracommunicators. 0 leaves them to Open MPI.",
         apply: |to, text| store(&mut to.collectives, switch(text)),
     },
     Setting {

@@ -1,204 +1,199 @@
-//! Runs the members of a group as coroutines, in an order that a seed decides.
-//!
-//! A member may lose its turn at any access to the area. One that sleeps gets no turn until it is
-//! woken, so a lost wake-up shows as a job that cannot finish.
+//! Simulated processes with real boards, their communicators, and two ways to schedule them.
 
-use std::cell::{Cell, RefCell, UnsafeCell};
-use std::collections::HashSet;
-use std::marker::PhantomData;
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
-use corosensei::{Coroutine, CoroutineResult, Yielder};
-use tagmq::internals::coll::{Area, Failure, Group, LINE, Scheduler, Shape};
+use fastrand::Rng;
+use memmap2::{MmapMut, MmapOptions};
+use tagmq::internals::coll::{
+    Awaited, Board, Call, Failure, Kind, Lane, Member, Members, Process, Task, Team, Turn, run,
+};
+use tagmq::internals::sync::{Presence, PresenceHandle};
 
-pub trait Shaped: 'static {
-    const SHAPE: Shape;
+use crate::cases::compose;
+use crate::network::{Network, Port, bytes};
+
+pub type Program<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+pub struct World {
+    pub host_of: Vec<usize>,
+    pub processes: Vec<Process>,
+    pub network: RefCell<Network>,
+    /// Rises when a call ends, combines or spends its patience, which the network does not see.
+    events: Cell<usize>,
+    _memory: Vec<MmapMut>,
 }
 
-pub struct Real;
-
-impl Shaped for Real {
-    const SHAPE: Shape = Shape::REAL;
+/// A communicator: its members' processes by rank, and their teams.
+pub struct Comm<'a> {
+    pub world: &'a World,
+    pub processes: Vec<usize>,
+    pub teams: Vec<Team>,
+    context: u32,
 }
 
-/// Every ring wraps within a few calls, and five members already need a tree.
-pub struct Tiny;
-
-impl Shaped for Tiny {
-    const SHAPE: Shape = Shape {
-        cells: 4,
-        slots: 4,
-        slot_len: 1024,
-        flat: 4,
-    };
-}
-
-struct World {
-    memory: Box<[UnsafeCell<u8>]>,
-    random: RefCell<fastrand::Rng>,
-    is_asleep: Vec<Cell<bool>>,
-    /// How often each member has been woken, asleep or not.
-    rings: Vec<Cell<u64>>,
-    has_death: Cell<bool>,
-    /// The lines that each member has touched since it last asked.
-    touched: Vec<RefCell<HashSet<usize>>>,
-}
-
-/// One member's way into the world.
-pub struct Port<'a, S> {
-    world: &'a World,
-    yielder: &'a Yielder<(), ()>,
-    pub me: usize,
-    shape: PhantomData<S>,
-}
-
-impl<S> Clone for Port<'_, S> {
-    fn clone(&self) -> Self {
-        *self
+impl World {
+    /// Ranks fill the hosts in order.
+    pub fn of(widths: &[usize]) -> Self {
+        let hosts = widths.iter().enumerate();
+        Self::new(Vec::from_iter(
+            hosts.flat_map(|(host, &width)| vec![host; width]),
+        ))
     }
-}
 
-impl<S> Copy for Port<'_, S> {}
-
-pub type Member<'a, S> = Group<Port<'a, S>, Port<'a, S>>;
-
-/// Returns what each member's `program` did, or `None` for one that was left waiting for ever.
-pub fn run<S: Shaped, T: 'static>(
-    size: usize,
-    seed: u64,
-    program: impl Fn(&mut Member<'_, S>) -> T + 'static,
-) -> Vec<Option<T>> {
-    let zeroes = vec![0_u8; S::SHAPE.area_len(size)].into_boxed_slice();
-    let world = Rc::new(World {
-        // SAFETY: a cell has the layout of its contents. This way untouched pages cost nothing.
-        memory: unsafe { Box::from_raw(Box::into_raw(zeroes) as *mut [UnsafeCell<u8>]) },
-        random: RefCell::new(fastrand::Rng::with_seed(seed)),
-        is_asleep: vec![Cell::new(false); size],
-        rings: vec![Cell::new(0); size],
-        has_death: Cell::new(false),
-        touched: vec![RefCell::default(); size],
-    });
-    let program = Rc::new(program);
-    let start = |me| {
-        let (world, program) = (Rc::clone(&world), Rc::clone(&program));
-        Coroutine::new(move |yielder: &Yielder<(), ()>, ()| {
-            let port = Port {
-                world: &world,
-                yielder,
-                me,
-                shape: PhantomData,
-            };
-            // SAFETY: the area is new, and each member gets here once.
-            program(&mut unsafe { Group::new(port, port, me, size) })
-        })
-    };
-    let mut members = Vec::from_iter((0..size).map(start));
-    let mut results = Vec::from_iter((0..size).map(|_| None));
-    loop {
-        let can_run = |&me: &usize| !members[me].done() && !world.is_asleep[me].get();
-        let runnable = Vec::from_iter((0..size).filter(can_run));
-        let Some(me) = world.random.borrow_mut().choice(runnable) else {
-            return results;
+    pub fn new(host_of: Vec<usize>) -> Self {
+        let map = |_| {
+            MmapOptions::new()
+                .len(Board::LEN)
+                .no_reserve_swap()
+                .map_anon()
         };
-        // Long bursts let a member run as far ahead as the protocol allows.
-        let burst = 1 << world.random.borrow_mut().u32(0..9);
-        for _ in 0..burst {
-            if let CoroutineResult::Return(result) = members[me].resume(()) {
-                results[me] = Some(result);
-                break;
-            }
-            if world.is_asleep[me].get() {
-                break;
-            }
+        let mut memory = Vec::from_iter(host_of.iter().map(map).map(Result::unwrap));
+        let processes = memory.iter_mut().map(|memory| {
+            let start = NonNull::new(memory.as_mut_ptr()).unwrap();
+            let presence = PresenceHandle::new(Arc::new(Presence::default()));
+            // SAFETY: the mapping is new, and lasts as long as the world.
+            Process::new(Some(unsafe { Board::new(start, presence) }))
+        });
+        Self {
+            processes: processes.collect(),
+            network: Network::new(&host_of).into(),
+            host_of,
+            events: Cell::new(0),
+            _memory: memory,
         }
     }
-}
 
-impl<S> Port<'_, S> {
-    /// Tells the others that this member is dead. Its program should then return.
-    pub fn die(self) {
-        self.world.has_death.set(true);
-        self.world.is_asleep.iter().for_each(|it| it.set(false));
-    }
-
-    pub fn take_line_count(self) -> usize {
-        self.world.touched[self.me].take().len()
-    }
-
-    fn touch(&self, at: usize, len: usize) -> *mut u8 {
-        self.yielder.suspend(());
-        let lines = at / LINE..(at + len).div_ceil(LINE);
-        self.world.touched[self.me].borrow_mut().extend(lines);
-        UnsafeCell::raw_get(self.world.memory[at..][..len].as_ptr())
-    }
-
-    fn update(&self, at: usize, change: impl FnOnce(u64) -> u64) -> u64 {
-        let word = self.touch(at, 8).cast::<u64>();
-        // SAFETY: it lies in the memory, and no other member runs meanwhile.
-        unsafe {
-            let old = word.read_unaligned();
-            word.write_unaligned(change(old));
-            old
+    pub fn comm(&self, context: u32, processes: Vec<usize>) -> Comm<'_> {
+        let members = Vec::from_iter(processes.iter().map(|&process| Member {
+            id: process as u64,
+            host: self.host_of[process] as u64,
+        }));
+        let board_of = |rank: usize| self.processes[processes[rank]].board().cloned();
+        let team = |rank| Team::new(Rc::new(Members::new(&members, rank, &board_of)), context);
+        let comm = Comm {
+            world: self,
+            teams: Vec::from_iter((0..processes.len()).map(team)),
+            processes,
+            context,
+        };
+        for (rank, team) in comm.teams.iter().enumerate() {
+            self.processes[comm.processes[rank]]
+                .make_way_for(Team::id_of(team.members().id(), context), &comm.port(rank));
         }
-    }
-}
-
-impl<S: Shaped> Area for Port<'_, S> {
-    const SHAPE: Shape = S::SHAPE;
-
-    fn load(&self, at: usize) -> u64 {
-        self.update(at, |old| old)
+        comm
     }
 
-    fn store(&self, at: usize, value: u64) {
-        self.update(at, |_| value);
+    pub fn everybody(&self) -> Comm<'_> {
+        self.comm(0, Vec::from_iter(0..self.processes.len()))
     }
 
-    fn set_bits(&self, at: usize, bits: u64) {
-        self.update(at, |old| old | bits);
+    fn events_of(&self, process: usize) -> usize {
+        let traffic = self.processes[process].traffic();
+        self.events.get() + self.network.borrow().events + (traffic.posts + traffic.reads) as usize
     }
 
-    fn take_bits(&self, at: usize) -> u64 {
-        self.update(at, |_| 0)
+    /// Returns whether anything happened.
+    fn step(&self, process: usize, program: &mut Option<Program<'_>>) -> bool {
+        let before = self.events_of(process);
+        let has_ended = program.take_if(|it| poll(it.as_mut()).is_ready()).is_some();
+        has_ended || self.events_of(process) != before
     }
 
-    unsafe fn read(&self, at: usize, len: usize, reader: impl FnOnce(&[u8])) {
-        // SAFETY: it lies in the memory, and the caller keeps writers away.
-        reader(unsafe { std::slice::from_raw_parts(self.touch(at, len), len) });
-    }
-
-    unsafe fn write(&self, at: usize, len: usize, writer: impl FnOnce(&mut [u8])) {
-        // SAFETY: it lies in the memory, and the caller keeps the others away.
-        writer(unsafe { std::slice::from_raw_parts_mut(self.touch(at, len), len) });
-    }
-}
-
-impl<S> Scheduler for Port<'_, S> {
-    fn wait(
-        &mut self,
-        _: usize,
-        is_ready: impl Fn() -> bool,
-        watch: impl Fn(),
-    ) -> Result<(), Failure> {
-        let is_asleep = &self.world.is_asleep[self.me];
+    /// Runs a program for each process, at uneven and changing speeds. Returns those that hang.
+    pub fn run_at_random(&self, programs: Vec<Program<'_>>, rng: &mut Rng) -> Vec<usize> {
+        let mut programs = Vec::from_iter(programs.into_iter().map(Some));
+        let count = programs.len();
         loop {
-            if is_ready() {
-                return Ok(());
+            let (slow, mut has_moved) = (rng.usize(..count), false);
+            for _ in 0..rng.usize(..count * 30) {
+                let process = rng.usize(..count);
+                match rng.bool() {
+                    _ if process == slow => {}
+                    true => has_moved |= self.network.borrow_mut().deliver_one(process),
+                    false => has_moved |= self.step(process, &mut programs[process]),
+                }
             }
-            if self.world.has_death.get() {
-                return Err(Failure::Death);
+            for (process, program) in programs.iter_mut().enumerate() {
+                has_moved |= self.network.borrow_mut().deliver_one(process);
+                has_moved |= self.step(process, program);
             }
-            let rings = self.world.rings[self.me].get();
-            watch();
-            if !is_ready() && !self.world.has_death.get() {
-                is_asleep.set(rings == self.world.rings[self.me].get());
-                self.yielder.suspend(());
+            if !has_moved {
+                return Vec::from_iter((0..count).filter(|&at| programs[at].is_some()));
             }
         }
     }
 
-    fn wake(&mut self, member: usize) {
-        self.world.rings[member].update(|rings| rings + 1);
-        self.world.is_asleep[member].set(false);
+    /// Lets all do what they can, then delivers all messages, and so on. Returns the flights.
+    pub fn run_in_flights(&self, programs: Vec<Program<'_>>) -> usize {
+        let mut programs = Vec::from_iter(programs.into_iter().map(Some));
+        let mut hosts = vec![Vec::new(); self.network.borrow().loads.len()];
+        (self.host_of.iter().enumerate()).for_each(|(process, &host)| hosts[host].push(process));
+        for flights in 0.. {
+            for host in &hosts {
+                let mut step = |moved, &at: &usize| self.step(at, &mut programs[at]) | moved;
+                while host.iter().rev().fold(false, &mut step) {}
+            }
+            if programs.iter().all(Option::is_none) {
+                return flights;
+            }
+            let (mut network, mut has_moved) = (self.network.borrow_mut(), false);
+            for process in 0..programs.len() {
+                while network.deliver_one(process) {
+                    has_moved = true;
+                }
+            }
+            assert!(has_moved, "the calls hang");
+        }
+        unreachable!()
+    }
+}
+
+pub fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+impl Comm<'_> {
+    fn port(&self, rank: usize) -> Port<'_> {
+        Port {
+            network: &self.world.network,
+            context: self.context,
+            rank,
+            processes: &self.processes,
+        }
+    }
+
+    pub async fn call(
+        &self,
+        rank: usize,
+        turn: Turn,
+        work: (Kind, &Task<'_>),
+    ) -> Result<(), Failure> {
+        let (world, port) = (self.world, self.port(rank));
+        let process = &world.processes[self.processes[rank]];
+        let call = Call::new(process, &self.teams[rank], &port, turn, work);
+        call.set_patient(turn.lane == Lane::Blocking);
+        let mut patience = 0..20;
+        let mut future = pin!(run(&call));
+        poll_fn(|_| {
+            let state = poll(future.as_mut());
+            match call.awaited() {
+                _ if state.is_ready() => {}
+                Awaited::Operation { from, into } => {
+                    compose(bytes(from), bytes(into));
+                    call.resume();
+                }
+                Awaited::RoomBriefly(_) => call.set_patient(patience.next().is_some()),
+                _ => return state,
+            }
+            world.events.set(world.events.get() + 1);
+            state
+        })
+        .await
     }
 }

@@ -11,14 +11,15 @@ const ITEMS: &[&str] = &[
     "mca_pml|mca_pml_base_selected_component|mca_pml_base_bsend_request_(alloc_buf|free)",
     "mca_coll_base_(component_2_._0|module|comm_coll)_t|mca_coll_base_module_t_class",
     "ompi_coll_base_framework|mca_base_component_list_item_t(_class)?|mca_coll_base_component_t",
-    "mca_coll_base_reduce_local",
+    "mca_coll_base_reduce_local|OMPI_COMM_(CART|GRAPH|DIST_GRAPH)",
+    "mca_topo_base_(cart_shift|cartdim_get|(dist_)?graph_neighbors(_count)?)",
     "ompi_osc_base_component_t|mca_bml_base_module_t|opal_accelerator_base_module_t",
     // Objects.
     "opal_class_(initialize|init_epoch)|opal_(object|pointer_array|convertor)_t_class",
     "ompi_(communicator|datatype|group|message|op|request)_t(_class)?",
     "ompi_mpi_(byte|int|comm_world|errors_are_fatal|state|state_t|windows)",
     "ompi_errhandler_invoke|ompi_mpi_abort|OMPI_COMM_(GLOBAL_INDEX|INTER|INTRINSIC)|OMPI_GROUP_DENSE|ompi_group_translate_ranks",
-    "ompi_proc_(local_proc|world_size)|opal_process_info|ompi_op_ddt_map|OMPI_OP_FLAGS_.*",
+    "ompi_proc_(local_proc|world_size)|opal_process_info|OMPI_OP_FLAGS_(COMMUTE|INTRINSIC)",
     "ompi_message_(null|f_to_c_table)|opal_pointer_array_set_item",
     "ompi_request_(empty|null|functions|f_to_c_table)|ompi_wait_sync_t",
     "opal_(progress|progress_(un)?register|uses_threads)",
@@ -27,7 +28,7 @@ const ITEMS: &[&str] = &[
     // Datatypes.
     "opal_convertor_t|CONVERTOR_SEND",
     "opal_datatype_(basicDatatypes|copy_content_same_ddt)|OPAL_DATATYPE_(END_)?LOOP",
-    "OPAL_DATATYPE_FLAG_(CONTIGUOUS|NO_GAPS|PREDEFINED)|OMPI_DATATYPE_FLAG_(PREDEFINED|DATA_(TYPE|INT|FLOAT|COMPLEX))",
+    "OPAL_DATATYPE_FLAG_(CONTIGUOUS|NO_GAPS|PREDEFINED)",
     // The launcher.
     "opal_pmix_base_module_t|TAGMQ_BYTE_OBJECT|pmix_info_t",
     "PMIX_(BOOL|BYTE_OBJECT|CREDENTIAL|GLOBAL|OPTIONAL|STRING)",
@@ -39,11 +40,10 @@ const ITEMS: &[&str] = &[
     "OPAL_(SUCCESS|ERROR|ERR_(NOT_AVAILABLE|UNREACH))|MCA_COLL_BASE_TAG_NONBLOCKING_BASE",
 ];
 
-/// The types of functions that we neither call nor supply. As plain words they keep their tables'
-/// layouts, and leave out the types of their arguments.
+/// The types of functions that we do not call, or that differ between series. As plain words they
+/// keep their tables' layouts, and leave out the types of their arguments.
 const UNCALLED: &[&str] = &[
-    "mca_coll_base_module_(i|neighbor|scatter|gather|scan|exscan|agree|ft_|revoke).*_fn_t",
-    "mca_coll_base_module_(.*_init|allgatherv|alltoall[vw]|reduce_.*)_fn_t",
+    "mca_coll_base_module_([^e]|ex).*_fn_t",
     "mca_bml_base_module_(add|del|register|ft_).*_fn_t",
     "opal_accelerator_base_module_(cr|[^cm]|mem[^c]|memcpy_a).*_fn_t",
     "opal_pmix_base_module_([^gp]|get_|pu[^t]).*_fn_t|mca_pml_base_module_get_transports_t",
@@ -52,6 +52,7 @@ const UNCALLED: &[&str] = &[
 /// Types that we only point to, or never read.
 const OPAQUE: &[&str] = &[
     "ompi_(errhandler|instance|file|win|osc_base_module.*)_t|opal_(hash_table|info)_t|mca_base_var_enum_t",
+    "mca_topo_base_module_t|ompi_op_base_.*",
     "mca_rcache_base_.*|opal_envar_t|pmix_(data_.*|proc_info|.*_stats|envar|coord|geometry|endpoint|device_distance|topology|cpuset)(_t)?",
 ];
 

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use crate::coll::Kind;
+
 /// Set in the context of a communicator made from a group. The MTL keeps all others smaller.
 pub const FROM_GROUP: u32 = 1 << 30;
 
@@ -26,8 +28,7 @@ pub struct Abi {
     pub has_sessions: bool,
     /// Whether the calls that take and free room for a buffered send are given its communicator.
     pub attaches_to_communicators: bool,
-    /// Open MPI passes over a `coll` component that has any other.
-    pub coll_version: (c_int, c_int),
+    pub coll: CollLayout,
 
     /// The number that all members have for a living communicator. It is below 2^31.
     pub context: unsafe fn(*const c_void) -> u32,
@@ -51,6 +52,26 @@ pub struct Abi {
     pub stop_btls: fn(),
     /// `None` if this Open MPI uses no GPU.
     pub devices: fn() -> Option<Box<dyn Devices>>,
+}
+
+/// This is what differs in the interface of a `coll` component.
+#[derive(Clone, Copy)]
+pub struct CollLayout {
+    /// Open MPI passes over a component that has any other.
+    pub version: (c_int, c_int),
+    /// Whether counts are `size_t`, and arrays of them say how wide their entries are.
+    pub has_big_counts: bool,
+    /// Whether a module writes its functions into the communicator's table.
+    pub installs_itself: bool,
+    /// For the blocking, nonblocking and persistent form of each collective.
+    pub slots: &'static [(Kind, [Slot; 3])],
+}
+
+/// A slot is the place of one function in a module, and in a communicator's table.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub in_module: usize,
+    pub in_table: usize,
 }
 
 /// These are the places of a communicator's fields, in bytes.

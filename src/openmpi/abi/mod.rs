@@ -14,7 +14,7 @@ use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 
-pub use self::interface::{Abi, Devices, FROM_GROUP, ProcessName};
+pub use self::interface::{Abi, Devices, FROM_GROUP, ProcessName, Slot};
 use self::releases::Layout;
 use self::symbols::Symbols;
 
@@ -24,6 +24,7 @@ mod openmpi_41 {
     pub mod ffi {
         include!("../../../bindings/openmpi-4.1.rs");
     }
+    mod coll_table;
     #[path = "series_4.rs"]
     mod series;
     pub mod table;
@@ -35,6 +36,7 @@ mod openmpi_50 {
     pub mod ffi {
         include!("../../../bindings/openmpi-5.0.rs");
     }
+    mod coll_table;
     #[path = "series_5.rs"]
     mod series;
     pub mod table;
@@ -46,6 +48,7 @@ mod openmpi_60 {
     pub mod ffi {
         include!("../../../bindings/openmpi-6.0.rs");
     }
+    mod coll_table;
     #[path = "series_5.rs"]
     mod series;
     pub mod table;
@@ -58,6 +61,7 @@ mod site {
     pub mod ffi {
         include!(concat!(env!("OUT_DIR"), "/openmpi.rs"));
     }
+    mod coll_table;
     #[cfg_attr(site = "4", path = "series_4.rs")]
     #[cfg_attr(not(site = "4"), path = "series_5.rs")]
     mod series;

@@ -43,6 +43,7 @@ macro_rules! symbols {
     };
 }
 
+type Comm = *mut ffi::ompi_communicator_t;
 type Component = *const ffi::mca_base_component_t;
 type Attribute = ffi::ompi_attribute_type_t;
 type AttributeCallback = ffi::ompi_attribute_fn_ptr_union_t;
@@ -71,6 +72,7 @@ symbols! {
         mca_pml: c_void,
         mca_base_component_list_item_t_class: opal_class_t,
         mca_coll_base_module_t_class: opal_class_t,
+        ompi_coll_base_nbc_request_t_class: opal_class_t,
         ompi_coll_base_framework: ffi::mca_base_framework_t,
         ompi_osc_base_framework: ffi::mca_base_framework_t,
         opal_btl_base_framework: ffi::mca_base_framework_t,
@@ -95,6 +97,14 @@ symbols! {
         ompi_proc_world_size() -> c_int,
         ompi_group_translate_ranks(
             *mut ffi::ompi_group_t, c_int, *const c_int, *mut ffi::ompi_group_t, *mut c_int
+        ) -> c_int,
+        mca_topo_base_cartdim_get(Comm, *mut c_int) -> c_int,
+        mca_topo_base_cart_shift(Comm, c_int, c_int, *mut c_int, *mut c_int) -> c_int,
+        mca_topo_base_graph_neighbors_count(Comm, c_int, *mut c_int) -> c_int,
+        mca_topo_base_graph_neighbors(Comm, c_int, c_int, *mut c_int) -> c_int,
+        mca_topo_base_dist_graph_neighbors_count(Comm, *mut c_int, *mut c_int, *mut c_int) -> c_int,
+        mca_topo_base_dist_graph_neighbors(
+            Comm, c_int, *mut c_int, *mut c_int, c_int, *mut c_int, *mut c_int
         ) -> c_int,
         ompi_errhandler_invoke(
             *mut ffi::ompi_errhandler_t, *mut c_void, c_int, c_int, *const c_char

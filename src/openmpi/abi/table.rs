@@ -26,6 +26,8 @@ pub const ABI: Abi = Abi {
         mca_base_pvar_t { ctx }
         ompi_hook_base_component_t { hookm_mpi_init_bottom }
         ompi_osc_base_component_t { osc_query, osc_select }
+        mca_coll_base_module_t { coll_module_enable }
+        ompi_op_t { op_type, o_flags }
         ompi_proc_t { super_.proc_name }
         ompi_group_t { grp_proc_count, grp_proc_pointers, grp_flags, grp_parent_group_ptr }
         ompi_request_t {
@@ -46,6 +48,9 @@ pub const ABI: Abi = Abi {
         ffi::OPAL_DATATYPE_FLAG_NO_GAPS,
         ffi::OMPI_COMM_INTER,
         ffi::OMPI_COMM_INTRINSIC,
+        ffi::OMPI_COMM_CART | ffi::OMPI_COMM_GRAPH << 8 | ffi::OMPI_COMM_DIST_GRAPH << 16,
+        ffi::OMPI_OP_FLAGS_INTRINSIC | ffi::OMPI_OP_FLAGS_COMMUTE << 16,
+        ffi::OMPI_OP_MINLOC,
         ffi::OMPI_GROUP_DENSE,
         ffi::OMPI_REQUEST_COMM,
         ffi::MCA_BASE_VAR_TYPE_STRING,
@@ -84,11 +89,7 @@ pub const ABI: Abi = Abi {
     world_handles_collective_errors: ffi::OMPI_MAJOR_VERSION < 5,
     has_sessions: ffi::OMPI_MAJOR_VERSION >= 5,
     attaches_to_communicators: ffi::OMPI_MAJOR_VERSION >= 6,
-    coll_version: match ffi::OMPI_MAJOR_VERSION {
-        4 => (2, 0),
-        5 => (2, 4),
-        _ => (3, 0),
-    },
+    coll: super::coll_table::COLL,
     context: series::context,
     comm_name: series::comm_name,
     convertor,

@@ -1,175 +1,247 @@
 //! A call's buffers, as the numbered blocks of packed bytes that the algorithms move.
 
-use std::ffi::{c_int, c_void};
+use std::cell::RefCell;
+use std::ffi::c_void;
 
-use crate::coll::Blocks;
-use crate::openmpi::abi::ffi::ompi_datatype_t;
-use crate::openmpi::objects::buffer::{Data, Span};
+use super::arguments::{Buffer, Datatype, Shape};
+use crate::coll::{Blocks, Layout, Span};
+use crate::openmpi::objects::buffer::{self, Data};
 use crate::openmpi::objects::datatype::Cursor;
-use crate::sys::copy::copy;
+use crate::openmpi::objects::memory::Memory;
+use crate::openmpi::objects::object;
 
-/// Blocks of `count` instances each, one after another.
-#[derive(Clone, Copy)]
-pub struct Array {
-    base: *const c_void,
-    count: usize,
-    datatype: *const ompi_datatype_t,
-    blocks: usize,
-}
-
-impl Array {
-    /// # Safety
-    /// As for `Data::new`, for so many blocks.
-    #[inline(always)]
-    pub unsafe fn new(
-        base: *const c_void,
-        count: c_int,
-        datatype: *const ompi_datatype_t,
-        blocks: usize,
-    ) -> Self {
-        Self {
-            base,
-            count: count as usize,
-            datatype,
-            blocks,
-        }
-    }
-
-    #[inline(always)]
-    pub fn block(self, index: usize) -> Self {
-        assert!(index < self.blocks);
-        // SAFETY: the datatype is valid, and its bounds do not change.
-        let extent = unsafe { (*self.datatype).super_.ub - (*self.datatype).super_.lb };
-        let base = self
-            .base
-            .wrapping_byte_offset((index * self.count) as isize * extent);
-        Self {
-            base,
-            blocks: 1,
-            ..self
-        }
-    }
-
-    #[inline(always)]
-    pub fn data(self) -> Data {
-        // SAFETY: the array's maker promised the same.
-        unsafe { Data::new(self.base, self.count * self.blocks, self.datatype) }
-    }
-
-    /// In bytes, once packed.
-    #[inline(always)]
-    pub fn block_len(self) -> usize {
-        self.block(0).data().len()
-    }
-
-    fn cursors(self) -> Vec<Cursor> {
-        Vec::from_iter((0..self.blocks).map(|index| Cursor::new(self.block(index).data())))
-    }
-}
-
-/// What a member sends and receives. The two may be the same memory, or one a block of the other.
-pub struct Exchange {
-    pub sent: Array,
-    pub received: Array,
-    /// The blocks between which the member copies for itself, or `None` if they are the same.
-    pub own: Option<(usize, usize)>,
-}
-
-impl Exchange {
-    /// `None` unless both sides are plain bytes on the host.
-    #[inline(always)]
-    pub fn contiguous(&self) -> Option<Contiguous> {
-        let side = |array: Array| Some((array.data().span()?, array.block_len()));
-        Some(Contiguous {
-            sent: side(self.sent)?,
-            received: side(self.received)?,
-            own: self.own,
-        })
-    }
-
-    pub fn scattered(&self) -> Scattered {
-        let cursor = |array: Array, index| Cursor::new(array.block(index).data());
-        Scattered {
-            sent: self.sent.cursors(),
-            received: self.received.cursors(),
-            own: self
-                .own
-                .map(|(from, into)| (cursor(self.sent, from), cursor(self.received, into))),
-            bounce: Vec::new(),
-        }
-    }
-}
-
-/// Each side with the length of its blocks.
-pub struct Contiguous {
-    sent: (Span, usize),
-    received: (Span, usize),
-    own: Option<(usize, usize)>,
-}
-
-/// Only this part is borrowed, as the rest may belong to the other side too.
+/// # Safety
+/// The datatype must be alive.
 #[inline(always)]
-fn part((span, block_len): (Span, usize), block: usize, offset: usize, len: usize) -> Span {
-    let at = block * block_len + offset;
-    assert!(at + len <= span.len);
-    // SAFETY: these bytes lie within the span.
-    unsafe { Span::new(span.start().add(at), len) }
+pub unsafe fn extent(datatype: Datatype) -> isize {
+    // SAFETY: its bounds do not change.
+    unsafe { (*datatype).super_.ub - (*datatype).super_.lb }
 }
 
-impl Blocks for Contiguous {
+#[inline(always)]
+fn lend(span: buffer::Span) -> Span {
+    // SAFETY: the program leaves its buffer alone until the call has ended.
+    unsafe { Span::new(span.start(), span.len) }
+}
+
+/// A use says what the algorithms need of a buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Blocks,
+    /// Its blocks must be spans that lie end to end, as the kernels need.
+    Array,
+}
+
+/// A side is what a call sends, or what it receives. Drop it with the lock free.
+pub enum Side {
+    Even { first: Span, stride: usize },
+    Parts(Parts),
+}
+
+/// Parts are blocks of any lengths and datatypes, in any memory.
+pub struct Parts {
+    parts: Vec<Part>,
+    /// The host's copy of the blocks that the algorithms may not touch.
+    staging: Vec<u128>,
+}
+
+struct Part {
+    len: usize,
+    /// In the program's memory if there is no cursor, and otherwise in the staging.
+    span: Option<Span>,
+    /// It holds a reference to its datatype.
+    cursor: Option<Box<RefCell<Cursor>>>,
+}
+
+impl Side {
+    pub const NONE: Self = Self::Even {
+        first: Span::EMPTY,
+        stride: 0,
+    };
+
+    /// # Safety
+    /// The buffer must have so many blocks, and be the call's until that has ended.
     #[inline(always)]
-    fn read(&mut self, block: usize, offset: usize, into: &mut [u8]) {
-        copy(into, part(self.sent, block, offset, into.len()).bytes());
+    pub unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
+        let even = match buffer.shape {
+            Shape::Single(count, datatype) => Some((count, datatype, 1)),
+            Shape::Even(count, datatype) => Some((count, datatype, blocks)),
+            _ => None,
+        };
+        // SAFETY: the buffer has those instances, and the first block lies within them.
+        unsafe {
+            if let Some((count, datatype, copies)) = even
+                && let Some(all) = Data::new(buffer.base, count * copies, datatype).span()
+            {
+                let len = all.len.min(count * (*datatype).super_.size);
+                return Self::Even {
+                    first: Span::new(all.start(), len),
+                    stride: if copies > 1 { len } else { 0 },
+                };
+            }
+            Self::Parts(Parts::new(buffer, blocks, used))
+        }
     }
 
     #[inline(always)]
-    fn write(&mut self, block: usize, offset: usize, from: &[u8]) {
-        part(self.received, block, offset, from.len()).fill(|into| copy(into, from));
+    pub fn blocks(&self) -> Blocks<'_> {
+        match *self {
+            Self::Even { first, stride } => Blocks::Even { first, stride },
+            Self::Parts(ref parts) => Blocks::Other(parts),
+        }
+    }
+
+    /// The first block of an array.
+    #[inline(always)]
+    pub fn span(&self) -> Span {
+        match self {
+            Self::Even { first, .. } => *first,
+            Self::Parts(parts) => parts.span(0).unwrap_or(Span::EMPTY),
+        }
+    }
+
+    /// Whether no block has any bytes.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Even { first, .. } => first.is_empty(),
+            Self::Parts(parts) => parts.parts.iter().all(|part| part.len == 0),
+        }
+    }
+
+    /// The bytes in so many blocks.
+    pub fn len(&self, blocks: usize) -> usize {
+        match self {
+            Self::Even { first, stride: 0 } => first.len(),
+            Self::Even { first, .. } => first.len() * blocks,
+            Self::Parts(parts) => parts.parts.iter().map(|part| part.len).sum(),
+        }
     }
 
     #[inline(always)]
-    fn copy_own(&mut self, offset: usize, len: usize) {
-        let Some((from, into)) = self.own else { return };
-        let (from, into) = (
-            part(self.sent, from, offset, len),
-            part(self.received, into, offset, len),
-        );
-        // Older programs pass their own block where they should say `MPI_IN_PLACE`.
-        if from.start() != into.start() {
-            into.fill(|into| copy(into, from.bytes()));
+    pub fn is_staged(&self) -> bool {
+        matches!(self, Self::Parts(parts) if !parts.staging.is_empty())
+    }
+
+    /// Copies into the staging, or else back. Only the program's threads may do that.
+    #[inline(always)]
+    pub fn stage(&self, is_inward: bool) {
+        match self {
+            Self::Parts(parts) if self.is_staged() => parts.stage(is_inward),
+            _ => {}
         }
     }
 }
 
-/// Any datatypes, in any memory.
-pub struct Scattered {
-    sent: Vec<Cursor>,
-    received: Vec<Cursor>,
-    own: Option<(Cursor, Cursor)>,
-    bounce: Vec<u8>,
+impl Parts {
+    #[inline(never)]
+    unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
+        let mut next = 0;
+        // SAFETY: each array has an entry for each block, and the datatypes are alive.
+        let mut data_of = |block: usize| unsafe {
+            let (count, datatype, offset) = match buffer.shape {
+                Shape::Single(count, datatype) => (count, datatype, 0),
+                Shape::Even(count, it) => (count, it, (block * count) as isize * extent(it)),
+                Shape::Adjacent(counts, it) => (counts.at(block) as usize, it, next * extent(it)),
+                Shape::Varied(counts, at, it) => {
+                    (counts.at(block) as usize, it, at.at(block) * extent(it))
+                }
+                Shape::Typed(counts, at, types) => {
+                    (counts.at(block) as usize, *types.add(block), at.at(block))
+                }
+            };
+            next += count as isize;
+            let base: *const c_void = buffer.base.wrapping_byte_offset(offset);
+            (count > 0).then(|| Data::new(base, count, datatype))
+        };
+        let (mut parts, mut staged_len) = (Vec::with_capacity(blocks), 0);
+        // An array is staged whole unless its datatype has no gaps.
+        let is_dense = |data: Data| {
+            // SAFETY: the datatype is alive.
+            blocks == 1
+                || unsafe { extent(data.datatype().cast()) == (*data.datatype()).size as isize }
+        };
+        for block in 0..blocks {
+            let data = data_of(block).filter(|data| data.len() > 0);
+            let span = data.map_or(Some(Span::EMPTY), |data| {
+                let span = data
+                    .span()
+                    .filter(|_| used == Use::Blocks || is_dense(data));
+                span.map(lend)
+            });
+            let cursor = data.filter(|_| span.is_none()).map(|data| {
+                // SAFETY: the datatype is alive, and `drop` releases it.
+                unsafe { object::retain(data.datatype().cast()) };
+                Box::new(RefCell::new(Cursor::new(data)))
+            });
+            let len = data.map_or(0, Data::len);
+            let part = Part { len, span, cursor };
+            staged_len += if part.must_be_staged(used) { len } else { 0 };
+            parts.push(part);
+        }
+        let mut staging = vec![0_u128; staged_len.div_ceil(size_of::<u128>())];
+        let mut next = staging.as_mut_ptr().cast::<u8>();
+        for part in parts
+            .iter_mut()
+            .filter(|it| staged_len > 0 && it.must_be_staged(used))
+        {
+            // SAFETY: the staging has room for these parts, and lasts as long as they do.
+            part.span = Some(unsafe { Span::new(next, part.len) });
+            next = next.wrapping_add(part.len);
+        }
+        Self { parts, staging }
+    }
+
+    #[inline(never)]
+    fn stage(&self, is_inward: bool) {
+        for part in &self.parts {
+            if let (Some(span), Some(cursor)) = (part.span, &part.cursor) {
+                // SAFETY: it lies in the staging, which no call is using.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(span.start(), span.len()) };
+                match is_inward {
+                    true => cursor.borrow_mut().pack(0, bytes),
+                    false => cursor.borrow_mut().unpack(0, bytes),
+                }
+            }
+        }
+    }
+
+    fn cursor(&self, block: usize) -> std::cell::RefMut<'_, Cursor> {
+        let cursor = self.parts[block].cursor.as_ref();
+        cursor.expect("a block with no span has one").borrow_mut()
+    }
 }
 
-impl Blocks for Scattered {
-    fn read(&mut self, block: usize, offset: usize, into: &mut [u8]) {
-        self.sent[block].pack(offset, into);
+impl Part {
+    fn must_be_staged(&self, used: Use) -> bool {
+        let memory = self.cursor.as_ref().map(|cursor| cursor.borrow().memory);
+        memory.is_some_and(|memory| used == Use::Array || memory == Memory::Device)
+    }
+}
+
+impl Layout for Parts {
+    fn len(&self, block: usize) -> usize {
+        self.parts[block].len
     }
 
-    fn write(&mut self, block: usize, offset: usize, from: &[u8]) {
-        self.received[block].unpack(offset, from);
+    fn span(&self, block: usize) -> Option<Span> {
+        self.parts[block].span
     }
 
-    fn copy_own(&mut self, offset: usize, len: usize) {
-        let Some((from, into)) = &mut self.own else {
-            return;
-        };
-        match (from.data.span(), into.data.span()) {
-            (Some(from), _) => into.unpack(offset, part((from, 0), 0, offset, len).bytes()),
-            (_, Some(into)) => part((into, 0), 0, offset, len).fill(|into| from.pack(offset, into)),
-            (None, None) => {
-                self.bounce.resize(len, 0);
-                from.pack(offset, &mut self.bounce);
-                into.unpack(offset, &self.bounce);
-            }
+    fn pack(&self, block: usize, offset: usize, into: &mut [u8]) {
+        self.cursor(block).pack(offset, into);
+    }
+
+    fn unpack(&self, block: usize, offset: usize, from: &[u8]) {
+        self.cursor(block).unpack(offset, from);
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        for cursor in self.parts.iter().filter_map(|part| part.cursor.as_ref()) {
+            // SAFETY: `new` retained it.
+            unsafe { object::release(cursor.borrow().data.datatype().cast()) };
         }
     }
 }

@@ -3,22 +3,31 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use super::calls;
-use super::module::Module;
-use crate::coll::Shape;
+use super::entries::{Module, entries};
+use super::operation;
+use super::record::Record;
 use crate::openmpi::abi::ffi::{
-    self, mca_coll_base_component_t, mca_coll_base_module_t, ompi_communicator_t,
+    self, mca_coll_base_component_t, mca_coll_base_module_t, ompi_communicator_t, opal_object_t,
 };
-use crate::openmpi::abi::{SUCCESS, abi, symbols};
+use crate::openmpi::abi::{SUCCESS, Slot, abi, symbols};
 use crate::openmpi::lock::{self, lock};
-use crate::openmpi::objects::comm::Comm;
+use crate::openmpi::objects::comm::{Comm, RawComm};
 use crate::openmpi::objects::framework::{self, Framework};
+use crate::openmpi::objects::object;
 
 /// Above `tuned` and `han`, and below `sync` and `cuda`, which wrap whatever lies beneath them.
 const PRIORITY: c_int = 45;
 
 // SAFETY: all zeroes are valid for this C structure, and mean "none" in each field.
 static mut COMPONENT: mca_coll_base_component_t = unsafe { std::mem::zeroed() };
+
+static mut MODULE_CLASS: ffi::opal_class_t = ffi::opal_class_t {
+    cls_name: c"mca_coll_tagmq_module_t".as_ptr(),
+    cls_destruct: Some(destruct),
+    cls_sizeof: size_of::<Module>(),
+    // SAFETY: all zeroes are valid for this C structure, and Open MPI fills in the rest.
+    ..unsafe { std::mem::zeroed() }
+};
 
 /// Adds the component to those that Open MPI has found, unless the user's `coll` list leaves it
 /// out, and returns whether it did. Having no file of its own, it cannot be missing on some hosts.
@@ -32,10 +41,14 @@ pub unsafe fn offer() -> bool {
     unsafe {
         let framework = Framework::new(symbols().ompi_coll_base_framework);
         let is_open = !framework.components().is_empty();
-        if !is_open || !framework.admits("tagmq") || !Module::fits() {
+        let base = symbols().mca_coll_base_module_t_class;
+        let fits = (*base).cls_sizeof <= std::mem::offset_of!(Module, group) && Record::fits();
+        if !is_open || !framework.admits("tagmq") || !fits {
             return false;
         }
-        (*component).collm_version = framework::header("coll", abi().coll_version);
+        MODULE_CLASS.cls_parent = base;
+        operation::find_datatypes();
+        (*component).collm_version = framework::header("coll", abi().coll.version);
         (*component).collm_init_query = Some(init_query);
         (*component).collm_comm_query = Some(comm_query);
         framework.add(component.cast());
@@ -58,28 +71,59 @@ unsafe extern "C" fn comm_query(
 ) -> *mut mca_coll_base_module_t {
     // SAFETY: Open MPI has added the communicator to the MTL, and frees its modules before it.
     let comm = unsafe { Comm::new(comm) };
-    if comm.is_inter() || !(2..=Shape::REAL.most_members()).contains(&comm.size()) {
+    let plugin = &mut *lock();
+    let group = (!comm.is_inter()).then(|| plugin.coll.make_group(&plugin.worker, comm));
+    let Some(Some(group)) = group else {
         return ptr::null_mut();
-    }
-    let plugin = lock();
-    if !comm
-        .peers()
-        .iter()
-        .all(|peer| plugin.has_coll_here.contains(peer))
-    {
-        return ptr::null_mut();
-    }
-    drop(plugin);
-    let module = Module::create();
-    // SAFETY: the module is new, and Open MPI gave us the place for the priority.
+    };
+    // SAFETY: the class is that of a `Module`, whose base its parent constructs. The destructor
+    // removes the group, and Open MPI gave us the place for the priority.
     unsafe {
-        (*module).coll_allgather = Some(calls::allgather);
-        (*module).coll_allreduce = Some(calls::allreduce);
-        (*module).coll_alltoall = Some(calls::alltoall);
-        (*module).coll_barrier = Some(calls::barrier);
-        (*module).coll_bcast = Some(calls::bcast);
-        (*module).coll_reduce = Some(calls::reduce);
+        let module = object::create(&raw mut MODULE_CLASS).cast::<Module>();
+        (&raw mut (*module).group).write(group);
+        plugin.coll.add_group(&(*module).group);
+        let base = module.cast::<mca_coll_base_module_t>();
+        (*base).coll_module_enable = Some(enable);
+        for (slot, entry) in slots() {
+            base.byte_add(slot.in_module)
+                .cast::<*const ()>()
+                .write(entry);
+        }
         *priority = PRIORITY;
+        base
     }
-    module
+}
+
+fn slots() -> impl Iterator<Item = (Slot, *const ())> {
+    (abi().coll.slots.iter()).flat_map(|&(kind, slots)| slots.into_iter().zip(entries(kind)))
+}
+
+/// Before 6.0, Open MPI copies the module's functions to the communicator's table once this is over.
+unsafe extern "C" fn enable(
+    module: *mut mca_coll_base_module_t,
+    comm: *mut ompi_communicator_t,
+) -> c_int {
+    // SAFETY: the communicator is alive and has its table, where each function has its module next.
+    unsafe {
+        let table = *RawComm::new(comm).field::<*mut [*const (); 2]>(abi().comm.coll);
+        for (slot, entry) in slots().take_while(|_| abi().coll.installs_itself) {
+            table
+                .byte_add(slot.in_table)
+                .write([entry, module.cast_const().cast()]);
+        }
+    }
+    SUCCESS
+}
+
+unsafe extern "C" fn destruct(module: *mut opal_object_t) {
+    // The group shares counts of references with others, and those belong to the lock.
+    let mut state = lock::lock_state();
+    // SAFETY: this is the last use of the module.
+    unsafe {
+        let group = &raw mut (*module.cast::<Module>()).group;
+        if let Some(plugin) = &mut state.plugin {
+            plugin.coll.remove_group(&*group);
+        }
+        ptr::drop_in_place(group);
+    }
 }

@@ -1,14 +1,25 @@
-//! The `coll` component: barrier, bcast, reduce, allreduce, allgather and alltoall, for a
-//! communicator that lies on one host. The algorithms are in `crate::coll`.
+//! The `coll` component: every collective of an intracommunicator. The algorithms are in
+//! `crate::coll`, and are polled only under the plugin's lock.
 //!
-//! Whether a call is ours or Open MPI's must depend only on what all members know alike. So a
-//! datatype's layout, or a buffer's being on a device, is dealt with locally and never decides it.
+//! No call goes back to Open MPI, so nothing that differs between members, such as a datatype's
+//! layout or a buffer's being on a device, can lead them different ways.
 
+mod arguments;
+mod blocking;
 mod buffers;
-mod calls;
 mod component;
-mod members;
-mod module;
-mod reduction;
+mod entries;
+mod group;
+mod names;
+mod neighbours;
+mod operation;
+mod plan;
+mod port;
+mod record;
+pub mod requests;
+mod state;
+mod step;
+mod trouble;
 
 pub use component::offer;
+pub use state::Collectives;

@@ -36,10 +36,6 @@ pub fn survey() {
     HAS_SPECIALS.store(has_any, Ordering::Relaxed);
 }
 
-pub fn has_checker() -> bool {
-    SPECIALS.get().is_some_and(|specials| specials.is_checked)
-}
-
 fn is_checked() -> bool {
     let sanitizers = [c"__asan_init", c"__hwasan_init", c"__msan_init"];
     let has_sanitizer = sanitizers

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::request::Request;
+use super::request::{Owner, Request};
 use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
 use crate::openmpi::abi::{SUCCESS, abi, ffi};
@@ -21,6 +21,10 @@ static HAS_ANY_FAILED: AtomicBool = AtomicBool::new(false);
 #[inline(always)]
 pub fn has_any_failed() -> bool {
     HAS_ANY_FAILED.load(Ordering::Relaxed)
+}
+
+pub fn note_failure() {
+    HAS_ANY_FAILED.store(true, Ordering::Relaxed);
 }
 
 /// coll/adapt starts its next operation from the callback of the last, and Open MPI calls that
@@ -173,7 +177,9 @@ impl Completions {
 
     #[inline(never)]
     fn queue(&mut self, request: &'static Request) {
-        if !self.is_muted() {
+        if request.owner() == Owner::Collective {
+            request.deactivate();
+        } else if !self.is_muted() {
             self.queue.push_back(request);
         }
     }
@@ -195,7 +201,7 @@ impl Completions {
             status._cancelled = 1;
             request.view().set_status(status);
         }
-        if !self.is_muted() {
+        if !self.is_muted() && request.owner() != Owner::Collective {
             self.mishaps.extend(mishap);
         }
     }
@@ -203,7 +209,7 @@ impl Completions {
     /// Queues it, so that a failure is explained before the program hears of it.
     pub fn end_with(&mut self, request: &'static Request, key: Key, len: usize, error: c_int) {
         if error != SUCCESS {
-            HAS_ANY_FAILED.store(true, Ordering::Relaxed);
+            note_failure();
         }
         request.view().set_status(status(key, len, error));
         self.queue(request);

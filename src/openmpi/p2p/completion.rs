@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::attached;
 use super::request::{Kind, Owner, Request};
 use crate::openmpi::abi::{SUCCESS, ffi};
+use crate::openmpi::coll;
 use crate::openmpi::lock::{self, Guard};
 use crate::openmpi::objects::any_request::AnyRequest;
 
@@ -53,7 +54,11 @@ pub fn report(mut plugin: Guard) -> Guard {
             continue;
         }
         let Some(request) = plugin.worker.client_mut().next() else {
-            return plugin;
+            if !plugin.coll.has_news() {
+                return plugin;
+            }
+            plugin = nested(|| coll::requests::report_one(plugin));
+            continue;
         };
         if !request.try_complete() {
             request.deactivate();
@@ -121,10 +126,11 @@ pub fn let_go_and_leave(mut plugin: Guard, request: &'static Request) {
     }
 }
 
-fn nested(work: impl FnOnce()) {
+fn nested<T>(work: impl FnOnce() -> T) -> T {
     DEPTH.set(DEPTH.get() + 1);
-    work();
+    let result = work();
     DEPTH.set(DEPTH.get() - 1);
+    result
 }
 
 fn finish(request: &Request, is_abandoned: bool) {
@@ -134,7 +140,7 @@ fn finish(request: &Request, is_abandoned: bool) {
     let status = request.view().status();
     match request.owner() {
         Owner::Program if !is_abandoned => request.view().complete(),
-        Owner::Program | Owner::StandIn(_) => {}
+        Owner::Program | Owner::StandIn(_) | Owner::Collective => {}
         Owner::Pml(theirs) => call_pml(theirs, status),
         Owner::Detached if status.MPI_ERROR == SUCCESS => {}
         Owner::Detached => request.comm().raise(status.MPI_ERROR, c"MPI_Bsend"),

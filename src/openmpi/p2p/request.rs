@@ -89,6 +89,8 @@ pub enum Owner {
     Detached,
     /// It never starts. It takes the place of this failed persistent request until it is freed.
     StandIn(*mut ompi_request_t),
+    /// One of our collectives, which looks for itself whether the request is still active.
+    Collective,
 }
 
 /// Open MPI calls these to start, free and cancel a request of ours.

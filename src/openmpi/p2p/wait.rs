@@ -8,6 +8,7 @@ use super::request::{Kind, Operation, Request};
 use super::{completion, progress};
 use crate::diagnose::why::Until;
 use crate::openmpi::abi::ffi;
+use crate::openmpi::coll;
 use crate::openmpi::lock::Guard;
 use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::comm::Comm;
@@ -30,7 +31,7 @@ pub enum Awaited<'a> {
         needs_all: bool,
     },
     Probe(Probed),
-    /// A member's part in a collective in shared memory. Its writer rings this process.
+    /// A member's part in a blocking collective, which rings this process or is a message.
     Collective {
         comm: Comm,
         member: c_int,
@@ -46,6 +47,7 @@ impl Awaited<'_> {
         let source = |request: &AnyRequest| match request.class().0 {
             ffi::OMPI_REQUEST_PML => Source::Engine,
             _ if request.is_complete() => Source::Engine,
+            ffi::OMPI_REQUEST_COLL if coll::requests::is_ours(*request) => Source::Engine,
             ffi::OMPI_REQUEST_COLL => Source::Collective,
             ffi::OMPI_REQUEST_COMM => Source::Schedule,
             _ => Source::Foreign,
@@ -165,7 +167,7 @@ impl Wait {
 /// A collective that has none is running over some other library.
 fn has_operations(plugin: &Plugin) -> bool {
     let engine = plugin.worker.engine();
-    engine.counters().posted_depth > 0 || engine.has_unfinished()
+    engine.counters().posted_depth > 0 || engine.has_unfinished() || plugin.coll.is_active()
 }
 
 /// Fails the receives that a wait cannot end without, if their sources have finalized.

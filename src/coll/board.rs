@@ -1,0 +1,284 @@
+//! A board is the part of a process's shared segment on which it posts for the others on its host.
+//!
+//! ```text
+//! | flag | shared rows | pair rows | receipts for shared rows | receipts for pair rows | ring |
+//! ```
+//!
+//! A post is a cell, with longer payload in the ring. Its name gives its row and its slot there, so
+//! a reader knows where to look and nothing is set up for a communicator. Posts for one reader lie
+//! in the pair rows, and those for several in the shared rows.
+//!
+//! Two rules keep the sides apart. A reader reads only behind a stamp that names it, until it signs
+//! a receipt. The owner writes only to cells and parts of the ring for which it has every receipt.
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use super::buffers::{LINE, Span};
+use crate::sys::copy::prefetch;
+use crate::sys::sync::{Presence, PresenceHandle};
+
+/// The members of one communicator that can read each other's boards. More count as another host.
+pub const MOST_READERS: usize = 256;
+/// The cells of a row, whose receipts from one reader fill a line.
+pub const SLOTS: usize = 16;
+const SHARED_ROWS: usize = 16;
+pub const ROWS: usize = SHARED_ROWS + MOST_READERS;
+
+/// Processors fetch lines in pairs.
+const CELL_LEN: usize = 2 * LINE;
+/// The payload that a cell holds.
+pub const INLINE: usize = CELL_LEN - size_of::<Header>();
+/// The ring is dealt out in units of this length.
+pub const UNIT: usize = 1 << 10;
+pub const RING_LEN: usize = 1 << 20;
+
+const CELLS: usize = 4096;
+const RECEIPTS: usize = CELLS + ROWS * SLOTS * CELL_LEN;
+const RING: usize = RECEIPTS + (SHARED_ROWS + 1) * MOST_READERS * LINE;
+
+#[repr(C)]
+struct Header {
+    /// Written last. It covers the next word too, so that a reader notices a cell being rewritten.
+    stamp: AtomicU64,
+    /// The serial number, the first and last reader, and the place in the ring.
+    address: AtomicU64,
+    len: AtomicU64,
+    /// The length of the whole that the post is a part of.
+    total: AtomicU64,
+}
+
+/// An address says whom a post is for, and tells it from earlier posts in its cell.
+#[derive(Clone, Copy, Default)]
+pub struct Address {
+    pub serial: u32,
+    /// Among the communicator's members on this host.
+    pub first: u8,
+    pub last: u8,
+    pub unit: u16,
+}
+
+impl Address {
+    #[inline(always)]
+    fn word(self) -> u64 {
+        u64::from(self.serial)
+            | u64::from(self.first) << 32
+            | u64::from(self.last) << 40
+            | u64::from(self.unit) << 48
+    }
+
+    #[inline(always)]
+    fn from_word(word: u64) -> Self {
+        Self {
+            serial: word as u32,
+            first: (word >> 32) as u8,
+            last: (word >> 40) as u8,
+            unit: (word >> 48) as u16,
+        }
+    }
+}
+
+#[inline(always)]
+fn stamp(name: u64, address: u64) -> u64 {
+    name ^ address.wrapping_mul(0xD6E8_FEB8_6659_FD93)
+}
+
+/// A cell's number on any board.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct CellId(u16);
+
+impl CellId {
+    #[inline(always)]
+    pub fn shared(row: usize, slot: usize) -> Self {
+        Self::in_row(row % SHARED_ROWS, slot)
+    }
+
+    #[inline(always)]
+    pub fn pair(row: usize, slot: usize) -> Self {
+        Self::in_row(SHARED_ROWS + row % MOST_READERS, slot)
+    }
+
+    #[inline(always)]
+    pub fn in_row(row: usize, slot: usize) -> Self {
+        assert!(row < ROWS);
+        Self((row * SLOTS + slot % SLOTS) as u16)
+    }
+
+    #[inline(always)]
+    pub fn row(self) -> usize {
+        usize::from(self.0) / SLOTS
+    }
+
+    #[inline(always)]
+    pub fn slot(self) -> usize {
+        usize::from(self.0) % SLOTS
+    }
+
+    /// The cell so many slots further round the row.
+    #[inline(always)]
+    pub fn after(self, slots: usize) -> Self {
+        Self((self.row() * SLOTS + (self.slot() + slots) % SLOTS) as u16)
+    }
+}
+
+/// A receipt is yet to be signed for a post that has been found.
+#[derive(Clone, Copy)]
+pub struct Receipt<'a>(&'a AtomicU32, u32);
+
+impl Receipt<'_> {
+    #[inline(always)]
+    pub fn sign(self) {
+        self.0.store(self.1, Ordering::Release);
+    }
+}
+
+/// A handle on some process's board, which keeps it mapped.
+#[derive(Clone)]
+pub struct Board {
+    start: NonNull<u8>,
+    presence: PresenceHandle,
+}
+
+impl Board {
+    pub const LEN: usize = RING + RING_LEN;
+
+    /// # Safety
+    /// `start` must lead to `LEN` bytes that are aligned to a page, began as zeroes, and are used
+    /// only as a board, for as long as the owner's `presence` is held.
+    pub unsafe fn new(start: NonNull<u8>, presence: PresenceHandle) -> Self {
+        Self { start, presence }
+    }
+
+    #[inline(always)]
+    pub fn presence(&self) -> &Presence {
+        &self.presence
+    }
+
+    /// Whether the owner has nonblocking calls under way, which a turn of its helper might move.
+    pub fn has_calls(&self) -> bool {
+        self.word(0).load(Ordering::Relaxed) != 0
+    }
+
+    #[inline(always)]
+    pub fn set_has_calls(&self, has_calls: bool) {
+        self.word(0).store(has_calls.into(), Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
+    #[inline(always)]
+    fn word(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: it is the flag or a receipt, which lie within the board and are only atomics.
+        unsafe { AtomicU32::from_ptr(self.at(offset).cast()) }
+    }
+
+    #[inline(always)]
+    fn cell(&self, cell: CellId) -> *mut u8 {
+        self.at(CELLS + usize::from(cell.0) * CELL_LEN)
+    }
+
+    #[inline(always)]
+    fn header(&self, cell: CellId) -> &Header {
+        // SAFETY: every `CellId` is that of a cell, which starts with a header of atomics.
+        unsafe { &*self.cell(cell).cast() }
+    }
+
+    #[inline(always)]
+    fn receipt(&self, cell: CellId, reader: u8) -> &AtomicU32 {
+        let line = match cell.row().checked_sub(SHARED_ROWS) {
+            None => cell.row() * MOST_READERS + usize::from(reader),
+            Some(pair) => SHARED_ROWS * MOST_READERS + pair,
+        };
+        self.word(RECEIPTS + line * LINE + cell.slot() * size_of::<u32>())
+    }
+
+    /// `None` if that would not lie within the ring.
+    #[inline(always)]
+    pub(super) fn payload(&self, cell: CellId, unit: u16, len: usize) -> Option<Span> {
+        let offset = usize::from(unit) * UNIT;
+        let start = match len <= INLINE {
+            true => self.cell(cell).wrapping_add(size_of::<Header>()),
+            false if offset + len <= RING_LEN => self.at(RING + offset),
+            false => return None,
+        };
+        // SAFETY: it lies within the board, and the two rules keep the other side away.
+        Some(unsafe { Span::new(start, len) })
+    }
+
+    /// Only for the owner, once it has written the payload.
+    #[inline(always)]
+    pub(super) fn publish(
+        &self,
+        (cell, name): (CellId, u64),
+        address: Address,
+        len: usize,
+        total: usize,
+    ) {
+        let (header, address) = (self.header(cell), address.word());
+        header.address.store(address, Ordering::Relaxed);
+        header.len.store(len as u64, Ordering::Relaxed);
+        header.total.store(total as u64, Ordering::Relaxed);
+        header.stamp.store(stamp(name, address), Ordering::Release);
+    }
+
+    /// Only for the owner, when it knows that no reader will come.
+    pub(super) fn erase(&self, cell: CellId) {
+        self.header(cell).stamp.store(0, Ordering::Release);
+    }
+
+    /// The payload and total of the post of that name, if it is for this reader and has not been read.
+    ///
+    /// A name comes again when a communicator's context is used again. The receipt then tells the
+    /// old post from the new.
+    #[inline(always)]
+    pub(super) fn find(
+        &self,
+        (cell, name): (CellId, u64),
+        reader: u8,
+    ) -> Option<(Span, usize, Receipt<'_>)> {
+        let header = self.header(cell);
+        let found = header.stamp.load(Ordering::Acquire);
+        let address = header.address.load(Ordering::Relaxed);
+        if found != stamp(name, address) {
+            return None;
+        }
+        let (address, receipt) = (Address::from_word(address), self.receipt(cell, reader));
+        if !(address.first..=address.last).contains(&reader)
+            || receipt.load(Ordering::Relaxed) == address.serial
+        {
+            return None;
+        }
+        let len = header.len.load(Ordering::Relaxed) as u32 as usize;
+        let total = header.total.load(Ordering::Relaxed) as usize;
+        let payload = self.payload(cell, address.unit, len)?;
+        Some((payload, total, Receipt(receipt, address.serial)))
+    }
+
+    #[inline(always)]
+    pub(super) fn is_signed(&self, cell: CellId, reader: u8, serial: u32) -> bool {
+        self.receipt(cell, reader).load(Ordering::Acquire) == serial
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_to_read(&self, cell: CellId) {
+        prefetch::to_read(self.cell(cell));
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_to_write(&self, cell: CellId) {
+        prefetch::to_write(self.cell(cell));
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_to_sign(&self, cell: CellId, reader: u8) {
+        prefetch::to_write(self.receipt(cell, reader));
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_receipt(&self, cell: CellId, reader: u8) {
+        prefetch::to_read(self.receipt(cell, reader));
+    }
+}

@@ -1,0 +1,231 @@
+//! A call's arguments, made ready for the algorithms. A persistent request keeps one for good.
+
+use super::arguments::{Arguments, Buffer, Shape};
+use super::buffers::{Side, Use};
+use super::group::Group;
+use super::operation::Reducer;
+use crate::coll::{Kind, Lane, Task};
+
+/// A plan holds all that a call needs, so the program may free its datatypes and its operation.
+/// Make it and drop it with the lock free.
+pub struct Plan {
+    pub kind: Kind,
+    root: usize,
+    sent: Side,
+    received: Side,
+    is_in_place: bool,
+    pub reducer: Option<Reducer>,
+}
+
+impl Plan {
+    /// # Safety
+    /// The arguments must be those that MPI has passed for the group's communicator.
+    #[inline(always)]
+    pub unsafe fn new(arguments: &Arguments, group: &Group) -> Self {
+        use Kind::*;
+        let Arguments {
+            kind,
+            sent,
+            received,
+            ..
+        } = arguments;
+        let (rank, size) = (group.port.comm.our_rank(), group.port.comm.size());
+        let is_root = arguments.root == rank;
+        let is_in_place = match kind {
+            Scatter | Scatterv => received.is_in_place(),
+            _ => sent.is_in_place(),
+        };
+        let own_block;
+        // A buffer that the member does not use has no blocks, and is not looked at.
+        let (sent, received, blocks) = match kind {
+            Barrier => (sent, received, [0, 0]),
+            Bcast => (sent, received, [0, 1]),
+            Reduce => (sent, received, [1, is_root.into()]),
+            Allreduce | Scan | Exscan => (sent, received, [1, 1]),
+            ReduceScatter | ReduceScatterBlock => {
+                let shape = match received.shape {
+                    Shape::Adjacent(counts, datatype) => {
+                        // SAFETY: there is a count for each member.
+                        Shape::Single(unsafe { counts.at(rank as usize) } as usize, datatype)
+                    }
+                    shape => shape,
+                };
+                own_block = Buffer { shape, ..*received };
+                (sent, &own_block, [size, 1])
+            }
+            Gather | Gatherv => (
+                sent,
+                received,
+                [(!is_in_place).into(), size * usize::from(is_root)],
+            ),
+            Scatter | Scatterv => (
+                sent,
+                received,
+                [size * usize::from(is_root), (!is_in_place).into()],
+            ),
+            Allgather | Allgatherv => (sent, received, [(!is_in_place).into(), size]),
+            Alltoall | Alltoallv | Alltoallw if is_in_place => (received, received, [size; 2]),
+            Alltoall | Alltoallv | Alltoallw => (sent, received, [size; 2]),
+            _ => {
+                let neighbours = group.neighbours();
+                (
+                    sent,
+                    received,
+                    [neighbours.outgoing.blocks, neighbours.incoming.blocks],
+                )
+            }
+        };
+        let reducer = match received.shape {
+            Shape::Single(_, datatype) if !arguments.op.is_null() => {
+                // SAFETY: MPI has checked that the two go together.
+                Some(unsafe { Reducer::new(arguments.op, datatype) })
+            }
+            _ => None,
+        };
+        let used = reducer.as_ref().map_or(Use::Blocks, |_| Use::Array);
+        let base = if sent.is_in_place() {
+            received.base
+        } else {
+            sent.base
+        };
+        let side = |buffer: &Buffer, blocks: usize| match blocks {
+            0 => Side::NONE,
+            // SAFETY: the buffer has that many blocks, and is the call's.
+            _ => unsafe { Side::new(buffer, blocks, used) },
+        };
+        Self {
+            kind: *kind,
+            root: arguments.root as usize,
+            sent: side(&Buffer { base, ..*sent }, blocks[0]),
+            received: side(received, blocks[1]),
+            is_in_place,
+            reducer,
+        }
+    }
+
+    /// Whether no member has anything to move. Open MPI passes such a call on in some members and
+    /// not in others, so it must take no turn.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        use Kind::*;
+        match self.kind {
+            Bcast | Allgatherv => self.received.is_empty(),
+            Gather | Allgather if self.is_in_place => self.received.is_empty(),
+            Scatter if !self.is_in_place => self.received.is_empty(),
+            Barrier | Gatherv | Scatterv | Alltoallv | Alltoallw => false,
+            kind => !kind.is_among_neighbours() && self.sent.is_empty(),
+        }
+    }
+
+    /// The lane of its nonblocking form.
+    #[inline(always)]
+    pub fn lane(&self) -> Lane {
+        let is_agreement = self.kind == Kind::Allreduce
+            && self.sent.span().len() == size_of::<std::ffi::c_int>()
+            && self.reducer.as_ref().is_some_and(Reducer::is_extreme);
+        if is_agreement {
+            Lane::Agreement
+        } else {
+            Lane::Nonblocking
+        }
+    }
+
+    /// The bytes that this member gives.
+    pub fn sent_len(&self, group: &Group) -> usize {
+        let comm = group.port.comm;
+        match self.kind {
+            Kind::Bcast if self.root == comm.our_rank() as usize => self.received.len(1),
+            kind if kind.is_among_neighbours() => self.sent.len(group.neighbours().outgoing.blocks),
+            _ => self.sent.len(comm.size()),
+        }
+    }
+
+    /// Brings to the host what the algorithms cannot reach. Call it before each start.
+    #[inline(always)]
+    pub fn stage(&self) {
+        self.sent.stage(true);
+        // A block may be given in place, or be left as it is.
+        if self.reducer.is_none() || self.kind == Kind::Exscan {
+            self.received.stage(true);
+        }
+    }
+
+    #[inline(always)]
+    pub fn must_unstage(&self) -> bool {
+        self.received.is_staged()
+    }
+
+    /// Call it after each end. A broadcast's root may have given memory that cannot be written.
+    #[inline(always)]
+    pub fn unstage(&self, group: &Group) {
+        if self.must_unstage()
+            && (self.kind != Kind::Bcast || self.root != group.port.comm.our_rank() as usize)
+        {
+            self.received.stage(false);
+        }
+    }
+
+    #[inline(always)]
+    pub fn task<'a>(&'a self, group: &'a Group) -> Task<'a> {
+        use Kind::*;
+        let (sent, received, root) = (self.sent.blocks(), self.received.blocks(), self.root);
+        let unless_in_place = |blocks| (!self.is_in_place).then_some(blocks);
+        if let Some(reducer) = &self.reducer {
+            let (input, output, operation) =
+                (self.sent.span(), self.received.span(), reducer.operation);
+            return match self.kind {
+                Scan | Exscan => Task::Scan {
+                    input,
+                    output,
+                    operation,
+                },
+                Reduce | Allreduce => {
+                    let root = (self.kind == Reduce).then_some(root);
+                    Task::Reduce {
+                        input,
+                        output,
+                        operation,
+                        root,
+                    }
+                }
+                _ => Task::ReduceScatter {
+                    input: sent,
+                    output,
+                    operation,
+                },
+            };
+        }
+        match self.kind {
+            Barrier => Task::Barrier,
+            Bcast => Task::Bcast {
+                data: received,
+                root,
+            },
+            Gather | Gatherv => Task::Gather {
+                sent: unless_in_place(sent),
+                received,
+                root,
+            },
+            Scatter | Scatterv => Task::Scatter {
+                sent,
+                received: unless_in_place(received),
+                root,
+            },
+            Allgather | Allgatherv => Task::Allgather {
+                sent: unless_in_place(sent),
+                received,
+            },
+            Alltoall | Alltoallv | Alltoallw => Task::Alltoall {
+                sent,
+                received,
+                is_in_place: self.is_in_place,
+            },
+            _ => Task::Neighbours {
+                sent,
+                received,
+                outgoing: &group.neighbours().outgoing.edges,
+                incoming: &group.neighbours().incoming.edges,
+            },
+        }
+    }
+}
