@@ -7,10 +7,13 @@ pub const FI_ECANCELED: u32 = 125;
 pub const FI_MAJOR_VERSION: u32 = 1;
 pub const FI_MINOR_VERSION: u32 = 17;
 pub const FI_MSG: u32 = 2;
+pub const FI_RMA: u32 = 4;
 pub const FI_TAGGED: u32 = 8;
+pub const FI_READ: u32 = 256;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
 pub const FI_TRANSMIT: u32 = 2048;
+pub const FI_REMOTE_READ: u32 = 4096;
 pub const FI_MULTI_RECV: u32 = 65536;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_INJECT: u32 = 33554432;
@@ -1555,11 +1558,6 @@ pub struct fi_ops_msg {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct fi_ops_rma {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
 pub struct fi_ops_atomic {
     _unused: [u8; 0],
 }
@@ -1756,6 +1754,135 @@ impl Default for fid_mem_monitor {
             s.assume_init()
         }
     }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_rma_iov {
+    pub addr: u64,
+    pub len: usize,
+    pub key: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct fi_msg_rma {
+    pub msg_iov: *const iovec,
+    pub desc: *mut *mut ::std::os::raw::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_iov,
+    pub rma_iov_count: usize,
+    pub context: *mut ::std::os::raw::c_void,
+    pub data: u64,
+}
+impl Default for fi_msg_rma {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct fi_ops_rma {
+    pub size: usize,
+    pub read: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *mut ::std::os::raw::c_void,
+            len: usize,
+            desc: *mut ::std::os::raw::c_void,
+            src_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub readv: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            src_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub readmsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_rma,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub write: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            desc: *mut ::std::os::raw::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub writev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut ::std::os::raw::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub writemsg: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_rma,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub inject: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+        ) -> isize,
+    >,
+    pub writedata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            desc: *mut ::std::os::raw::c_void,
+            data: u64,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut ::std::os::raw::c_void,
+        ) -> isize,
+    >,
+    pub injectdata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const ::std::os::raw::c_void,
+            len: usize,
+            data: u64,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+        ) -> isize,
+    >,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

@@ -700,6 +700,10 @@ pub struct Ucp {
         ) -> ucs_status_ptr_t,
         ::libloading::Error,
     >,
+    pub ucp_am_data_release: Result<
+        unsafe extern "C" fn(worker: ucp_worker_h, data: *mut ::std::os::raw::c_void),
+        ::libloading::Error,
+    >,
     pub ucp_request_check_status: Result<
         unsafe extern "C" fn(request: *mut ::std::os::raw::c_void) -> ucs_status_t,
         ::libloading::Error,
@@ -780,6 +784,8 @@ impl Ucp {
             .map(|sym| *sym);
         let ucp_am_recv_data_nbx = unsafe { __library.get(b"ucp_am_recv_data_nbx\0") }
             .map(|sym| *sym);
+        let ucp_am_data_release = unsafe { __library.get(b"ucp_am_data_release\0") }
+            .map(|sym| *sym);
         let ucp_request_check_status = unsafe {
             __library.get(b"ucp_request_check_status\0")
         }
@@ -814,6 +820,7 @@ impl Ucp {
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
             ucp_am_recv_data_nbx,
+            ucp_am_data_release,
             ucp_request_check_status,
             ucp_request_free,
             ucs_log_push_handler,
@@ -1106,6 +1113,18 @@ impl Ucp {
                 .expect(
                     "Expected function, got error.",
                 ))(worker, data_desc, buffer, count, param)
+        }
+    }
+    pub unsafe fn ucp_am_data_release(
+        &self,
+        worker: ucp_worker_h,
+        data: *mut ::std::os::raw::c_void,
+    ) {
+        unsafe {
+            (self
+                .ucp_am_data_release
+                .as_ref()
+                .expect("Expected function, got error."))(worker, data)
         }
     }
     pub unsafe fn ucp_request_check_status(

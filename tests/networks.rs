@@ -14,7 +14,8 @@ use job::Fabric;
 use psm::{PSM, PSM2};
 use rank::{CONNECT_TIMEOUT, Rank, pattern, peer};
 use rstest::rstest;
-use tagmq::internals::engine::{Loss, Moved};
+use tagmq::internals::Region;
+use tagmq::internals::engine::{Loss, Moved, Offer, OfferKey, TransferId};
 use tagmq::internals::transport::network::Contact;
 use tagmq::internals::transport::{Kind, WorkerId};
 
@@ -56,6 +57,7 @@ const fn ofi(settings: &'static [(&str, &str)]) -> Fabric {
 #[case::settled_records_need_no_polling(2, settled_records_need_no_polling)]
 #[case::a_lone_record_leaves_at_once(2, a_lone_record_leaves_at_once)]
 #[case::bulk_lands_in_its_own_buffer(2, bulk_lands_in_its_own_buffer)]
+#[case::an_offer_needs_no_ticket(2, an_offer_needs_no_ticket)]
 #[case::a_stalled_peer_holds_up_nobody_else(3, a_stalled_peer_holds_up_nobody_else)]
 #[case::a_stopped_peer_is_not_lost(2, a_stopped_peer_is_not_lost)]
 #[case::a_killed_peer_is_lost(2, a_killed_peer_is_lost)]
@@ -70,6 +72,45 @@ fn conforms(
     #[values(OFI_NET, OFI_TCP, OFI_UDP, PSM2, PSM, UCX)] fabric: Fabric,
 ) {
     job::run(fabric, ranks, scenario);
+}
+
+/// The first offer is taken and the second refused, by a receiver that is late for both.
+fn an_offer_needs_no_ticket(mut rank: Rank) {
+    rank.greet_all();
+    let (other, mut buffer) = (peer(1 - rank.index), pattern(rank.index, 300_000));
+    // SAFETY: the buffer is kept, and not read, until its transfers have ended.
+    let region = unsafe { Region::new(buffer.as_mut_ptr(), buffer.len()) };
+    let (taken, refused) = (TransferId(7), TransferId(8));
+    let name = rank.network.fabric();
+    let makes_offers = name.starts_with("psm2") || name == "ucx" || name.ends_with("ofi_rxm");
+    if rank.index == 0 {
+        let keys = [taken, refused].map(|send| rank.network.offer(other, send, region));
+        assert_eq!(keys.map(|key| key.is_some()), [makes_offers; 2]);
+        if let Some(key) = keys[0] {
+            assert!(!rank.network.has_unfinished());
+            let note = [region.address(), key.get()].map(u64::to_le_bytes);
+            rank.board.post("offer", note.as_flattened());
+            rank.until_posted("answered");
+            rank.network.end_offer(other, taken, true);
+            rank.network.end_offer(other, refused, true);
+            rank.until("the offers to end", |rank| rank.log.sent.len() == 2);
+            assert!(rank.log.sent.values().all(|&moved| moved == Moved::Whole));
+        }
+    } else if makes_offers {
+        let note = rank.until_posted("offer");
+        rank.poll_for(Duration::from_millis(30));
+        let [address, key] = [0, 1].map(|at| u64::from_le_bytes(note.as_chunks().0[at]));
+        let (send, key) = (taken, OfferKey::new(key).unwrap());
+        let offer = Offer { send, address, key };
+        rank.network.refuse_offer(other, refused);
+        rank.network
+            .take_offer(other, TransferId(0), region, offer)
+            .unwrap();
+        rank.until("the payload", |rank| rank.log.received.contains_key(&0));
+        assert!(buffer == pattern(0, buffer.len()));
+        rank.board.post("answered", &[]);
+    }
+    rank.finish();
 }
 
 fn records_arrive_in_order(mut rank: Rank) {

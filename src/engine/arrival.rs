@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use super::store::Span;
-use super::{Claim, PeerId};
+use super::{Claim, OfferKey, PeerId};
 use crate::matching::Handle;
 
 /// Payload up to this size lies in the queue's own entry.
@@ -40,6 +40,7 @@ pub enum Body {
     AtSender {
         address: u64,
         is_starved: bool,
+        offer: Option<OfferKey>,
     },
     /// Its sender has gone, or been told that we are closing.
     Unavailable,

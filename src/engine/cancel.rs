@@ -109,6 +109,7 @@ impl<C: Client> Engine<C> {
             match arrival.body {
                 Body::Small(_) => self.release_held(arrival.len),
                 Body::Buffered(span) => self.free(span, arrival.len),
+                Body::AtSender { offer, .. } => self.refuse_offer(from, send, offer),
                 _ => {}
             }
         }

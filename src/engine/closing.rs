@@ -113,7 +113,8 @@ impl<C: Client> Engine<C> {
     pub fn has_bulk_with(&self, id: PeerId) -> bool {
         let mut sends = self.sends.iter().map(|(_, send)| send);
         let mut receives = self.receives.iter().map(|(_, receive)| receive);
-        sends.any(|send| send.peer == id && send.stage == Stage::Direct)
+        let is_moving = |stage| matches!(stage, Stage::Direct | Stage::Releasing { .. });
+        sends.any(|send| send.peer == id && is_moving(send.stage))
             || receives.any(|receive| receive.peer == id && receive.phase == Phase::Direct)
     }
 
@@ -183,10 +184,12 @@ impl<C: Client> Engine<C> {
         let Some(send) = arrival.send.take().map(|send| send.get()) else {
             return;
         };
-        if let Body::AtSender { .. } = arrival.body {
+        let from = arrival.peer;
+        if let Body::AtSender { offer, .. } = arrival.body {
             arrival.body = Body::Unavailable;
+            self.refuse_offer(from, send, offer);
         }
-        match arrival.peer {
+        match from {
             PeerId::SELF => self.finish_send(send, Outcome::Failed),
             peer => self.notify(peer, Record::Decline { send }),
         }
@@ -244,7 +247,7 @@ impl<C: Client> Engine<C> {
             .collect::<Vec<_>>()
         {
             match stage {
-                Stage::Direct => {}
+                Stage::Direct | Stage::Releasing { .. } => {}
                 // The whole message had left, and the peer closed without asking for more.
                 Stage::Settling if *loss == Loss::Closed => self.finish_send(id, Outcome::Done),
                 // It left without reading the cancel, and may well have received the message.

@@ -5,8 +5,8 @@ use super::receive::Phase;
 use super::record::{FETCH, Malformed};
 use super::send::Stage;
 use super::{
-    Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, Outcome, PeerId, Record, Sink,
-    TransferId,
+    Client, Engine, Envelope, Flow, Header, Listener, Loss, Moved, OfferKey, Outcome, PeerId,
+    Record, Sink, TransferId,
 };
 use crate::matching::{Handle, Key};
 
@@ -39,9 +39,22 @@ impl<C: Client> Listener for Engine<C> {
 
     fn bulk_received(&mut self, TransferId(id): TransferId, moved: Moved) {
         let receive = self.receives.get(id as usize);
-        if receive.is_some_and(|receive| receive.phase == Phase::Direct) {
-            self.finish_receive(id, outcome_of(moved));
+        let Some(receive) = receive.filter(|receive| receive.phase == Phase::Direct) else {
+            return;
+        };
+        let from = receive.peer;
+        match receive.owed_fin {
+            Some(send) if moved == Moved::Whole && !self.is_gone(from) => {
+                self.receives[id as usize].phase = Phase::Answering;
+                let notices = &mut self.ready_peer(from).notices;
+                notices.push_back((Record::Fin { send }, Some(id)));
+            }
+            _ => self.finish_receive(id, outcome_of(moved)),
         }
+    }
+
+    fn offer_ended(&mut self, TransferId(id): TransferId, moved: Moved) {
+        self.on_offer_ended(id, moved);
     }
 
     fn lost(&mut self, peer: PeerId, loss: Loss) {
@@ -112,9 +125,16 @@ impl<C: Client> Engine<C> {
                 len,
                 address,
                 is_starved,
+                offer,
             } => {
                 let (key, len) = (local(key), len as usize);
-                self.on_rts(from, Envelope { key, len }, send, address, is_starved);
+                self.on_rts(
+                    from,
+                    Envelope { key, len },
+                    send,
+                    (address, offer),
+                    is_starved,
+                );
             }
             Record::Cts {
                 send,
@@ -328,16 +348,17 @@ impl<C: Client> Engine<C> {
         from: PeerId,
         envelope: Envelope,
         send: u32,
-        address: u64,
+        (address, offer): (u64, Option<OfferKey>),
         is_starved: bool,
     ) {
         self.peer(from).traffic.count_received(envelope.len);
         if let Some(request) = self.take_posted(from, envelope) {
-            return self.deliver_rts(from, envelope, Some(send), address, request);
+            return self.deliver_rts(from, envelope, Some(send), (address, offer), request);
         }
         let body = Body::AtSender {
             address,
             is_starved,
+            offer,
         };
         let handle = self.keep(from, envelope, SendId::new(send), body);
         self.note_if_starved(handle);

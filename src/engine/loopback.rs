@@ -39,6 +39,7 @@ impl<C: Client> Engine<C> {
         let body = Body::AtSender {
             address,
             is_starved: is_small,
+            offer: None,
         };
         let handle = self.keep(PeerId::SELF, envelope, SendId::new(id), body);
         // A closing engine has declined it already.

@@ -20,6 +20,7 @@ mod links;
 mod loopback;
 mod memory;
 mod note;
+mod offer;
 mod outbound;
 mod peer;
 mod receipt;
@@ -91,6 +92,10 @@ enum Task {
     Cts(u32),
     /// Start this send's part of a direct transfer.
     Bulk(u32),
+    /// Refuse the offer of this send of a peer's.
+    Refuse(PeerId, u32),
+    /// Ask for this send's offer back.
+    Release(u32),
 }
 
 impl<C: Client> Engine<C> {

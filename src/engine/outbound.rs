@@ -5,7 +5,8 @@ use super::peer::{Handshake, Request};
 use super::receive::Phase;
 use super::send::Stage;
 use super::{
-    Client, Engine, Mode, Outcome, Path, PeerId, Record, Sink, Source, Task, TransferId, Wire,
+    Client, Engine, Mode, Offer, Outcome, Path, PeerId, Record, Sink, Source, Task, TransferId,
+    Wire,
 };
 
 /// Fragments streamed to one peer before the others, and polling, get a turn.
@@ -53,6 +54,8 @@ impl<C: Client> Engine<C> {
             match task {
                 Task::Cts(id) => self.send_cts(wire, id),
                 Task::Bulk(id) => self.start_bulk(wire, id),
+                Task::Refuse(from, send) => wire.refuse_offer(from, TransferId(send)),
+                Task::Release(id) => self.release_offer(wire, id),
             }
         }
         let mut at = 0;
@@ -65,12 +68,24 @@ impl<C: Client> Engine<C> {
     }
 
     fn send_cts(&mut self, wire: &mut impl Wire, id: u32) {
-        let Some(receive) = self.receives.get_mut(id as usize) else {
+        let phase = self.receives.get(id as usize).map(|it| it.phase);
+        let Some(Phase::Matched {
+            send,
+            address,
+            offer,
+        }) = phase
+        else {
             return;
         };
-        let Phase::Matched { send, address } = receive.phase else {
+        let offer = offer.map(|key| Offer {
+            send: TransferId(send),
+            address,
+            key,
+        });
+        if offer.is_some_and(|offer| self.answer_offer(wire, id, offer)) {
             return;
-        };
+        }
+        let receive = &mut self.receives[id as usize];
         let (from, wanted) = (receive.peer, receive.wanted);
         let region = receive.request.region().filter(|_| address != 0);
         let path = region.map_or(Path::Stream, |region| {
@@ -196,7 +211,7 @@ impl<C: Client> Engine<C> {
         record: Record,
     ) -> Result<(), Blocked> {
         let extra = record.extra();
-        let payload = extra.as_ref().map_or(&[][..], |extra| extra);
+        let payload = extra.as_ref().map_or(&[][..], |extra| extra.as_flattened());
         let handoff = wire
             .send(to, record.header(), payload.len(), |into| {
                 into.copy_from_slice(payload);
@@ -310,22 +325,20 @@ impl<C: Client> Engine<C> {
                 Mode::Synchronous => Stage::AwaitingMatch { is_rts: false },
             }
         } else {
-            let address = send
-                .request
-                .as_ref()
-                .and_then(Source::region)
-                .map_or(0, |region| region.address());
-            self.send_bare(
-                wire,
-                to,
-                Record::Rts {
-                    key,
-                    send: id,
-                    len: len as u64,
-                    address,
-                    is_starved: is_small && mode == Mode::Standard,
-                },
-            )?;
+            let region = send.request.as_ref().and_then(Source::region);
+            let is_starved = is_small && mode == Mode::Standard;
+            let offered = region.filter(|_| !is_small);
+            let offer = offered.and_then(|from| wire.offer(to, TransferId(id), from.part(0, len)));
+            let rts = Record::Rts {
+                key,
+                send: id,
+                len: len as u64,
+                address: region.map_or(0, |region| region.address()),
+                is_starved,
+                offer,
+            };
+            self.send_bare(wire, to, rts)?;
+            self.sends[id as usize].is_offered = offer.is_some();
             self.peer(to).traffic.count_rendezvous(len);
             Stage::AwaitingMatch { is_rts: true }
         };

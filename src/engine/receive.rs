@@ -5,7 +5,7 @@ use slab::Slab;
 use super::arrival::{Arrival, Body, Carrier, Incoming, Place, SendId, Small};
 use super::peer::Peer;
 use super::send::{Sending, Stage};
-use super::{Claim, Client, Engine, Envelope, Outcome, PeerId, Record, Sink, Task};
+use super::{Claim, Client, Engine, Envelope, OfferKey, Outcome, PeerId, Record, Sink, Task};
 use crate::matching::{Handle, Key, Pattern};
 use crate::sys::copy::Stores;
 
@@ -19,6 +19,8 @@ pub struct Receiving<R> {
     /// How many have arrived.
     pub offset: usize,
     pub phase: Phase,
+    /// The send that is to be told when a direct transfer has ended.
+    pub owed_fin: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,7 @@ pub enum Phase {
     Matched {
         send: u32,
         address: u64,
+        offer: Option<OfferKey>,
     },
     Streaming,
     /// The transport has the buffer.
@@ -204,8 +207,9 @@ impl<C: Client> Engine<C> {
             Body::Arriving(carrier) => {
                 return self.deliver_arriving(peer, carrier, envelope, request);
             }
-            Body::AtSender { address, .. } => {
-                return self.deliver_rts(peer, envelope, send.map(SendId::get), address, request);
+            Body::AtSender { address, offer, .. } => {
+                let send = send.map(SendId::get);
+                return self.deliver_rts(peer, envelope, send, (address, offer), request);
             }
             Body::Unavailable => return self.client.received(request, envelope, Outcome::Failed),
         }
@@ -258,18 +262,27 @@ impl<C: Client> Engine<C> {
         from: PeerId,
         envelope: Envelope,
         send: Option<u32>,
-        address: u64,
+        (address, offer): (u64, Option<OfferKey>),
         request: C::Receive,
     ) {
         match send {
             None => self.client.received(request, envelope, Outcome::Failed),
             Some(send) if from == PeerId::SELF => self.copy_within(send, request),
             Some(send) if envelope.len.min(request.capacity()) == 0 => {
+                self.refuse_offer(from, send, offer);
                 self.deliver_synchronous(from, envelope, send, request);
             }
             Some(send) => {
-                let id =
-                    self.add_receive(from, envelope, Phase::Matched { send, address }, request);
+                let id = self.add_receive(
+                    from,
+                    envelope,
+                    Phase::Matched {
+                        send,
+                        address,
+                        offer,
+                    },
+                    request,
+                );
                 self.tasks.push_back(Task::Cts(id));
             }
         }
@@ -291,6 +304,7 @@ impl<C: Client> Engine<C> {
             wanted,
             offset: 0,
             phase,
+            owed_fin: None,
         }) as u32
     }
 

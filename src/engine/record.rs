@@ -1,6 +1,6 @@
 //! The records that engines exchange, and how each fits a transport's header.
 
-use super::{Header, Path};
+use super::{Header, OfferKey, Path};
 use crate::matching::Key;
 
 /// `send` and `receive` are the numbers of requests at the sender and at the receiver.
@@ -23,13 +23,14 @@ pub enum Record {
     },
     EagerMore,
     /// A message whose payload stays with its sender, at `address` unless that is 0.
-    /// `is_starved` if it would have been eager, had there been credit.
+    /// `is_starved` if it would have been eager, had there been credit. Then it has no `offer`.
     Rts {
         key: Key,
         send: u32,
         len: u64,
         address: u64,
         is_starved: bool,
+        offer: Option<OfferKey>,
     },
     /// The receiver wants the first `wanted` bytes of an RTS. Only a stream names its `receive`.
     Cts {
@@ -122,7 +123,7 @@ const RECEIPT: u8 = 21;
 pub const FETCH: u32 = u32::MAX;
 
 /// Fields that do not fit the header, and travel as the payload.
-pub type Extra = [u8; 16];
+pub type Extra = [[u8; 8]; 3];
 
 impl Record {
     #[inline(always)]
@@ -181,10 +182,16 @@ impl Record {
     }
 
     pub fn extra(self) -> Option<Extra> {
-        let Self::Rts { len, address, .. } = self else {
+        let Self::Rts {
+            len,
+            address,
+            offer,
+            ..
+        } = self
+        else {
             return None;
         };
-        Some((u128::from(address) << 64 | u128::from(len)).to_le_bytes())
+        Some([len, address, offer.map_or(u64::MAX, OfferKey::get)].map(u64::to_le_bytes))
     }
 
     /// The key of an `Eager` record, which is too common to go through `decode`.
@@ -210,8 +217,10 @@ impl Record {
             tag: second,
         };
         let extra = || {
-            let both = u128::from_le_bytes(payload.try_into().ok()?);
-            Some((both as u64, (both >> 64) as u64))
+            let (words, []) = payload.as_chunks() else {
+                return None;
+            };
+            Some(Extra::try_from(words).ok()?.map(u64::from_le_bytes))
         };
         Some(match kind {
             EAGER => Self::Eager { key },
@@ -225,13 +234,14 @@ impl Record {
                 } else {
                     isize::MAX as u64
                 };
-                let (len, address) = extra().filter(|&(len, _)| len <= longest)?;
+                let [len, address, offer] = extra().filter(|&[len, ..]| len <= longest)?;
                 Self::Rts {
                     key,
                     send: word,
                     len,
                     address,
                     is_starved,
+                    offer: OfferKey::new(offer).filter(|_| !is_starved),
                 }
             }
             STREAM_CTS => Self::Cts {

@@ -33,6 +33,8 @@ pub struct Sending<S> {
     /// Its place among the messages to this peer, once its envelope has begun to leave.
     pub number: u64,
     pub is_cancelling: bool,
+    /// Whether the transport holds its buffer for an offer.
+    pub is_offered: bool,
     pub stage: Stage,
 }
 
@@ -63,6 +65,11 @@ pub enum Stage {
     Direct,
     /// All its records are with the transport, which still needs polling for them.
     Settling,
+    /// It is over, but for the transport's letting go of its offer.
+    Releasing {
+        outcome: Outcome,
+        is_answered: bool,
+    },
     /// A send to this process that waits in the unexpected queue.
     Local(Handle),
 }
@@ -178,6 +185,7 @@ impl<C: Client> Engine<C> {
             mode,
             number: 0,
             is_cancelling: false,
+            is_offered: false,
             stage: Stage::Queued,
         }) as u32
     }
@@ -204,6 +212,7 @@ impl<C: Client> Engine<C> {
             .ok_or(Malformed)?;
         // A fetch is no match. The receiver ignores a cancel that crosses it, which we then repeat.
         send.is_cancelling &= is_fetch && is_open;
+        let was_refused = send.is_offered;
         match path {
             _ if send.stage != (Stage::AwaitingMatch { is_rts: true }) => return Err(Malformed),
             Path::Stream => {
@@ -223,6 +232,7 @@ impl<C: Client> Engine<C> {
                 self.tasks.push_back(Task::Bulk(id));
             }
         }
+        self.tasks.extend(was_refused.then_some(Task::Release(id)));
         Ok(())
     }
 
@@ -243,8 +253,7 @@ impl<C: Client> Engine<C> {
 
     #[inline]
     pub(super) fn finish_send(&mut self, id: u32, outcome: Outcome) {
-        let send = self.sends.remove(id as usize);
-        self.peer(send.peer).requests -= 1;
+        let send = &self.sends[id as usize];
         let never_matched = matches!(
             send.stage,
             Stage::AwaitingMatch { .. } | Stage::AwaitingCancelAck
@@ -253,6 +262,11 @@ impl<C: Client> Engine<C> {
             Outcome::Failed if send.is_cancelling && never_matched => Outcome::Cancelled,
             _ => outcome,
         };
+        if send.is_offered {
+            return self.await_release(id, outcome);
+        }
+        let send = self.sends.remove(id as usize);
+        self.peer(send.peer).requests -= 1;
         if self.is_closing {
             self.renew_close(send.peer);
         }

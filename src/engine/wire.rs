@@ -1,5 +1,7 @@
 //! What the engine asks of whatever moves its bytes.
 
+use std::num::NonZeroU64;
+
 use crate::sys::region::Region;
 
 /// A peer's number within this process. Numbers are dense, and are used again only once the
@@ -103,6 +105,43 @@ pub enum Path {
     Direct(u64),
 }
 
+/// What a receiver's transport needs to reach an offered payload, such as a remote key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OfferKey(NonZeroU64);
+
+impl OfferKey {
+    /// For a transport that needs none.
+    pub const UNUSED: Self = Self(NonZeroU64::MAX);
+
+    /// `None` for `u64::MAX`, so that an `Option` of it is no larger.
+    pub fn new(key: u64) -> Option<Self> {
+        NonZeroU64::new(!key).map(Self)
+    }
+
+    pub fn get(self) -> u64 {
+        !self.0.get()
+    }
+}
+
+/// A payload that its sender's transport has made ready, so that the match can start the transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// Its number at the sender.
+    pub send: TransferId,
+    /// Where it starts in the sender's memory.
+    pub address: u64,
+    pub key: OfferKey,
+}
+
+/// How an offer is being taken, which decides when its sender gets the `Fin`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taking {
+    /// The sender's transport takes part and will see the end, so the `Fin` goes at once.
+    WithSender,
+    /// The receiver reads the sender's memory, so the `Fin` goes when it has finished.
+    Alone,
+}
+
 /// How a direct transfer ended. In every case the transport has let go of the buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moved {
@@ -141,6 +180,8 @@ pub trait Listener {
     fn settled(&mut self, peer: PeerId, count: usize);
     fn bulk_sent(&mut self, transfer: TransferId, moved: Moved);
     fn bulk_received(&mut self, transfer: TransferId, moved: Moved);
+    /// The transport has let go of an offer, which may be before or after [`Wire::end_offer`].
+    fn offer_ended(&mut self, _send: TransferId, _moved: Moved) {}
     /// Said once, after the peer's last record. Its direct transfers must still each be ended.
     /// A send whose CTS came in the same poll fails, even if its receiver has copied it all.
     fn lost(&mut self, peer: PeerId, loss: Loss);
@@ -176,4 +217,20 @@ pub trait Wire {
 
     /// Starts the sending side of [`Path::Direct`].
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);
+
+    /// Offers a payload whose RTS comes next. If it does, that record is sure to be taken.
+    fn offer(&mut self, _peer: PeerId, _send: TransferId, _from: Region) -> Option<OfferKey> {
+        None
+    }
+
+    /// Starts to receive the whole of an offer, as a direct transfer. `None` if it cannot.
+    fn take_offer(&mut self, _: PeerId, _: TransferId, _into: Region, _: Offer) -> Option<Taking> {
+        None
+    }
+
+    /// Lets go of a peer's offer that will not be taken.
+    fn refuse_offer(&mut self, _peer: PeerId, _send: TransferId) {}
+
+    /// Asks for our offer back: its receiver has answered, or else is given up.
+    fn end_offer(&mut self, _peer: PeerId, _send: TransferId, _is_answered: bool) {}
 }

@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 
 use super::address::{NetworkAddress, WorkerAddress};
-use crate::engine::{Handoff, Header, Injection, Listener, Path, PeerId, TransferId, Wire};
+use crate::engine::{
+    Handoff, Header, Injection, Listener, Offer, OfferKey, Path, PeerId, Taking, TransferId, Wire,
+};
 use crate::sys::region::Region;
 use crate::sys::sync::{Presence, PresenceHandle};
 use crate::transport::Kind;
@@ -242,6 +244,34 @@ impl Wire for Router {
             shm.send_bulk(link, transfer, from, ticket);
         } else if let Some(network) = self.network(peer) {
             network.send_bulk(peer, transfer, from, ticket);
+            self.presence.rouse_helper();
+        }
+    }
+
+    fn offer(&mut self, peer: PeerId, send: TransferId, from: Region) -> Option<OfferKey> {
+        self.network(peer)?.offer(peer, send, from)
+    }
+
+    fn take_offer(
+        &mut self,
+        peer: PeerId,
+        id: TransferId,
+        into: Region,
+        offer: Offer,
+    ) -> Option<Taking> {
+        self.presence.rouse_helper();
+        self.network(peer)?.take_offer(peer, id, into, offer)
+    }
+
+    fn refuse_offer(&mut self, peer: PeerId, send: TransferId) {
+        if let Some(network) = self.network(peer) {
+            network.refuse_offer(peer, send);
+        }
+    }
+
+    fn end_offer(&mut self, peer: PeerId, send: TransferId, is_answered: bool) {
+        if let Some(network) = self.network(peer) {
+            network.end_offer(peer, send, is_answered);
             self.presence.rouse_helper();
         }
     }

@@ -264,6 +264,10 @@ impl Listener for Log {
         assert_eq!(self.sent.insert(transfer.0 as usize, moved), None);
     }
 
+    fn offer_ended(&mut self, send: TransferId, moved: Moved) {
+        self.bulk_sent(send, moved);
+    }
+
     fn bulk_received(&mut self, transfer: TransferId, moved: Moved) {
         assert_eq!(self.received.insert(transfer.0 as usize, moved), None);
     }

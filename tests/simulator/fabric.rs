@@ -6,8 +6,8 @@ use std::ptr;
 use fastrand::Rng;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{
-    Engine, Handoff, Header, Injection, Limits, Listener, Loss, Moved, Path, PeerId, Record,
-    TransferId, Wire,
+    Engine, Handoff, Header, Injection, Limits, Listener, Loss, Moved, Offer, OfferKey, Path,
+    PeerId, Record, Taking, TransferId, Wire,
 };
 
 use crate::ledger::{Fate, Life, SharedLedger, Witness};
@@ -31,6 +31,9 @@ pub struct Fabric {
     channels: Vec<Vec<Channel>>,
     transfers: Vec<Transfer>,
     tickets: u64,
+    offered: Vec<Offered>,
+    /// Whether the next record must be taken, as it is the RTS of an offer.
+    has_promised: bool,
     /// Transfers that were pulled before their sender had begun: the ticket, sender and receiver.
     pulled: Vec<(u64, usize, usize)>,
     /// Records offered, whether or not they were taken.
@@ -71,6 +74,19 @@ enum Role {
     Receiving,
     /// A receiver that copies from this address by itself, unless the sender is quicker.
     Pulling(u64),
+    Taking(Offer),
+}
+
+/// A payload that its sender has made ready before its match.
+struct Offered {
+    rank: usize,
+    other: usize,
+    send: TransferId,
+    is_exposed: bool,
+    /// Whether its receiver has taken or refused it, and whether that is over.
+    is_answered: bool,
+    is_spent: bool,
+    is_recalled: bool,
 }
 
 /// One rank's view of the fabric.
@@ -98,6 +114,8 @@ impl Fabric {
             channels: (0..ranks).map(row).collect(),
             transfers: Vec::new(),
             tickets: 0,
+            offered: Vec::new(),
+            has_promised: false,
             pulled: Vec::new(),
             offers: 0,
         }
@@ -121,6 +139,30 @@ impl Fabric {
                 self.advance(at, listener);
             }
         }
+        for at in (0..self.offered.len()).rev() {
+            if let Some(moved) = self.end_of(&self.offered[at])
+                && self.offered[at].rank == rank
+                && self.chance(50)
+            {
+                listener.offer_ended(self.offered.remove(at).send, moved);
+            }
+        }
+    }
+
+    /// How an offer ends, if its sender can be told now.
+    fn end_of(&self, offer: &Offered) -> Option<Moved> {
+        let is_over = if offer.is_exposed {
+            offer.is_recalled
+        } else {
+            offer.is_spent
+        };
+        let is_lost = self.channels[offer.other][offer.rank].is_loss_told;
+        (is_over.then_some(Moved::Whole)).or(is_lost.then_some(Moved::Failed))
+    }
+
+    fn find_offer(&mut self, rank: usize, other: usize, send: TransferId) -> Option<&mut Offered> {
+        let mut offers = self.offered.iter_mut();
+        offers.find(|it| (it.rank, it.other, it.send) == (rank, other, send))
     }
 
     /// Whether no poll by this rank can find anything.
@@ -132,6 +174,7 @@ impl Fabric {
         };
         (0..self.channels.len()).all(is_drained)
             && self.transfers.iter().all(|side| side.rank != rank)
+            && (self.offered.iter()).all(|it| it.rank != rank || self.end_of(it).is_none())
     }
 
     /// The bytes of payload that one rank has sent and the other has yet to read.
@@ -202,6 +245,14 @@ impl Fabric {
             _ if side.is_copied => Moved::Whole,
             _ if self.loss_of(side.other).is_some() => Moved::Failed,
             Role::Receiving => return,
+            Role::Taking(offer) => {
+                let offered = self.find_offer(side.other, side.rank, offer.send);
+                let offered = offered.expect("its sender still lends the buffer");
+                assert!(!(offered.is_exposed && offered.is_recalled));
+                offered.is_spent = true;
+                copy(offer.address, region.address(), region.size());
+                Moved::Whole
+            }
             Role::Pulling(from) => {
                 copy(from, region.address(), region.size());
                 let (sender, receiver) = (side.other, side.rank);
@@ -247,6 +298,18 @@ impl Fabric {
 }
 
 impl Port<'_> {
+    fn answer(&mut self, peer: PeerId, send: TransferId, refuses: bool) {
+        let sender = rank_of(self.1, peer);
+        let is_there = self.0.loss_of(sender).is_none();
+        match self.0.find_offer(sender, self.1, send) {
+            Some(offer) => {
+                assert!(!std::mem::replace(&mut offer.is_answered, true));
+                offer.is_spent = refuses;
+            }
+            None => assert!(!is_there, "an offer ended before its answer"),
+        }
+    }
+
     fn lend(&mut self, peer: PeerId, id: TransferId, region: Region, ticket: u64, role: Role) {
         let is_copied = self.0.pulled.extract_if(.., |it| it.0 == ticket).count() > 0;
         self.0.transfers.push(Transfer {
@@ -289,6 +352,7 @@ impl Wire for Port<'_> {
             fabric.chance(weather.full_odds),
             fabric.chance(weather.held_odds),
         );
+        let is_full = !std::mem::take(&mut fabric.has_promised) && is_full;
         let channel = &mut fabric.channels[from][to];
         if is_full || channel.packets.len() >= weather.capacity {
             return None;
@@ -353,6 +417,51 @@ impl Wire for Port<'_> {
 
     fn send_bulk(&mut self, peer: PeerId, id: TransferId, from: Region, ticket: u64) {
         self.lend(peer, id, from, ticket, Role::Sending);
+    }
+
+    fn offer(&mut self, peer: PeerId, send: TransferId, _: Region) -> Option<OfferKey> {
+        let (fabric, rank, other) = (&mut *self.0, self.1, rank_of(self.1, peer));
+        let has_room = fabric.channels[rank][other].packets.len() < fabric.weather.capacity;
+        if !has_room || !fabric.chance(fabric.weather.bulk_odds / 2) {
+            return None;
+        }
+        assert!(fabric.find_offer(rank, other, send).is_none());
+        let is_exposed = fabric.chance(50);
+        fabric.offered.push(Offered {
+            rank,
+            other,
+            send,
+            is_exposed,
+            is_answered: false,
+            is_spent: false,
+            is_recalled: false,
+        });
+        fabric.has_promised = true;
+        OfferKey::new(is_exposed.into())
+    }
+
+    fn take_offer(
+        &mut self,
+        peer: PeerId,
+        id: TransferId,
+        into: Region,
+        offer: Offer,
+    ) -> Option<Taking> {
+        if self.0.chance(20) {
+            return None;
+        }
+        self.answer(peer, offer.send, false);
+        self.lend(peer, id, into, 0, Role::Taking(offer));
+        Some([Taking::WithSender, Taking::Alone][offer.key.get() as usize])
+    }
+
+    fn refuse_offer(&mut self, peer: PeerId, send: TransferId) {
+        self.answer(peer, send, true);
+    }
+
+    fn end_offer(&mut self, peer: PeerId, send: TransferId, is_answered: bool) {
+        let offer = self.0.find_offer(self.1, rank_of(self.1, peer), send);
+        offer.expect("it has not ended").is_recalled |= is_answered;
     }
 }
 

@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::control::Control;
+use super::transfer::Stall;
 use super::{Channel, State};
 use crate::engine::{Listener, PeerId};
 use crate::transport::network::{Fabric, Host};
@@ -36,15 +37,6 @@ pub struct Audit {
     round: u32,
     /// Whether this round has been answered, and whether the peer then had chunks left to send.
     answer: Option<bool>,
-}
-
-/// For how long the fabric has held a transfer's chunks and completed none.
-#[derive(Clone, Copy)]
-pub struct Stall {
-    /// The first round that began after it did.
-    first_round: u32,
-    rounds: u32,
-    allowance: Duration,
 }
 
 /// Goes round the links in use, twice in each `connect_timeout`.

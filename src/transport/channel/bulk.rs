@@ -3,141 +3,41 @@
 //! A transfer is cut into chunks with consecutive tags. The receiver posts as many as its fabric
 //! takes, and its ticket gives their number and the first tag. Whatever either end cannot move in
 //! place, the sender copies through packets, from that chunk to the end.
+//!
+//! If the fabric has no slot for even the first, the ticket says so, and the number follows later.
 
-use super::audit::Stall;
+use std::collections::VecDeque;
+use std::time::Duration;
+
 use super::control::Control;
-use super::link::Cause;
+use super::link::{Cause, Clearance};
+use super::transfer::{Fate, Posted, Side, Transfer};
 use super::{Channel, State};
-use crate::engine::{Listener, Moved, PeerId, TransferId};
+use crate::engine::{PeerId, TransferId};
 use crate::sys::region::Region;
-use crate::transport::Fault;
-use crate::transport::network::FRAME_LEN;
-use crate::transport::network::{Access, Host};
-use crate::transport::network::{Chunk, Fabric, Refusal, Token};
+use crate::transport::network::{Chunk, FRAME_LEN, Fabric, Host, Refusal, Token};
 
 /// A ticket has the first tag in its low bits, and the number of chunks above them.
 const TAG_BITS: u32 = 47;
+const DEFERRED: u64 = 1 << TAG_BITS;
 const COUNT_SHIFT: u32 = 48;
 /// Packets copied for one peer before the others, and polling, get a turn.
 const COPIES_PER_TURN: usize = 16;
 
-/// One end of a direct transfer.
-pub struct Transfer {
-    pub peer: PeerId,
-    id: TransferId,
-    pub region: Region,
-    ticket: u64,
-    side: Side,
-    /// How many chunks the fabric has.
-    pub held: usize,
-    /// Bytes not yet known to have moved.
-    remaining: usize,
-    /// Its place in its link's list.
-    place: usize,
-    /// Whether the listener has been told of its end without waiting for the fabric.
-    is_written_off: bool,
-    pub stall: Option<Stall>,
+/// A receive waits for a slot until none has come free for this long. The peers that hold them
+/// may be stopped.
+const SLOT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The receives that wait for the fabric to have room, oldest first, each with its ticket.
+#[derive(Default)]
+pub struct SlotQueue {
+    waiting: VecDeque<(usize, u64)>,
+    last_moved: Duration,
 }
 
-enum Side {
-    Send {
-        /// How far it has been handed over, in bytes and in chunks.
-        offset: usize,
-        chunks: u16,
-        /// Where copying began.
-        copied_from: Option<usize>,
-        /// The length of each chunk.
-        lengths: Vec<usize>,
-    },
-    Receive {
-        chunks: Vec<Posted>,
-        /// Where the next copied bytes belong, once there have been some.
-        copied_to: Option<usize>,
-    },
-}
-
-struct Posted {
-    offset: usize,
-    len: usize,
-    fate: Fate,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
-    Awaited,
-    Cancelled,
-    Returned,
-}
-
-impl Transfer {
-    fn new(peer: PeerId, id: TransferId, region: Region, ticket: u64, side: Side) -> Self {
-        Self {
-            peer,
-            id,
-            region,
-            ticket,
-            side,
-            held: 0,
-            remaining: region.size(),
-            place: 0,
-            is_written_off: false,
-            stall: None,
-        }
-    }
-
-    pub fn is_send(&self) -> bool {
-        matches!(self.side, Side::Send { .. })
-    }
-
-    pub fn access(&self) -> Access {
-        match self.side {
-            Side::Send { .. } => Access::Read,
-            Side::Receive { .. } => Access::Write,
-        }
-    }
-
-    pub fn note_copy_settled(&mut self) {
-        if let Side::Send {
-            copied_from: Some(start),
-            ..
-        } = self.side
-        {
-            self.remaining -= self.region.size() - start;
-        }
-    }
-
-    /// Whether the fabric keeps the listener from having its buffer back.
-    pub fn is_stuck(&self) -> bool {
-        self.held > 0 && !self.is_written_off
-    }
-
-    /// Whether the fabric has chunks of it that wait for nothing but the wire.
-    pub fn is_moving(&self) -> bool {
-        self.held > 0
-    }
-
-    /// Withdraws the posted chunks from `offset` on.
-    fn cancel_from(&mut self, offset: usize, key: usize, tokens: &mut Vec<Token>) {
-        let Side::Receive { chunks, .. } = &mut self.side else {
-            return;
-        };
-        for (number, chunk) in chunks.iter_mut().enumerate() {
-            if chunk.offset >= offset && chunk.fate == Fate::Awaited {
-                chunk.fate = Fate::Cancelled;
-                tokens.push(Token::Chunk(self.peer, key as u32, number as u16));
-            }
-        }
-    }
-
-    fn tell(&self, listener: &mut dyn Listener) {
-        let moved = match self.remaining {
-            0 => Moved::Whole,
-            _ => Moved::Failed,
-        };
-        match self.side {
-            Side::Send { .. } => listener.bulk_sent(self.id, moved),
-            Side::Receive { .. } => listener.bulk_received(self.id, moved),
-        }
+impl SlotQueue {
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
     }
 }
 
@@ -156,37 +56,112 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
         let first_tag = state.next_tag & ((1 << tag_bits) - 1);
         let key = state.transfers.vacant_key();
-        let (mut chunks, mut offset) = (Vec::new(), 0);
-        while offset < into.size() && chunks.len() < u16::MAX.into() {
-            let len = self.fabric.chunk_len(peer, into.size() - offset);
-            let chunk = Chunk {
-                peer,
-                tag: first_tag + chunks.len() as u64,
-                region: into.part(offset, len),
-                token: Token::Chunk(peer, key as u32, chunks.len() as u16),
-            };
-            if self.fabric.post_chunk(chunk).is_err() {
-                break;
+        let posted = match self.slots.is_empty() {
+            true => self.post_chunks(peer, key, into, first_tag),
+            false => Err(Refusal::Again),
+        };
+        let (ticket, chunks) = match posted {
+            Ok(chunks) => ((chunks.len() as u64) << COUNT_SHIFT | first_tag, chunks),
+            Err(Refusal::Again) => {
+                if self.slots.is_empty() {
+                    self.slots.last_moved = self.timers.clock;
+                }
+                self.slots.waiting.push_back((key, DEFERRED | first_tag));
+                self.state.has_chores = true;
+                (DEFERRED | first_tag, Vec::new())
             }
-            let fate = Fate::Awaited;
-            chunks.push(Posted { offset, len, fate });
-            offset += len;
-        }
+            Err(_) => return None,
+        };
+        let tags = self.chunks_of(peer, into).count();
+        self.state.next_tag = self.state.next_tag.wrapping_add(tags as u64);
         let held = chunks.len();
-        if held == 0 {
-            return None;
-        }
-        state.next_tag = state.next_tag.wrapping_add(held as u64);
-        let ticket = (held as u64) << COUNT_SHIFT | first_tag;
         let side = Side::Receive {
             chunks,
-            copied_to: None,
+            // Nothing may be copied before the sender is cleared.
+            copied_to: (held == 0).then_some(usize::MAX),
         };
-        state.add_transfer(Transfer {
-            held,
-            ..Transfer::new(peer, id, into, ticket, side)
-        });
+        (self.state).add_transfer(Transfer::new(peer, id, into, ticket, side), held);
         Some(ticket)
+    }
+
+    /// The offset and length of each chunk, as far as a ticket can count.
+    fn chunks_of(&self, peer: PeerId, whole: Region) -> impl Iterator<Item = (usize, usize)> {
+        let at = move |offset: usize| {
+            let rest = whole.size() - offset;
+            (rest > 0).then(|| (offset, self.fabric.chunk_len(peer, rest)))
+        };
+        std::iter::successors(at(0), move |&(offset, len)| at(offset + len)).take(u16::MAX.into())
+    }
+
+    /// Posts as many as the fabric takes. It fails if that is none.
+    fn post_chunks(
+        &mut self,
+        peer: PeerId,
+        key: usize,
+        into: Region,
+        first_tag: u64,
+    ) -> Result<Vec<Posted>, Refusal> {
+        let fate = Fate::Awaited;
+        let chunks = self.chunks_of(peer, into);
+        let mut chunks = Vec::from_iter(chunks.map(|(offset, len)| Posted { offset, len, fate }));
+        for number in 0..chunks.len() {
+            let posted = self.fabric.post_chunk(Chunk {
+                peer,
+                tag: first_tag + number as u64,
+                region: into.part(chunks[number].offset, chunks[number].len),
+                token: Token::Chunk(peer, key as u32, number as u16),
+            });
+            match posted {
+                Ok(()) => {}
+                Err(refusal) if number == 0 => return Err(refusal),
+                Err(_) => {
+                    chunks.truncate(number);
+                    break;
+                }
+            }
+        }
+        match chunks.is_empty() {
+            true => Err(Refusal::CannotRegister),
+            false => Ok(chunks),
+        }
+    }
+
+    /// Posts the receives that have waited for a slot, and tells their senders.
+    pub(super) fn fill_slots(&mut self) {
+        let clock = self.timers.clock;
+        let is_overdue = clock - self.slots.last_moved >= SLOT_PATIENCE;
+        for _ in 0..self.slots.waiting.len() {
+            let Some((key, ticket)) = self.slots.waiting.pop_front() else {
+                break;
+            };
+            let transfer = self.state.transfers.get(key);
+            let is_it = |it: &&Transfer| it.ticket == ticket && !it.is_send();
+            let Some(&Transfer { peer, region, .. }) = transfer.filter(is_it) else {
+                continue;
+            };
+            if !self.state.links[peer].is_open() {
+                continue;
+            }
+            let posted = match self.post_chunks(peer, key, region, ticket & !DEFERRED) {
+                Err(Refusal::Again) if !is_overdue => {
+                    return self.slots.waiting.push_front((key, ticket));
+                }
+                Err(Refusal::Again) if self.state.holds_slot(peer) => {
+                    self.slots.waiting.push_back((key, ticket));
+                    continue;
+                }
+                posted => posted.unwrap_or_default(),
+            };
+            self.slots.last_moved = clock;
+            let (transfer, chunks) = (&mut self.state.transfers[key], posted.len() as u16);
+            transfer.held = posted.len();
+            transfer.side = Side::Receive {
+                chunks: posted,
+                copied_to: None,
+            };
+            (self.state).send_control(peer, Control::Cleared { ticket, chunks });
+        }
+        self.slots.last_moved = clock;
     }
 
     /// Hands over the link's sends in order. Returns whether the fabric took anything.
@@ -196,6 +171,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             let transfer = &mut self.state.transfers[key];
             let (region, ticket) = (transfer.region, transfer.ticket);
             let Side::Send {
+                posted,
                 offset,
                 chunks,
                 copied_from,
@@ -207,7 +183,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             let rest = region.part(*offset, usize::MAX);
             if rest.size() == 0 {
                 self.state.links[peer].unsent.pop_front();
-            } else if copied_from.is_none() && u64::from(*chunks) < ticket >> COUNT_SHIFT {
+            } else if copied_from.is_none() && *chunks < *posted {
                 let len = self.fabric.chunk_len(peer, rest.size());
                 let chunk = Chunk {
                     peer,
@@ -262,15 +238,13 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 }
 
 impl State {
-    fn add_transfer(&mut self, transfer: Transfer) -> usize {
-        let peer = transfer.peer;
-        let place = self.links[peer].transfers.len();
-        self.bytes_lent += transfer.region.size();
-        let key = self.transfers.insert(Transfer { place, ..transfer });
-        self.links[peer].transfers.push(key);
-        self.use_link(peer);
-        self.visit_later(peer);
-        key
+    /// Whether a receive from this peer is posted, so that the peer itself will free a slot.
+    fn holds_slot(&self, peer: PeerId) -> bool {
+        let mut transfers = self.links[peer]
+            .transfers
+            .iter()
+            .map(|&it| &self.transfers[it]);
+        transfers.any(|it| !it.is_send() && it.held > 0)
     }
 
     pub(super) fn queue_transfer(
@@ -281,45 +255,45 @@ impl State {
         ticket: u64,
     ) {
         let side = Side::Send {
+            posted: 0,
             offset: 0,
             chunks: 0,
             copied_from: None,
             lengths: Vec::new(),
         };
-        let key = self.add_transfer(Transfer::new(peer, id, from, ticket, side));
+        let key = self.add_transfer(Transfer::new(peer, id, from, ticket, side), 0);
         let link = &mut self.links[peer];
-        if link.is_open() && from.size() > 0 {
-            link.unsent.push_back(key);
-        } else {
+        if !link.is_open() || from.size() == 0 {
             link.changed.push(key);
             self.make_ready(peer);
+        } else if ticket & DEFERRED == 0 {
+            self.start_sending(key, (ticket >> COUNT_SHIFT) as u16);
+        } else if let Some(Clearance::Given(chunks)) = link.clearances.remove(&ticket) {
+            self.start_sending(key, chunks);
+        } else {
+            link.clearances.insert(ticket, Clearance::Awaited(key));
         }
     }
 
-    pub(super) fn chunk_completed(&mut self, key: usize, number: u16, outcome: Result<(), Fault>) {
-        let transfer = &mut self.transfers[key];
-        let peer = transfer.peer;
-        (transfer.held, transfer.stall) = (transfer.held - 1, None);
-        self.links[peer].changed.push(key);
-        let len = match &mut transfer.side {
-            Side::Send { lengths, .. } => lengths[usize::from(number)],
-            Side::Receive { chunks, .. } => {
-                let chunk = &mut chunks[usize::from(number)];
-                if std::mem::replace(&mut chunk.fate, Fate::Returned) == Fate::Cancelled {
-                    return;
-                }
-                chunk.len
+    /// The receiver has posted `chunks` for a deferred ticket, which we may not have seen yet.
+    pub(super) fn note_cleared(&mut self, from: PeerId, ticket: u64, chunks: u16) {
+        let link = &mut self.links[from];
+        match link.clearances.remove(&ticket) {
+            _ if !link.is_open() => {}
+            Some(Clearance::Awaited(key)) => {
+                self.start_sending(key, chunks);
+                self.make_ready(from);
             }
-        };
-        match outcome {
-            Ok(()) => {
-                transfer.remaining -= len;
-                if !transfer.is_send() {
-                    self.links[peer].health.hear();
-                }
-            }
-            Err(fault) => self.fail(peer, Cause::Library(fault)),
+            _ => _ = link.clearances.insert(ticket, Clearance::Given(chunks)),
         }
+    }
+
+    fn start_sending(&mut self, key: usize, chunks: u16) {
+        let transfer = &mut self.transfers[key];
+        if let Side::Send { posted, .. } = &mut transfer.side {
+            *posted = chunks;
+        }
+        self.links[transfer.peer].unsent.push_back(key);
     }
 
     pub(super) fn receive_copied(&mut self, from: PeerId, ticket: u64, offset: u64, bytes: &[u8]) {
@@ -352,51 +326,5 @@ impl State {
         part.copy_from(bytes);
         transfer.remaining -= bytes.len();
         self.links[from].changed.push(key);
-    }
-
-    /// Reports the transfers that are over. One that failed waits for the loss that explains it.
-    pub(super) fn end_transfers(&mut self, peer: PeerId, listener: &mut dyn Listener) -> bool {
-        let link = &mut self.links[peer];
-        let (is_lost, count) = (link.is_lost(), link.transfers.len());
-        let is_over = |it: &Transfer| it.held == 0 && (is_lost || it.remaining == 0);
-        for key in link.changed.drain(..) {
-            let its = self.transfers.get(key).filter(|it| it.peer == peer);
-            if !its.is_some_and(is_over) {
-                continue;
-            }
-            let transfer = self.transfers.remove(key);
-            self.bytes_lent -= transfer.region.size();
-            link.transfers.swap_remove(transfer.place);
-            if let Some(&moved) = link.transfers.get(transfer.place) {
-                self.transfers[moved].place = transfer.place;
-            }
-            match transfer.is_written_off {
-                true => self.written_off -= 1,
-                false => transfer.tell(listener),
-            }
-        }
-        link.transfers.len() < count
-    }
-
-    /// The tokens of a lost peer's posted chunks, which are to be cancelled.
-    pub(super) fn withdraw_transfers(&mut self, peer: PeerId) -> Vec<Token> {
-        let mut tokens = Vec::new();
-        for &key in &self.links[peer].transfers {
-            self.transfers[key].cancel_from(0, key, &mut tokens);
-        }
-        tokens
-    }
-
-    /// Ends a lost peer's transfers although the fabric has their tokens. The caller knows that
-    /// nothing can touch their buffers.
-    pub(super) fn write_off(&mut self, peer: PeerId, listener: &mut dyn Listener) {
-        for &key in &self.links[peer].transfers {
-            let transfer = &mut self.transfers[key];
-            if transfer.is_stuck() {
-                transfer.is_written_off = true;
-                self.written_off += 1;
-                transfer.tell(listener);
-            }
-        }
     }
 }

@@ -8,6 +8,7 @@ const GOODBYE: u8 = 34;
 const COPIED: u8 = 35;
 const RESET: u8 = 36;
 const CALL: u8 = 37;
+const CLEARED: u8 = 38;
 
 /// A record that one channel sends another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub enum Control {
     Goodbye,
     /// Bytes of a direct transfer that the fabric could not move in place.
     Copied { ticket: u64, offset: u64 },
+    /// A receive that waited for a slot has posted this many chunks.
+    Cleared { ticket: u64, chunks: u16 },
     /// The sender has given up the link, and the payload says why.
     Reset,
     /// The next part of the sender's address, which has `len` bytes.
@@ -57,6 +60,7 @@ impl Control {
             ),
             Self::Goodbye => (GOODBYE, 0, 0),
             Self::Copied { ticket, offset } => (COPIED, ticket, offset),
+            Self::Cleared { ticket, chunks } => (CLEARED, ticket, chunks.into()),
             Self::Reset => (RESET, 0, 0),
             Self::Call { len } => (CALL, len, 0),
         };
@@ -79,6 +83,10 @@ impl Control {
             COPIED => Self::Copied {
                 ticket: header.first,
                 offset: header.second,
+            },
+            CLEARED => Self::Cleared {
+                ticket: header.first,
+                chunks: header.second as u16,
             },
             RESET => Self::Reset,
             CALL => Self::Call { len: header.first },

@@ -172,6 +172,7 @@ impl Inbound<'_> {
                 state.receive_copied(from, ticket, offset, bytes);
                 state.report(from, self.listener);
             }
+            Control::Cleared { ticket, chunks } => state.note_cleared(from, ticket, chunks),
             // It was read while its sender was a stranger.
             Control::Call { .. } => {}
             Control::Reset => state.note_reset(from, bytes),

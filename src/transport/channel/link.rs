@@ -31,10 +31,22 @@ pub struct Link {
     /// The keys of all its transfers, and of the sends that are not wholly handed over.
     pub transfers: Vec<usize>,
     pub unsent: VecDeque<usize>,
+    /// The keys of its offers that wait for a match.
+    pub offers: Vec<usize>,
+    /// By ticket, for the sends whose receiver had no slot.
+    pub clearances: HashMap<u64, Clearance>,
     /// The transfers that may have ended since the listener was last told.
     pub changed: Vec<usize>,
     pub health: Health,
     pub audit: Audit,
+}
+
+/// Whichever came first of a deferred send, and its receiver's word that it may go.
+pub enum Clearance {
+    /// With the transfer's key.
+    Awaited(usize),
+    /// With the number of chunks posted.
+    Given(u16),
 }
 
 /// A link only moves down this list.
@@ -141,6 +153,8 @@ impl Links {
             early_bytes: 0,
             transfers: Vec::new(),
             unsent: VecDeque::new(),
+            offers: Vec::new(),
+            clearances: HashMap::new(),
             changed: Vec::new(),
             health: Health::new(probe_port),
             audit: Audit::default(),

@@ -12,10 +12,12 @@ mod inbound;
 mod link;
 mod liveness;
 mod loss;
+mod offers;
 mod outbound;
 mod outbox;
 mod strangers;
 mod timers;
+mod transfer;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -25,18 +27,21 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use self::audit::Sweep;
-use self::bulk::Transfer;
+use self::bulk::SlotQueue;
 use self::control::Control;
 use self::inbound::Inbound;
 use self::link::{Link, Links};
 use self::outbox::{Burst, Spares};
 use self::strangers::Strangers;
 use self::timers::Timers;
+use self::transfer::Transfer;
 use super::network::FRAME_LEN;
 use super::network::Host;
 use super::network::{Abilities, Fabric, Wiring};
 use super::network::{Contact, Deaf, Network, Priority, Wakeup};
-use crate::engine::{Handoff, Header, Injection, Limits, Listener, PeerId, TransferId};
+use crate::engine::{
+    Handoff, Header, Injection, Limits, Listener, Offer, OfferKey, PeerId, Taking, TransferId,
+};
 use crate::sys::region::Region;
 use crate::transport::{Fault, Opening, WorkerId};
 
@@ -46,6 +51,10 @@ const COURTESY: Duration = Duration::from_millis(100);
 /// A busy poll skips the clock this many times in a row.
 const POLLS_PER_CLOCK: u32 = 16;
 
+/// A library with no wait object moves a chunk only while it is polled, and says nothing until the
+/// end. So a rank stays awake for as long as its transfers would take at this many bytes a second.
+const WAKEFUL_RATE: f64 = 200e6;
+
 /// A network: one fabric, under the protocol.
 pub struct Channel<F, H> {
     // First, so that the library has closed before the probe port says that we are gone.
@@ -54,6 +63,8 @@ pub struct Channel<F, H> {
     state: State,
     timers: Timers,
     sweep: Sweep,
+    slots: SlotQueue,
+    awake_until: Duration,
     /// What `reserve` lends for a record that starts a packet.
     draft: Vec<u8>,
     is_drafting: bool,
@@ -87,6 +98,10 @@ struct State {
     transfers: Slab<Transfer>,
     /// The sizes of their buffers, together.
     bytes_lent: usize,
+    /// How many of those have begun to move since the last `arm`.
+    bytes_started: usize,
+    /// How many transfers are offers that wait for a match.
+    open_offers: usize,
     /// Transfers that have ended although the fabric still has a token of theirs.
     written_off: usize,
     /// Posted receives whose data is being copied instead.
@@ -124,6 +139,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 unsettled: 0,
                 transfers: Slab::new(),
                 bytes_lent: 0,
+                bytes_started: 0,
+                open_offers: 0,
                 written_off: 0,
                 to_cancel: Vec::new(),
                 // Random, so that another job's stray chunk matches nothing.
@@ -133,6 +150,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             },
             timers: Timers::new(host.coarse_now(), settings.connect_timeout),
             sweep: Sweep::default(),
+            slots: SlotQueue::default(),
+            awake_until: Duration::ZERO,
             fabric,
             host,
             draft: Vec::new(),
@@ -172,13 +191,32 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         while let Some(token) = self.state.to_cancel.pop() {
             self.fabric.cancel(token);
         }
+        if !self.slots.is_empty() && !self.is_shut_down {
+            self.fill_slots();
+        }
         has_moved |= self.flush_links(listener);
         if !self.state.failing.is_empty() {
             has_moved |= self.report_losses(listener);
         }
         let state = &mut self.state;
-        state.has_chores |= !state.blocked.is_empty() || !state.failing.is_empty();
+        state.has_chores |=
+            !state.blocked.is_empty() || !state.failing.is_empty() || !self.slots.is_empty();
         has_moved
+    }
+
+    fn stays_awake(&mut self) -> bool {
+        let (now, bytes) = (
+            self.host.coarse_now(),
+            std::mem::take(&mut self.state.bytes_started),
+        );
+        // An offer counts, as its sender may not hear that it is being read.
+        self.awake_until = match self.state.transfers.len() > self.state.written_off {
+            true => {
+                self.awake_until.max(now) + Duration::from_secs_f64(bytes as f64 / WAKEFUL_RATE)
+            }
+            false => now,
+        };
+        now < self.awake_until
     }
 
     /// Whether a peer that is still there is owed anything.
@@ -313,6 +351,30 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         self.flush(peer);
     }
 
+    fn offer(&mut self, peer: PeerId, send: TransferId, from: Region) -> Option<OfferKey> {
+        self.make_offer(peer, send, from)
+    }
+
+    fn take_offer(
+        &mut self,
+        peer: PeerId,
+        id: TransferId,
+        into: Region,
+        offer: Offer,
+    ) -> Option<Taking> {
+        self.accept_offer(peer, id, into, offer)
+    }
+
+    fn refuse_offer(&mut self, peer: PeerId, send: TransferId) {
+        if self.state.links[peer].is_open() {
+            self.fabric.refuse(peer, send.0.into());
+        }
+    }
+
+    fn end_offer(&mut self, peer: PeerId, send: TransferId, is_answered: bool) {
+        self.recall_offer(peer, send, is_answered);
+    }
+
     fn poll(&mut self, listener: &mut dyn Listener) -> bool {
         self.burst.end();
         let mut found = self.state.has_chores && self.do_chores(listener);
@@ -352,13 +414,16 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         if self.is_shut_down || !state.blocked.is_empty() {
             return Wakeup::None;
         }
-        self.fabric.arm()
+        match self.fabric.arm() {
+            Wakeup::None if self.stays_awake() => Wakeup::Busy,
+            wakeup => wakeup,
+        }
     }
 
     fn has_unfinished(&self) -> bool {
         let state = &self.state;
         state.unsettled > 0
-            || state.transfers.len() > state.written_off
+            || state.transfers.len() > state.written_off + state.open_offers
             || !state.ready.is_empty()
             || (!self.is_shut_down && self.fabric.has_unfinished())
     }

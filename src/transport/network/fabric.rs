@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::interface::{Contact, Priority, Wakeup};
-use crate::engine::{Flow, Header, PeerId};
+use crate::engine::{Flow, Header, Offer, OfferKey, PeerId, Taking};
 use crate::sys::region::Region;
 use crate::transport::Fault;
 
@@ -56,6 +56,16 @@ pub enum Wiring {
     Apart(Option<IpAddr>),
 }
 
+/// How a fabric has made a payload ready before its receive is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offering {
+    /// It has begun its own rendezvous. The token completes once the peer has taken or refused it.
+    /// The key is the fabric's to use.
+    Sent(OfferKey),
+    /// The peer may read it with this key, until [`Fabric::revoke`]. The token never completes.
+    Exposed(OfferKey),
+}
+
 /// Names an operation, and comes back with its completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Token {
@@ -65,7 +75,8 @@ pub enum Token {
     Chunk(PeerId, u32, u16),
 }
 
-/// A part of a direct transfer. The receiver posts it before the sender hears of its tag.
+/// A part of a direct transfer, which the receiver posts before the sender hears of its tag. Or the
+/// whole of an offer, whose tag has 32 bits and is unique only among those of its sender.
 #[derive(Clone, Copy, Debug)]
 pub struct Chunk {
     pub peer: PeerId,
@@ -148,6 +159,25 @@ pub trait Fabric: Send + 'static {
 
     /// Sends a chunk. It completes once it will arrive even if this process never polls again.
     fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal>;
+
+    /// Offers a whole payload, which saves a round trip where the library has a rendezvous of its
+    /// own. Declining is always safe. The peer must not buffer it, and however long it stays
+    /// unanswered it must hold up nothing else.
+    fn offer(&mut self, _chunk: Chunk) -> Option<Offering> {
+        None
+    }
+
+    /// Starts to receive a peer's offer, which may not have arrived yet. It completes as a posted
+    /// chunk does. After `None`, `refuse` follows.
+    fn take(&mut self, _chunk: Chunk, _offer: Offer) -> Option<Taking> {
+        None
+    }
+
+    /// Has a peer's offer with this tag complete without moving anything.
+    fn refuse(&mut self, _peer: PeerId, _tag: u64) {}
+
+    /// Ends an offer that was [`Offering::Exposed`], now that the peer has finished with it.
+    fn revoke(&mut self, _token: Token) {}
 
     /// Withdraws a posted chunk, which then completes with an error in a later poll. That must
     /// work for one that was never sent. One that has been matched may run its course.

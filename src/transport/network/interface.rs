@@ -4,7 +4,8 @@ use std::os::fd::RawFd;
 use std::time::Instant;
 
 use crate::engine::{
-    Flow, Handoff, Header, Injection, Limits, Listener, Loss, Moved, PeerId, TransferId,
+    Flow, Handoff, Header, Injection, Limits, Listener, Loss, Moved, Offer, OfferKey, PeerId,
+    Taking, TransferId,
 };
 use crate::sys::region::Region;
 use crate::transport::{Fault, WorkerId};
@@ -87,6 +88,18 @@ pub trait Network: Send {
 
     /// Sends `from` under the receiver's ticket, queueing it if need be.
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64);
+
+    /// These four are as in [`Wire`](crate::engine::Wire).
+    fn offer(&mut self, peer: PeerId, send: TransferId, from: Region) -> Option<OfferKey>;
+    fn take_offer(
+        &mut self,
+        peer: PeerId,
+        id: TransferId,
+        into: Region,
+        offer: Offer,
+    ) -> Option<Taking>;
+    fn refuse_offer(&mut self, peer: PeerId, send: TransferId);
+    fn end_offer(&mut self, peer: PeerId, send: TransferId, is_answered: bool);
 
     /// Makes progress without blocking. Returns whether it found anything.
     fn poll(&mut self, listener: &mut dyn Listener) -> bool;

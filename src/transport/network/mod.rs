@@ -10,7 +10,7 @@ mod sockets;
 pub(super) mod system;
 
 pub use fabric::{
-    Abilities, Chunk, Events, Fabric, Injected, Packing, Refusal, Sent, Token, Wiring,
+    Abilities, Chunk, Events, Fabric, Injected, Offering, Packing, Refusal, Sent, Token, Wiring,
 };
 pub use frame::{FRAME_LEN, Frame};
 pub use host::{Access, Answer, Host};

@@ -54,6 +54,8 @@ pub enum Verb {
     Receive,
     SendTagged(fi_addr_t, u64),
     ReceiveTagged(u64),
+    /// From a peer's memory, at this address and under this key.
+    Read(fi_addr_t, u64, u64),
 }
 
 /// The bytes received, or an error number.
@@ -176,10 +178,27 @@ impl Endpoint {
         if !self.needs_registration() || self.registrations[slot].is_some() {
             return Ok(());
         }
-        let access = u64::from(match verb {
+        let access = match verb {
             Verb::Send(_) | Verb::SendTagged(..) => sys::FI_SEND,
             Verb::Receive | Verb::ReceiveTagged(_) => sys::FI_RECV,
-        });
+            Verb::Read(..) => sys::FI_READ,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.register_for(access.into(), slot, buffer) }.map(drop)
+    }
+
+    /// Lets peers read the slot's buffer, and returns the key.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn expose(&mut self, slot: Slot, buffer: Region) -> Result<u64, i32> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_for(sys::FI_REMOTE_READ.into(), slot, buffer) }
+    }
+
+    /// # Safety
+    /// As for [`Self::register`].
+    unsafe fn register_for(&mut self, access: u64, slot: Slot, buffer: Region) -> Result<u64, i32> {
         let (start, len, key) = (buffer.start().cast(), buffer.size(), slot as u64);
         let (domain, none) = (self.domain.fid(), ptr::null_mut());
         // SAFETY: the domain is open, and the caller vouches for the buffer.
@@ -191,8 +210,10 @@ impl Endpoint {
             memory.bind(&self.endpoint, 0)?;
             memory.enable()?;
         }
+        // SAFETY: it is open.
+        let key = unsafe { (*memory.as_ptr()).key };
         self.registrations[slot] = Some(memory);
-        Ok(())
+        Ok(key)
     }
 
     #[inline]
@@ -220,6 +241,14 @@ impl Endpoint {
                 }
                 Verb::ReceiveTagged(tag) => {
                     call!(tagged, recv(ep, start, len, desc, ANYONE, tag, 0, context))
+                }
+                Verb::Read(from, address, key) => {
+                    // Otherwise a registered buffer starts at 0.
+                    let at = address * u64::from(self.mr_mode & sys::FI_MR_VIRT_ADDR != 0);
+                    call!(
+                        (*ep).rma,
+                        read(ep, start, len, desc, from, at, key, context)
+                    )
                 }
             }
         })

@@ -7,10 +7,10 @@ use super::endpoint::{Endpoint, Outcome, Slot, Verb, shortage_remedy};
 use super::library::Library;
 use super::profile::Profile;
 use super::sys::fi_addr_t;
-use crate::engine::{Header, PeerId};
+use crate::engine::{Header, Offer, OfferKey, PeerId, Taking};
 use crate::sys::region::Region;
 use crate::transport::network::{Abilities, Chunk, Events, Fabric, Refusal, Sent, Token};
-use crate::transport::network::{Contact, Frame, Injected, Wakeup};
+use crate::transport::network::{Contact, Frame, Injected, Offering, Wakeup};
 use crate::transport::{Fault, WorkerId};
 
 /// The longest packet that is put together here for `fi_inject`. Its form for two pieces is no way
@@ -43,6 +43,8 @@ pub struct Ofi {
 struct Remote {
     address: fi_addr_t,
     chunk_size: usize,
+    /// Whether both ends can read each other's memory.
+    can_read: bool,
 }
 
 enum Operation {
@@ -52,7 +54,9 @@ enum Operation {
     Packet(Token, Vec<u8>),
     /// A bounce buffer, which lasts likewise. While it is in use, it has its packet's token if any.
     Bounce(Option<Option<Token>>, Vec<u8>),
-    ChunkSend(Token),
+    /// A chunk that is being sent, or an offer that is being read.
+    Chunk(Token),
+    Exposed(Token),
     /// With the length that must come.
     ChunkReceive(Token, usize),
 }
@@ -61,6 +65,7 @@ enum Operation {
 struct Address<'a> {
     packet_size: usize,
     chunk_size: usize,
+    can_read: bool,
     name: &'a [u8],
 }
 
@@ -291,7 +296,7 @@ impl Ofi {
                 return;
             }
             // A provider may report one failure twice.
-            Operation::Idle => return,
+            Operation::Idle | Operation::Exposed(_) => return,
             _ => {}
         }
         let (token, outcome) = match self.release(slot) {
@@ -299,7 +304,7 @@ impl Ofi {
                 events.recycle(buffer);
                 (token, outcome)
             }
-            Operation::ChunkSend(token) => (token, outcome),
+            Operation::Chunk(token) => (token, outcome),
             Operation::ChunkReceive(token, len) => {
                 self.chunk_receives -= 1;
                 let is_whole = |received| received == len;
@@ -323,6 +328,7 @@ impl Fabric for Ofi {
         let address = Address {
             packet_size: self.profile.abilities.packet_size,
             chunk_size: self.profile.chunk_size,
+            can_read: self.profile.can_read,
             name: &self.name,
         };
         postcard::to_stdvec(&address).expect("a vector has room")
@@ -352,6 +358,7 @@ impl Fabric for Ofi {
             self.remotes[index] = Remote {
                 address,
                 chunk_size: self.profile.chunk_size.min(theirs.chunk_size),
+                can_read: self.profile.can_read && theirs.can_read,
             };
         }
         Ok(())
@@ -433,7 +440,37 @@ impl Fabric for Ofi {
 
     fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
         let verb = Verb::SendTagged(self.remotes[chunk.peer.index()].address, chunk.tag);
-        self.start_chunk(verb, chunk, Operation::ChunkSend(chunk.token))
+        self.start_chunk(verb, chunk, Operation::Chunk(chunk.token))
+    }
+
+    /// A tagged send before its receive would be buffered, beyond the reach of credit.
+    fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
+        if !self.remotes[chunk.peer.index()].can_read {
+            return None;
+        }
+        let slot = self.take_slot();
+        // SAFETY: the channel keeps the region lent until it is revoked, or its peer has gone.
+        let key = unsafe { self.endpoint().expose(slot, chunk.region) };
+        let key = key.ok().and_then(OfferKey::new);
+        match key {
+            Some(_) => self.operations[slot] = Operation::Exposed(chunk.token),
+            None => _ = self.release(slot),
+        }
+        key.map(Offering::Exposed)
+    }
+
+    fn take(&mut self, chunk: Chunk, offer: Offer) -> Option<Taking> {
+        let remote = Some(self.remotes[chunk.peer.index()]).filter(|it| it.can_read)?;
+        let verb = Verb::Read(remote.address, offer.address, offer.key.get());
+        let started = self.start_chunk(verb, chunk, Operation::Chunk(chunk.token));
+        started.ok().map(|()| Taking::Alone)
+    }
+
+    fn revoke(&mut self, token: Token) {
+        let is_it = |it: &Operation| matches!(it, Operation::Exposed(its) if *its == token);
+        if let Some(slot) = self.operations.iter().position(is_it) {
+            self.release(slot);
+        }
     }
 
     fn cancel(&mut self, token: Token) {

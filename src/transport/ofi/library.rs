@@ -52,10 +52,33 @@ impl Library {
     /// Providers take up an offer to register buffers even when they could do it better
     /// themselves, so it is made only with `will_register`.
     pub fn offers(&'static self, provider: &str, will_register: bool) -> Vec<Offer> {
+        // Their rendezvous is a remote read, which we can start a round trip sooner.
+        let reads = u64::from(sys::FI_RMA | sys::FI_READ | sys::FI_REMOTE_READ);
+        let is_worth_reading =
+            |offer: &Offer| offer.provider().ends_with("ofi_rxm") || offer.provider() == "efa";
+        let plain = self.offers_with(0, provider, will_register);
+        let has_better =
+            |offer: &Offer| !is_worth_reading(offer) && !offer.provider().contains(';');
+        let reading = match plain.iter().any(is_worth_reading) && !plain.iter().any(has_better) {
+            true => self.offers_with(reads, provider, will_register),
+            false => Vec::new(),
+        };
+        let (mut offers, name) = (plain, |it: &Offer| {
+            (it.provider(), it.fabric(), it.device(), it.address_format())
+        });
+        for offer in reading.into_iter().filter(is_worth_reading) {
+            let mut same = offers.iter_mut();
+            if let Some(plain) = same.find(|it| !it.can_read() && name(it) == name(&offer)) {
+                *plain = offer;
+            }
+        }
+        offers
+    }
+
+    fn offers_with(&'static self, caps: u64, provider: &str, will_register: bool) -> Vec<Offer> {
         let (Some(hints), Ok(provider)) = (self.copy(ptr::null()), CString::new(provider)) else {
             return Vec::new();
         };
-        // The rest concern remote access to registered memory, which is never used.
         let mr_mode = sys::FI_MR_VIRT_ADDR
             | sys::FI_MR_ALLOCATED
             | sys::FI_MR_PROV_KEY
@@ -65,7 +88,7 @@ impl Library {
         // SAFETY: a new `fi_info` has all its parts, and frees its name with `free`.
         unsafe {
             let info = &mut *hints.info.as_ptr();
-            info.caps = u64::from(sys::FI_MSG | sys::FI_TAGGED);
+            info.caps = caps | u64::from(sys::FI_MSG | sys::FI_TAGGED);
             if provider.as_bytes() == b"efa" {
                 // Otherwise it also opens its shared-memory provider.
                 info.caps |= sys::FI_REMOTE_COMM;
@@ -179,6 +202,10 @@ impl Offer {
                 pci.function_id
             )
         })
+    }
+
+    pub fn can_read(&self) -> bool {
+        self.info().caps & u64::from(sys::FI_RMA) != 0
     }
 
     pub fn address_format(&self) -> u32 {

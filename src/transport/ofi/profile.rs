@@ -23,7 +23,7 @@ const WINDOW: usize = 64;
 const FEWEST_RECEIVES: usize = 8;
 const FEWEST_RDMA_RECEIVES: usize = 32;
 const MOST_RECEIVES: usize = 128;
-/// Providers search tagged receives one by one. Further transfers go as records.
+/// Providers search tagged receives one by one. Further transfers wait for a slot.
 const MOST_CHUNK_RECEIVES: usize = 128;
 
 /// The limits of one open endpoint.
@@ -34,6 +34,8 @@ pub struct Profile {
     pub inject_size: usize,
     /// Whether a packet that has been posted is the adapter's to deliver, with no more polling.
     pub is_posting_enough: bool,
+    /// Whether a large message is read from its sender's memory.
+    pub can_read: bool,
     pub fewest_receives: usize,
     pub most_receives: usize,
     pub most_chunk_receives: usize,
@@ -116,6 +118,7 @@ impl Profile {
                 false => 0,
             },
             is_posting_enough: provider == "verbs;ofi_rxm",
+            can_read: offer.can_read(),
             fewest_receives: fewest_receives.min(most_receives),
             most_receives,
             most_chunk_receives: MOST_CHUNK_RECEIVES.min(offer.receive_depth() / 2),

@@ -6,7 +6,8 @@
 //!
 //! | Message | The tag's low 64 bits, from the top | Bytes |
 //! |---|---|---|
-//! | Chunk | `1`, the channel's tag | the user's |
+//! | Offer | `11`, the sender's name | the user's |
+//! | Chunk | `10`, the channel's tag | the user's |
 //! | Plain record | `01`, word, context, source, alias, sequence | payload |
 //! | The same, with a collective's tag | `001`, and as above | payload |
 //! | Record whose header has only a kind | `0001`, kind, alias, sequence | payload |
@@ -22,6 +23,7 @@ use crate::transport::WorkerId;
 
 /// The bit that keeps chunks out of the receives kept posted.
 pub const CHUNK: u64 = 1 << 63;
+const OFFER: u64 = 1 << 62;
 const PLAIN: u64 = 1 << 62;
 const COLLECTIVE: u64 = 1 << 61;
 const KIND_ONLY: u64 = 1 << 60;
@@ -216,6 +218,11 @@ impl Credit {
 /// The tag of the chunk that the channel calls `tag`.
 pub fn chunk_tag(tag: u64) -> Tag {
     Tag::new(CHUNK | tag, 0)
+}
+
+/// The tag of an offer, which needs PSM2's length. The channel's own tags never reach `OFFER`.
+pub fn offer_tag(sender: Name, tag: u64) -> Tag {
+    Tag::new(CHUNK | OFFER | sender.0, tag as u32)
 }
 
 #[inline(always)]

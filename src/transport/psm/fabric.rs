@@ -9,16 +9,19 @@ use self::connection::Connector;
 use super::address::Address;
 use super::depth::Depth;
 use super::device::{CHUNK_ROOM, Device, SMALLEST_TRANSFER};
-use super::envelope::{Credit, Name, chunk_tag};
+use super::envelope::{Credit, Name, chunk_tag, offer_tag};
 use super::library::{Calls, Error, Event, Finished, Queue};
 use super::link::PsmLinks;
-use crate::engine::{Flow, Header, PeerId};
-use crate::transport::network::Contact;
+use crate::engine::{Flow, Header, Offer, OfferKey, PeerId, Taking};
 use crate::transport::network::{Abilities, Chunk, Events, Fabric, Injected, Refusal, Sent, Token};
+use crate::transport::network::{Contact, Offering};
 use crate::transport::{Fault, WorkerId};
 
 /// The most requests that one poll takes, so that other transports get their turn.
 const BATCH: usize = 128;
+
+/// An offer this recent is taken without a system call to see that its sender is still there.
+const FRESH_MILLISECONDS: u64 = 10;
 
 /// The fabric over one endpoint of PSM2 or PSM.
 pub struct PsmFabric<C: Calls> {
@@ -33,6 +36,8 @@ pub struct PsmFabric<C: Calls> {
     connector: Connector,
     links: PsmLinks<C>,
     depth: Depth,
+    /// The offers that were refused while the library was connecting.
+    refused: Vec<(PeerId, u64)>,
     /// Work for the next poll.
     cancelled: Vec<Token>,
     broken: Vec<(PeerId, Fault)>,
@@ -48,8 +53,14 @@ struct Note {
 #[derive(Clone, Copy)]
 enum Task {
     Packet,
-    SendChunk { weight: usize },
-    ReceiveChunk { len: usize },
+    SendChunk {
+        weight: usize,
+    },
+    ReceiveChunk {
+        len: usize,
+    },
+    /// A receive of no bytes, which ends a refused offer. Its token names only the peer.
+    Discard,
 }
 
 /// What one look at the queue came to.
@@ -164,11 +175,48 @@ impl<C: Calls> Fabric for PsmFabric<C> {
                 remote,
                 chunk_tag(chunk.tag),
                 chunk.region,
+                false,
                 Note { token, task },
             )
             .map_err(|error| Refusal::Failed(Self::fault(&error)))?;
         link.load += weight;
         Ok(())
+    }
+
+    /// Only PSM2's tags have room for the sender's name. The key is the time.
+    fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
+        let is_able = C::GENERATION.has_long_tags && !self.connector.is_busy();
+        let link = self.links.get(chunk.peer)?;
+        let remote = link.remote.filter(|_| is_able && link.takes_chunks)?;
+        let (tag, key) = (
+            offer_tag(Name::of(*self.worker), chunk.tag),
+            OfferKey::new(milliseconds())?,
+        );
+        let (token, task) = (chunk.token, Task::SendChunk { weight: 0 });
+        let sent = (self.queue).send_region(remote, tag, chunk.region, true, Note { token, task });
+        sent.ok().map(|()| Offering::Sent(key))
+    }
+
+    fn take(&mut self, chunk: Chunk, offer: Offer) -> Option<Taking> {
+        let link = self.links.get(chunk.peer);
+        let link = link.filter(|link| link.takes_chunks && !self.connector.is_busy())?;
+        // The shm device aborts if it cannot read the sender, which may have left since.
+        let is_stale = milliseconds().wrapping_sub(offer.key.get()) > FRESH_MILLISECONDS;
+        if is_stale && !link.device.is_acknowledged && !link.address.is_readable(link.worker) {
+            return None;
+        }
+        let (tag, len) = (
+            offer_tag(Name::of(link.worker), chunk.tag),
+            chunk.region.size(),
+        );
+        let (token, task) = (chunk.token, Task::ReceiveChunk { len });
+        let posted = (self.queue).receive_region(tag, chunk.region, Note { token, task });
+        posted.ok().map(|()| Taking::WithSender)
+    }
+
+    fn refuse(&mut self, peer: PeerId, tag: u64) {
+        self.refused.push((peer, tag));
+        self.discard_refused();
     }
 
     fn cancel(&mut self, token: Token) {
@@ -298,6 +346,7 @@ impl<C: Calls> PsmFabric<C> {
                 events.recycle(buffer);
             }
             Task::SendChunk { weight } => link.load -= weight,
+            Task::Discard => return,
             Task::ReceiveChunk { len: wanted } => {
                 is_whole = len == Some(wanted);
                 // PSM2 leaves its word to the sender for the next poll, which may be long in coming.
@@ -309,6 +358,21 @@ impl<C: Calls> PsmFabric<C> {
             false => Err(Self::fault(&"a message did not get through whole")),
         };
         events.completed(note.token, outcome);
+    }
+
+    fn discard_refused(&mut self) {
+        while !self.connector.is_busy()
+            && let Some((peer, tag)) = self.refused.pop()
+            && let Some(link) = self.links.get(peer)
+        {
+            let (token, task) = (Token::Packet(peer, 0), Task::Discard);
+            match (self.queue).discard(offer_tag(Name::of(link.worker), tag), Note { token, task })
+            {
+                // As for a chunk, the word to the sender waits for a poll.
+                Ok(()) => self.queue.poll(),
+                Err(error) => self.break_link(peer, error),
+            }
+        }
     }
 
     #[inline(never)]
@@ -366,4 +430,10 @@ impl<C: Calls> PsmFabric<C> {
         let cause = format!("{} failed ({error})", C::GENERATION.kind);
         Fault::new(cause, "check the peer's host and the fabric")
     }
+}
+
+/// On a clock that the processes of a host share.
+fn milliseconds() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }

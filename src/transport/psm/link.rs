@@ -10,10 +10,12 @@ use super::envelope::{Bare, Credit, Envelope, Layout, NO_ALIAS, Name, SEQUENCE_B
 use super::library::{Calls, Remote, Tag};
 use super::pool::{Holding, Pool};
 use crate::engine::{Flow, Header, PeerId};
+use crate::transport::WorkerId;
 use crate::transport::network::Events;
 
 /// The state of the traffic to and from one peer.
 pub struct PsmLink {
+    pub worker: WorkerId,
     pub address: Address,
     pub device: Device,
     /// `None` until it is connected, and once it is lost.
@@ -50,8 +52,15 @@ pub struct PsmLinks<C> {
 
 impl PsmLink {
     /// `window` is the peer's, and the device has ours.
-    pub fn new(address: Address, device: Device, window: u32, takes_chunks: bool) -> Self {
+    pub fn new(
+        worker: WorkerId,
+        address: Address,
+        device: Device,
+        window: u32,
+        takes_chunks: bool,
+    ) -> Self {
         Self {
+            worker,
             address,
             device,
             remote: None,
@@ -100,7 +109,8 @@ impl<C: Calls> PsmLinks<C> {
         }
     }
 
-    pub fn insert(&mut self, peer: PeerId, name: Name, mut link: PsmLink) {
+    pub fn insert(&mut self, peer: PeerId, mut link: PsmLink) {
+        let name = Name::of(link.worker);
         let early = self.strangers.remove(&name).unwrap_or_default();
         let cost = early
             .iter()

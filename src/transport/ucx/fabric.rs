@@ -7,15 +7,16 @@ use std::{mem, thread};
 use super::bell::{Bell, Rung};
 use super::context::Devices;
 use super::link::{Posted, UcxLink};
+use super::offers::Offers;
 use super::request::outcome;
 use super::shortage::Shortages;
 use super::unread::Receipt;
-use super::worker::{Offer, Recipient, Worker};
-use crate::engine::{Header, PeerId};
+use super::worker::{Announcement, Recipient, Worker};
+use crate::engine::{Header, Offer, OfferKey, PeerId, Taking};
 use crate::transport::network::{
     Abilities, Chunk, Events, Fabric, Packing, Refusal, Sent, Token, Wiring,
 };
-use crate::transport::network::{Contact, Frame, Injected, Priority, Wakeup};
+use crate::transport::network::{Contact, Frame, Injected, Offering, Priority, Wakeup};
 use crate::transport::{Fault, WorkerId};
 
 /// With the headers, a packet fills one of UCX's segments: 64 KiB over TCP and 8 KiB on
@@ -64,6 +65,7 @@ struct UcxLinks {
     busy: usize,
     /// By tag.
     posted: HashMap<u64, Posted>,
+    offers: Offers,
 }
 
 impl UcxFabric {
@@ -197,10 +199,28 @@ impl Fabric for UcxFabric {
     }
 
     fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
-        self.links.get(chunk.peer).send_chunk(&self.worker, chunk)?;
+        self.start_rendezvous(chunk, false)
+    }
+
+    fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
+        self.start_rendezvous(chunk, true)
+            .ok()
+            .map(|()| Offering::Sent(OfferKey::UNUSED))
+    }
+
+    fn take(&mut self, chunk: Chunk, _: Offer) -> Option<Taking> {
+        let (token, memory) = (chunk.token, self.worker.register(chunk.region).ok()?);
+        let both = self.links.offers.take(chunk.tag, Posted { token, memory });
+        if let Some((mut request, posted)) = both {
+            self.is_poll_due = true;
+            (self.links.list(chunk.peer)).receive(&self.worker, &mut request, posted);
+        }
+        Some(Taking::WithSender)
+    }
+
+    fn refuse(&mut self, peer: PeerId, tag: u64) {
+        self.links.offers.refuse(&self.worker, peer, tag);
         self.is_poll_due = true;
-        self.links.list(chunk.peer);
-        Ok(())
     }
 
     fn cancel(&mut self, token: Token) {
@@ -214,6 +234,8 @@ impl Fabric for UcxFabric {
     }
 
     fn disconnect(&mut self, peer: PeerId) {
+        let waiting = self.links.offers.forget(&self.worker, |it| it == peer);
+        self.cancelled.extend(waiting.iter().map(|it| it.token));
         self.links.list(peer).disconnect();
         // An offer that is on its way must not start a transfer on a closed endpoint.
         let withdrawn = (self.links.posted).extract_if(|_, posted| posted.token.peer() == peer);
@@ -284,6 +306,13 @@ impl Fabric for UcxFabric {
 }
 
 impl UcxFabric {
+    fn start_rendezvous(&mut self, chunk: Chunk, is_offer: bool) -> Result<(), Refusal> {
+        (self.links.get(chunk.peer)).send_chunk(&self.worker, chunk, is_offer)?;
+        self.is_poll_due = true;
+        self.links.list(chunk.peer);
+        Ok(())
+    }
+
     #[cold]
     fn report(&mut self, events: &mut impl Events) {
         for (peer, fault) in self.broken.drain(..) {
@@ -303,6 +332,7 @@ impl Drop for UcxFabric {
     /// Endpoints, requests and registrations must go before the worker, and buffers after it.
     fn drop(&mut self) {
         self.links.posted.clear();
+        self.links.offers.forget(&self.worker, |_| true);
         for link in self.links.all.iter_mut().flatten() {
             link.disconnect();
             link.give_up(&mut Vec::new());
@@ -365,8 +395,18 @@ impl<E: Events> Recipient for Arrivals<'_, E> {
         }
     }
 
-    fn offer(&mut self, tag: u64, offer: &mut Offer) {
-        if let Some(posted) = self.links.posted.remove(&tag) {
+    fn announcement(&mut self, header: &[[u8; 8]], offer: &mut Announcement) {
+        let links = &mut *self.links;
+        let posted = match *header {
+            [tag] => links.posted.remove(&u64::from_le_bytes(tag)),
+            [tag, sender] => {
+                let from = links.by_worker.get(&WorkerId(u64::from_le_bytes(sender)));
+                let from = from.copied().filter(|&it| !links.get(it).is_closed());
+                from.and_then(|from| links.offers.arrive(from, u64::from_le_bytes(tag), offer))
+            }
+            _ => None,
+        };
+        if let Some(posted) = posted {
             let link = self.links.list(posted.token.peer());
             link.receive(self.worker, offer, posted);
         }
@@ -378,5 +418,5 @@ struct Nobody;
 
 impl Recipient for Nobody {
     fn packet(&mut self, _: &[u8], _: &[u8]) {}
-    fn offer(&mut self, _: u64, _: &mut Offer) {}
+    fn announcement(&mut self, _: &[[u8; 8]], _: &mut Announcement) {}
 }

@@ -8,11 +8,11 @@ use super::bell::Bell;
 use super::library::sys;
 use super::request::{Failure, Registration, Started, outcome};
 use super::unread::Unread;
-use super::worker::{Endpoint, EndpointId, Offer, Worker};
+use super::worker::{Announcement, Endpoint, EndpointId, Worker};
 use crate::transport::network::{Chunk, Events, Refusal, Sent, Token};
 use crate::transport::{Fault, WorkerId};
 
-/// How many chunks may be on offer to one peer. Each keeps its buffer pinned.
+/// How many chunks may be on their way to one peer. Each keeps its buffer pinned.
 const MOST_CHUNKS: usize = 16;
 
 /// UCX may read a message's header as late as its data, so it has a place of its own.
@@ -33,8 +33,7 @@ pub struct UcxLink {
     header: Header,
     /// Oldest first.
     packets: VecDeque<Packet>,
-    /// Each with the header that carries its tag, and its length.
-    sends: Vec<(Token, Started, Header, usize)>,
+    sends: Vec<Rendezvous>,
     receives: Vec<(Token, Started)>,
     /// Sends that UCX calls complete, but of which it may still hold a part.
     unproven: Vec<Token>,
@@ -51,6 +50,15 @@ struct Packet {
     started: Started,
     buffer: Vec<u8>,
     header: Header,
+}
+
+/// A chunk or an offer that is being sent.
+struct Rendezvous {
+    token: Token,
+    started: Started,
+    header: Header,
+    len: usize,
+    is_offer: bool,
 }
 
 enum State {
@@ -97,6 +105,10 @@ impl UcxLink {
             State::Open(endpoint) => Ok(endpoint),
             _ => Err(self.explain(worker, sys::UCS_ERR_NOT_CONNECTED)),
         }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closing(_) | State::Closed)
     }
 
     pub fn note_reached(&mut self) {
@@ -167,23 +179,34 @@ impl UcxLink {
         }
     }
 
-    pub fn send_chunk(&mut self, worker: &Worker, chunk: Chunk) -> Result<(), Refusal> {
-        if self.sends.len() >= MOST_CHUNKS {
+    pub fn send_chunk(
+        &mut self,
+        worker: &Worker,
+        chunk: Chunk,
+        is_offer: bool,
+    ) -> Result<(), Refusal> {
+        if !is_offer && self.sends.iter().filter(|it| !it.is_offer).count() >= MOST_CHUNKS {
             return Err(Refusal::Again);
         }
-        let bell = Rc::clone(&self.bell);
+        let (bell, sender) = (Rc::clone(&self.bell), self.sender);
         let endpoint = self.open(worker).map_err(Refusal::Failed)?;
         let memory = worker.register(chunk.region)?;
-        let header = Box::new([chunk.tag.to_le_bytes(); 3]);
+        let header = Box::new([chunk.tag, sender.0, 0].map(u64::to_le_bytes));
+        let words = &header[..1 + usize::from(is_offer)];
         // SAFETY: the header stays in `sends`, or in `remains`, for as long as the request. The
         // link keeps its bell longer.
-        let started = unsafe { endpoint.send_chunk(&header[0], memory, &bell) };
-        let len = chunk.region.size();
-        self.sends.push((chunk.token, started, header, len));
+        let started = unsafe { endpoint.send_chunk(words.as_flattened(), memory, &bell) };
+        self.sends.push(Rendezvous {
+            token: chunk.token,
+            started,
+            header,
+            len: chunk.region.size(),
+            is_offer,
+        });
         Ok(())
     }
 
-    pub fn receive(&mut self, worker: &Worker, offer: &mut Offer, posted: Posted) {
+    pub fn receive(&mut self, worker: &Worker, offer: &mut Announcement, posted: Posted) {
         // SAFETY: the link keeps its bell longer than its requests.
         let started = unsafe { worker.accept(offer, posted.memory, &self.bell) };
         self.receives.push((posted.token, started));
@@ -203,17 +226,24 @@ impl UcxLink {
                 Err(failure) => ended.extend(token.map(|token| (token, Err(failure)))),
             }
         }
-        self.sends.retain(|&(token, ref started, _, len)| {
-            match outcome(started) {
-                Some(Ok(())) => {
-                    self.unread.iter_mut().for_each(|unread| unread.add(len));
-                    self.unproven.push(token);
+        self.sends.retain(
+            |&Rendezvous {
+                 token,
+                 ref started,
+                 len,
+                 ..
+             }| {
+                match outcome(started) {
+                    Some(Ok(())) => {
+                        self.unread.iter_mut().for_each(|unread| unread.add(len));
+                        self.unproven.push(token);
+                    }
+                    Some(failed) => ended.push((token, failed)),
+                    None => return true,
                 }
-                Some(failed) => ended.push((token, failed)),
-                None => return true,
-            }
-            false
-        });
+                false
+            },
+        );
         self.receives.retain(|&(token, ref started)| {
             let outcome = outcome(started);
             ended.extend(outcome.map(|outcome| (token, outcome)));
@@ -293,7 +323,7 @@ impl UcxLink {
             tokens.extend(packet.token);
             self.remains.push((packet.buffer, packet.header));
         }
-        for (token, _, header, _) in self.sends.drain(..) {
+        for Rendezvous { token, header, .. } in self.sends.drain(..) {
             tokens.push(token);
             self.remains.push((Vec::new(), header));
         }

@@ -7,6 +7,7 @@ mod fabric;
 mod library;
 mod link;
 mod log;
+mod offers;
 mod request;
 mod shortage;
 mod tuning;

@@ -45,8 +45,9 @@ struct Mailbox {
 /// Takes what arrives while the worker makes progress.
 pub trait Recipient {
     fn packet(&mut self, header: &[u8], bytes: &[u8]);
-    /// An offer that is not accepted fails at its sender.
-    fn offer(&mut self, tag: u64, offer: &mut Offer);
+    /// The header has a chunk's tag, or an offer's tag and its sender. A request that is left
+    /// alone fails at its sender.
+    fn announcement(&mut self, header: &[[u8; 8]], request: &mut Announcement);
 }
 
 impl Worker {
@@ -171,21 +172,38 @@ impl Worker {
     ///
     /// # Safety
     /// The bell must last as long as the request.
-    pub unsafe fn accept(&self, offer: &mut Offer, memory: Registration, bell: &Bell) -> Started {
+    pub unsafe fn accept(
+        &self,
+        offer: &mut Announcement,
+        memory: Registration,
+        bell: &Bell,
+    ) -> Started {
         let into = memory.region();
         if offer.len != into.size() {
+            if offer.is_kept {
+                self.release(Announcement { ..*offer });
+            }
             return Err(sys::UCS_ERR_MESSAGE_TRUNCATED);
         }
         let (ucx, data, start) = (self.ucx(), offer.descriptor, into.start().cast());
         memory.transfer(0, |how| {
-            offer.is_accepted = true;
-            // SAFETY: an offer exists only within its callback, and a region stays valid until
+            offer.status = sys::UCS_OK;
+            // SAFETY: a request lasts through its callback, or longer if it was kept, and a region stays valid until
             // its transfer has been ended. The caller keeps the bell.
             unsafe {
                 let how = bell.after_receive(how);
                 ucx.ucp_am_recv_data_nbx(self.handle, data, start, offer.len, &how)
             }
         })
+    }
+
+    /// Ends a request that was kept, without moving anything.
+    pub fn release(&self, request: Announcement) {
+        // SAFETY: its callback told UCX to keep the descriptor, and this is its only owner.
+        unsafe {
+            self.ucx()
+                .ucp_am_data_release(self.handle, request.descriptor)
+        };
     }
 
     pub fn explain(&self, failure: Failure) -> String {
@@ -205,10 +223,28 @@ impl Drop for Worker {
 }
 
 /// A sender's announcement of a direct transfer.
-pub struct Offer {
+pub struct Announcement {
     descriptor: *mut c_void,
     len: usize,
-    is_accepted: bool,
+    /// What its callback returns.
+    status: sys::ucs_status_t,
+    is_kept: bool,
+}
+
+impl Announcement {
+    /// Has it outlast its callback. The result must be accepted or released.
+    pub fn keep(&mut self) -> Self {
+        self.status = sys::UCS_INPROGRESS;
+        Self {
+            is_kept: true,
+            ..*self
+        }
+    }
+
+    /// Has its send succeed without moving anything.
+    pub fn dismiss(&mut self) {
+        self.status = sys::UCS_OK;
+    }
 }
 
 /// Names an endpoint in UCX's report of its failure.
@@ -257,7 +293,7 @@ impl Endpoint {
 
     /// # Safety
     /// As for [`Self::send_packet`], with `tag` as the header.
-    pub unsafe fn send_chunk(&self, tag: &[u8; 8], memory: Registration, bell: &Bell) -> Started {
+    pub unsafe fn send_chunk(&self, tag: &[u8], memory: Registration, bell: &Bell) -> Started {
         let (head, head_len, from) = (tag.as_ptr().cast(), tag.len(), memory.region());
         let (ucx, start, len) = (self.ucx, from.start().cast(), from.size());
         // SAFETY: the endpoint is open, the caller keeps the tag and the bell, and a region stays
@@ -344,19 +380,18 @@ unsafe extern "C" fn on_rts(
     let Some(recipient) = (unsafe { recipient(mailbox, details, true) }) else {
         return sys::UCS_OK;
     };
-    let mut offer = Offer {
+    let mut offer = Announcement {
         descriptor,
         len,
-        is_accepted: false,
+        status: sys::UCS_ERR_REJECTED,
+        is_kept: false,
     };
-    if tag_len == size_of::<u64>() {
-        // SAFETY: the header has just this size.
-        recipient.offer(u64::from_le_bytes(unsafe { *tag.cast() }), &mut offer);
+    if tag_len > 0 {
+        // SAFETY: UCX lends the header for the length of this call.
+        let header: &[u8] = unsafe { slice::from_raw_parts(tag.cast(), tag_len) };
+        recipient.announcement(header.as_chunks().0, &mut offer);
     }
-    match offer.is_accepted {
-        true => sys::UCS_OK,
-        false => sys::UCS_ERR_REJECTED,
-    }
+    offer.status
 }
 
 unsafe extern "C" fn on_broken(mailbox: *mut c_void, endpoint: sys::ucp_ep_h, failure: Failure) {

@@ -9,7 +9,7 @@ use std::{fs, mem, ptr};
 use super::super::address::Address;
 use super::super::depth::Depth;
 use super::super::device::{Chunking, Device, PACKET_SIZE};
-use super::super::envelope::{CHUNK, Name};
+use super::super::envelope::CHUNK;
 use super::super::library::{
     Calls, Closing, Endpoint, Error, Generation, Library, Naming, Options, Queue, Tag, Trouble,
 };
@@ -109,6 +109,7 @@ impl<C: Calls> PsmFabric<C> {
             },
             links: PsmLinks::new(Pool::new(pools)),
             depth: Depth::new(),
+            refused: Vec::new(),
             cancelled: Vec::new(),
             broken: Vec::new(),
         })
@@ -132,12 +133,23 @@ impl<C: Calls> PsmFabric<C> {
                     let can_move = !C::GENERATION.shm_reads_sender
                         || (self.single_copy && address.is_readable(contact.worker));
                     let takes_chunks = can_move && self.shm.has_room_for_chunks;
-                    PsmLink::new(address, self.shm, address.window, takes_chunks)
+                    PsmLink::new(
+                        contact.worker,
+                        address,
+                        self.shm,
+                        address.window,
+                        takes_chunks,
+                    )
                 }
-                false => PsmLink::new(address, self.adapter, self.adapter.window, true),
+                false => PsmLink::new(
+                    contact.worker,
+                    address,
+                    self.adapter,
+                    self.adapter.window,
+                    true,
+                ),
             };
-            self.links
-                .insert(contact.peer, Name::of(contact.worker), link);
+            self.links.insert(contact.peer, link);
             self.connector
                 .waiting
                 .push((contact.peer, address.endpoint));
@@ -160,6 +172,7 @@ impl<C: Calls> PsmFabric<C> {
         }
         let is_over = !self.connector.is_busy();
         if is_over {
+            self.discard_refused();
             self.start_connecting();
         }
         is_over

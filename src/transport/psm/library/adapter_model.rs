@@ -248,6 +248,7 @@ impl Calls for Model {
         to: Handle,
         tag: &Tag,
         memory: (*const u8, u32),
+        _flags: u32,
         context: usize,
     ) -> Result<Handle, Code> {
         let mut wire = self.call();

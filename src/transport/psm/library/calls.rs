@@ -11,6 +11,9 @@ pub type Handle = *mut c_void;
 pub type Code = u32;
 pub const OK: Code = 0;
 
+/// The flag of a send that goes by rendezvous whatever its length, in both generations.
+pub const SENDSYNC: u32 = 1;
+
 /// The failures that have remedies of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trouble {
@@ -114,6 +117,7 @@ pub trait Calls: Sized + Send + Sync + 'static {
         to: Handle,
         tag: &Tag,
         memory: (*const u8, u32),
+        flags: u32,
         context: usize,
     ) -> Result<Handle, Code>;
     unsafe fn irecv(

@@ -5,7 +5,7 @@ use std::{mem, ptr};
 
 use slab::Slab;
 
-use super::calls::{Calls, Handle, OK, Status, Tag};
+use super::calls::{Calls, Handle, OK, SENDSYNC, Status, Tag};
 use super::endpoint::{Closing, Endpoint, Remote};
 use super::inbox::Inbox;
 use super::process::Error;
@@ -92,7 +92,7 @@ impl<C: Calls, N> Queue<C, N> {
     ) -> Result<bool, Error> {
         let bytes = &buffer[..len];
         // SAFETY: the buffer is kept below, unless the request has finished.
-        let handle = unsafe { self.start_send(to, tag, bytes.as_ptr(), bytes.len()) }?;
+        let handle = unsafe { self.start_send(to, tag, (bytes.as_ptr(), bytes.len()), 0) }?;
         // SAFETY: the request is live, and is not kept if this frees it.
         match unsafe { self.calls().test(handle) }.map(|status| status.code) {
             Some(OK) => Ok(true),
@@ -118,16 +118,18 @@ impl<C: Calls, N> Queue<C, N> {
         }
     }
 
-    /// Sends a region of less than 4 GiB.
+    /// Sends a region of less than 4 GiB. One that `is_early` stays here until its receive is posted.
     pub fn send_region(
         &mut self,
         to: Remote,
         tag: Tag,
         from: Region,
+        is_early: bool,
         note: N,
     ) -> Result<(), Error> {
+        let flags = if is_early { SENDSYNC } else { 0 };
         // SAFETY: a region is valid until its transfer is reported over.
-        let handle = unsafe { self.start_send(to, tag, from.start(), from.size()) }?;
+        let handle = unsafe { self.start_send(to, tag, (from.start(), from.size()), flags) }?;
         self.keep(handle, Vec::new(), false, note);
         Ok(())
     }
@@ -168,6 +170,13 @@ impl<C: Calls, N> Queue<C, N> {
             .map_err(|code| Error::new(calls, code))?;
         self.keep(handle, Vec::new(), true, note);
         Ok(())
+    }
+
+    /// Matches the message with exactly this tag, and stores none of it.
+    pub fn discard(&mut self, tag: Tag, note: N) -> Result<(), Error> {
+        // SAFETY: an empty region needs no memory.
+        let nowhere = unsafe { Region::new(ptr::dangling(), 0) };
+        self.receive_region(tag, nowhere, note)
     }
 
     /// Finds the oldest finished request. If there is none, the library makes progress first.
@@ -287,13 +296,13 @@ impl<C: Calls, N> Queue<C, N> {
         &mut self,
         to: Remote,
         tag: Tag,
-        start: *const u8,
-        len: usize,
+        (start, len): (*const u8, usize),
+        flags: u32,
     ) -> Result<Handle, Error> {
         let (to, key) = (self.endpoint.remote(to), self.requests.vacant_key());
         let (calls, memory) = (self.calls(), (start, short(len)));
         // SAFETY: the queue is open and the peer connected. The caller vouches for the memory.
-        unsafe { calls.isend(self.handle, to, &tag, memory, key) }
+        unsafe { calls.isend(self.handle, to, &tag, memory, flags, key) }
             .map_err(|code| Error::new(calls, code))
     }
 

@@ -236,11 +236,12 @@ pub mod psm2 {
             to: Handle,
             tag: &Tag,
             (start, len): (*const u8, u32),
+            flags: u32,
             context: usize,
         ) -> Result<Handle, Code> {
             let (queue, to, tag, start) = (queue.cast(), to.cast(), raw(tag), start.cast());
             let (context, mut request) = (without_provenance_mut(context), null_mut());
-            let code = self.psm2_mq_isend2(queue, to, 0, tag, start, len, context, &mut request);
+            let code = self.psm2_mq_isend2(queue, to, flags, tag, start, len, context, &mut request);
             checked(code, request.cast())
         }
 
@@ -352,11 +353,12 @@ pub mod psm {
             to: Handle,
             tag: &Tag,
             (start, len): (*const u8, u32),
+            flags: u32,
             context: usize,
         ) -> Result<Handle, Code> {
             let (queue, to, start) = (queue.cast(), to.cast(), start.cast());
             let (context, mut request) = (without_provenance_mut(context), null_mut());
-            let code = self.psm_mq_isend(queue, to, 0, tag.low, start, len, context, &mut request);
+            let code = self.psm_mq_isend(queue, to, flags, tag.low, start, len, context, &mut request);
             checked(code, request.cast())
         }
 
