@@ -77,6 +77,7 @@ pub use settings::{SettingError, Settings};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::sys::EventThread;
     pub use crate::sys::region::Region;
 
     pub mod coll {
@@ -105,11 +106,5 @@ pub mod internals {
         pub use crate::transport::*;
     }
     #[cfg(feature = "mtl")]
-    pub mod stack {
-        pub use crate::diagnose::stack::*;
-    }
-    #[cfg(feature = "mtl")]
-    pub mod why {
-        pub use crate::diagnose::why::*;
-    }
+    pub use crate::diagnose::{report, socket, stack, why};
 }

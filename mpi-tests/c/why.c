@@ -102,6 +102,26 @@ static void skips_a_nonblocking_collective(void) {
     MPI_Wait(&request, IGNORE);
 }
 
+/* By the time that rank 1 hangs, the others are in the next collective. */
+static void wrong_root(void) {
+    MPI_Bcast(in, 8, MPI_BYTE, rank == 1 ? 2 : 0, WORLD); /* at: wrong_root */
+    sum(WORLD);
+}
+
+static void gathers_for_itself(void) {
+    MPI_Gather(out, 8, MPI_BYTE, in, 8, MPI_BYTE, rank == 1, WORLD);
+}
+
+static void skips_a_duplicate(void) {
+    MPI_Comm copy;
+    if (rank != 1) MPI_Comm_dup(WORLD, &copy); /* at: duplicate */
+}
+
+static void skips_opening_a_file(void) {
+    MPI_File file;
+    if (rank != 1) MPI_File_open(WORLD, "data", MPI_MODE_CREATE | MPI_MODE_RDWR, MPI_INFO_NULL, &file);
+}
+
 static void probes_for_a_wrong_tag(void) {
     if (rank == 0) give(1, 1, WORLD);
     if (rank == 1) MPI_Probe(MPI_ANY_SOURCE, 2, WORLD, IGNORE);
@@ -273,6 +293,12 @@ static void *send_late(void *nothing) {
     return nothing;
 }
 
+static void wrong_tag_beside_a_thread(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, send_late, NULL);
+    wrong_tag();
+}
+
 static void another_thread(void) {
     pthread_t thread;
     if (rank == 0) return take(1, 0, WORLD), give(1, 0, WORLD);
@@ -321,7 +347,9 @@ static const struct {
     CASE(waits_for_any_of_none), CASE(long_queues), CASE(part_of_a_job),
     CASE(tests_for_a_wrong_tag), CASE(slow_rank), CASE(stopped_rank), CASE(busy),
     CASE(slow_pairs), CASE(another_thread), CASE(slow_child), CASE(strictly_correct),
-    CASE(wrong_destination), CASE(slow_window),
+    CASE(wrong_destination), CASE(slow_window), CASE(skips_a_duplicate),
+    CASE(skips_opening_a_file), CASE(wrong_tag_beside_a_thread), CASE(wrong_root),
+    CASE(gathers_for_itself),
 };
 
 /* why CASE [threads] */

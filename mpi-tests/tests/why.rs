@@ -2,18 +2,17 @@
 //!
 //! Blocked ranks sleep, so each test runs its jobs side by side.
 
-use std::fs;
+mod asking;
+
 use std::path::PathBuf;
-use std::process::{Command, Output};
 use std::sync::OnceLock;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use asking::{aborted, answer, assert_line, assert_state, await_state, figure, let_go, local, run};
 use rstest::rstest;
 use serde_json::{Value, json};
 use tagmq_mpi_tests::{Job, Outcome, Route, Running, compile, tagmq};
-
-const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/c/why.c");
 
 /// Long enough for every blocked rank to have made its own check.
 const UNASKED_CHECK: Duration = Duration::from_secs(4);
@@ -25,10 +24,6 @@ struct Bug {
     suspects: &'static [u32],
     /// The parts of one further line. One that starts with `@` is a marked line of the source.
     line: &'static [&'static str],
-}
-
-fn local(ranks: usize) -> Job {
-    Job::local().ranks(ranks).options(["--bind-to", "none"])
 }
 
 #[rustfmt::skip]
@@ -67,6 +62,14 @@ fn bugs() -> Vec<Bug> {
             &["MPI_Waitany from 1, any tag"]),
         bug("long_queues", local(2), "rank 1 sent tag 0, but rank 0 waits for tag 5000", &[0, 1],
             &["unmatched there", "and 4998 more"]),
+        bug("wrong_root", local(4), "rank 1 names root 2 in MPI_Bcast on MPI_COMM_WORLD, but ranks 0,2-3 name root 0", &[1],
+            &["rank 1", "MPI_Bcast", "@wrong_root"]),
+        bug("gathers_for_itself", local(4), "rank 1 names root 1 in MPI_Gather on MPI_COMM_WORLD, but ranks 0,2-3 name root 0", &[1],
+            &["ranks 2-3", "MPI_Finalize"]),
+        bug("skips_a_duplicate", local(3), "rank 1 is in MPI_Finalize, but ranks 0,2 are in MPI_Comm_dup", &[1],
+            &["ranks 0,2", "MPI_Comm_dup on MPI_COMM_WORLD", "@duplicate"]),
+        bug("skips_opening_a_file", local(2), "rank 0 waits for rank 1, which is in MPI_Finalize", &[1],
+            &["rank 0", "MPI_File_open on MPI_COMM_WORLD"]),
         bug("part_of_a_job", local(4), "ranks 0 and 1 wait for each other", &[0, 1],
             &["ranks 2-3", "running"]),
     ]
@@ -107,7 +110,7 @@ fn ordinary_bugs_are_reported_once_and_can_be_asked_about() {
 }
 
 #[test]
-fn one_wrong_tag_among_64_ranks_takes_five_lines() {
+fn one_wrong_tag_among_64_ranks_takes_nine_lines() {
     let mut job = start(&local(64).limit(180), &["wrong_tag"]);
     let _ = job.wait_for("tagmq: Deadlock: ");
     let pid = figure(&mut job, "pid");
@@ -115,7 +118,7 @@ fn one_wrong_tag_among_64_ranks_takes_five_lines() {
     assert!(text.starts_with("Deadlock: rank 3 sent tag 12, but rank 4 waits for tag 21.\n"));
     assert_has_line(&text, &["rank 4", "MPI_Recv from 3, tag 21", "@take"]);
     assert_has_line(&text, &["ranks 0-3,5-63", "MPI_Allreduce", "@sum"]);
-    assert_eq!(text.lines().count(), 5, "{text}");
+    assert_eq!(text.lines().count(), 9, "{text}");
     let json = answer_in_json(&pid);
     assert_eq!(json["ranks"][0]["pid"].to_string(), pid);
     for (field, due) in [
@@ -127,7 +130,7 @@ fn one_wrong_tag_among_64_ranks_takes_five_lines() {
         assert_eq!(json["ranks"][4][field], due, "{json}");
     }
     job.kill();
-    assert!(!why(&[&pid]).status.success());
+    assert!(!run("why", &[&pid]).status.success());
 }
 
 #[rstest]
@@ -153,7 +156,7 @@ fn either_host_answers_for_both(#[case] route: Route, #[case] case: &str, #[case
 #[test]
 fn a_deadlock_can_end_the_job_or_be_ignored() {
     let mut ignored = start(&local(2).set("on_deadlock", "ignore"), &["receives_first"]);
-    ask_until(&mut ignored, "Deadlock: ranks 0 and 1");
+    await_state(&mut ignored, "Deadlock: ranks 0 and 1");
     let aborting = local(3).set("on_deadlock", "abort");
     let no_shm = Job::on(Route::Ofi("tcp")).map(|job| job.ranks(3).set("on_deadlock", "abort"));
     let jobs = [aborting.clone(), aborting.set("helper", "0")]
@@ -172,10 +175,10 @@ fn a_deadlock_can_end_the_job_or_be_ignored() {
 #[test]
 fn what_cannot_be_proved_still_has_its_likely_cause() {
     let cause = "Waiting, and probably stuck: rank 0 sent tag";
-    let mut threaded = start(&local(3), &["wrong_tag", "threads"]);
+    let mut threaded = start(&local(3), &["wrong_tag_beside_a_thread", "threads"]);
     let mut testing = start(&local(2), &["tests_for_a_wrong_tag"]);
-    assert!(ask_until(&mut threaded, cause).contains("MPI_THREAD_MULTIPLE"));
-    let text = ask_until(&mut testing, cause);
+    assert!(await_state(&mut threaded, cause).contains("MPI_THREAD_MULTIPLE"));
+    let text = await_state(&mut testing, cause);
     assert_has_line(
         &text,
         &[
@@ -183,7 +186,7 @@ fn what_cannot_be_proved_still_has_its_likely_cause() {
             "@tests_for_a_wrong_tag",
         ],
     );
-    let listed = why(&[]);
+    let listed = run("why", &[]);
     let pid = figure(&mut testing, "pid");
     let list = String::from_utf8_lossy(&listed.stderr);
     assert_has_line(
@@ -207,28 +210,28 @@ fn slow_programs_are_explained_and_left_alone() {
     ];
     let [slow, stopped, busy, others @ ..] = &mut jobs;
     let on_a_window = "Waiting: rank 0 waits for rank 1, which is outside MPI.";
-    let text = ask_until(&mut others[3], on_a_window);
+    let text = await_state(&mut others[3], on_a_window);
     assert_has_line(&text, &["rank 0", "polling in MPI_Win_lock"]);
-    let text = ask_until(
+    let text = await_state(
         slow,
         "Waiting: ranks 0,2 wait for rank 1, which is outside MPI.",
     );
     let pid = &answer_in_json(&figure(slow, "pid"))["ranks"][1]["pid"];
     assert_has_line(&text, &[&format!("gdb -p {pid}")]);
-    let text = ask_until(
+    let text = await_state(
         stopped,
         "Waiting: ranks 1-2 wait for rank 0, which is not answering.",
     );
     let pid = figure(stopped, "pid");
     assert_has_line(&text, &[&format!("gdb -p {pid}")]);
-    ask_until(busy, "Running: ");
+    await_state(busy, "Running: ");
     others
         .iter_mut()
-        .for_each(|job| _ = ask_until(job, "Waiting"));
+        .for_each(|job| _ = await_state(job, "Waiting"));
     sleep(UNASKED_CHECK);
     others
         .iter_mut()
-        .for_each(|job| _ = ask_until(job, "Waiting"));
+        .for_each(|job| _ = assert_state(job, "Waiting"));
     // SAFETY: kill touches no memory, and this process is a rank of our job.
     let status = unsafe { libc::kill(pid.parse().unwrap(), libc::SIGCONT) };
     assert_eq!(status, 0);
@@ -248,7 +251,7 @@ fn stall_report_prints_the_same_single_answer() {
     let cause = "Waiting: ranks 0,2 wait for rank 1, which is outside MPI.";
     let _ = slow.wait_for(cause);
     let _ = testing.wait_for("rank 0 sent tag 1, but rank 1 waits for tag 2");
-    let text = ask_until(&mut slow, cause);
+    let text = assert_state(&mut slow, cause);
     let_go(&slow);
     let outcome = slow.finish();
     assert_eq!(
@@ -258,6 +261,29 @@ fn stall_report_prints_the_same_single_answer() {
     );
     text.lines()
         .for_each(|line| _ = outcome.assert_says(&["tagmq:", line]));
+}
+
+#[test]
+fn a_stall_can_end_the_job_and_is_told_before_the_allocation_ends() {
+    let end = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() + 30;
+    let allocated = local(2).env("SLURM_JOB_END_TIME", end.to_string());
+    let mut allocated = start(&allocated, &["slow_rank"]);
+    let aborting = local(2).set("stall_report", "1").set("on_stall", "abort");
+    let stalled = [
+        ("slow_rank", "rank 0 waits for rank 1, which is outside MPI"),
+        ("tests_for_a_wrong_tag", "polling in MPI_Test from 0, tag 2"),
+    ];
+    for (job, cause) in stalled.map(|(case, cause)| (start(&aborting, &[case]), cause)) {
+        let text = aborted(job);
+        assert!(
+            text.contains(cause) && text.contains("on_stall is abort"),
+            "{text}"
+        );
+    }
+    let outcome = allocated.wait_for("its allocation is about to end");
+    assert_has_line(&outcome.output(), &["rank 0", "MPI_Allreduce", "@sum"]);
+    let_go(&allocated);
+    allocated.finish().assert_succeeded();
 }
 
 #[test]
@@ -279,59 +305,11 @@ fn start(job: &Job, arguments: &[&str]) -> Running {
     job.start_program(PROGRAM.get_or_init(|| compile("why", &[])), arguments)
 }
 
-fn let_go(job: &Running) {
-    fs::write(job.folder().join("go"), "").unwrap();
-}
-
-fn figure(job: &mut Running, name: &str) -> String {
-    job.wait_for("started").figure(name).to_string()
-}
-
-fn why(arguments: &[&str]) -> Output {
-    Command::new(tagmq())
-        .arg("why")
-        .args(arguments)
-        .output()
-        .unwrap()
-}
-
-#[track_caller]
-fn answer(arguments: &[&str]) -> String {
-    let output = why(arguments);
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
 fn answer_in_json(pid: &str) -> Value {
     serde_json::from_str(&answer(&[pid, "--json"])).unwrap()
 }
 
-/// Waits for the job to reach the state that it then stays in. On the way, it may be anything but
-/// deadlocked.
-#[track_caller]
-fn ask_until(job: &mut Running, start: &str) -> String {
-    let (pid, mut text) = (figure(job, "pid"), String::new());
-    for _ in 0..30 {
-        text = answer(&[&pid]);
-        if text.starts_with(start) || text.starts_with("Deadlock") {
-            break;
-        }
-    }
-    assert!(text.starts_with(start), "expected {start:?}\n{text}");
-    text
-}
-
 #[track_caller]
 fn assert_has_line(text: &str, parts: &[&str]) {
-    let source = fs::read_to_string(SOURCE).unwrap();
-    let parts = Vec::from_iter(parts.iter().map(|part| match part.strip_prefix('@') {
-        Some(mark) => {
-            let mark = format!("/* at: {mark} */");
-            let line = source.lines().position(|line| line.contains(&mark));
-            format!("why.c:{}", line.unwrap() + 1)
-        }
-        None => part.to_string(),
-    }));
-    let has_all = |line: &str| parts.iter().all(|part| line.contains(part));
-    assert!(text.lines().any(has_all), "expected {parts:?}\n{text}");
+    assert_line(text, "c/why.c", parts);
 }

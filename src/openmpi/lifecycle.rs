@@ -4,15 +4,15 @@ use std::ffi::c_int;
 
 use super::abi::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
 use super::abi::{self, ProcessName, SUCCESS, abi};
-use super::lock::{self, LOCK, lock, lock_from_any_thread};
+use super::lock::{self, LOCK, State, lock, lock_from_any_thread};
 use super::objects::comm::{self, ORPHANED, RawComm};
 use super::objects::{memory, process};
 use super::observe::calls::Observed;
-use super::observe::report;
+use super::observe::why::Rank;
+use super::observe::{account, report, watch};
 use super::output::names::Names;
 use super::output::{log, say};
 use super::p2p::client::{self, Completions};
-use super::p2p::observer::Unobserved;
 use super::p2p::progress;
 use super::plugin::Plugin;
 use super::{coll, modex, tables, variables, windows};
@@ -81,23 +81,38 @@ pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
 fn help() -> Turn {
     LOCK.give_way();
     let mut state = lock_from_any_thread();
-    let Some(Plugin {
+    let State {
+        plugin: Some(plugin),
+        pool,
+    } = &mut *state
+    else {
+        return Turn::Idle;
+    };
+    let Plugin {
         worker,
         names,
         why,
         coll,
         losses,
         ..
-    }) = &mut state.plugin
-    else {
-        return Turn::Idle;
-    };
+    } = plugin;
     let turn = client::deferred(worker, |worker| {
         let turn = worker.helper_turn(|| LOCK.is_wanted());
         let turn = coll.help(worker, losses, turn, || LOCK.is_wanted());
-        why.serve(worker, names, None);
+        why.serve(
+            &mut Rank {
+                worker,
+                names,
+                losses,
+                coll,
+            },
+            None,
+        );
         turn
     });
+    if let Some(is_observed) = why.take_switch() {
+        watch::install(is_observed, pool);
+    }
     match turn {
         Turn::Listening | Turn::Idle if why.is_busy() => Turn::Unfinished,
         _ => turn,
@@ -117,10 +132,7 @@ pub unsafe extern "C" fn add_procs(
         // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
         unsafe { tables::take(settings.shortcut) };
         Observed::set_strict(settings.strict);
-        match settings.strict || settings.report.is_some() {
-            true => tables::install::<Observed>(lock().pool()),
-            false => tables::install::<Unobserved>(lock().pool()),
-        }
+        watch::install(settings.strict || settings.report.is_some(), lock().pool());
     }
     let plugin = &mut *lock();
     (plugin.why).start(&plugin.worker, &plugin.names, process::world_size());
@@ -228,6 +240,7 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
     // The thread needs the lock to finish its turn, so it is joined outside.
     let helper = lock().helper.take();
     drop(helper);
+    account::close();
     LOCK.disable_bias();
     let plugin = lock_from_any_thread().plugin.take();
     if let Some(Plugin {

@@ -3,7 +3,7 @@
 use super::abi::ffi::ompi_message_t;
 use super::coll::Collectives;
 use super::objects::{comm, threads};
-use super::observe::why::Why;
+use super::observe::why::{Rank, Why};
 use super::output::names::Names;
 use super::output::say;
 use super::p2p::client::{Completions, Mishap};
@@ -93,11 +93,14 @@ impl Plugin {
     }
 
     /// Call before reporting a request: a fatal error handler leaves no second chance to explain.
+    /// Returns whether there was anything to attend to.
     #[inline(always)]
-    pub fn attend(&mut self) {
-        if self.worker.needs_attention() | self.worker.client().has_mishaps() {
+    pub fn attend(&mut self) -> bool {
+        let is_needed = self.worker.needs_attention() | self.worker.client().has_mishaps();
+        if is_needed {
             self.attend_to_trouble();
         }
+        is_needed
     }
 
     #[cold]
@@ -125,8 +128,30 @@ impl Plugin {
             }
         }
         if has_ticked {
-            self.why.tick(&mut self.worker, &self.names, self.events);
+            let events = self.events;
+            let (why, mut rank) = self.for_diagnosis();
+            why.tick(&mut rank, events);
         }
+    }
+
+    pub fn for_diagnosis(&mut self) -> (&mut Why, Rank<'_>) {
+        let Self {
+            why,
+            worker,
+            names,
+            losses,
+            coll,
+            ..
+        } = self;
+        (
+            why,
+            Rank {
+                worker,
+                names,
+                losses,
+                coll,
+            },
+        )
     }
 
     /// Call before an operation with this peer, or with any source, fails for a lost peer.

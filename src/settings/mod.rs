@@ -23,6 +23,7 @@ pub struct Settings {
     /// `None` forces only against a peer that cannot answer.
     pub(crate) close_timeout: Option<Duration>,
     pub(crate) stall_report: Duration,
+    pub(crate) on_stall: OnStall,
     pub(crate) on_deadlock: OnDeadlock,
     pub(crate) strict: bool,
     pub(crate) warn_unreceived: bool,
@@ -40,6 +41,13 @@ pub(crate) enum Wait {
     Auto,
     Spin,
     Sleep,
+}
+
+/// What follows a stall's report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OnStall {
+    Report,
+    Abort,
 }
 
 /// What follows the proof of a deadlock.
@@ -121,7 +129,7 @@ const REPORT: &str = "report";
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
-pub const TABLE: [Setting; 20] = [
+pub const TABLE: [Setting; 21] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -206,6 +214,13 @@ pub const TABLE: [Setting; 20] = [
         apply: |to, text| store(&mut to.stall_report, seconds(text)),
     },
     Setting {
+        name: "on_stall",
+        default: "report",
+        accepts: "report or abort",
+        meaning: "What follows a stall_report. abort ends the job once no rank at all has made progress for that long.",
+        apply: |to, text| store(&mut to.on_stall, on_stall(text)),
+    },
+    Setting {
         name: "on_deadlock",
         default: "report",
         accepts: "report, abort or ignore",
@@ -251,7 +266,7 @@ pub const TABLE: [Setting; 20] = [
         name: REPORT,
         default: "none",
         accepts: "none, or a file's name",
-        meaning: "Write where an MPI job's time went: a page, or JSON if the name ends in .json.",
+        meaning: "Write where an MPI job's time went: a page, or JSON if the name ends in .json. In the name, %j is the job and %u the user.",
         apply: |to, text| {
             // `report 1` is meant as a switch, and would leave a page in a file named 1.
             let file = match switch(&text.to_ascii_lowercase()) {
@@ -326,6 +341,7 @@ impl Default for Settings {
             connect_timeout: Duration::ZERO,
             close_timeout: None,
             stall_report: Duration::ZERO,
+            on_stall: OnStall::Report,
             on_deadlock: OnDeadlock::Report,
             strict: false,
             warn_unreceived: false,
@@ -417,6 +433,14 @@ fn wait(text: &str) -> Option<Wait> {
         "auto" => Some(Wait::Auto),
         "spin" => Some(Wait::Spin),
         "sleep" => Some(Wait::Sleep),
+        _ => None,
+    }
+}
+
+fn on_stall(text: &str) -> Option<OnStall> {
+    match text {
+        "report" => Some(OnStall::Report),
+        "abort" => Some(OnStall::Abort),
         _ => None,
     }
 }

@@ -1,8 +1,9 @@
 //! What the user reads, for jobs in given states.
 
+use tagmq::internals::stack::{Call, Frame};
 use tagmq::internals::why::{
-    Absence, Action, Activity, Call, Comm, MOST_LINES, Message, Need, Party, Rank, RankState, Seen,
-    Site, Survey, Wait, analyse, text,
+    Absence, Action, Activity, Comm, MOST_LINES, Message, Need, Party, Rank, RankState, RootedCall,
+    Seen, Survey, Wait, analyse, text,
 };
 
 fn state(activity: Activity) -> RankState {
@@ -14,15 +15,26 @@ fn state(activity: Activity) -> RankState {
     }
 }
 
-fn blocked(call: &str, line: u64, from: Rank, tag: i32) -> RankState {
-    let object = "halo.c".into();
+fn frame(line: u32) -> Frame {
+    Frame {
+        file: "/src/halo.c".into(),
+        line: Some(line),
+        function: None,
+    }
+}
+
+fn called_from(mut state: RankState, lines: &[u32]) -> RankState {
+    if let Activity::Blocked(wait) = &mut state.activity {
+        wait.call.script.extend(lines.iter().copied().map(frame));
+    }
+    state
+}
+
+fn blocked(call: &str, line: u32, from: Rank, tag: i32) -> RankState {
     state(Activity::Blocked(Wait {
         call: Call {
             name: Some(call.into()),
-            callers: vec![Site {
-                object,
-                offset: line,
-            }],
+            script: vec![frame(line)],
             ..Call::default()
         },
         needs: vec![Need {
@@ -71,10 +83,7 @@ fn survey(size: Rank, rank: impl Fn(Rank) -> RankState) -> Survey {
 }
 
 fn answer(survey: &Survey) -> String {
-    let site = |site: &Site| format!("{}:{}", site.object, site.offset);
-    text(survey, &analyse(survey), &mut |call| {
-        call.callers.first().map(site)
-    })
+    text(survey, &analyse(survey), &mut |call| call.script.clone())
 }
 
 #[track_caller]
@@ -180,7 +189,7 @@ fn a_rank_outside_mpi_comes_with_its_gdb_line() {
 #[test]
 fn threads_rule_out_a_proof_but_not_the_cause() {
     let survey = survey(2, |rank| RankState {
-        is_threaded: true,
+        has_active_threads: true,
         ..holding(receiving(1 - rank, 1), &[0][..rank as usize], 2)
     });
     let headline = "Waiting, and probably stuck: rank 0 sent tag 2, but rank 1 waits for tag 1.";
@@ -191,8 +200,8 @@ fn threads_rule_out_a_proof_but_not_the_cause() {
 #[test]
 fn any_size_of_job_fits_a_screen() {
     let survey = survey(10_000, |rank| {
-        let state = blocked("MPI_Recv", rank.into(), (rank + 1) % 4, rank as i32);
-        holding(state, &[7; 20], 20_000)
+        let state = blocked("MPI_Recv", rank, (rank + 1) % 4, rank as i32);
+        holding(called_from(state, &[1, 2, 3]), &[7; 20], 20_000)
     });
     let answer = answer(&survey);
     assert!(answer.lines().count() <= MOST_LINES, "{answer}");
@@ -225,4 +234,70 @@ fn names_cannot_steer_the_terminal() {
         ..receiving(0, 0)
     });
     assert!(answer(&survey).contains("on a??[2Jb"));
+}
+
+#[test]
+fn ranks_with_one_stack_share_their_lines() {
+    let survey = survey(5, |rank| match rank {
+        0 => finalizing(),
+        _ => called_from(receiving(0, 5), &[20 + rank % 2, 30]),
+    });
+    let due = "\
+Deadlock: ranks 1-4 wait for rank 0, which is in MPI_Finalize.
+
+  rank 0     MPI_Finalize
+  ranks 1,3  MPI_Recv from 0, tag 5, on MPI_COMM_WORLD  halo.c:88
+                                           called from  halo.c:21
+                                           called from  halo.c:30
+  ranks 2,4  MPI_Recv from 0, tag 5, on MPI_COMM_WORLD  halo.c:88
+                                           called from  halo.c:20
+                                           called from  halo.c:30
+";
+    assert_eq!(answer(&survey), due);
+}
+
+#[test]
+fn a_wrong_root_blames_the_odd_rank_though_the_others_have_gone_on() {
+    let with_roots = |size, odd_number| {
+        let mut survey = survey(size, |rank| match rank {
+            1 => collective("MPI_Bcast", 0),
+            _ => collective("MPI_Allreduce", 1),
+        });
+        for (rank, seen) in survey.0.iter_mut().enumerate() {
+            let (number, root) = if rank == 1 { (odd_number, 2) } else { (7, 0) };
+            let name = "MPI_Bcast".into();
+            if let Seen::Steady(state) = seen {
+                state.comms[0].rooted = vec![RootedCall { number, name, root }];
+            }
+        }
+        survey
+    };
+    let start = "Deadlock: rank 1 names root 2 in MPI_Bcast on MPI_COMM_WORLD, but";
+    assert_cause(
+        &with_roots(4, 7),
+        &format!("{start} ranks 0,2-3 name root 0."),
+        &[1],
+    );
+    assert_cause(
+        &with_roots(2, 7),
+        &format!("{start} rank 0 names root 0."),
+        &[0, 1],
+    );
+    assert!(!answer(&with_roots(4, 8)).contains("names root"));
+}
+
+#[test]
+fn a_rank_whose_link_was_lost_is_not_called_dead() {
+    let mut survey = survey(2, |_| receiving(1, 0));
+    survey.0[1] = Seen::Absent {
+        absence: Absence::CutOff("it has not answered for 30 s".into()),
+        host: "node8".into(),
+        pid: None,
+    };
+    assert_cause(
+        &survey,
+        "Waiting: rank 0 waits for rank 1, which is cut off.",
+        &[1],
+    );
+    assert!(answer(&survey).contains("may still be running: it has not answered for 30 s"));
 }

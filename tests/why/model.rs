@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
+use tagmq::internals::stack::Call;
 use tagmq::internals::why::{
-    Absence, Action, Activity, Agent, Call, Comm, Finding, Hold, Host, Idle, Link, Message, Need,
-    Party, Policy, Rank, RankState, Survey, Until, Wait,
+    Absence, Action, Activity, Agent, Comm, Finding, Hold, Host, Idle, Link, Message, Need, Party,
+    Policy, Rank, RankState, Sequel, Survey, Until, Wait,
 };
 
 use crate::program::{Request, Step, Time};
@@ -54,6 +55,11 @@ pub struct Process {
     /// Its helper still answers meanwhile.
     pub descheduled: std::ops::Range<Time>,
     pub reports: Vec<(Survey, Finding)>,
+    pub sequels: Vec<Sequel>,
+    /// How many times its stack has been looked at.
+    pub walks: usize,
+    /// Its stamp when that was last done.
+    walked: Option<u64>,
     /// When the current step began, and its requests.
     current: Option<(Time, Vec<u32>)>,
     last_id: u32,
@@ -79,7 +85,7 @@ impl Job {
         Self {
             now: 0,
             ranks: ranks.collect(),
-            agents: Vec::from_iter((0..size).map(|rank| Agent::new(rank, size, policy))),
+            agents: Vec::from_iter((0..size).map(|rank| Agent::new(rank, size, policy.clone()))),
             delays: (0, 0),
             last_change: 0,
             notes_sent: 0,
@@ -128,12 +134,15 @@ impl Job {
             } else {
                 rank.run(now, &mut self.posts)
             };
+            if idle.is_some() && agent.wants_stack(time) && rank.walked != Some(rank.changes) {
+                (rank.walked, rank.walks) = (Some(rank.changes), rank.walks + 1);
+            }
             let is_timed = matches!(rank.step(), Some(Step::Compute(_) | Step::Poll(..)));
             if rank.changes != before || is_timed || is_away || !rank.threads.is_empty() {
                 self.last_change = now;
             }
             for _ in 0..if agent.wants_turns() { 8 } else { 1 } {
-                idle.inspect(|&idle| agent.on_idle(time, idle, rank.changes, rank));
+                idle.inspect(|&idle| agent.on_idle(time, idle, rank));
             }
             agent.advance(time, rank);
             for (to, packet) in rank.outbox.drain(..) {
@@ -161,6 +170,10 @@ impl Process {
         self.program.get(self.done)
     }
 
+    fn is_seen_to_spin(&self) -> bool {
+        self.walked == Some(self.changes)
+    }
+
     fn run(&mut self, now: Time, posts: &mut BTreeSet<i32>) -> Option<Idle> {
         for (after, request) in std::mem::take(&mut self.threads) {
             match after <= now {
@@ -173,7 +186,7 @@ impl Process {
                 self.relay();
             }
             let Some(step) = self.step().cloned() else {
-                return self.threads.is_empty().then_some(Idle::Finalizing);
+                return Some(Idle::Finalizing);
             };
             if self.current.is_none() {
                 self.current = Some((now, self.begin(&step, now)));
@@ -189,6 +202,8 @@ impl Process {
                 Step::Post(post) => _ = posts.insert(post),
                 Step::AwaitPost(_, post) if !posts.contains(&post) => return Some(Idle::Blocked),
                 Step::Poll(..) => _ = self.pending.remove(&ids[0]),
+                Step::Spin(..) if left > 0 && self.is_seen_to_spin() => return Some(Idle::Blocked),
+                Step::Spin(..) if left > 0 => return Some(Idle::Polling),
                 Step::Wait(Until::All, _) if left > 0 => return Some(Idle::Blocked),
                 Step::Wait(Until::Any, _) if left == ids.len() => return Some(Idle::Blocked),
                 _ => {}
@@ -213,7 +228,8 @@ impl Process {
             Step::Wait(_, ref requests) => {
                 return requests.iter().map(|&r| self.start(r)).collect();
             }
-            Step::Poll(from, _) => return vec![self.start(receive(from, 1000))],
+            Step::Poll(from, _) => return vec![self.start(receive(from, -1000))],
+            Step::Spin(from, tag) => return vec![self.start(receive(from, tag))],
             Step::Relay { from, to, tag } => {
                 let id = self.start(receive(from, tag));
                 self.relays.push((id, send(to, tag)));
@@ -322,9 +338,14 @@ impl Host for Process {
             ..Wait::default()
         };
         let activity = match (self.step(), &self.current) {
-            (None, _) if self.threads.is_empty() => Activity::Finalizing(Call::default()),
+            (None, _) => Activity::Finalizing(Call::default()),
             (Some(Step::Wait(until, _)), Some((_, ids))) => Activity::Blocked(wait(*until, ids)),
-            (Some(Step::Poll(..)), Some((_, ids))) => Activity::Polling(wait(Until::Any, ids)),
+            (Some(Step::Spin(..)), Some((_, ids))) if self.is_seen_to_spin() => {
+                Activity::Blocked(wait(Until::Any, ids))
+            }
+            (Some(Step::Poll(..) | Step::Spin(..)), Some((_, ids))) => {
+                Activity::Polling(wait(Until::Any, ids))
+            }
             (Some(&Step::AwaitPost(from, _)), Some(_)) => Activity::Blocked(Wait {
                 needs: vec![Need {
                     action: Action::Collective,
@@ -356,10 +377,7 @@ impl Host for Process {
             is_moving: self.step().is_none() && !self.relays.is_empty(),
             activity,
             stamp: self.changes,
-            is_threaded: self
-                .program
-                .iter()
-                .any(|step| matches!(step, Step::Thread { .. })),
+            has_active_threads: !self.threads.is_empty(),
             links: links.collect(),
             unmatched: unmatched.collect(),
             comms: vec![Comm {
@@ -372,6 +390,10 @@ impl Host for Process {
         state
     }
 
+    fn stamp(&self) -> u64 {
+        self.changes
+    }
+
     fn send(&mut self, to: Rank, note: Vec<u8>) {
         self.outbox.push((to, Packet::Note(note)));
     }
@@ -380,7 +402,8 @@ impl Host for Process {
         (Absence::Silent, "host".into())
     }
 
-    fn report(&mut self, survey: &Survey, finding: &Finding) {
+    fn report(&mut self, survey: &Survey, finding: &Finding, sequel: Sequel) {
+        self.sequels.push(sequel);
         self.reports.push((survey.clone(), finding.clone()));
     }
 }

@@ -24,8 +24,11 @@ pub enum Step {
     Compute(Time),
     /// Requests that `Until::Any` leaves behind stay posted.
     Wait(Until, Vec<Request>),
-    /// Tests a receive that nothing will match, and gives up after a while.
+    /// Tests a collective's receive that nothing will match, and gives up after a while.
     Poll(Rank, Time),
+    /// As `MPI_Comm_dup` does: it waits for a collective's message in Open MPI's own loop, which
+    /// only its stack tells from a test.
+    Spin(Rank, i32),
     /// As a nonblocking collective does: once this has come, progress sends it on.
     Relay {
         from: Rank,
@@ -35,7 +38,7 @@ pub enum Step {
     /// As in a collective in shared memory, of which no link's counts know.
     Post(i32),
     AwaitPost(Rank, i32),
-    /// Another thread sends after a while.
+    /// Another thread sends after a while and ends, even if the first is in `MPI_Finalize`.
     Thread {
         to: Rank,
         tag: i32,
@@ -69,7 +72,7 @@ pub fn correct(rng: &mut Rng, size: Rank, has_threads: bool) -> Vec<Vec<Step>> {
             from: Some(third),
             tag: Some(1000),
         };
-        match rng.u8(..13) {
+        match rng.u8(..15) {
             0 | 1 => add(from, Step::Compute(rng.u64(..9000))),
             2 => add(from, Step::Poll(to, rng.u64(..9000))),
             _ if from == to => add(to, Step::Wait(Until::All, vec![wanted, sent])),
@@ -93,6 +96,15 @@ pub fn correct(rng: &mut Rng, size: Rank, has_threads: bool) -> Vec<Vec<Step>> {
                 add(to, receive(from, tag));
                 add(to, send(from, tag));
                 add(from, receive(to, tag));
+            }
+            13 => {
+                add(from, send(to, -1 - tag));
+                add(to, Step::Spin(from, -1 - tag));
+            }
+            14 if has_threads => {
+                let after = rng.u64(..9000);
+                add(from, Step::Thread { to, tag, after });
+                add(to, receive(from, tag));
             }
             6..9 => {
                 add(from, Step::Compute(rng.u64(..3000)));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tagmq::internals::why::{
-    Cause, Finding, Host, MOST_LINES, Policy, RankSet, Survey, Verdict, analyse, text,
+    Cause, Finding, Host, MOST_LINES, Policy, RankSet, Sequel, Survey, Verdict, analyse, text,
 };
 
 use crate::model::Job;
@@ -12,8 +12,10 @@ use crate::program::{self, Step, Time, receive, send};
 
 const DEFAULT: Policy = Policy {
     seeks_deadlock: true,
-    aborts: false,
+    aborts_deadlock: false,
     stall_limit: None,
+    aborts_stall: false,
+    last_minute: Duration::ZERO..Duration::ZERO,
 };
 
 fn job(programs: Vec<Vec<Step>>, policy: Policy) -> Job {
@@ -76,7 +78,7 @@ fn no_rank_of_a_proved_deadlock_ever_moves() {
                 .filter_map(|agent| agent.take_answer());
             for survey in Vec::from_iter(answers.chain(reported.map(|(survey, _)| survey))) {
                 let finding = analyse(&survey);
-                assert!(text(&survey, &finding, &mut |_| None).lines().count() <= MOST_LINES);
+                assert!(text(&survey, &finding, &mut |_| Vec::new()).lines().count() <= MOST_LINES);
                 doubts += usize::from(finding.verdict == Verdict::Waiting);
                 if finding.verdict == Verdict::Deadlock {
                     assert!(!finding.suspects.is_empty(), "seed {seed}");
@@ -99,7 +101,7 @@ fn every_deadlock_is_reported_once_within_ten_seconds() {
     let mut deadlocks = 0;
     for seed in 0..400 {
         let rng = &mut Rng::with_seed(seed);
-        let mut job = random_job(rng, false);
+        let mut job = random_job(rng, seed % 2 == 0);
         job.delays = (rng.u64(..3000), 100);
         while !job.has_ended() && job.now < job.last_change + 10_000 {
             job.tick();
@@ -141,6 +143,7 @@ fn a_serial_part_costs_a_few_notes_for_each_rank() {
         run_until(&mut job, 30_000);
         let each = job.notes_sent / size as usize;
         assert!(each < 150 && reports(&job).is_empty(), "{each}");
+        assert!(job.ranks.iter().all(|rank| rank.walks == 0));
         assert_eq!(ask(&mut job, 7).1.suspects, RankSet::from_iter([0]));
     }
 }
@@ -151,13 +154,19 @@ fn a_stopped_rank_zero_is_named_and_hides_no_deadlock() {
     for rank in 1..9 {
         programs[rank as usize] = vec![receive(rank % 8 + 1, 0)];
     }
-    let aborts = true;
-    let mut job = job(programs, Policy { aborts, ..DEFAULT });
+    let aborts_deadlock = true;
+    let mut job = job(
+        programs,
+        Policy {
+            aborts_deadlock,
+            ..DEFAULT
+        },
+    );
     job.ranks[0].stopped = 0..20_000;
     run_until(&mut job, 10_000);
     assert_eq!(reports(&job)[0].cause, Cause::Cycle(Vec::from_iter(1..9)));
     let (survey, finding) = ask(&mut job, 3);
-    assert!(text(&survey, &finding, &mut |_| None).contains("rank 0     not answering"));
+    assert!(text(&survey, &finding, &mut |_| Vec::new()).contains("rank 0     not answering"));
     run_until(&mut job, 40_000);
     assert_eq!(reports(&job).len(), 1);
     assert_eq!(job.agents.iter().filter(|a| a.must_abort()).count(), 1);
@@ -181,6 +190,59 @@ fn each_stall_is_reported_once() {
     assert!(job.has_ended());
     let suspects = reports(&job).into_iter().map(|f| f.suspects.to_string());
     assert_eq!(Vec::from_iter(suspects), ["rank 0", "rank 0"]);
+}
+
+fn sequels(job: &Job) -> Vec<Sequel> {
+    job.ranks
+        .iter()
+        .flat_map(|rank| rank.sequels.clone())
+        .collect()
+}
+
+#[test]
+fn a_stall_ends_the_job_only_once_every_rank_has_stood_still() {
+    let policy = Policy {
+        stall_limit: Some(Duration::from_secs(20)),
+        aborts_stall: true,
+        ..DEFAULT
+    };
+    let is_ended = |job: &Job| job.agents.iter().any(|agent| agent.must_abort());
+    // Rank 0 waits all along for rank 1, which works with rank 2 for 100 s and then hangs.
+    let work = |step: Step| (0..20).flat_map(move |_| [Step::Compute(5000), step.clone()]);
+    let hanging = work(send(2, 0)).chain([Step::Compute(1_000_000)]);
+    let programs = vec![
+        vec![receive(1, 0)],
+        hanging.collect(),
+        work(receive(1, 0)).collect(),
+    ];
+    let mut busy = job(programs, policy.clone());
+    run_until(&mut busy, 119_000);
+    assert!(!is_ended(&busy));
+    run_until(&mut busy, 125_000);
+    assert!(is_ended(&busy));
+    assert_eq!(sequels(&busy), [Sequel::Nothing, Sequel::AbortStall]);
+
+    let mut deadlocked = job(vec![vec![receive(1, 0)], vec![receive(0, 0)]], policy);
+    run_until(&mut deadlocked, 22_000);
+    assert!(is_ended(&deadlocked));
+    assert_eq!(sequels(&deadlocked), [Sequel::Nothing, Sequel::AbortStall]);
+}
+
+#[test]
+fn a_stall_is_told_unasked_only_near_the_end_of_the_allocation() {
+    let last_minute = Duration::from_secs(100)..Duration::from_secs(190);
+    let programs = vec![vec![receive(1, 0)], vec![Step::Compute(1_000_000)]];
+    let mut job = job(
+        programs,
+        Policy {
+            last_minute,
+            ..DEFAULT
+        },
+    );
+    run_until(&mut job, 99_000);
+    assert_eq!(sequels(&job), []);
+    run_until(&mut job, 200_000);
+    assert_eq!(sequels(&job), [Sequel::TimeLimit]);
 }
 
 #[test]

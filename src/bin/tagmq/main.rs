@@ -57,6 +57,18 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Watch a running job for a while, and say where its time goes
+    Report {
+        /// The process id of the job's launcher, or of any of its ranks; needed only where you
+        /// have several jobs on this host
+        pid: Option<u32>,
+        /// For how long to watch
+        #[arg(long, value_name = "N", default_value = "10", value_parser = why::parse_length)]
+        seconds: std::time::Duration,
+        /// Also write the whole report: a page, or JSON if the name ends in .json
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
     /// Print the shell variables that put plain mpirun, srun or a singleton on tagmq
     Env,
     /// Show the Open MPI in use, the usable transports and the settings
@@ -129,6 +141,11 @@ fn perform(action: Action) -> Result<(), Fault> {
             }
         }
         Action::Why { pid, json } => why::print(pid, json)?,
+        Action::Report {
+            pid,
+            seconds,
+            output,
+        } => why::report(pid, seconds, output.as_deref())?,
         Action::Info => info::print()?,
         Action::Bench { mpirun_options } => {
             slurm::check_not_a_task("bench")?;

@@ -1,142 +1,118 @@
-//! `tagmq why`: finds a running job on this host, asks it, and prints the answer.
+//! `tagmq why` and `tagmq report`: they ask a running job on this host, and print the answer.
 
+mod jobs;
 mod json;
 
-use std::{fs, iter, process};
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
 
+use tagmq::internals::report::{self, Destination, Extent, Lease, Report};
+use tagmq::internals::socket::{self, AskError};
+use tagmq::internals::stack::{Call, Sources};
 use tagmq::internals::transport::Fault;
-use tagmq::internals::why::socket::{self, Address, AskError};
-use tagmq::internals::why::{self, Call, RankSet, Seen, Sources, clip};
+use tagmq::internals::why::{self, Cause, Seen};
 
-/// The start of the name of a process that starts ranks.
-const LAUNCHERS: [&str; 5] = ["mpirun", "mpiexec", "orte", "prte", "slurmstepd"];
+use self::jobs::RunningJob;
+
+/// For how long `tagmq why` watches a job that is not stuck.
+const BRIEF_WATCH: Duration = Duration::from_secs(1);
+/// Between the looks at a watched job. If it ends, the last of them is its report.
+const SHORTEST_LOOK: Duration = Duration::from_secs(2);
+const LONGEST_LOOK: Duration = Duration::from_secs(20);
+/// A lease lasts this much longer than is needed, which is more than an answer takes.
+const SPARE_LEASE: Duration = Duration::from_secs(8);
 
 pub fn print(pid: Option<u32>, is_json: bool) -> Result<(), Fault> {
-    let mut ranks = find_job(pid)?;
-    // Those that can answer come first.
-    ranks.sort_by_key(|rank| is_stopped(rank.pid));
-    let mut survey = socket::ask(&ranks).map_err(|error| unanswered(&ranks, &error))?;
-    for rank in &ranks {
+    let job = RunningJob::find("why", pid)?;
+    let mut survey = socket::ask_survey(&job.ranks).map_err(|error| job.unanswered(&error))?;
+    for rank in &job.ranks {
         if let Some(Seen::Absent { pid, .. }) = survey.0.get_mut(rank.rank as usize) {
             *pid = Some(rank.pid);
         }
     }
     let (finding, mut sources) = (why::analyse(&survey), Sources::default());
-    let locate = &mut |call: &Call| sources.locate(call);
-    match is_json {
-        true => println!("{}", json::json(&survey, &finding, locate)),
-        false => print!("{}", why::text(&survey, &finding, locate)),
+    sources.prepare(survey.calls());
+    let frames = &mut |call: &Call| sources.frames(call);
+    if is_json {
+        println!("{}", json::json(&survey, &finding, frames));
+        return Ok(());
     }
+    let text = why::text(&survey, &finding, frames);
+    let is_moving = finding.cause == Cause::Nothing && finding.suspects.is_empty();
+    let watched = is_moving.then(|| watch(&job, BRIEF_WATCH).ok()).flatten();
+    let Some(report) = watched else {
+        print!("{text}");
+        return Ok(());
+    };
+    let (waits, pid) = (report::waits(&report), pid.unwrap_or(job.ranks[0].pid));
+    match waits.is_empty() {
+        true => print!("{text}"),
+        false => print!("Running: no rank is stuck, but in the last second:\n\n{waits}"),
+    }
+    println!("\nTo see where the time goes, run: tagmq report {pid}");
     Ok(())
 }
 
-/// The job's ranks on this host.
-fn find_job(pid: Option<u32>) -> Result<Vec<Address>, Fault> {
-    let all = Address::all().map_err(|error| {
-        let cause = format!("/proc/net/unix, which lists the jobs, cannot be read: {error}");
-        Fault::new(cause, "mount /proc")
-    })?;
-    let mut jobs = Vec::from_iter(all.chunk_by(|one, next| one.job == next.job));
-    // A child that a rank forked can keep its socket open after the job has ended.
-    let is_alive = |job: &&[Address]| job.iter().any(|rank| parent(rank.pid).is_some());
-    if jobs.iter().any(is_alive) {
-        jobs.retain(is_alive);
-    }
-    if let Some(pid) = pid {
-        // A spawned job has the same launcher, and may descend from a rank.
-        let has_rank = |job: &&[Address]| job.iter().any(|rank| rank.pid == pid);
-        match jobs.iter().any(has_rank) {
-            true => jobs.retain(has_rank),
-            false => jobs.retain(|job| job.iter().any(|rank| has_launched(pid, rank.pid))),
-        }
-    }
-    let remedy = "run this on a host that has one of the job's ranks, as the job's user, once \
-                  MPI_Init has returned";
-    match (&jobs[..], pid) {
-        ([job], _) => Ok(job.to_vec()),
-        ([], None) => Err(Fault::new("you have no tagmq job on this host", remedy)),
-        ([], Some(pid)) => {
-            let cause =
-                format!("process {pid} is no rank or launcher of a tagmq job of yours here");
-            Err(Fault::new(cause, remedy))
-        }
-        _ => {
-            let cause = format!("you have {} tagmq jobs on this host", jobs.len());
-            let list = String::from_iter(jobs.iter().map(|job| describe(&job[0])));
-            Err(Fault::new(cause, format!("choose one:{list}")))
-        }
-    }
-}
-
-fn describe(rank: &Address) -> String {
-    let command = read(rank.pid, "cmdline").replace('\0', " ");
-    let (pid, size, command) = (rank.pid, rank.size, clip(command.trim()));
-    format!("\n  tagmq why {pid}    # -n {size} {command}")
-}
-
-fn unanswered(ranks: &[Address], error: &AskError) -> Fault {
-    let stopped = ranks.iter().filter(|rank| is_stopped(rank.pid));
-    let stopped: RankSet = stopped.map(|rank| rank.rank).collect();
-    let remedy = match error {
-        AskError::Silent if !stopped.is_empty() => {
-            format!("ask on another of its hosts, or continue what is stopped here: {stopped}")
-        }
-        AskError::Silent => "with helper=0, a rank answers only inside MPI".into(),
-        AskError::Interrupted => "ask again if it is still running".into(),
-        AskError::OtherVersion => "ask with the tagmq that started it".into(),
+pub fn report(pid: Option<u32>, length: Duration, file: Option<&Path>) -> Result<(), Fault> {
+    let unwritable = |cause| Fault::new(cause, "give -o a file that you can write");
+    let destination = file
+        .map(Destination::check)
+        .transpose()
+        .map_err(unwritable)?;
+    // Root acts as the job's user for as long as the job is held, and as itself for the file.
+    let report = {
+        let job = RunningJob::find("report", pid)?;
+        watch(&job, length).map_err(|error| job.unanswered(&error))?
     };
-    Fault::new(format!("the job gave no answer: {error}"), remedy)
+    print!("{}", report::overview(&report));
+    destination.map_or(Ok(()), |it| it.write(&report).map_err(unwritable))
 }
 
-fn has_launched(launcher: u32, rank: u32) -> bool {
-    let lineage = |pid| iter::successors(Some(pid), |&pid| parent(pid).filter(|&pid| pid > 0));
-    let name = read(launcher, "comm");
-    // The shell that we run in has not launched every job that was started from it.
-    let is_likely = LAUNCHERS.iter().any(|known| name.starts_with(known))
-        || launcher != 1 && lineage(process::id()).all(|ours| ours != launcher);
-    is_likely && lineage(rank).any(|pid| pid == launcher) || is_srun_of(launcher, rank)
+/// A number of seconds, or a time such as `2m`.
+pub fn parse_length(text: &str) -> Result<Duration, &'static str> {
+    let length = fundu::parse_duration(text.trim()).ok();
+    let length = length.filter(|it| !it.is_zero() && it.as_secs() < u32::MAX.into());
+    length.ok_or("give a number of seconds that is above 0")
 }
 
-/// srun is no ancestor of its tasks, but tells them the port on which it listens.
-fn is_srun_of(srun: u32, rank: u32) -> bool {
-    let variables = read(rank, "environ");
-    let mut variables = variables.split('\0');
-    let port = variables.find_map(|variable| variable.strip_prefix("SLURM_SRUN_COMM_PORT="));
-    let Some(port) = port.and_then(|port| port.parse::<u16>().ok()) else {
-        return false;
+fn watch(job: &RunningJob, length: Duration) -> Result<Report, AskError> {
+    let watcher = RandomState::new().hash_one(()) as u32;
+    let ask = |lease: Duration| {
+        let milliseconds = lease.as_millis() as u32;
+        socket::ask_snapshot(
+            &job.ranks,
+            Lease {
+                watcher,
+                milliseconds,
+            },
+        )
     };
-    let files = fs::read_dir(format!("/proc/{srun}/fd"))
-        .into_iter()
-        .flatten();
-    let files = Vec::from_iter(files.filter_map(|file| fs::read_link(file.ok()?.path()).ok()));
-    let sockets = read(srun, "net/tcp") + &read(srun, "net/tcp6");
-    sockets
-        .lines()
-        .any(|line| match Vec::from_iter(line.split_whitespace())[..] {
-            [_, local, _, _, _, _, _, _, _, inode, ..] => {
-                local.ends_with(&format!(":{port:04X}"))
-                    && files.contains(&format!("socket:[{inode}]").into())
+    let interval = (length / 5).clamp(SHORTEST_LOOK, LONGEST_LOOK);
+    ask(interval + SPARE_LEASE)?;
+    let (start, mut latest, mut is_last) = (Instant::now(), None, false);
+    while !is_last {
+        let left = length.saturating_sub(start.elapsed());
+        thread::sleep(left.min(interval));
+        is_last = left <= interval;
+        match ask(if is_last {
+            Duration::ZERO
+        } else {
+            interval + SPARE_LEASE
+        }) {
+            Ok(snapshot) => latest = Some(snapshot),
+            Err(_) if latest.is_some() => {
+                eprintln!("tagmq: the job ended or stopped, so its report is for a shorter time");
+                break;
             }
-            _ => false,
-        })
-}
-
-fn parent(pid: u32) -> Option<u32> {
-    status(pid, "PPid:")?.parse().ok()
-}
-
-fn is_stopped(pid: u32) -> bool {
-    status(pid, "State:").is_some_and(|state| state.starts_with(['T', 't']))
-}
-
-fn status(pid: u32, field: &str) -> Option<String> {
-    let status = read(pid, "status");
-    let value = status.lines().find_map(|line| line.strip_prefix(field))?;
-    Some(value.trim().into())
-}
-
-/// Empty if the process has gone.
-fn read(pid: u32, file: &str) -> String {
-    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).into_owned()
+            Err(_) => break,
+        }
+    }
+    let snapshot = latest.ok_or(AskError::Interrupted)?;
+    Ok(Report::new(
+        snapshot,
+        Extent::Watched,
+        &mut Sources::default(),
+    ))
 }

@@ -5,12 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use html_escape::encode_text;
 
 use super::charts::{self, BANDS};
-use super::profile::{Link, Report, Volume};
+use super::merged::{Extent, Report};
+use super::profile::{Link, Profile, Volume};
 use super::summary;
-use super::units::{bytes, count, counted, share, time};
+use super::units::{bytes, count, counted, ranges, share, time};
+use crate::diagnose::why::shorten;
 
 const MOST_RANKS: usize = 8;
 const MOST_PAIRS: usize = 5;
+const MOST_SITES: usize = 8;
 
 pub fn render(report: &Report) -> String {
     let program = encode_text(&report.program);
@@ -19,6 +22,17 @@ pub fn render(report: &Report) -> String {
         0 => String::new(),
         missing => format!(", with no figures from {}", counted(missing, "rank")),
     };
+    let notice = match report.extent {
+        Extent::Whole => "",
+        Extent::Partial => {
+            "<p class=\"notice\">This report is partial. The job was still running when it was \
+             written, and may since have been killed or aborted.</p>"
+        }
+        Extent::Watched => {
+            "<p class=\"notice\">This report is partial. It covers only the time for which the \
+             job was watched.</p>"
+        }
+    };
     format!(
         r#"<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
@@ -26,19 +40,25 @@ pub fn render(report: &Report) -> String {
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{program}: tagmq report</title>
 <style>{style}</style></head><body>
-<h1>{sentence}</h1>
-<p>{program}: {ranks} on {hosts}, for {seconds}{missing}</p>
+{notice}<h1>{sentence}</h1>
+<p>{program}: {ranks} on {hosts}, for {seconds}{missing}. Job {job}, from {date}.</p>
+<p><code>{command}</code></p>
+{sites}
 {times}
 <div class="pair"><section>{waits}</section><section>{traffic}</section></div>
 <div class="pair"><section>{calls}{transports}</section><section>{sizes}</section></div>
-<p>Made by tagmq {version}. Messages include those of Open MPI's collectives. Collectives that tagmq
-does in shared memory send none, and the traffic of windows may not pass through tagmq.</p>
+<p>Made by tagmq {version}. Waiting is the time in which nothing could move until another rank
+acted. The traffic of collectives and windows may not be counted as messages.</p>
 </body></html>"#,
         style = include_str!("page.css"),
         sentence = encode_text(&summary::sentence(report)),
         ranks = counted(report.size as usize, "rank"),
         hosts = counted(hosts.len(), "host"),
         seconds = time(report.seconds()),
+        job = encode_text(&report.job),
+        date = report.date.replace('T', " ").replace('Z', " UTC"),
+        command = encode_text(&shorten(&report.command, 1000)),
+        sites = sites(report),
         times = times(report),
         waits = waits(report),
         traffic = traffic(report),
@@ -49,11 +69,43 @@ does in shared memory send none, and the traffic of windows may not pass through
     )
 }
 
+fn sites(report: &Report) -> String {
+    let whole = report.mean(|it| it.seconds);
+    let rows = report.sites.iter().take(MOST_SITES).map(|site| {
+        let frames = site.stack.iter().map(|it| shorten(&it.to_string(), 200));
+        let mut frames = frames.map(|it| encode_text(&it).into_owned());
+        let first = frames.next().unwrap_or_default();
+        let callers = String::from_iter(frames.map(|it| format!("<small>from {it}</small> ")));
+        vec![
+            format!("<b>{}</b> {first}<br>{callers}", encode_text(&site.call)),
+            count(site.cost.calls),
+            site.cost.mean_bytes().map(bytes).unwrap_or_default(),
+            time(report.per_rank(site.cost.seconds)),
+            time(report.per_rank(site.cost.waiting_seconds)),
+            share(report.per_rank(site.cost.seconds), whole),
+        ]
+    });
+    let heads = [
+        "Call",
+        "Calls",
+        "Mean size",
+        "Per rank",
+        "Waiting",
+        "Of the job",
+    ];
+    format!(
+        "<h2>The calls that take the time</h2>{}",
+        table(&heads, rows)
+    )
+}
+
 fn times(report: &Report) -> String {
-    let key = BANDS.map(|(class, label, _)| {
+    let is_used = |seconds: fn(&Profile) -> f64| report.ranks.iter().any(|it| seconds(it) > 0.0);
+    let bands = Vec::from_iter(BANDS.into_iter().filter(|band| is_used(band.2)));
+    let key = String::from_iter(bands.iter().map(|(class, label, _)| {
         let patch = format!(r#"<path class="{class}" d="M0 0h1v1H0z"/>"#);
         format!(r#"<span><svg class="key" viewBox="0 0 1 1">{patch}</svg>{label}</span> "#)
-    });
+    }));
     let mut ranks = Vec::from_iter(&report.ranks);
     let mut note = String::new();
     if let group @ 2.. = charts::ranks_per_column(report) {
@@ -65,16 +117,27 @@ fn times(report: &Report) -> String {
         note += "The table has the six that compute most, and the two that compute least.";
     }
     let rows = ranks.iter().map(|rank| {
-        let names = [rank.rank.to_string(), encode_text(&rank.host).into()];
-        Vec::from_iter(
-            names
-                .into_iter()
-                .chain(BANDS.map(|(.., seconds)| time(seconds(rank)))),
-        )
+        let text = |text: &str, longest| encode_text(&shorten(text, longest)).into_owned();
+        let mut cells = vec![
+            rank.rank.to_string(),
+            text(&rank.host, 20),
+            text(&ranges(&rank.cores), 16),
+            share(rank.cpu_seconds, rank.seconds),
+        ];
+        cells.extend(bands.iter().map(|(.., seconds)| time(seconds(rank))));
+        cells
     });
-    let heads = Vec::from_iter(["Rank", "Host"].into_iter().chain(BANDS.map(|it| it.1)));
-    let (key, chart, table) = (key.concat(), charts::time(report), table(&heads, rows));
-    format!("<h2>Where each rank's time went</h2><p>{key}</p>{chart}<p>{note}</p>{table}")
+    let heads = ["Rank", "Host", "Cores", "Processor"].into_iter();
+    let heads = Vec::from_iter(heads.chain(bands.iter().map(|it| it.1)));
+    let (chart, table, timeline) = (
+        charts::time(report),
+        table(&heads, rows),
+        charts::timeline(report),
+    );
+    format!(
+        "<h2>Where each rank's time went</h2><p>{key}</p>{chart}<p>{note}</p>{table}\n\
+         <h2>As the job went on</h2><p>{key}</p>{timeline}"
+    )
 }
 
 fn waits(report: &Report) -> String {
@@ -109,8 +172,7 @@ fn pairs(
     figure: fn(&Link) -> f64,
     unit: fn(f64) -> String,
 ) -> String {
-    let mut links = Vec::from_iter(report.links().filter(|(_, link)| figure(link) > 0.0));
-    links.sort_by(|left, right| figure(right.1).total_cmp(&figure(left.1)));
+    let links = report.heaviest_links(figure);
     let rows = links.iter().take(MOST_PAIRS);
     let rows = rows.map(|(rank, it)| vec![rank.to_string(), it.rank.to_string(), unit(figure(it))]);
     let note = match charts::ranks_per_cell(report) {
@@ -171,6 +233,9 @@ fn table(heads: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let rows = String::from_iter(rows.map(|row| format!("<tr><td>{}\n", row.join("<td>"))));
     match rows.is_empty() {
         true => "<p>None.</p>".into(),
-        false => format!("<table><tr><th>{}\n{rows}</table>", heads.join("<th>")),
+        false => format!(
+            "<div class=\"wide\"><table><tr><th>{}\n{rows}</table></div>",
+            heads.join("<th>")
+        ),
     }
 }

@@ -4,15 +4,34 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Report {
-    pub program: String,
-    /// How many ranks the job had.
-    pub size: u32,
-    /// In order. A rank that was lost is missing.
-    pub ranks: Vec<Profile>,
+use super::job::Job;
+use super::timeline::Timeline;
+use crate::diagnose::stack::Call;
+
+/// A `Snapshot` has the accounts of the ranks that answered, in any order.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub job: Job,
+    pub accounts: Vec<Account>,
 }
 
+/// An `Account` is all that one rank has recorded.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Account {
+    pub profile: Profile,
+    pub calls: Vec<(Call, Cost)>,
+}
+
+/// A `Cost` is what the calls from one place have added up to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cost {
+    pub calls: u64,
+    pub bytes: u64,
+    pub seconds: f64,
+    pub waiting_seconds: f64,
+}
+
+/// A `Profile` says where one rank's time and messages went.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub rank: u32,
@@ -22,14 +41,23 @@ pub struct Profile {
     pub point_to_point_seconds: f64,
     /// By the collective's name.
     pub collective_seconds: BTreeMap<String, f64>,
+    /// The part of those two in which it waited for a late rank.
+    pub waiting_seconds: f64,
+    pub file_seconds: f64,
+    pub window_seconds: f64,
     pub finalize_seconds: f64,
+    pub cores: Vec<u32>,
+    pub cpu_seconds: f64,
+    /// It was ready to run, but had no core.
+    pub queued_seconds: f64,
+    pub timeline: Timeline,
     pub peers: Vec<Link>,
     /// How many messages were sent of each size, rounded up to a power of two.
     pub message_sizes: BTreeMap<u64, u64>,
     pub transports: BTreeMap<String, Volume>,
 }
 
-/// One rank's dealings with another.
+/// A `Link` is one rank's dealings with another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub rank: u32,
@@ -38,7 +66,7 @@ pub struct Link {
     pub bytes: u64,
 }
 
-/// What was sent.
+/// A `Volume` counts what was sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
     pub messages: u64,
@@ -59,14 +87,22 @@ impl Profile {
             .fold(0.0, |sum, it| sum + it)
     }
 
+    /// In point-to-point calls and collectives, apart from the waiting.
+    pub fn moving_data(&self) -> f64 {
+        (self.point_to_point_seconds + self.in_collectives() - self.waiting_seconds).max(0.0)
+    }
+
     pub fn in_mpi(&self) -> f64 {
-        self.point_to_point_seconds + self.in_collectives() + self.finalize_seconds
+        let others = self.file_seconds + self.window_seconds + self.finalize_seconds;
+        self.point_to_point_seconds + self.in_collectives() + others
     }
 
     pub fn outside_mpi(&self) -> f64 {
         (self.seconds - self.in_mpi()).max(0.0)
     }
+}
 
+impl Account {
     pub fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(self).unwrap_or_default()
     }
@@ -76,53 +112,16 @@ impl Profile {
     }
 }
 
-impl Report {
-    /// Takes profiles that end where their ranks called `MPI_Finalize`. There each one waits for
-    /// the last.
-    pub fn new(program: String, size: u32, ranks: Vec<Profile>) -> Self {
-        let mut report = Self {
-            program,
-            size,
-            ranks,
-        };
-        let seconds = report.seconds();
-        for rank in &mut report.ranks {
-            (rank.finalize_seconds, rank.seconds) = (seconds - rank.seconds, seconds);
-        }
-        report
+impl Cost {
+    pub fn add(&mut self, other: &Self) {
+        self.calls = self.calls.saturating_add(other.calls);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.seconds += other.seconds;
+        self.waiting_seconds += other.waiting_seconds;
     }
 
-    pub fn seconds(&self) -> f64 {
-        self.ranks.iter().map(|it| it.seconds).fold(0.0, f64::max)
-    }
-
-    pub fn mean(&self, figure: impl Fn(&Profile) -> f64) -> f64 {
-        self.ranks.iter().map(figure).sum::<f64>() / self.ranks.len().max(1) as f64
-    }
-
-    /// Each kind of call with its seconds on the mean rank, the longest first.
-    pub fn calls(&self) -> Vec<(&str, f64)> {
-        let mut calls = BTreeMap::<&str, f64>::new();
-        for rank in &self.ranks {
-            let collectives = rank
-                .collective_seconds
-                .iter()
-                .map(|(name, time)| (&**name, *time));
-            let others = [
-                ("point-to-point calls", rank.point_to_point_seconds),
-                ("MPI_Finalize", rank.finalize_seconds),
-            ];
-            for (name, seconds) in collectives.chain(others).filter(|(_, it)| *it > 0.0) {
-                *calls.entry(name).or_default() += seconds / self.ranks.len() as f64;
-            }
-        }
-        let mut calls = Vec::from_iter(calls);
-        calls.sort_by(|left, right| right.1.total_cmp(&left.1));
-        calls
-    }
-
-    /// Each link, with the rank that it belongs to.
-    pub fn links(&self) -> impl Iterator<Item = (u32, &Link)> {
-        (self.ranks.iter()).flat_map(|own| own.peers.iter().map(|link| (own.rank, link)))
+    /// `None` for a call that names no data, such as a wait.
+    pub fn mean_bytes(&self) -> Option<f64> {
+        (self.bytes > 0).then(|| self.bytes as f64 / self.calls.max(1) as f64)
     }
 }

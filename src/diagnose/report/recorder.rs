@@ -1,38 +1,113 @@
-//! Adds up one rank's calls and messages.
+//! Adds up one rank's calls and messages. It has no clock: times are nanoseconds from its start.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use super::profile::{Link, Profile};
+use super::profile::{Account, Cost, Link, Profile};
+use super::timeline::{Buckets, Lane};
+use crate::diagnose::stack::{Call, CallId};
 
-/// A rank reports its heaviest links only, so that the report grows no faster than the job.
+/// A rank reports its heaviest links and calls only, so the report grows no faster than the job.
 const MOST_LINKS: usize = 1024;
+const MOST_CALLS: usize = 32;
 
+/// How the names of the calls on windows begin.
+const WINDOW_CALLS: [&str; 9] = [
+    "Win_",
+    "Put",
+    "Get",
+    "Accumulate",
+    "Rput",
+    "Rget",
+    "Raccumulate",
+    "Fetch_and_op",
+    "Compare_and_swap",
+];
+
+/// An `Activity` is the part of MPI that a call belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
     PointToPoint,
-    Collective(&'static str),
+    Collective,
+    /// A wait or a test for a nonblocking collective.
+    CollectiveRequest,
+    File,
+    Window,
 }
 
-#[derive(Default)]
+/// An `Entry` is the way in which a call reached us. `MPI_Sendrecv` takes three, and counts once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    Send,
+    Receive,
+    Other,
+}
+
+/// A `Span` is one stay in MPI.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub call: CallId,
+    pub activity: Activity,
+    pub entry: Entry,
+    pub bytes: u64,
+    pub start: u64,
+    pub end: u64,
+    /// The part in which nothing could move until another rank acted.
+    pub waiting: u64,
+}
+
+/// A `Recorder` holds one rank's running totals.
+#[derive(Clone, Default)]
 pub struct Recorder {
-    point_to_point: Duration,
-    collectives: BTreeMap<&'static str, Duration>,
+    /// By call.
+    totals: Vec<Option<Total>>,
+    buckets: Buckets,
     links: BTreeMap<u32, Link>,
     sizes: BTreeMap<u64, u64>,
 }
 
+#[derive(Clone, Default)]
+struct Total {
+    /// Files and windows make collectives and messages, which count as theirs.
+    family: Option<Activity>,
+    /// By activity.
+    time: [u64; 5],
+    waiting: u64,
+    /// By entry.
+    counts: [u64; 3],
+    bytes: u64,
+}
+
 impl Recorder {
-    pub fn spent(&mut self, activity: Activity, time: Duration) {
+    /// `call` is the one that the span numbers.
+    pub fn spent(&mut self, span: Span, call: &Call) {
+        let at = span.call as usize;
+        self.totals.resize(self.totals.len().max(at + 1), None);
+        let total = self.totals[at].get_or_insert_with(|| Total {
+            family: family(call),
+            ..Total::default()
+        });
+        let activity = total.family.unwrap_or(span.activity);
+        let time = span.end.saturating_sub(span.start);
+        let waiting = span.waiting.min(time);
+        total.time[activity as usize] += time;
+        total.waiting += waiting;
+        total.counts[span.entry as usize] += 1;
+        total.bytes = total.bytes.saturating_add(span.bytes);
         match activity {
-            Activity::PointToPoint => self.point_to_point += time,
-            Activity::Collective(name) => *self.collectives.entry(name).or_default() += time,
+            Activity::File => self.buckets.add(Lane::File, span.start..span.end),
+            Activity::Window => self.buckets.add(Lane::Window, span.start..span.end),
+            _ => {
+                let woken = span.start + waiting;
+                self.buckets.add(Lane::Waiting, span.start..woken);
+                self.buckets.add(Lane::Moving, woken..span.end);
+            }
         }
     }
 
     /// Says whom part of the time that was spent went on waiting for.
-    pub fn waited(&mut self, rank: u32, time: Duration) {
-        self.link(rank).waited_seconds += time.as_secs_f64();
+    pub fn waited(&mut self, rank: u32, time: u64) {
+        self.link(rank).waited_seconds += seconds(time);
     }
 
     pub fn sent(&mut self, rank: u32, bytes: u64) {
@@ -40,10 +115,8 @@ impl Recorder {
         link.messages += 1;
         link.bytes = link.bytes.saturating_add(bytes);
         let rounded = bytes.checked_next_power_of_two().unwrap_or(u64::MAX);
-        *self
-            .sizes
-            .entry(if bytes == 0 { 0 } else { rounded })
-            .or_default() += 1;
+        let size = if bytes == 0 { 0 } else { rounded };
+        *self.sizes.entry(size).or_default() += 1;
     }
 
     fn link(&mut self, rank: u32) -> &mut Link {
@@ -55,7 +128,12 @@ impl Recorder {
     }
 
     /// Fills in a profile that already says whose it is, and how long the rank ran.
-    pub fn finish(self, mut profile: Profile, transport: impl Fn(u32) -> &'static str) -> Profile {
+    pub fn finish<'a>(
+        self,
+        mut profile: Profile,
+        call: impl Fn(CallId) -> &'a Call,
+        transport: impl Fn(u32) -> &'static str,
+    ) -> Account {
         let mut links = Vec::from_iter(self.links.into_values());
         for link in links.iter().filter(|link| link.messages > 0) {
             let volume = profile.transports.entry(transport(link.rank).into());
@@ -67,16 +145,64 @@ impl Recorder {
         links.sort_by(|left, right| weight(right).total_cmp(&weight(left)));
         links.truncate(MOST_LINKS);
         links.sort_by_key(|link| link.rank);
+        (profile.peers, profile.message_sizes) = (links, self.sizes);
+        profile.timeline = self.buckets.finish((profile.seconds * 1e9) as u64);
 
-        let collectives = self.collectives.into_iter();
-        Profile {
-            point_to_point_seconds: self.point_to_point.as_secs_f64(),
-            collective_seconds: collectives
-                .map(|(name, it)| (name.into(), it.as_secs_f64()))
-                .collect(),
-            peers: links,
-            message_sizes: self.sizes,
-            ..profile
+        let totals = (0..)
+            .zip(self.totals)
+            .filter_map(|(id, it)| Some((call(id), it?)));
+        let mut totals = Vec::from_iter(totals);
+        for (call, total) in &totals {
+            total.add_to(&mut profile, call);
+        }
+        totals.sort_by_key(|(_, total)| Reverse(total.time.iter().sum::<u64>()));
+        let calls = totals.iter().take(MOST_CALLS);
+        let calls = calls
+            .map(|&(call, ref total)| (call.clone(), total.cost()))
+            .collect();
+        Account { profile, calls }
+    }
+}
+
+impl Total {
+    fn add_to(&self, profile: &mut Profile, call: &Call) {
+        let [messages, collective, requests, file, window] = self.time.map(seconds);
+        profile.point_to_point_seconds += messages;
+        profile.file_seconds += file;
+        profile.window_seconds += window;
+        if file + window == 0.0 {
+            profile.waiting_seconds += seconds(self.waiting);
+        }
+        let collectives = [
+            (
+                call.name.as_deref().unwrap_or("other collectives"),
+                collective,
+            ),
+            ("nonblocking and neighbourhood collectives", requests),
+        ];
+        for (name, time) in collectives.into_iter().filter(|(_, time)| *time > 0.0) {
+            *profile.collective_seconds.entry(name.into()).or_default() += time;
         }
     }
+
+    fn cost(&self) -> Cost {
+        Cost {
+            calls: self.counts.into_iter().max().unwrap_or(0),
+            bytes: self.bytes,
+            seconds: seconds(self.time.iter().sum()),
+            waiting_seconds: seconds(self.waiting),
+        }
+    }
+}
+
+fn family(call: &Call) -> Option<Activity> {
+    match call.name.as_deref()?.strip_prefix("MPI_")? {
+        name if name.starts_with("File_") => Some(Activity::File),
+        name if WINDOW_CALLS.iter().any(|it| name.starts_with(it)) => Some(Activity::Window),
+        _ => None,
+    }
+}
+
+fn seconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e9
 }

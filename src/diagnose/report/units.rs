@@ -45,6 +45,33 @@ pub fn counted(number: usize, noun: &str) -> String {
     )
 }
 
+/// Such as `0-3,8`, for numbers in order.
+pub fn ranges(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|one, next| one.checked_add(1) == Some(*next));
+    let runs = runs.map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    Vec::from_iter(runs).join(",")
+}
+
+/// Such as `2027-01-02T05:04:00Z`, for seconds since 1970.
+pub fn date(time: u64) -> String {
+    // SAFETY: all zeroes are a valid `tm`, which is all that the call writes.
+    let parts = unsafe {
+        let mut parts: libc::tm = std::mem::zeroed();
+        libc::gmtime_r(&(time as _), &mut parts);
+        parts
+    };
+    let (year, month, day) = (
+        1900 + i64::from(parts.tm_year),
+        1 + parts.tm_mon,
+        parts.tm_mday,
+    );
+    let (hour, minute, second) = (parts.tm_hour, parts.tm_min, parts.tm_sec);
+    format!("{year}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}Z")
+}
+
 fn rounded(figure: f64) -> String {
     let text = format!("{figure:.*}", usize::from(figure < 10.0));
     text.trim_end_matches(".0").into()

@@ -35,10 +35,13 @@ impl Memory {
     }
 
     /// Takes in the libraries that have been loaded since, if the address lies in none yet known.
-    pub fn learn(&mut self, address: u64) {
-        if self.code_at(address).is_none() {
+    /// Returns whether it had to.
+    pub fn learn(&mut self, address: u64) -> bool {
+        let is_new = self.code_at(address).is_none();
+        if is_new {
             self.mappings = MemoryMapping::all().unwrap_or_default();
         }
+        is_new
     }
 
     pub fn code_at(&self, address: u64) -> Option<&MemoryMapping> {
@@ -56,6 +59,15 @@ impl Memory {
             it.addresses.start <= code.addresses.start && it.offset == 0 && it.name == code.name
         });
         first.map(|it| it.addresses.start)
+    }
+
+    /// Each file that has code, with the address of its first byte.
+    pub fn files(&self) -> impl Iterator<Item = (u64, &str)> {
+        let code = self
+            .mappings
+            .iter()
+            .filter(|it| it.is_executable && it.name.starts_with('/'));
+        code.filter_map(|it| Some((self.start_of(it)?, it.name.as_str())))
     }
 
     /// The kernel marks a file that has been replaced as deleted, so no stale line is ever shown.

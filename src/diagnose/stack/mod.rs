@@ -8,6 +8,7 @@
 
 mod call;
 mod elf;
+mod imports;
 mod memory;
 mod python;
 mod source;
@@ -16,6 +17,7 @@ mod tracer;
 mod unwind;
 
 pub use call::{Call, Frame, Site};
+pub use imports::{Detour, Imports};
 pub use python::find_interpreter;
 pub use source::Sources;
 pub use threads::Threads;

@@ -42,6 +42,7 @@ pub struct Tracer {
     calls: Vec<Call>,
     ids_by_call: HashMap<Call, CallId>,
     key: Vec<u64>,
+    has_met_new_code: bool,
 }
 
 /// A `Step` is what is known of one return address.
@@ -69,6 +70,7 @@ impl Default for Tracer {
             calls: Vec::new(),
             ids_by_call: HashMap::new(),
             key: Vec::new(),
+            has_met_new_code: false,
         }
     }
 }
@@ -83,15 +85,28 @@ impl Tracer {
 
     /// The calling thread's call.
     pub fn here(&mut self) -> CallId {
+        self.before(None)
+    }
+
+    /// The same, for a thread that is about to enter the MPI function of this name, if one is given.
+    pub fn before(&mut self, name: Option<&'static str>) -> CallId {
+        self.key.clear();
+        self.key
+            .push(name.map_or(0, |it| it.as_ptr().addr() as u64));
         self.walk();
         match self.ids.get(&self.key[..]) {
             Some(&id) => id,
-            None => self.add(),
+            None => self.add(name),
         }
     }
 
     pub fn call(&self, id: CallId) -> &Call {
         &self.calls[id as usize]
+    }
+
+    /// Whether a walk since the last call has led into a library that was loaded late.
+    pub fn has_met_new_code(&mut self) -> bool {
+        std::mem::take(&mut self.has_met_new_code)
     }
 
     #[inline(never)]
@@ -103,7 +118,6 @@ impl Tracer {
         } else {
             0
         };
-        self.key.clear();
         for _ in 0..DEEPEST {
             let step = match self.steps.get(&frame.pc) {
                 Some(&step) => step,
@@ -134,7 +148,7 @@ impl Tracer {
 
     #[cold]
     fn learn(&mut self, pc: u64) -> Step {
-        self.memory.learn(pc);
+        self.has_met_new_code |= self.memory.learn(pc);
         let path = |address| self.memory.code_at(address).map(|it| it.name.as_str());
         let (here, python) = (path(pc), Interpreter::get().map(Interpreter::address));
         let owner = match here {
@@ -154,10 +168,11 @@ impl Tracer {
 
     /// Names the walk that has just been made.
     #[cold]
-    fn add(&mut self) -> CallId {
+    fn add(&mut self, name: Option<&str>) -> CallId {
         let key: Box<[u64]> = self.key[..].into();
-        let mut parts = key.splitn(2, |&word| word == SEPARATOR);
+        let mut parts = key[1..].splitn(2, |&word| word == SEPARATOR);
         let mut call = self.compiled(parts.next().unwrap_or_default());
+        call.name = call.name.or(name.map(String::from));
         if let Some(python) = Interpreter::get() {
             let frames = parts.next().unwrap_or_default().chunks_exact(2);
             let frames = frames.filter_map(|it| python.frame(&self.memory, it[0], it[1]));

@@ -5,7 +5,7 @@
 
 use addr2line::gimli::{
     self, BaseAddresses, CfaRule, EhFrame, NativeEndian, Operation, Register, RegisterRule,
-    UnwindContext, UnwindExpression, UnwindSection,
+    UnwindContext, UnwindContextStorage, UnwindExpression, UnwindSection, UnwindTableRow,
 };
 use object::elf::{FileHeader64, PT_GNU_EH_FRAME, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
@@ -59,6 +59,15 @@ enum SavedFp {
     FromFp(i64),
 }
 
+/// `SmallStorage` has room for the registers that a function saves. gimli's default would take more
+/// stack than a coroutine may have.
+struct SmallStorage;
+
+impl UnwindContextStorage<usize> for SmallStorage {
+    type Rules = [(Register, RegisterRule<usize>); 32];
+    type Stack = Box<[UnwindTableRow<usize, Self>; 4]>;
+}
+
 impl Registers {
     /// Those of the function that this is inlined in.
     #[inline(always)]
@@ -102,7 +111,7 @@ impl Rule {
         let bases = BaseAddresses::default().set_eh_frame(address.checked_sub(start as u64)?);
         let section = EhFrame::new(&bytes, NativeEndian);
         let entry = section.fde_from_offset(&bases, start.into(), EhFrame::cie_from_offset);
-        let (entry, mut context) = (entry.ok()?, UnwindContext::new());
+        let (entry, mut context) = (entry.ok()?, UnwindContext::<_, SmallStorage>::new_in());
         let row = entry.unwind_info_for_address(&section, &bases, &mut context, pc);
         let (row, (sp, fp)) = (row.ok()?, POINTERS);
         let from_fp = |expression: UnwindExpression<usize>, is_stored: bool| {
@@ -181,11 +190,11 @@ fn entry_for(memory: &Memory, pc: u64) -> Option<u64> {
 
 /// The address of `.eh_frame_hdr` in the file that is loaded at `start`.
 fn index_of(memory: &Memory, start: u64) -> Option<u64> {
-    #[repr(align(8))]
-    struct Page([u8; 4096]);
-    let (page, endian) = (Page(memory.array(start)?), object::NativeEndian);
-    let header = FileHeader64::parse(&page.0[..]).ok()?;
-    let segments = header.program_headers(endian, &page.0[..]).ok()?;
+    let (mut words, endian) = (vec![0_u64; 512], object::NativeEndian);
+    let page = object::pod::bytes_of_slice_mut(&mut words);
+    memory.read(start, page)?;
+    let header = FileHeader64::parse(&*page).ok()?;
+    let segments = header.program_headers(endian, &*page).ok()?;
     let first = |kind| segments.iter().find(|it| it.p_type(endian) == kind);
     let (loaded, index) = (first(PT_LOAD)?, first(PT_GNU_EH_FRAME)?);
     let linked_start = loaded

@@ -1,16 +1,17 @@
 //! One rank's part in explaining a job. It has no I/O and no clock of its own.
 //!
-//! A rank that has been blocked for a while starts a [`Chase`]. The last rank to move in a
+//! A rank that has been blocked for a while starts a [`EdgeChase`]. The last rank to move in a
 //! deadlock finds no sign of life, and raises an alarm with rank 0, which runs a [`Gather`] and
 //! reports what it proves. If rank 0 does not answer, the rank does that itself.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::analysis::{Finding, Verdict, analyse};
-use super::chase::{Chase, Lead};
+use super::analysis::{Verdict, analyse};
+use super::edge_chase::{EdgeChase, Lead};
 use super::gather::{Gather, Step};
-use super::note::{Glance, Note, Question, Reason, Round};
+use super::host::{Host, Idle, Policy, Sequel};
+use super::note::{Note, Question, Reason, Round, WaitsFor};
 use super::ranks::{Rank, RankSet};
 use super::state::{Activity, RankState};
 use super::survey::{Absence, Seen, Survey};
@@ -33,45 +34,17 @@ const RANK_ZERO_PATIENCE: Duration = millis(1500);
 const REPORT_TIME: Duration = millis(5000);
 const REPORT_INTERVAL: Duration = millis(1000);
 
+/// Longer than a launcher takes to end a job.
+const ABORT_TIME: Duration = millis(60_000);
+/// Near the end of an allocation, a wait this long counts as a stall.
+const LAST_STALL: Duration = millis(10_000);
+
 /// A blocked thread makes this many turns before its second answer. A turn runs all of Open MPI's
 /// progress, so that a nonblocking collective's next step or a member's flag cannot go unseen.
 const CONFIRMING_TURNS: u64 = 16;
 const CONFIRMING_PATIENCE: Duration = millis(1000);
 
-/// What an agent needs from its rank.
-pub trait Host {
-    fn state(&mut self) -> RankState;
-
-    /// The same as `Glance::from(&state)`, which a host may find more cheaply.
-    fn glance(&mut self) -> Glance {
-        Glance::from(&self.state())
-    }
-
-    /// Notes to one rank arrive in order, or not at all.
-    fn send(&mut self, to: Rank, note: Vec<u8>);
-
-    /// What to say of a rank if it does not answer.
-    fn absence(&self, rank: Rank) -> (Absence, String);
-
-    /// Tells the user, unasked.
-    fn report(&mut self, survey: &Survey, finding: &Finding);
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Policy {
-    pub seeks_deadlock: bool,
-    pub aborts: bool,
-    pub stall_limit: Option<Duration>,
-}
-
-/// How the program's thread is waiting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Idle {
-    Blocked,
-    Polling,
-    Finalizing,
-}
-
+/// An `Agent` answers for one rank, and watches for deadlocks and stalls on its behalf.
 pub struct Agent {
     us: Rank,
     size: Rank,
@@ -80,11 +53,15 @@ pub struct Agent {
     /// Notes to this rank from itself.
     loopback: VecDeque<Note>,
     quiet: Quiet,
+    /// The latest stamp that was seen, and since when.
+    still: (u64, Duration),
+    /// A gather is under way until then.
+    asked_until: Duration,
     turns: u64,
     /// Second questions, each with its asker, and the turn and the time by which to answer.
     unconfirmed: Vec<(Rank, Question, u64, Duration)>,
     /// The chase under way, and when its latest questions left.
-    chase: Option<(Chase, Duration)>,
+    chase: Option<(EdgeChase, Duration)>,
     /// Those whose chase ended at this rank.
     chasers: BTreeSet<Rank>,
     /// Why this rank is to gather and report, and from when.
@@ -108,6 +85,8 @@ struct Quiet {
     /// When this rank, or one that it waits for, was last known to be able to act.
     life: Duration,
     is_stall_known: bool,
+    /// The length at which to ask again whether the whole job has stalled.
+    next_stall: Duration,
 }
 
 impl Agent {
@@ -119,6 +98,8 @@ impl Agent {
             last_id: 0,
             loopback: VecDeque::new(),
             quiet: Quiet::default(),
+            still: (0, Duration::ZERO),
+            asked_until: Duration::ZERO,
             turns: 0,
             unconfirmed: Vec::new(),
             chase: None,
@@ -146,7 +127,12 @@ impl Agent {
         !self.unconfirmed.is_empty()
     }
 
-    /// Whether this rank, which is blocked, is to end the job.
+    /// Whether a waiting thread should trace its stack, because an answer is about to show it.
+    pub fn wants_stack(&self, now: Duration) -> bool {
+        now < self.asked_until
+    }
+
+    /// Whether this rank, which is waiting, is to end the job.
     pub fn must_abort(&self) -> bool {
         self.must_abort
     }
@@ -163,8 +149,13 @@ impl Agent {
     }
 
     /// The waiting thread has run all of Open MPI's progress since its last call, and still waits.
-    pub fn on_idle(&mut self, now: Duration, idle: Idle, stamp: u64, host: &mut impl Host) {
-        self.turns += u64::from(idle == Idle::Blocked);
+    pub fn on_idle(&mut self, now: Duration, idle: Idle, host: &mut impl Host) {
+        let stamp = self.look(now, host);
+        self.turns += match idle {
+            Idle::Blocked => 1,
+            Idle::Spinning => CONFIRMING_TURNS / 4,
+            Idle::Polling | Idle::Finalizing => 0,
+        };
         if self.quiet.stamp != Some(stamp) {
             self.chase = None;
             self.quiet = Quiet {
@@ -178,22 +169,46 @@ impl Agent {
         let quiet = &mut self.quiet;
         quiet.length += (now - std::mem::replace(&mut quiet.last_turn, now)).min(LONGEST_GAP);
         let length = quiet.length;
-        let is_stalled = self.policy.stall_limit.is_some_and(|limit| length >= limit);
-        if is_stalled && !std::mem::replace(&mut quiet.is_stall_known, true) && !self.is_told {
-            self.raise_alarm(now, Reason::Stall, host);
+        if let Some(reason) = self.stall(now) {
+            self.raise_alarm(now, reason, host);
         }
         match idle {
-            Idle::Blocked if length >= self.quiet.next_chase => {
+            Idle::Blocked | Idle::Spinning | Idle::Polling if length >= self.quiet.next_chase => {
                 self.quiet.next_chase = length + length.min(RAREST_CHASE);
                 self.start_chase(now, host);
             }
             Idle::Finalizing if length >= LONG_FINALIZE => {
                 for chaser in std::mem::take(&mut self.chasers) {
-                    self.send(chaser, Note::ChaseAgain, host);
+                    self.send(chaser, Note::CheckAgain, host);
                 }
             }
             _ => {}
         }
+    }
+
+    /// Why the wait has now lasted too long, if it has.
+    fn stall(&mut self, now: Duration) -> Option<Reason> {
+        let (policy, quiet) = (&self.policy, &mut self.quiet);
+        let is_past_limit = policy.stall_limit.is_some_and(|it| quiet.length >= it);
+        let is_last = policy.last_minute.contains(&now) && quiet.length >= LAST_STALL;
+        let reason = if (is_past_limit || is_last) && !quiet.is_stall_known && !self.is_told {
+            Reason::Stall
+        } else if is_past_limit && policy.aborts_stall && quiet.length >= quiet.next_stall {
+            Reason::LongStall
+        } else {
+            return None;
+        };
+        (quiet.is_stall_known, quiet.next_stall) = (true, quiet.length + 2 * REPORT_TIME);
+        Some(reason)
+    }
+
+    /// Keeps track of when the rank last moved, and returns its stamp.
+    fn look(&mut self, now: Duration, host: &impl Host) -> u64 {
+        let stamp = host.stamp();
+        if stamp != self.still.0 {
+            self.still = (stamp, now);
+        }
+        stamp
     }
 
     /// Ignores a note that makes no sense.
@@ -205,6 +220,7 @@ impl Agent {
 
     /// Does whatever is due. Call it after any of the calls above.
     pub fn advance(&mut self, now: Duration, host: &mut impl Host) {
+        self.look(now, host);
         self.confirm(now, host);
         if let Some(mut gather) = self.asking.take() {
             match self.step(now, &mut gather, host) {
@@ -235,46 +251,56 @@ impl Agent {
                 question,
                 state,
                 is_told,
+                stillness,
             } => {
                 let reporting = self.reporting.as_mut().map(|(gather, _)| gather);
                 let mut gathers = self.asking.iter_mut().chain(reporting);
                 if let Some(gather) = gathers.find(|gather| gather.id() == question.id) {
                     gather.is_told |= is_told;
-                    gather.on_answer(from, question.round, *state);
+                    gather.on_answer(from, question.round, *state, stillness);
                 }
             }
-            Note::Chase { id } => {
-                let glance = host.glance();
-                if glance == Glance::Live {
+            Note::WhomFor { id } => {
+                let waits_for = host.waits_for();
+                if waits_for == WaitsFor::Nobody {
                     self.chasers.insert(from);
                 }
                 let lifeless = now.saturating_sub(self.quiet.life);
-                let note = Note::Glance {
+                let note = Note::WaitsFor {
                     id,
-                    glance,
+                    waits_for,
                     lifeless,
                 };
                 self.send(from, note, host);
             }
-            Note::Glance {
+            Note::WaitsFor {
                 id,
-                glance,
+                waits_for,
                 lifeless,
-            } => self.on_glance(now, (from, id), glance, lifeless, host),
-            Note::ChaseAgain => self.quiet.next_chase = self.quiet.next_chase.min(FIRST_CHASE),
+            } => self.on_waits_for(now, (from, id), waits_for, lifeless, host),
+            Note::CheckAgain => self.quiet.next_chase = self.quiet.next_chase.min(FIRST_CHASE),
             Note::Alarm(reason) => {
                 self.set_alarm(reason, now);
                 self.send(from, Note::Heard, host);
             }
             Note::Heard if from != self.us => self.alarm = None,
             Note::Heard => {}
-            Note::Told { reason, aborter } => {
-                self.quiet.is_stall_known = true;
-                self.is_told |= reason == Reason::Deadlock;
+            Note::Told {
+                is_deadlock,
+                stillness,
+                aborter,
+            } => {
+                let limit = self.policy.stall_limit.unwrap_or_default();
+                let rest = match aborter {
+                    Some(_) => ABORT_TIME,
+                    None => limit.saturating_sub(stillness).max(REPORT_INTERVAL),
+                };
+                (self.quiet.is_stall_known, self.quiet.next_stall) =
+                    (true, self.quiet.length + rest);
+                self.is_told |= is_deadlock;
                 self.must_abort |= aborter == Some(self.us);
-                self.alarm = self
-                    .alarm
-                    .filter(|(ours, _)| !self.is_told && *ours != reason);
+                let is_open = |reason| reason == Reason::Deadlock && !self.is_told;
+                self.alarm = self.alarm.filter(|&(reason, _)| is_open(reason));
             }
         }
     }
@@ -287,12 +313,13 @@ impl Agent {
                 self.reporting = None;
             }
         }
+        self.asked_until = now + REPORT_TIME;
         let state = host.state();
         if question.round == Round::Second && matches!(state.activity, Activity::Blocked(_)) {
             let (turn, deadline) = (self.turns + CONFIRMING_TURNS, now + CONFIRMING_PATIENCE);
             self.unconfirmed.push((from, question, turn, deadline));
         } else {
-            self.answer(from, question, state, host);
+            self.answer(now, from, question, state, host);
         }
     }
 
@@ -304,34 +331,44 @@ impl Agent {
             }
             let mut state = host.state();
             state.is_moving |= self.turns < turn;
-            self.answer(asker, question, state, host);
+            self.answer(now, asker, question, state, host);
         }
     }
 
-    fn answer(&mut self, to: Rank, question: Question, state: RankState, host: &mut impl Host) {
+    fn answer(
+        &mut self,
+        now: Duration,
+        to: Rank,
+        question: Question,
+        state: RankState,
+        host: &mut impl Host,
+    ) {
+        self.look(now, host);
         let note = Note::Answer {
             question,
             state: Box::new(state),
             is_told: self.is_told,
+            stillness: now - self.still.1,
         };
         self.send(to, note, host);
     }
 
     fn start_chase(&mut self, now: Duration, host: &mut impl Host) {
-        if self.policy.seeks_deadlock
+        // Its notes also make a rank that is outside MPI note how long it has stood still.
+        if (self.policy.seeks_deadlock || self.policy.aborts_stall)
             && !self.is_told
-            && let Glance::Blocked(awaited) = host.glance()
+            && let WaitsFor::Ranks(awaited) = host.waits_for()
         {
-            let chase = Chase::new(self.next_id(), self.us, &awaited);
+            let chase = EdgeChase::new(self.next_id(), self.us, &awaited);
             self.follow(now, chase, now, host);
         }
     }
 
-    fn on_glance(
+    fn on_waits_for(
         &mut self,
         now: Duration,
         (from, id): (Rank, u32),
-        glance: Glance,
+        waits_for: WaitsFor,
         lifeless: Duration,
         host: &mut impl Host,
     ) {
@@ -339,28 +376,34 @@ impl Agent {
             return;
         };
         let life = asked.saturating_sub(lifeless);
-        match glance {
-            Glance::Live => return self.quiet.life = asked,
+        match waits_for {
+            WaitsFor::Nobody => return self.quiet.life = asked,
             // Whoever has the latest news goes on, so a long chain is not followed by all on it.
-            Glance::Blocked(_) if life > self.quiet.life + SAME_TIME => {
+            WaitsFor::Ranks(_) if life > self.quiet.life + SAME_TIME => {
                 return self.quiet.life = life;
             }
-            Glance::Blocked(awaited) => chase.on_blocked(from, &awaited),
-            Glance::Finalizing => chase.on_blocked(from, &RankSet::default()),
+            WaitsFor::Ranks(awaited) => chase.on_blocked(from, &awaited),
+            WaitsFor::Finalize => chase.on_blocked(from, &RankSet::default()),
         }
         self.follow(now, chase, asked, host);
     }
 
-    fn follow(&mut self, now: Duration, mut chase: Chase, asked: Duration, host: &mut impl Host) {
+    fn follow(
+        &mut self,
+        now: Duration,
+        mut chase: EdgeChase,
+        asked: Duration,
+        host: &mut impl Host,
+    ) {
         match chase.lead() {
             Lead::Wait => self.chase = Some((chase, asked)),
             Lead::Ask(ranks) => {
                 for rank in ranks {
-                    self.send(rank, Note::Chase { id: chase.id }, host);
+                    self.send(rank, Note::WhomFor { id: chase.id }, host);
                 }
                 self.chase = Some((chase, now));
             }
-            Lead::Closed if self.is_told => {}
+            Lead::Closed if self.is_told || !self.policy.seeks_deadlock => {}
             Lead::Closed => self.raise_alarm(now, Reason::Deadlock, host),
         }
     }
@@ -373,7 +416,9 @@ impl Agent {
 
     fn set_alarm(&mut self, reason: Reason, due: Duration) {
         let (other, sooner) = self.alarm.unwrap_or((reason, due));
-        self.alarm = Some((reason.max(other), due.min(sooner))).filter(|_| !self.is_told);
+        if !self.is_told || reason == Reason::LongStall {
+            self.alarm = Some((reason.max(other), due.min(sooner)));
+        }
     }
 
     fn start_gather(&mut self, now: Duration, is_for_report: bool, host: &mut impl Host) -> Gather {
@@ -395,19 +440,38 @@ impl Agent {
     fn conclude(&mut self, now: Duration, gather: Gather, reason: Reason, host: &mut impl Host) {
         self.no_report_until = now + REPORT_INTERVAL;
         self.is_told |= gather.is_told;
+        let stillness = gather.stillness;
         let survey = finish(gather, host);
         let finding = analyse(&survey);
-        let reason = match (finding.verdict, reason) {
-            _ if self.is_told => return,
-            (Verdict::Deadlock, _) => Reason::Deadlock,
-            (Verdict::Waiting, Reason::Stall) => Reason::Stall,
-            _ => return,
-        };
-        host.report(&survey, &finding);
-        let mut blocked = finding.stuck.iter().filter(|&r| survey.of(r).is_waiting());
-        let aborts = self.policy.aborts && reason == Reason::Deadlock;
-        let aborter = blocked.next().filter(|_| aborts);
-        self.send_to_all(&Note::Told { reason, aborter }, host);
+        let is_deadlock = finding.verdict == Verdict::Deadlock;
+        let sequel = (self.policy).sequel(now, finding.verdict, reason, stillness, self.is_told);
+        if let Some(sequel) = sequel {
+            host.report(&survey, &finding, sequel);
+            // Only a thread that is inside MPI can end the job.
+            let ranks = finding.stuck.iter().chain(survey.ranks());
+            let mut waiting = ranks.filter(|&rank| survey.of(rank).is_waiting());
+            let aborts = matches!(sequel, Sequel::AbortDeadlock | Sequel::AbortStall);
+            let aborter = waiting.next().or(survey.those(Seen::is_finalizing).first());
+            let aborter = aborter.filter(|_| aborts);
+            self.send_to_all(
+                &Note::Told {
+                    is_deadlock,
+                    stillness,
+                    aborter,
+                },
+                host,
+            );
+        } else if reason != Reason::Deadlock && self.policy.aborts_stall {
+            let (is_deadlock, aborter) = (self.is_told, None);
+            self.send_to_all(
+                &Note::Told {
+                    is_deadlock,
+                    stillness,
+                    aborter,
+                },
+                host,
+            );
+        }
     }
 
     fn send(&mut self, to: Rank, note: Note, host: &mut impl Host) {

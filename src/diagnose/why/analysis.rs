@@ -7,10 +7,12 @@ use super::near_miss::{self, NearMiss};
 use super::ranks::{Rank, RankSet};
 use super::state::{Activity, Comm, Party};
 use super::survey::{Absence, Seen, Survey};
+use super::wrong_root::{self, WrongRoot};
 
 /// A member may leave these before the others have entered.
 const ROOTED: [&str; 6] = ["Bcast", "Gather", "Scatter", "Scan", "Exscan", "Neighbor"];
 
+/// A `Verdict` says how badly a job is held up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Proved.
@@ -20,6 +22,7 @@ pub enum Verdict {
     Running,
 }
 
+/// A `Finding` is what a survey shows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub verdict: Verdict,
@@ -30,9 +33,11 @@ pub struct Finding {
     pub stuck: RankSet,
 }
 
+/// A `Cause` is the likeliest reason for the waiting.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cause {
     NearMiss(NearMiss),
+    WrongRoot(WrongRoot),
     /// A collective has only some of its members. The suspects are the smaller side.
     Collective {
         inside: RankSet,
@@ -75,6 +80,10 @@ pub fn analyse(survey: &Survey) -> Finding {
 
 fn explain(survey: &Survey, graph: &Graph) -> Option<(Cause, RankSet)> {
     let core = graph.core(survey);
+    if let Some(wrong) = wrong_root::find(survey) {
+        let suspects = wrong.suspects();
+        return Some((Cause::WrongRoot(wrong), suspects));
+    }
     let misses = core.iter();
     let misses = misses.filter_map(|rank| near_miss::find(rank, survey.of(rank).state()?));
     if let Some(miss) = misses.min_by_key(|miss| miss.field) {

@@ -18,6 +18,7 @@ const SECOND_PATIENCE: Duration = Duration::from_millis(1500);
 /// Long enough for a polling rank to be seen polling, and for a running one to move.
 const PAUSE: Duration = Duration::from_millis(400);
 
+/// A `Gather` collects the answers of one survey.
 pub struct Gather {
     question: Question,
     /// When the current round began.
@@ -29,6 +30,8 @@ pub struct Gather {
     missing: usize,
     /// Whether any rank has heard of a reported deadlock.
     pub is_told: bool,
+    /// How long all that answered had stood still, by their second answers.
+    pub stillness: Duration,
 }
 
 #[derive(Clone, Default)]
@@ -39,6 +42,7 @@ struct Replies {
     latest: Option<RankState>,
 }
 
+/// A `Step` says what a gather needs next.
 pub enum Step {
     Wait,
     /// Put this to every rank that is not gone.
@@ -70,6 +74,7 @@ impl Gather {
             missing: replies.iter().filter(|rank| rank.is_awaited).count(),
             replies,
             is_told: false,
+            stillness: Duration::MAX,
         };
         (gather, question)
     }
@@ -78,7 +83,7 @@ impl Gather {
         self.question.id
     }
 
-    pub fn on_answer(&mut self, from: Rank, round: Round, state: RankState) {
+    pub fn on_answer(&mut self, from: Rank, round: Round, state: RankState, stillness: Duration) {
         let replies = &mut self.replies[from as usize];
         match round {
             // A late first answer is news of the rank, but no part of a proof.
@@ -88,6 +93,7 @@ impl Gather {
             }
             Round::First => replies.has_first = true,
             Round::Second => {
+                self.stillness = self.stillness.min(stillness);
                 let first = replies.latest.as_ref().filter(|_| replies.has_first);
                 replies.is_steady = first.is_some_and(|first| is_unchanged(first, &state));
             }
@@ -128,12 +134,16 @@ impl Gather {
 }
 
 fn is_unchanged(first: &RankState, second: &RankState) -> bool {
-    // A rank learns that it is polling only once the first question has made it look.
-    let kind = |state: &RankState| match state.activity {
-        Activity::Polling(_) => discriminant(&Activity::Outside),
-        ref activity => discriminant(activity),
+    let is_same_kind = match (&first.activity, &second.activity) {
+        // Only the first question makes a rank look at its stack, and so learn that it polls, or
+        // that the loop is Open MPI's own. To enter a blocking call would have changed the stamp.
+        (Activity::Outside, Activity::Polling(_)) | (Activity::Polling(_), Activity::Outside) => {
+            true
+        }
+        (Activity::Polling(_), Activity::Blocked(_)) => true,
+        (first, second) => discriminant(first) == discriminant(second),
     };
-    (first.stamp, kind(first)) == (second.stamp, kind(second))
+    (is_same_kind && first.stamp == second.stamp)
         && (first.activity == Activity::Outside || first.links == second.links)
         && (second.is_moving || !first.is_moving)
 }

@@ -9,6 +9,7 @@ use super::survey::Survey;
 /// A short cycle is sought from this many ranks, as each search visits the whole graph.
 const CYCLE_SEARCHES: usize = 16;
 
+/// A `Standard` says how sure the graph must be that a rank is stuck.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standard {
     Proof,
@@ -16,7 +17,7 @@ pub enum Standard {
     Likelihood,
 }
 
-/// The ranks that cannot act, and those among them that each waits for.
+/// A `Graph` has the ranks that cannot act, and those among them that each waits for.
 pub struct Graph {
     pub stuck: RankSet,
     /// By rank. `MPI_Finalize` is nobody's cause, so it has no edges either way.
@@ -173,9 +174,12 @@ fn at_rest(survey: &Survey, rank: Rank, standard: Standard) -> Option<&RankState
     let is_lenient = standard == Standard::Likelihood;
     let is_at_rest = match &state.activity {
         Activity::Outside => false,
-        Activity::Finalizing(_) => true,
+        // `MPI_Finalize` ends only the world model, and another thread may go on in a session.
+        Activity::Finalizing(_) => is_lenient || !state.has_active_threads,
         Activity::Polling(wait) => is_lenient && !wait.needs.is_empty(),
-        Activity::Blocked(wait) => (is_lenient || !state.is_threaded) && !wait.needs.is_empty(),
+        Activity::Blocked(wait) => {
+            (is_lenient || !state.has_active_threads) && !wait.needs.is_empty()
+        }
     };
     is_at_rest.then_some(state)
 }

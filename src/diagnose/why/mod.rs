@@ -1,4 +1,4 @@
-//! Explains what a job is waiting for. It knows nothing of Open MPI.
+//! Explains what a job is waiting for.
 //!
 //! Each rank has an [`Agent`], which exchanges notes with the others. One of them gathers every
 //! rank's [`RankState`] twice into a [`Survey`]. [`analyse`] is a pure function from that to a
@@ -6,30 +6,30 @@
 
 mod agent;
 mod analysis;
-mod chase;
+mod edge_chase;
 mod gather;
 mod graph;
+mod host;
 mod near_miss;
 mod note;
 mod phrases;
 mod ranks;
-pub mod socket;
-mod stack;
 mod state;
-mod station;
 mod survey;
 mod text;
+mod trim;
+mod wrong_root;
 
-pub use agent::{Agent, Host, Idle, Policy};
+pub use agent::Agent;
 pub use analysis::{Cause, Finding, Verdict, analyse};
+pub use host::{Host, Idle, Policy, Sequel};
 pub use near_miss::{Field, NearMiss};
-pub use note::Glance;
-pub use phrases::{clip, headline};
+pub use note::WaitsFor;
+pub use phrases::{headline, shorten};
 pub use ranks::{Rank, RankSet};
-pub use stack::Stack;
-pub use state::{Action, Activity, Comm, Hold, Link, Message, Need, Party, RankState, Until, Wait};
-pub use station::{Station, Subject};
+pub use state::{
+    Action, Activity, Comm, Hold, Link, Message, Need, Party, RankState, RootedCall, Until, Wait,
+};
 pub use survey::{Absence, Seen, Survey};
 pub use text::{MOST_LINES, text};
-
-pub use super::stack::{Call, Site, Sources};
+pub use wrong_root::WrongRoot;

@@ -3,7 +3,8 @@
 use super::ranks::Rank;
 use super::state::{Action, Message, Need, Party, RankState};
 
-/// In order of how surely it shows a bug. A message from another source is often only early.
+/// A `Field` is the part of a message that differs, in order of how surely that shows a bug. A
+/// message from another source is often only early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Field {
     Tag,
@@ -11,6 +12,7 @@ pub enum Field {
     Source,
 }
 
+/// A `NearMiss` pairs a waiting receive with a message that almost matches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NearMiss {
     pub sender: Rank,

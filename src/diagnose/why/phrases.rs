@@ -5,6 +5,7 @@ use super::near_miss::{Field, NearMiss};
 use super::ranks::{Rank, RankSet};
 use super::state::{Action, Activity, Hold, Message, Need, Party, RankState};
 use super::survey::{Absence, Seen, Survey};
+use super::wrong_root::WrongRoot;
 
 /// A longer cycle is not spelled out.
 const CYCLE_SHOWN: usize = 4;
@@ -15,6 +16,7 @@ pub fn headline(survey: &Survey, finding: &Finding) -> String {
     let (is, waits) = (verb(suspects, "is", "are"), verb(suspects, "waits", "wait"));
     let cause = match &finding.cause {
         Cause::NearMiss(miss) => near_miss(survey, miss),
+        Cause::WrongRoot(wrong) => wrong_root(wrong),
         Cause::Collective { inside, outside } => {
             let (here, there) = (whereabouts(survey, inside), whereabouts(survey, outside));
             let (odd, others, rest) = match suspects == inside {
@@ -64,9 +66,14 @@ pub fn remarks(survey: &Survey, finding: &Finding) -> Vec<&'static str> {
     let first = suspects().next().map(collective).filter(|c| c.0.is_some());
     let stuck = || finding.stuck.iter().filter_map(|r| survey.of(r).state());
     let is_unproved = finding.verdict == Verdict::Waiting;
-    let is_threaded = is_unproved && stuck().any(|s| s.is_threaded && s.wait().is_some());
+    let has_active_threads = is_unproved && stuck().any(|s| s.has_active_threads);
     let polls = |state: &RankState| matches!(state.activity, Activity::Polling(_));
+    let has_exited = |state: &RankState| state.call().is_some_and(|call| call.is_after_script);
     let remarks = [
+        (
+            stuck().any(has_exited),
+            "Python calls MPI_Finalize when a script ends, even by an exception: look for a traceback.",
+        ),
         (
             finding.verdict == Verdict::Deadlock && stuck().any(|s| s.is_strict && buffers(s)),
             "With strict=1 a send waits for its receive, as MPI allows any send to.",
@@ -84,11 +91,11 @@ pub fn remarks(survey: &Survey, finding: &Finding) -> Vec<&'static str> {
             "They are in the same collective: check that its root and counts agree.",
         ),
         (
-            is_threaded,
-            "There is no proof under MPI_THREAD_MULTIPLE, as another thread could still send.",
+            has_active_threads,
+            "There is no proof, as another thread could still send under MPI_THREAD_MULTIPLE.",
         ),
         (
-            is_unproved && !is_threaded && stuck().any(polls),
+            is_unproved && !has_active_threads && stuck().any(polls),
             "There is no proof while a rank polls, as it could still go on.",
         ),
     ];
@@ -126,6 +133,26 @@ fn near_miss(survey: &Survey, miss: &NearMiss) -> String {
     format!("rank {sender} sent {sent}, but rank {receiver} waits {wanted}")
 }
 
+fn wrong_root(
+    WrongRoot {
+        call,
+        comm,
+        odd,
+        usual,
+    }: &WrongRoot,
+) -> String {
+    let names = |(root, ranks): &(u32, RankSet)| {
+        format!("{ranks} {} root {root}", verb(ranks, "names", "name"))
+    };
+    format!(
+        "{} in {} on {}, but {}",
+        names(odd),
+        clip(call),
+        clip(comm),
+        names(usual)
+    )
+}
+
 fn cycle(ranks: &[Rank], all: &RankSet) -> String {
     match ranks {
         [rank] => format!("rank {rank} waits for itself"),
@@ -156,6 +183,7 @@ pub fn place(seen: &Seen) -> String {
             return match absence {
                 Absence::Silent => "not answering".into(),
                 Absence::Dead => "dead".into(),
+                Absence::CutOff(_) => "cut off".into(),
                 Absence::Closed => "past MPI_Finalize".into(),
             };
         }
@@ -193,9 +221,17 @@ pub fn comm(state: &RankState, context: u32) -> String {
 /// Text that came from the program or its host: one line, of a length that fits, with nothing
 /// that a terminal would obey.
 pub fn clip(text: &str) -> String {
-    let characters = text.chars().take(64);
-    let safe = characters.map(|c| if c.is_control() { '?' } else { c });
-    safe.collect()
+    shorten(text, 64)
+}
+
+/// The middle is left out, as paths, commands and C++ names differ most at their ends.
+pub fn shorten(text: &str, longest: usize) -> String {
+    let mut safe = Vec::from_iter(text.chars().map(|c| if c.is_control() { '?' } else { c }));
+    if safe.len() > longest {
+        let (head, tail) = (longest / 3, longest - longest / 3 - 3);
+        safe.splice(head..safe.len() - tail, "...".chars());
+    }
+    String::from_iter(safe)
 }
 
 fn tag(tag: Option<i32>) -> String {

@@ -10,7 +10,7 @@ pub type Rank = u32;
 /// Ranges beyond this many are not printed.
 const RANGES_SHOWN: usize = 4;
 
-/// Inclusive ranges, in order.
+/// A `RankSet` keeps inclusive ranges, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RankSet(Vec<(Rank, Rank)>);
 

@@ -1,19 +1,11 @@
 //! What one rank says of itself. Every rank in it is a world rank.
 
-use std::collections::HashSet;
-
 use serde::{Deserialize, Serialize};
 
-use super::near_miss;
 use super::ranks::{Rank, RankSet};
 use crate::diagnose::stack::Call;
 
-/// An answer lists this many requests and messages, apart from those that the analysis needs.
-const LISTED: usize = 8;
-
-/// The oldest this many receives are held against every arrival for near misses.
-const RECEIVES_COMPARED: usize = 256;
-
+/// A `RankState` is one rank's answer to a gather.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankState {
     pub host: String,
@@ -23,8 +15,8 @@ pub struct RankState {
     pub stamp: u64,
     /// It has work that needs no new act of any program: a matched transfer, or a queued record.
     pub is_moving: bool,
-    /// Under `MPI_THREAD_MULTIPLE`.
-    pub is_threaded: bool,
+    /// A thread other than the one that waits could still call MPI.
+    pub has_active_threads: bool,
     /// Its standard sends wait for their match.
     pub is_strict: bool,
     /// Those that have carried anything, by rank.
@@ -32,10 +24,11 @@ pub struct RankState {
     pub unmatched: Vec<Message>,
     /// How many there were before [`RankState::trim`].
     pub unmatched_total: usize,
-    /// Those that the needs and the messages name.
+    /// Those that the needs and the messages name, and some that have had a rooted collective.
     pub comms: Vec<Comm>,
 }
 
+/// An `Activity` says where the program's thread is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Activity {
     /// Not known to be in a wait.
@@ -48,6 +41,7 @@ pub enum Activity {
     Finalizing(Call),
 }
 
+/// A `Wait` is a call that cannot end yet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub call: Call,
@@ -60,6 +54,7 @@ pub struct Wait {
     pub background: Vec<Need>,
 }
 
+/// `Until` says how many of its needs end a wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Until {
     #[default]
@@ -67,7 +62,7 @@ pub enum Until {
     Any,
 }
 
-/// One thing that a wait waits for.
+/// A `Need` is one thing that a wait waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Need {
     pub action: Action,
@@ -77,6 +72,7 @@ pub struct Need {
     pub tag: Option<i32>,
 }
 
+/// An `Action` is the kind of a need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     /// A receive or a probe that nothing has matched.
@@ -91,7 +87,7 @@ pub enum Action {
     Foreign,
 }
 
-/// Why a send waits for its match.
+/// A `Hold` says why a send waits for its match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Hold {
     /// It is synchronous, or too large to buffer.
@@ -100,6 +96,7 @@ pub enum Hold {
     Limit,
 }
 
+/// A `Party` is the other end of a need or a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Party {
     Rank(Rank),
@@ -109,7 +106,7 @@ pub enum Party {
     Outsider,
 }
 
-/// A message that no receive has taken.
+/// A `Message` has arrived, and no receive has taken it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Message {
     pub from: Party,
@@ -118,6 +115,7 @@ pub struct Message {
     pub bytes: u64,
 }
 
+/// A `Comm` is a communicator, as one rank knows it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Comm {
     pub context: u32,
@@ -125,9 +123,21 @@ pub struct Comm {
     /// Those that can send to us on it.
     pub members: RankSet,
     pub has_outsiders: bool,
+    /// The last few collectives with a root that this rank has begun on it.
+    pub rooted: Vec<RootedCall>,
 }
 
-/// Counts of messages. Held against the other end's, they show that nothing is in flight.
+/// A `RootedCall` is a collective that names a root.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RootedCall {
+    /// Its place among the communicator's collectives, which is the same for all members.
+    pub number: u64,
+    pub name: String,
+    /// As the program gave it, so a rank of the communicator.
+    pub root: u32,
+}
+
+/// A `Link` counts messages. Held against the other end's, it shows that nothing is in flight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub peer: Rank,
@@ -218,39 +228,12 @@ impl RankState {
         found.map_or(Link::default(), |at| self.links[at])
     }
 
-    /// Cuts long queues down, without changing whom the rank waits for or losing its near misses.
-    pub fn trim(&mut self) {
-        self.unmatched_total = self.unmatched.len();
-        let compared = &self.needs()[..self.needs().len().min(RECEIVES_COMPARED)];
-        let misses = near_miss::best_of(compared, &self.unmatched, LISTED);
-        let mut places = 0..;
-        self.unmatched.retain(|_| {
-            let at = places.next().unwrap_or(0);
-            at < LISTED || misses.iter().any(|&(_, _, message)| message == at)
-        });
-        if let Activity::Polling(wait) | Activity::Blocked(wait) = &mut self.activity {
-            wait.needs_total = wait.needs.len();
-            let is_wanted = |at| at < LISTED || misses.iter().any(|&(_, need, _)| need == at);
-            keep_distinct(&mut wait.needs, is_wanted);
-            keep_distinct(&mut wait.background, |_| false);
-        }
-    }
-
     /// Whether a state that came from another process names only ranks of a job of `size`.
-    pub(super) fn fits(&self, size: Rank) -> bool {
+    pub(crate) fn fits(&self, size: Rank) -> bool {
         let background = self.wait().map_or(&[][..], |wait| &wait.background);
         let needs = self.needs().iter().chain(background).map(|need| need.peer);
         let mut parties = needs.chain(self.unmatched.iter().map(|message| message.from));
         parties.all(|party| !matches!(party, Party::Rank(rank) if rank >= size))
             && self.comms.iter().all(|comm| comm.members.fits(size))
     }
-}
-
-/// Keeps those that are wanted, and the first for each peer.
-fn keep_distinct(needs: &mut Vec<Need>, is_wanted: impl Fn(usize) -> bool) {
-    let (mut seen, mut places) = (HashSet::new(), 0..);
-    needs.retain(|need| {
-        let kind = (need.awaits_peer(), need.is_collective());
-        seen.insert((need.peer, need.context, kind)) | is_wanted(places.next().unwrap_or(0))
-    });
 }

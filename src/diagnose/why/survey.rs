@@ -4,11 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use super::ranks::{Rank, RankSet};
 use super::state::{Activity, Need, RankState};
+use crate::diagnose::stack::Call;
 
-/// By rank.
+/// A `Survey` has what was seen of each rank, in order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Survey(pub Vec<Seen>);
 
+/// `Seen` is what two looks have shown of one rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Seen {
     /// It was in this state from before anyone's second look until its own.
@@ -23,11 +25,14 @@ pub enum Seen {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// An `Absence` says why a rank gave no answer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Absence {
     /// It is stopped, dead without our knowing, or outside MPI with no helper.
     Silent,
     Dead,
+    /// The link to it was lost, for this cause, but it may still be running.
+    CutOff(String),
     /// It has returned from `MPI_Finalize`.
     Closed,
 }
@@ -85,6 +90,11 @@ impl Survey {
         self.ranks().filter(|&rank| keep(self.of(rank))).collect()
     }
 
+    /// Those that an answer shows.
+    pub fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.0.iter().filter_map(|seen| seen.steady()?.call())
+    }
+
     /// The ranks that could meet one of this rank's chosen needs.
     pub fn awaited_by(&self, rank: Rank, choose: impl Fn(&Need) -> bool) -> RankSet {
         let Some(state) = self.of(rank).state() else {
@@ -95,7 +105,7 @@ impl Survey {
     }
 
     /// Whether a survey that came from another process names only its own ranks.
-    pub(super) fn is_sound(&self) -> bool {
+    pub(crate) fn is_sound(&self) -> bool {
         let mut states = self.0.iter().filter_map(Seen::state);
         states.all(|state| state.fits(self.0.len() as Rank))
     }

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::analysis::{Cause, Finding};
-use super::phrases::{self, clip};
+use super::phrases::{self, clip, shorten};
 use super::ranks::{Rank, RankSet};
 use super::state::{Activity, Need, Party, RankState, Until};
 use super::survey::{Absence, Seen, Survey};
-use crate::diagnose::stack::Call;
+use crate::diagnose::stack::{Call, Frame};
 
 /// The longest answer, at any size of job.
 pub const MOST_LINES: usize = 40;
@@ -18,21 +18,29 @@ const SUSPECTS_SHOWN: usize = 4;
 /// Of a suspect's requests, and of its unmatched messages.
 const DETAILS_SHOWN: usize = 2;
 
+const LONGEST_FRAME: usize = 96;
+
+/// A `Row` is one line of the table, and then one for each caller.
 struct Row {
     ranks: String,
     what: String,
-    site: String,
+    frames: Vec<String>,
 }
 
-/// `locate` gives the place in the program's source from which a call was made.
+/// `frames` gives the places in the program that led to a call, innermost first.
 pub fn text(
     survey: &Survey,
     finding: &Finding,
-    locate: &mut dyn FnMut(&Call) -> Option<String>,
+    frames: &mut dyn FnMut(&Call) -> Vec<Frame>,
 ) -> String {
+    let mut known = HashMap::new();
     let mut site = |rank: Rank| {
         let call = survey.of(rank).steady().and_then(RankState::call);
-        clip(&call.and_then(&mut *locate).unwrap_or_default())
+        let lines = known.entry(call).or_insert_with(|| {
+            let frames = call.map(&mut *frames).unwrap_or_default().into_iter();
+            Vec::from_iter(frames.map(|frame| shorten(&frame.to_string(), LONGEST_FRAME)))
+        });
+        lines.clone()
     };
     let mut shown = match &finding.cause {
         Cause::NearMiss(miss) => vec![miss.receiver, miss.sender],
@@ -56,13 +64,19 @@ pub fn text(
     {
         shown.pop();
     }
-    let mut rows = Vec::new();
+    let mut rows = Vec::<Row>::new();
     for &rank in &shown {
         let (seen, ranks) = (survey.of(rank), RankSet::from_iter([rank]));
         let first = first_need(seen, finding, rank);
         let peer = first.map(|need| phrases::party(need.peer));
         let what = describe(seen, first, &peer.unwrap_or_default());
-        rows.push(Row::new(&ranks, what, site(rank)));
+        let mut frames = site(rank);
+        // A stack that is shown already is not spelled out again, and the screen must hold all.
+        let used: usize = rows.iter().map(Row::height).sum();
+        if used > MOST_LINES / 3 || rows.iter().any(|row| row.frames == frames) {
+            frames.truncate(1);
+        }
+        rows.push(Row::new(&ranks, what, frames));
         let details = details(survey, finding, rank, first).into_iter();
         let stray = stray(survey, finding, rank);
         rows.extend(details.chain(stray).map(Row::detail));
@@ -71,9 +85,17 @@ pub fn text(
     let groups = group(survey, finding, others, &mut site);
     let remarks = phrases::remarks(survey, finding);
     // The headline, two blank lines, the count of the rest, and an unasked report's last line.
-    let room = MOST_LINES.saturating_sub(5 + remarks.len() + rows.len());
-    let left_out: usize = groups.iter().skip(room).map(|(count, _)| count).sum();
-    rows.extend(groups.into_iter().take(room).map(|(_, row)| row));
+    let used: usize = rows.iter().map(Row::height).sum();
+    let (mut room, mut left_out) = (MOST_LINES.saturating_sub(5 + remarks.len() + used), 0);
+    for (count, row) in groups {
+        match room.checked_sub(row.height()).filter(|_| left_out == 0) {
+            Some(rest) => {
+                room = rest;
+                rows.push(row);
+            }
+            None => left_out += count,
+        }
+    }
     let mut text = format!("{}\n\n{}", phrases::headline(survey, finding), table(&rows));
     if left_out > 0 {
         text += &format!("  ... and {left_out} more ranks; tagmq why --json lists them all\n");
@@ -85,37 +107,60 @@ pub fn text(
 }
 
 impl Row {
-    fn new(ranks: &RankSet, what: String, site: String) -> Self {
+    fn new(ranks: &RankSet, what: String, frames: Vec<String>) -> Self {
         let ranks = ranks.to_string();
-        Self { ranks, what, site }
+        Self {
+            ranks,
+            what,
+            frames,
+        }
     }
 
     fn detail(what: String) -> Self {
-        let (ranks, site) = Default::default();
-        Self { ranks, what, site }
+        let (ranks, frames) = Default::default();
+        Self {
+            ranks,
+            what,
+            frames,
+        }
+    }
+
+    fn height(&self) -> usize {
+        self.frames.len().max(1)
     }
 }
 
 fn table(rows: &[Row]) -> String {
     let first = rows.iter().map(|row| row.ranks.len()).max().unwrap_or(0);
-    let located = rows.iter().filter(|row| !row.site.is_empty());
+    let located = rows.iter().filter(|row| !row.frames.is_empty());
     let second = located
         .map(|row| row.what.chars().count())
         .max()
         .unwrap_or(0);
-    let lines = rows.iter().map(|Row { ranks, what, site }| {
-        let line = format!("  {ranks:first$}  {what:second$}  {site}");
-        format!("{}\n", line.trim_end())
-    });
-    lines.collect()
+    let mut text = String::new();
+    for Row {
+        ranks,
+        what,
+        frames,
+    } in rows
+    {
+        let site = frames.first().map_or("", String::as_str);
+        text += format!("  {ranks:first$}  {what:second$}  {site}").trim_end();
+        text += "\n";
+        for caller in frames.iter().skip(1) {
+            text += &format!("  {:first$}  {:>second$}  {caller}\n", "", "called from");
+        }
+    }
+    text
 }
 
-/// Ranks that differ only in their peers share a row. Each row comes with its number of ranks.
+/// Ranks that have one stack, and differ only in their peers, share a row. Each row comes with
+/// its number of ranks.
 fn group(
     survey: &Survey,
     finding: &Finding,
     ranks: impl Iterator<Item = Rank>,
-    site: &mut impl FnMut(Rank) -> String,
+    site: &mut impl FnMut(Rank) -> Vec<String>,
 ) -> Vec<(usize, Row)> {
     let mut groups: HashMap<_, Vec<Rank>> = HashMap::new();
     let need = |rank| first_need(survey.of(rank), finding, rank);
@@ -173,6 +218,10 @@ fn describe(seen: &Seen, first: Option<&Need>, peer: &str) -> String {
                 absence: Absence::Silent,
                 ..
             } => "not answering: stopped, dead, or outside MPI with helper=0".into(),
+            Seen::Absent {
+                absence: Absence::CutOff(cause),
+                ..
+            } => format!("cut off, and may still be running: {}", shorten(cause, 200)),
             _ => phrases::place(seen),
         };
     };

@@ -29,13 +29,12 @@ const CROWDED_PATIENCE: Duration = Duration::from_millis(2);
 #[inline(never)]
 pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
     let kind = arguments.kind;
-    let _timer =
-        account::is_open().then(|| Timer::start(Activity::Collective(name(kind, Lane::Blocking))));
     // SAFETY: the caller's promise is the same.
     let plan = unsafe { Plan::new(arguments, group) };
     if plan.is_empty() {
         return SUCCESS;
     }
+    let _timer = Timer::start(Activity::Collective, || plan.sent_len(group));
     plan.stage();
     let task = plan.task(group);
     progress::count_call();

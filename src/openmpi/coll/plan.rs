@@ -130,11 +130,11 @@ impl Plan {
         }
     }
 
-    /// The bytes that this member gives.
+    /// The bytes that this member gives, or gets from a broadcast.
     pub fn sent_len(&self, group: &Group) -> usize {
         let comm = group.port.comm;
         match self.kind {
-            Kind::Bcast if self.root == comm.our_rank() as usize => self.received.len(1),
+            Kind::Bcast => self.received.len(1),
             kind if kind.is_among_neighbours() => self.sent.len(group.neighbours().outgoing.blocks),
             _ => self.sent.len(comm.size()),
         }

@@ -21,7 +21,7 @@ use crate::openmpi::abi::symbols;
 use crate::openmpi::lock::{self, Guard, lock};
 use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::object;
-use crate::openmpi::observe::account::{self, Timer};
+use crate::openmpi::observe::account::Timer;
 use crate::openmpi::p2p::client;
 use crate::openmpi::p2p::request::Methods;
 
@@ -40,8 +40,8 @@ pub fn is_ours(request: AnyRequest) -> bool {
 }
 
 #[inline(always)]
-fn timer(plan: &Plan, lane: Lane) -> Option<Timer> {
-    account::is_open().then(|| Timer::start(Activity::Collective(name(plan.kind, lane))))
+fn timer(plan: &Plan, group: &Group) -> Timer {
+    Timer::start(Activity::Collective, || plan.sent_len(group))
 }
 
 /// Makes a request, and starts it unless it is persistent. It may be called inside progress.
@@ -61,7 +61,7 @@ pub(super) unsafe fn create(
     } else {
         plan.lane()
     };
-    let _timer = timer(&plan, lane);
+    let _timer = timer(&plan, group);
     if !is_persistent {
         plan.stage();
     }
@@ -113,11 +113,13 @@ unsafe extern "C" fn start_all(count: usize, requests: *mut *mut ompi_request_t)
     for request in unsafe { AnyRequest::array(requests, count) } {
         // SAFETY: as above.
         let record = unsafe { Record::from_raw(request.raw()) };
-        let Job { plan, turn, .. } = record.job();
+        let Job {
+            plan, turn, group, ..
+        } = record.job();
         if request.is_pending() || !request.class().1 {
             return REFUSED;
         }
-        let _timer = timer(plan, Lane::Persistent);
+        let _timer = timer(plan, group);
         plan.stage();
         let plugin = lock();
         turn.update(|turn| Turn {

@@ -7,7 +7,6 @@ use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use super::group::{Entry, Group};
-use super::names::name;
 use super::port::{Port, Shared};
 use super::record::{Record, Watch};
 use super::step::Step;
@@ -51,8 +50,6 @@ pub struct Unfinished {
     pub comm: Comm,
     /// The address of its request.
     pub request: usize,
-    pub name: &'static str,
-    pub root: Option<u32>,
     /// Only an act of this member's can move it.
     pub peer: PeerId,
 }
@@ -163,8 +160,6 @@ impl Collectives {
             Some(Unfinished {
                 comm,
                 request: record.raw().addr(),
-                name: name(job.plan.kind, job.turn.get().lane),
-                root: job.plan.task(job.group).root().map(|root| root as u32),
                 peer: comm.peer(record.awaited_rank()? as c_int),
             })
         })

@@ -1,11 +1,10 @@
-//! The observer of a job that has `report` or `strict`.
+//! The observer of a job that is being recorded, or has `strict`.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
-use super::account::{self, NONBLOCKING, Timer, activity};
-use crate::diagnose::report::Activity;
+use super::account::{self, Timer};
+use crate::diagnose::report::{Activity, Entry};
 use crate::engine::PeerId;
 use crate::openmpi::abi::{SUCCESS, ffi};
 use crate::openmpi::objects::any_request::AnyRequest;
@@ -20,8 +19,6 @@ static IS_STRICT: AtomicBool = AtomicBool::new(false);
 /// This observer times a call, and puts its waiting down to the peers that it needed.
 pub struct Observed {
     timer: Timer,
-    /// The start of the time that no peer has been blamed for. `None` if no account is open.
-    since: Option<Instant>,
 }
 
 impl Observed {
@@ -31,28 +28,39 @@ impl Observed {
     }
 
     fn of(activity: Activity) -> Self {
-        Self {
-            timer: Timer::start(activity),
-            since: account::is_open().then(Instant::now),
-        }
+        let timer = Timer::start(activity, || 0);
+        Self { timer }
     }
 
-    fn blame(&mut self, peer: Option<PeerId>) {
-        if let Some(since) = &mut self.since {
-            account::waited(peer, std::mem::replace(since, Instant::now()));
-        }
+    fn count_send(&self, peer: PeerId, len: usize) {
+        account::sent(peer, len);
+        self.timer
+            .amend(|span| (span.entry, span.bytes) = (Entry::Send, span.bytes + len as u64));
+    }
+}
+
+/// Open MPI's own messages have negative tags.
+fn activity(tag: c_int) -> Activity {
+    match tag {
+        _ if !comm::is_internal(tag) => Activity::PointToPoint,
+        _ if comm::is_nonblocking_collective(tag) => Activity::CollectiveRequest,
+        _ => Activity::Collective,
     }
 }
 
 impl Observer for Observed {
     fn of_message(tag: c_int) -> Self {
-        Self::of(activity(tag))
+        let observer = Self::of(activity(tag));
+        observer.timer.amend(|span| span.entry = Entry::Receive);
+        observer
     }
 
     /// The first request that says anything decides what kind of call this is.
     fn of_requests(requests: &[AnyRequest]) -> Self {
         let kind = |&request: &AnyRequest| match request.class().0 {
-            ffi::OMPI_REQUEST_COLL => Some(NONBLOCKING),
+            ffi::OMPI_REQUEST_COLL => Some(Activity::CollectiveRequest),
+            ffi::OMPI_REQUEST_IO => Some(Activity::File),
+            ffi::OMPI_REQUEST_WIN => Some(Activity::Window),
             _ => pml::ours(request).map(|it| activity(it.operation.get().tag)),
         };
         let mut requests = requests.iter().filter(|it| !it.raw().is_null());
@@ -69,7 +77,7 @@ impl Observer for Observed {
     }
 
     fn sending(&mut self, send: Send) {
-        account::sent(send.comm.peer(send.rank), send.data.len());
+        self.count_send(send.comm.peer(send.rank), send.data.len());
     }
 
     fn starting(&mut self, request: &'static Request) {
@@ -78,23 +86,30 @@ impl Observer for Observed {
             let len = request
                 .kept()
                 .map_or(request.span.get().len, |data| data.len());
-            account::sent(peer, len);
+            self.count_send(peer, len);
         }
     }
 
     fn found(&mut self, peer: Option<PeerId>) {
-        self.blame(peer);
+        if let Some(peer) = peer.filter(|_| account::is_open()) {
+            account::blame(peer);
+        }
     }
 
     fn saw_end(&mut self, any: AnyRequest) {
         let Some(request) = pml::ours(any).filter(|_| any.has_ended()) else {
             return;
         };
-        let status = any.status();
+        let (status, operation) = (any.status(), request.operation.get());
         if status.MPI_ERROR == SUCCESS && status._cancelled == 0 {
-            self.timer.activity = activity(status.MPI_TAG);
-            let named = request.operation.get().peer;
-            self.blame(named.or_else(|| request.comm().source(status.MPI_SOURCE)));
+            if operation.kind == Kind::Receive {
+                self.timer.amend(|span| span.bytes += status._ucount as u64);
+            }
+            self.found(
+                operation
+                    .peer
+                    .or_else(|| request.comm().source(status.MPI_SOURCE)),
+            );
         }
     }
 }

@@ -1,14 +1,13 @@
-//! Starts the account, and at the end gathers every rank's at rank 0, which writes the report.
+//! The `report` setting: it starts the account, and at the end brings every rank's to rank 0.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::Instant;
 use std::{env, mem, ptr};
 
-use super::account::{self, Account};
-use crate::diagnose::report::{Destination, Profile, Recorder, Report};
+use super::account;
+use crate::diagnose::report::{Account, Destination, Job, Snapshot, Writer};
 use crate::openmpi::abi::ffi::{
     self, ompi_attribute_fn_ptr_union_t as Callback, ompi_communicator_t,
 };
@@ -16,22 +15,23 @@ use crate::openmpi::abi::{ProcessName, SUCCESS, abi, symbols};
 use crate::openmpi::lock::{self, lock};
 use crate::openmpi::objects::buffer::Data;
 use crate::openmpi::objects::comm::{Comm, RawComm};
+use crate::openmpi::objects::process;
 use crate::openmpi::output::log;
 use crate::openmpi::p2p::observer::Unobserved;
 use crate::openmpi::p2p::probe::Probe;
 use crate::openmpi::p2p::receive::Receive;
-use crate::openmpi::p2p::request::Kind as SendKind;
+use crate::openmpi::p2p::request::Kind;
 use crate::openmpi::p2p::send::Send;
 use crate::openmpi::p2p::wait;
-use crate::transport::Kind;
+use crate::openmpi::variables;
 
 /// Published by each rank that has the setting, so that none waits for one that has not.
 const KEY: &CStr = c"mtl.tagmq.report";
 /// Neither the program nor Open MPI uses this tag.
 const TAG: c_int = -6;
 
-/// Rank 0 has it.
-static DESTINATION: Mutex<Option<Destination>> = Mutex::new(None);
+/// Rank 0 has it, until `MPI_Init` ends.
+static WRITER: Mutex<Option<Writer>> = Mutex::new(None);
 /// Rank 0 knows of all the others that have the setting, and they know of rank 0.
 static PARTNERS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
@@ -42,21 +42,41 @@ static mut HOOKS: ffi::ompi_hook_base_component_t = ffi::ompi_hook_base_componen
 };
 
 /// Call it from the MTL's `init`.
-pub fn prepare(file: &Path) -> Result<(), String> {
-    let us = ProcessName::ours();
-    if us.rank == 0 {
-        let mut file = file.to_path_buf();
-        if env::var_os("OMPI_PARENT_PORT").is_some() {
-            // A spawned job inherits the setting, and must not overwrite its parents' report.
-            let extension = file.extension().unwrap_or_default().display().to_string();
-            file.set_extension(format!("{}.{extension}", us.job).trim_end_matches('.'));
+pub fn prepare(name: &Path) -> Result<(), String> {
+    if ProcessName::ours().rank == 0 {
+        // A site's name comes from a parameter file, or has a part that differs between users.
+        let is_sites =
+            variables::is_report_from_file() || Destination::expand(name, "", "") != name;
+        match start_writer(name) {
+            Ok(writer) => *WRITER.lock().expect("no holder panics") = Some(writer),
+            Err(error) if is_sites => {
+                log::print(&format!("{error}; the job goes on without a report"));
+                return Ok(());
+            }
+            Err(error) => {
+                return Err(format!(
+                    "{error}; set mtl_tagmq_report to a file that rank 0 can write"
+                ));
+            }
         }
-        *DESTINATION.lock().expect("no holder panics") = Some(Destination::check(&file)?);
     }
     (abi().publish)(KEY, &[1]);
     // SAFETY: the hooks are static, and the plugin is never unloaded.
     unsafe { (symbols().ompi_hook_base_register_callbacks)(&raw mut HOOKS) };
     Ok(())
+}
+
+fn start_writer(name: &Path) -> Result<Writer, String> {
+    let (number, id) = (ProcessName::ours().job, rustix::process::getuid().as_raw());
+    let job = Job::this(number, process::world_size());
+    let user = env::var("USER").or_else(|_| env::var("LOGNAME"));
+    let mut file = Destination::expand(name, &job.id, &user.unwrap_or_else(|_| id.to_string()));
+    if env::var_os("OMPI_PARENT_PORT").is_some() {
+        // A spawned job inherits the setting, and must not overwrite its parents' report.
+        let extension = file.extension().unwrap_or_default().display().to_string();
+        file.set_extension(format!("{number}.{extension}").trim_end_matches('.'));
+    }
+    Writer::start(Destination::check(&file)?, job)
 }
 
 /// The last thing that `MPI_Init` does.
@@ -69,14 +89,16 @@ unsafe extern "C" fn begin(_: c_int, _: *mut *mut std::ffi::c_char, _: c_int, _:
     let size = world.size() as u32;
     let has_setting = |&rank: &u32| (abi().fetch)(ProcessName { rank, ..us }, KEY).is_some();
     let candidates = if us.rank == 0 { 1..size } else { 0..1 };
-    *PARTNERS.lock().expect("no holder panics") = candidates.filter(has_setting).collect();
-    account::replace(Some(Account {
-        recorder: Recorder::default(),
-        world_ranks: (0..size)
-            .map(|rank| (world.peer(rank as c_int), rank))
-            .collect(),
-        start: Instant::now(),
-    }));
+    let partners = Vec::from_iter(candidates.filter(has_setting));
+    if us.rank != 0 && partners.is_empty() {
+        return;
+    }
+    *PARTNERS.lock().expect("no holder panics") = partners;
+    let writer = WRITER.lock().expect("no holder panics").take();
+    {
+        let plugin = &mut *lock();
+        plugin.why.start_report(&plugin.worker, writer);
+    }
     // `MPI_Finalize` deletes the attributes of `MPI_COMM_SELF` while MPI still works, and this one
     // after all the program's, whose callbacks may communicate.
     // MPI's own calls would not do: a program built for the standard ABI has other handles.
@@ -128,49 +150,32 @@ unsafe extern "C" fn end(
     _: *mut c_void,
     _: *mut c_void,
 ) -> c_int {
-    let Some(own) = account::replace(None).map(profile) else {
-        return SUCCESS;
+    account::enter_finalize();
+    let own = {
+        let plugin = lock();
+        plugin.why.account(&plugin.worker, &plugin.names)
     };
+    let (us, own) = (ProcessName::ours(), own.unwrap_or_default());
     let partners = mem::take(&mut *PARTNERS.lock().expect("no holder panics"));
-    match DESTINATION.lock().expect("no holder panics").take() {
-        Some(destination) => {
-            let others = partners.into_iter().filter_map(receive);
-            let ranks = [own].into_iter().chain(others).collect();
-            let program = env::args_os().next().unwrap_or_default();
-            let program = Path::new(&program)
-                .file_name()
-                .unwrap_or_default()
-                .display()
-                .to_string();
-            let report = Report::new(program, world().size() as u32, ranks);
-            destination
-                .write(&report)
-                .unwrap_or_else(|error| log::print(&error));
-        }
-        None => partners.into_iter().for_each(|rank| send(rank, &own)),
+    if us.rank != 0 {
+        partners.into_iter().for_each(|rank| send(rank, &own));
+        return SUCCESS;
+    }
+    let others = partners.into_iter().filter_map(receive);
+    let accounts = [own].into_iter().chain(others).collect();
+    let job = Job::this(us.job, world().size() as u32);
+    let writer = lock().why.take_writer();
+    if let Some(Err(error)) = writer.map(|it| it.finish(Snapshot { job, accounts })) {
+        log::print(&error);
     }
     SUCCESS
 }
 
-fn profile(account: Account) -> Profile {
-    let profile = Profile {
-        rank: ProcessName::ours().rank,
-        host: rustix::system::uname().nodename().to_string_lossy().into(),
-        seconds: account.start.elapsed().as_secs_f64(),
-        ..Profile::default()
-    };
-    let plugin = lock();
-    account.recorder.finish(profile, |rank| {
-        let transport = plugin.worker.transport_to(world().peer(rank as c_int));
-        transport.map_or("self", Kind::name)
-    })
-}
-
-fn send(rank: u32, profile: &Profile) {
-    let bytes = profile.encode();
+fn send(rank: u32, account: &Account) {
+    let bytes = account.encode();
     // SAFETY: the bytes outlive the send, which only reads them.
     let data = unsafe { Data::new(bytes.as_ptr().cast(), bytes.len(), symbols().ompi_mpi_byte) };
-    let (comm, rank, tag, kind) = (world(), rank as c_int, TAG, SendKind::Send);
+    let (comm, rank, tag, kind) = (world(), rank as c_int, TAG, Kind::Send);
     Send {
         comm,
         rank,
@@ -182,7 +187,7 @@ fn send(rank: u32, profile: &Profile) {
 }
 
 /// `None` if that rank was lost.
-fn receive(rank: u32) -> Option<Profile> {
+fn receive(rank: u32) -> Option<Account> {
     let (comm, source, tag) = (world(), rank as c_int, TAG);
     let probe = Probe {
         comm,
@@ -208,5 +213,5 @@ fn receive(rank: u32) -> Option<Profile> {
     }
     .start();
     let status = wait::for_own(plugin, request, &mut Unobserved);
-    Profile::decode(&bytes).filter(|_| status.MPI_ERROR == SUCCESS)
+    Account::decode(&bytes).filter(|_| status.MPI_ERROR == SUCCESS)
 }

@@ -3,23 +3,24 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::time::{Duration, Instant};
 
+use super::waits::{Blocked, Poll, Probed, Wanted};
+use crate::diagnose::stack::{Call, Threads};
 use crate::diagnose::why::{
-    self, Action, Activity, Call, Glance, Hold, Link, Message, Need, Party, RankState, Stack,
-    Subject, Until, Wait,
+    self, Action, Activity, Hold, Link, Message, Need, Party, RankState, RootedCall, Until, Wait,
+    WaitsFor,
 };
 use crate::engine::{Engine, PeerId, Unfinished, Unmatched, Waiting};
-use crate::matching::Pattern;
-use crate::openmpi::abi::{ffi, symbols};
+use crate::openmpi::abi::{abi, ffi, symbols};
+use crate::openmpi::coll::Collectives;
 use crate::openmpi::objects::{comm, threads};
-use crate::openmpi::output::log;
 use crate::openmpi::output::names::Names;
 use crate::openmpi::p2p::client::Completions;
+use crate::openmpi::p2p::request::Owner;
 use crate::worker::Worker;
 
-/// A rank counts as polling for this long after it was last seen to.
-const POLL_GAP: Duration = Duration::from_millis(1500);
+/// An answer has the latest roots on this many communicators, beside those that it names anyway.
+const ROOTED_COMMS: usize = 16;
 
 const FOREIGN: Need = Need {
     action: Action::Foreign,
@@ -28,52 +29,19 @@ const FOREIGN: Need = Need {
     tag: None,
 };
 
-/// One thing that a blocking call waits for. It holds no pointer, as the helper reads it.
-#[derive(Clone, Copy)]
-pub enum Wanted {
-    /// The address of a send's or a receive's request.
-    Request(usize),
-    /// A nonblocking collective on the communicator at this address.
-    Collective(usize),
-    Probe(Probed),
-    /// A member's part in a collective in shared memory.
-    Member {
-        context: u32,
-        peer: PeerId,
-    },
-    Foreign,
-}
-
-/// What a probe looks for, and from whom unless that is anyone.
-pub type Probed = (Pattern, Option<PeerId>);
-
-/// A long wait.
-pub struct Blocked {
-    pub id: u64,
-    pub stack: Stack,
-    pub until: Until,
-    pub wanted: Vec<Wanted>,
-}
-
-/// A tick outside any long wait.
-pub struct Poll {
-    pub stamp: u64,
-    pub at: Instant,
-    /// Whether nothing has changed since the tick before.
-    pub is_idle: bool,
-    pub stack: Option<Stack>,
-    pub probe: Option<Probed>,
-}
-
-/// What the program's threads have made known.
+/// A `Sight` is what the program's threads have made known.
 pub struct Sight<'a> {
     pub names: &'a Names,
+    pub coll: &'a Collectives,
+    /// Of the world.
+    pub size: u32,
     pub waits: u32,
     pub blocked: &'a [Blocked],
     pub poll: Option<&'a Poll>,
+    pub threads: &'a mut Threads,
 }
 
-/// An operation that is not over.
+/// `Pending` is an operation that is not over.
 struct Pending {
     /// The addresses by which the program knows it and its communicator.
     request: usize,
@@ -87,11 +55,21 @@ struct Pending {
 pub fn is_finalizing() -> bool {
     // SAFETY: the variable lasts as long as the library, and Open MPI changes it atomically.
     let state = unsafe { AtomicI32::from_ptr(symbols().ompi_mpi_state) };
-    state.load(Ordering::Acquire) >= ffi::OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT as i32
+    state.load(Ordering::Acquire) == ffi::OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT as i32
 }
 
-pub fn stamp(worker: &Worker<Completions>, waits: u32) -> u64 {
-    worker.engine().fingerprint() ^ u64::from(waits) << 32
+pub fn this_thread() -> u32 {
+    rustix::thread::gettid().as_raw_pid() as u32
+}
+
+/// Whether any send or receive is unfinished.
+pub fn has_operations(worker: &Worker<Completions>) -> bool {
+    worker.engine().counters().posted_depth > 0 || worker.engine().has_unfinished()
+}
+
+pub fn stamp(worker: &Worker<Completions>, coll: &Collectives, waits: u32) -> u64 {
+    let stamp = worker.engine().fingerprint() ^ u64::from(waits) << 32;
+    stamp.wrapping_add(coll.moves().wrapping_mul(0x9E37_79B9_7F4A_7C15))
 }
 
 /// Without the fence, a rank goes on to `MPI_COMM_WORLD`'s callbacks, which may send.
@@ -100,16 +78,9 @@ fn skips_the_fence() -> bool {
     (symbols().ompi_async_mpi_finalize).is_some_and(|is_on| unsafe { is_on.read() })
 }
 
-impl Poll {
-    /// Whether the program is still polling, with nothing to show for it.
-    fn goes_on(&self, stamp: u64) -> bool {
-        self.is_idle && self.stamp == stamp && self.at.elapsed() < POLL_GAP
-    }
-}
-
-impl Subject<Completions> for Sight<'_> {
-    fn state(&mut self, worker: &Worker<Completions>) -> RankState {
-        let mut state = self.waiting(worker, Stack::call);
+impl Sight<'_> {
+    pub fn state(&mut self, worker: &Worker<Completions>) -> RankState {
+        let mut state = self.waiting(worker);
         state.host = worker.host_of(PeerId::SELF).into();
         state.pid = std::process::id();
         state.is_strict = worker.settings().strict;
@@ -121,36 +92,70 @@ impl Subject<Completions> for Sight<'_> {
                 .unmatched_messages()
                 .map(|m| self.message(m))
                 .collect();
+            state.has_active_threads = self.has_active_threads();
             state.trim();
             self.add_comms(&mut state);
         }
         state
     }
 
-    fn glance(&mut self, worker: &Worker<Completions>) -> Glance {
-        if self.blocked.is_empty() && !is_finalizing() {
-            return Glance::Live;
+    pub fn waits_for(&mut self, worker: &Worker<Completions>) -> WaitsFor {
+        let is_polling = self.poll.is_some_and(|poll| poll.is_idle);
+        if self.blocked.is_empty() && !is_polling && !is_finalizing() {
+            return WaitsFor::Nobody;
         }
-        let mut state = self.waiting(worker, |_| Call::default());
+        let mut state = self.waiting(worker);
         state.trim();
         self.add_comms(&mut state);
-        Glance::from(&state)
+        match WaitsFor::from(&state) {
+            WaitsFor::Nobody => WaitsFor::Nobody,
+            _ if self.has_active_threads() => WaitsFor::Nobody,
+            awaited => awaited,
+        }
     }
 
-    fn print(&self, text: &str) {
-        log::print(text);
+    fn has_active_threads(&mut self) -> bool {
+        let blocked = self.blocked.first().map(|it| it.thread);
+        let waiter = blocked.or(self.poll.map(|it| it.thread));
+        // Without sessions, no thread may call MPI once one has called `MPI_Finalize`.
+        threads::is_threaded()
+            && (abi().has_sessions || !is_finalizing())
+            && !self
+                .threads
+                .is_alone(waiter.unwrap_or_else(std::process::id))
     }
-}
 
-impl Sight<'_> {
-    fn waiting(&self, worker: &Worker<Completions>, call: fn(&Stack) -> Call) -> RankState {
-        let (engine, stamp) = (worker.engine(), stamp(worker, self.waits));
-        let polled_from = || self.poll.and_then(|poll| poll.stack.as_ref()).map(call);
+    fn waiting(&self, worker: &Worker<Completions>) -> RankState {
+        let (engine, stamp) = (worker.engine(), stamp(worker, self.coll, self.waits));
+        let polled_from = || {
+            self.poll
+                .and_then(|poll| poll.call.clone())
+                .unwrap_or_default()
+        };
         let activity = match (self.blocked, self.poll) {
             // After the fence, any rank may be in a callback that has yet to send.
             ([_, ..], _) if is_finalizing() => Activity::Outside,
-            ([], _) if is_finalizing() => Activity::Finalizing(polled_from().unwrap_or_default()),
-            ([first, ..], _) => Activity::Blocked(self.blocked_in(engine, call(&first.stack))),
+            ([], _) if is_finalizing() => Activity::Finalizing(polled_from()),
+            ([first, ..], _) => {
+                Activity::Blocked(self.blocked_in(engine, first.call.clone().unwrap_or_default()))
+            }
+            ([], Some(poll)) if poll.goes_on(stamp) && poll.is_spinning() => {
+                let background = self
+                    .pending(engine)
+                    .filter(|pending| pending.is_background || pending.need.is_collective());
+                let background = Vec::from_iter(background.map(|pending| pending.need));
+                Activity::Blocked(Wait {
+                    call: polled_from(),
+                    until: Until::Any,
+                    needs: background
+                        .iter()
+                        .copied()
+                        .filter(Need::is_collective)
+                        .collect(),
+                    background,
+                    ..Wait::default()
+                })
+            }
             ([], Some(poll)) if poll.goes_on(stamp) => {
                 // A window keeps a receive posted for which the program does not wait.
                 let pending = self
@@ -159,7 +164,7 @@ impl Sight<'_> {
                 let mut needs = Vec::from_iter(poll.probe.map(|probe| self.receive(probe)));
                 needs.extend(pending.map(|pending| pending.need));
                 Activity::Polling(Wait {
-                    call: polled_from().unwrap_or_default(),
+                    call: polled_from(),
                     until: Until::Any,
                     needs,
                     ..Wait::default()
@@ -167,12 +172,13 @@ impl Sight<'_> {
             }
             ([], _) => Activity::Outside,
         };
-        let may_leave = matches!(activity, Activity::Finalizing(_)) && skips_the_fence();
+        let may_leave = matches!(activity, Activity::Finalizing(_))
+            && (skips_the_fence() || self.coll.is_active());
+        let has_news = worker.client().has_queued() || self.coll.has_news();
         RankState {
             activity,
             stamp,
-            is_moving: engine.is_moving() || worker.client().has_queued() || may_leave,
-            is_threaded: threads::is_threaded(),
+            is_moving: engine.is_moving() || has_news || may_leave,
             ..RankState::default()
         }
     }
@@ -182,15 +188,12 @@ impl Sight<'_> {
             (Vec::new(), HashSet::new(), HashSet::new());
         for &wanted in self.blocked.iter().flat_map(|blocked| &blocked.wanted) {
             match wanted {
-                Wanted::Request(address) => _ = requests.insert(address),
+                Wanted::Request(address) | Wanted::OwnCollective(address) => {
+                    _ = requests.insert(address)
+                }
                 Wanted::Collective(comm) => _ = collectives.insert(comm),
                 Wanted::Probe(probe) => needs.push(self.receive(probe)),
-                Wanted::Member { context, peer } => needs.push(Need {
-                    action: Action::Collective,
-                    peer: self.party(peer),
-                    context,
-                    tag: None,
-                }),
+                Wanted::Member { context, peer } => needs.push(self.member(context, peer)),
                 Wanted::Foreign => needs.push(FOREIGN),
             }
         }
@@ -242,7 +245,17 @@ impl Sight<'_> {
         let sends = engine
             .unfinished_sends()
             .map(|(send, &request)| (self.transfer(send), request));
-        receives.chain(sends).map(|(need, request)| {
+        let collectives = self.coll.unfinished().map(|it| Pending {
+            request: it.request,
+            comm: it.comm.raw().addr(),
+            need: self.member(it.comm.context(), it.peer),
+            is_background: true,
+        });
+        // Those of our collectives are told as the members that they wait for.
+        let messages = receives
+            .chain(sends)
+            .filter(|(_, it)| it.owner() != Owner::Collective);
+        let messages = messages.map(|(need, request)| {
             let comm = request.view().comm().addr();
             let has_callback = request.view().has_callback();
             let request = request.outer_handle().addr();
@@ -253,7 +266,25 @@ impl Sight<'_> {
                 need,
                 is_background: has_callback || is_step,
             }
-        })
+        });
+        messages.chain(collectives)
+    }
+
+    fn member(&self, context: u32, peer: PeerId) -> Need {
+        Need {
+            action: Action::Collective,
+            peer: self.party(peer),
+            context,
+            tag: None,
+        }
+    }
+
+    fn rooted(&self, context: u32) -> Vec<RootedCall> {
+        let calls = self.coll.recent(context).into_iter().filter_map(|it| {
+            let (number, name) = (it.number.into(), it.name().into());
+            it.root.map(|root| RootedCall { number, name, root })
+        });
+        calls.collect()
     }
 
     fn receive(&self, (pattern, peer): Probed) -> Need {
@@ -317,7 +348,9 @@ impl Sight<'_> {
             return state.comms.push(why::Comm {
                 context,
                 name,
-                ..why::Comm::default()
+                members: (0..self.size).collect(),
+                has_outsiders: false,
+                rooted: self.rooted(context),
             });
         }
         let background = state.wait().map_or(&[][..], |wait| &wait.background);
@@ -326,7 +359,12 @@ impl Sight<'_> {
             .iter()
             .chain(background)
             .map(|need| need.context);
-        let contexts = BTreeSet::from_iter(needs.chain(state.unmatched.iter().map(|m| m.context)));
+        let mut contexts =
+            BTreeSet::from_iter(needs.chain(state.unmatched.iter().map(|m| m.context)));
+        // The others may hang for a wrong root on a communicator that this rank has left behind.
+        let living = BTreeSet::from_iter(self.names.living_comms().map(|it| it.context()));
+        let rooted = living.into_iter().filter(|&it| !self.rooted(it).is_empty());
+        contexts.extend(rooted.take(ROOTED_COMMS));
         state.comms.extend(contexts.into_iter().map(|context| {
             let members = self.names.living(context).map(|it| it.open_mpi().members());
             let ours = members
@@ -339,6 +377,7 @@ impl Sight<'_> {
                 name: self.names.comm(context),
                 has_outsiders: members.is_none_or(|members| members.len() > ranks.len()),
                 members: ranks,
+                rooted: self.rooted(context),
             }
         }));
     }

@@ -1,17 +1,23 @@
 //! Makes a long blocking call known, so that the rank can say what it waits for.
 
-use super::state::Wanted;
-use crate::diagnose::why::{Idle, Stack, Until};
+use super::account;
+use super::calls::Observed;
+use super::waits::Wanted;
+use crate::diagnose::why::Until;
 use crate::openmpi::abi::ffi;
+use crate::openmpi::coll;
 use crate::openmpi::lock::Guard;
 use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::comm;
+use crate::openmpi::p2p::observer::Unobserved;
+use crate::openmpi::p2p::pool::Pool;
 use crate::openmpi::plugin::Plugin;
+use crate::openmpi::tables;
 
 /// A whole interval between ticks lies within a call that has seen this many.
 const LONG_WAIT: u32 = 2;
 
-/// The state of one blocking call.
+/// A `Watch` follows one blocking call.
 pub struct Watch {
     /// The count of ticks when it began, or at its last turn once it is long.
     ticks: u32,
@@ -22,8 +28,18 @@ impl Watch {
     #[inline(always)]
     pub fn new(plugin: &mut Plugin) -> Self {
         plugin.why.waits = plugin.why.waits.wrapping_add(1);
+        Self::paused(plugin);
         let ticks = plugin.why.ticks;
         Self { ticks, id: None }
+    }
+
+    /// Call after each pause, and before the poll that follows it.
+    #[inline(always)]
+    pub fn paused(plugin: &Plugin) {
+        if account::is_open() {
+            let events = plugin.events.wrapping_add(plugin.coll.moves() as u32);
+            account::paused(events, plugin.worker.engine().is_moving());
+        }
     }
 
     /// Call after each run of Open MPI's progress. The caller must look at its condition again
@@ -46,29 +62,18 @@ impl Watch {
         mut guard: Guard,
         describe: impl FnOnce() -> (Until, Vec<Wanted>),
     ) -> Guard {
-        let id = match self.id {
-            Some(id) => id,
-            None => {
-                // Naming a frame takes the loader's lock.
-                let mut stack = Stack::default();
-                guard = guard.unlocked(|| stack = Stack::capture());
-                *self.id.insert(guard.why.block(stack))
-            }
-        };
+        let id = *self.id.get_or_insert_with(|| guard.why.block());
         let plugin = &mut *guard;
         let has_ticked = std::mem::replace(&mut self.ticks, plugin.why.ticks) != plugin.why.ticks;
         if has_ticked || plugin.why.wants_turns() || !plugin.worker.client().notes.is_empty() {
             let (until, wanted) = describe();
-            plugin.why.describe(id, until, wanted);
-            (plugin.why).serve(&mut plugin.worker, &plugin.names, Some(Idle::Blocked));
+            let (why, mut rank) = plugin.for_diagnosis();
+            why.turn(&mut rank, id, until, wanted);
         }
         if plugin.why.wants_turns() {
             plugin.note_event();
         }
-        match plugin.why.must_abort() {
-            true => guard.unlocked(|| comm::abort_job()),
-            false => guard,
-        }
+        follow_up(guard)
     }
 
     #[inline(always)]
@@ -79,12 +84,34 @@ impl Watch {
     }
 }
 
+/// Does what diagnosis has decided, and has left to one of the program's threads.
+#[cold]
+pub fn follow_up(mut plugin: Guard) -> Guard {
+    if let Some(is_observed) = plugin.why.take_switch() {
+        install(is_observed, plugin.pool());
+    }
+    match plugin.why.must_abort() {
+        true => plugin.unlocked(|| comm::abort_job()),
+        false => plugin,
+    }
+}
+
+pub fn install(is_observed: bool, pool: &mut Pool) {
+    match is_observed {
+        true => tables::install::<Observed>(pool),
+        false => tables::install::<Unobserved>(pool),
+    }
+}
+
 /// Those of a wait call's requests that hold it up.
 pub fn wanted(requests: &[AnyRequest], until: Until) -> Vec<Wanted> {
     let active = requests.iter().filter(|request| !request.is_inactive());
     let wanted = active.filter_map(|request| match request.class().0 {
         _ if request.is_complete() => (until == Until::Any).then_some(Wanted::Foreign),
         ffi::OMPI_REQUEST_PML => Some(Wanted::Request(request.raw().addr())),
+        ffi::OMPI_REQUEST_COLL if coll::requests::is_ours(*request) => {
+            Some(Wanted::OwnCollective(request.raw().addr()))
+        }
         // Some components leave its communicator unset, so that is only compared.
         ffi::OMPI_REQUEST_COLL => Some(Wanted::Collective(request.comm().addr())),
         _ => Some(Wanted::Foreign),

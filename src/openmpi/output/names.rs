@@ -49,6 +49,10 @@ impl Names {
         self.living.get(&context).copied()
     }
 
+    pub fn living_comms(&self) -> impl Iterator<Item = Comm> {
+        self.living.values().copied()
+    }
+
     /// `remove_comm` must follow before the communicator is freed.
     pub fn add_comm(&mut self, context: u32, comm: Comm) {
         self.living.insert(context, comm);

@@ -12,6 +12,7 @@ use crate::openmpi::abi::{SUCCESS, ffi};
 use crate::openmpi::coll;
 use crate::openmpi::lock::{self, Guard};
 use crate::openmpi::objects::any_request::AnyRequest;
+use crate::openmpi::observe::watch;
 
 /// Callbacks may start requests that end at once. Past this depth those stay in the queue, for
 /// the outer calls to report.
@@ -48,7 +49,9 @@ pub fn report_unless_deep(plugin: Guard) -> Guard {
 #[inline(never)]
 pub fn report(mut plugin: Guard) -> Guard {
     loop {
-        plugin.attend();
+        if plugin.attend() {
+            plugin = watch::follow_up(plugin);
+        }
         if plugin.worker.client_mut().take_head_start() {
             plugin = plugin.unlocked(|| std::thread::sleep(HEAD_START));
             continue;

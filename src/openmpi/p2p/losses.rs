@@ -40,6 +40,11 @@ impl Losses {
         self.causes.get(&peer).is_some_and(Option::is_some)
     }
 
+    /// Why it failed.
+    pub fn cause(&self, peer: PeerId) -> Option<&str> {
+        self.causes.get(&peer)?.as_deref()
+    }
+
     /// Whether a probe that has found nothing must fail.
     pub fn fails_probe(&self, comm: Comm, source: Option<PeerId>, is_blocking: bool) -> bool {
         match source {
@@ -115,7 +120,7 @@ impl Losses {
 
     fn tell_of(&mut self, worker: &Worker<Completions>, names: &Names, peer: PeerId) {
         if self.told_of.insert(peer) {
-            let cause = self.causes.get(&peer).and_then(Option::as_deref);
+            let cause = self.cause(peer);
             say::lost_peer(worker, names, peer, cause);
         }
     }

@@ -14,7 +14,7 @@ use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::comm::Comm;
 use crate::openmpi::objects::handles::HandleTable;
 use crate::openmpi::objects::threads;
-use crate::openmpi::observe::state::{Probed, Wanted};
+use crate::openmpi::observe::waits::{Probed, Wanted};
 use crate::openmpi::observe::watch::{self, Watch};
 use crate::openmpi::plugin::Plugin;
 use crate::worker::Waiter;
@@ -116,6 +116,7 @@ fn keep_waiting(
             return plugin;
         }
         plugin = wait.pause(plugin, &awaited);
+        Watch::paused(&plugin);
         plugin.poll();
     }
 }

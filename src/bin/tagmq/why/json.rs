@@ -1,8 +1,9 @@
 //! The answer as one JSON object.
 
 use serde::Serialize;
+use tagmq::internals::stack::{Call, Frame};
 use tagmq::internals::why::{
-    Absence, Activity, Call, Finding, Rank, RankState, Seen, Survey, Verdict, headline,
+    Absence, Activity, Finding, Rank, RankState, Seen, Survey, Verdict, headline,
 };
 
 #[derive(Serialize)]
@@ -21,14 +22,15 @@ struct Entry<'a> {
     state: &'static str,
     call: Option<&'a str>,
     location: Option<String>,
+    stack: Vec<Frame>,
     waits_for: Vec<Rank>,
 }
 
-/// `locate` gives the place in the program's source from which a call was made.
+/// `frames` gives the places in the program that led to a call, innermost first.
 pub fn json(
     survey: &Survey,
     finding: &Finding,
-    locate: &mut dyn FnMut(&Call) -> Option<String>,
+    frames: &mut dyn FnMut(&Call) -> Vec<Frame>,
 ) -> String {
     let unfinished = survey.those(|seen| !seen.is_finalizing());
     let ranks = survey.ranks().map(|rank| {
@@ -42,16 +44,16 @@ pub fn json(
                 others.collect()
             }
         };
+        let call = seen.steady().and_then(RankState::call);
+        let stack = call.map(&mut *frames).unwrap_or_default();
         Entry {
             rank,
             host: seen.host(),
             pid: seen.pid(),
             state: state(seen),
             call: seen.steady().and_then(RankState::call_name),
-            location: seen
-                .steady()
-                .and_then(RankState::call)
-                .and_then(&mut *locate),
+            location: stack.first().map(Frame::place),
+            stack,
             waits_for,
         }
     });
@@ -80,6 +82,7 @@ fn state(seen: &Seen) -> &'static str {
         Seen::Absent { absence, .. } => match absence {
             Absence::Silent => "silent",
             Absence::Dead => "dead",
+            Absence::CutOff(_) => "cut_off",
             Absence::Closed => "finalized",
         },
     }

@@ -1,5 +1,5 @@
-//! The check that a blocked rank makes unasked: it follows wait-for edges, and stops at the first
-//! sign of life. It proves nothing, but decides whether a gather is worth its cost.
+//! Edge chasing, the check that a blocked rank makes unasked. It follows the wait-for graph, and
+//! stops at the first sign of life. It proves nothing, but decides whether a gather is worth its cost.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -8,7 +8,8 @@ use super::ranks::{Rank, RankSet};
 /// A chain this long is quicker to gather than to follow.
 const MOST_STEPS: u32 = 256;
 
-pub struct Chase {
+/// An `EdgeChase` is one rank's search of those that it waits for, directly or not.
+pub struct EdgeChase {
     pub id: u32,
     met: HashSet<Rank>,
     unasked: BTreeSet<Rank>,
@@ -16,6 +17,7 @@ pub struct Chase {
     steps: u32,
 }
 
+/// A `Lead` says what a chase does next.
 pub enum Lead {
     Wait,
     Ask(Vec<Rank>),
@@ -23,7 +25,7 @@ pub enum Lead {
     Closed,
 }
 
-impl Chase {
+impl EdgeChase {
     pub fn new(id: u32, us: Rank, awaited: &RankSet) -> Self {
         let mut chase = Self {
             id,
