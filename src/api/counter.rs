@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Endpoint;
 use super::inner::{Count, Shared};
 
-/// A counter counts completions for [`Endpoint::counting`], and starts the operations that
-/// [`Endpoint::after`] has deferred. Clones name the same counter.
+/// A counter counts completions for [`Endpoint::counting`](super::Endpoint::counting), and starts the operations that
+/// [`Endpoint::after`](super::Endpoint::after) has deferred. Clones name the same counter.
 ///
 /// ```
 /// # let mut settings = tagmq::Settings::default();
@@ -55,7 +54,7 @@ impl Counter {
 
     /// Makes progress for up to `timeout`, and says whether the value has reached `threshold`.
     /// It gives up early if the domain is closed, or if failures keep the value short, as they do
-    /// for [`Endpoint::after`].
+    /// for [`Endpoint::after`](super::Endpoint::after).
     #[must_use]
     pub fn wait_timeout(&self, threshold: u64, timeout: Duration) -> bool {
         self.shared.wait_timeout(timeout, |state| {
@@ -68,33 +67,5 @@ impl Counter {
 
     pub(super) fn count(&self) -> Arc<Count> {
         Arc::clone(&self.count)
-    }
-}
-
-impl Endpoint {
-    /// A clone whose operations are counted by `counter` as they end, in place of any other.
-    /// Memory [registered](Self::register) through it counts the puts that land there.
-    #[must_use = "only the clone's operations are counted"]
-    pub fn counting(&self, counter: &Counter) -> Self {
-        Self {
-            counter: Some(counter.clone()),
-            ..self.clone()
-        }
-    }
-
-    /// A clone whose sends, receives, puts and gets start only once `counter` has reached
-    /// `threshold`, in place of any other condition. They start in the order of their thresholds,
-    /// and then in the order made.
-    ///
-    /// If counted operations fail, the program can repeat them or [add](Counter::add) to the
-    /// counter. After five seconds of progress with neither, and with nothing counted under way,
-    /// the operations that lack only those counts end with
-    /// [`Error::TriggerFailed`](super::Error::TriggerFailed).
-    #[must_use = "only the clone's operations are deferred"]
-    pub fn after(&self, counter: &Counter, threshold: u64) -> Self {
-        Self {
-            trigger: Some((counter.clone(), threshold)),
-            ..self.clone()
-        }
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::inner::Shared;
-use super::{Closing, Counter, Endpoint, Error};
+use super::{Closing, Counter, Error};
 use crate::Settings;
 
-/// A domain owns the transports, and the queues of every [`Endpoint`] made from it.
+/// A domain owns the transports, and the queues of every [`Endpoint`](super::Endpoint) made from it.
 ///
 /// Clones name the same domain, and any thread may use them. The domain closes when
 /// [`close`](Self::close) is called, or else when its last clone and its last endpoint have been
@@ -40,14 +40,6 @@ impl Domain {
             domain.shared().start_helper(settings.progress_thread)?;
         }
         Ok(domain)
-    }
-
-    /// Makes an endpoint, with an address and tags of its own.
-    ///
-    /// # Errors
-    /// [`Error::Closed`] or [`Error::Exhausted`].
-    pub fn endpoint(&self) -> Result<Endpoint, Error> {
-        Endpoint::new(self)
     }
 
     /// Makes a counter that stands at 0.

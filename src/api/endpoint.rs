@@ -29,12 +29,18 @@ pub(super) struct Identity {
     is_served: bool,
 }
 
-impl Endpoint {
-    pub(super) fn new(domain: &Domain) -> Result<Self, Error> {
-        let id = domain.shared().lock().add_endpoint()?;
-        Ok(Self::plain(Identity::new(domain, id)))
+impl Domain {
+    /// Makes an endpoint, with an address and tags of its own.
+    ///
+    /// # Errors
+    /// [`Error::Closed`] or [`Error::Exhausted`].
+    pub fn endpoint(&self) -> Result<Endpoint, Error> {
+        let id = self.shared().lock().add_endpoint()?;
+        Ok(Endpoint::plain(Identity::new(self, id)))
     }
+}
 
+impl Endpoint {
     pub(super) fn plain(identity: Arc<Identity>) -> Self {
         Self {
             identity,
@@ -141,6 +147,32 @@ impl Endpoint {
         self.shared().poll();
         let mut state = self.shared().lock();
         state.probe(self.identity.id, from, tag, mask)
+    }
+
+    /// A clone whose operations are counted by `counter` as they end, in place of any other.
+    /// Memory [registered](Self::register) through it counts the puts that land there.
+    #[must_use = "only the clone's operations are counted"]
+    pub fn counting(&self, counter: &Counter) -> Self {
+        Self {
+            counter: Some(counter.clone()),
+            ..self.clone()
+        }
+    }
+
+    /// A clone whose sends, receives, puts and gets start only once `counter` has reached
+    /// `threshold`, in place of any other condition. They start in the order of their thresholds,
+    /// and then in the order made.
+    ///
+    /// If counted operations fail, the program can repeat them or [add](Counter::add) to the
+    /// counter. After five seconds of progress with neither, and with nothing counted under way,
+    /// the operations that lack only those counts end with
+    /// [`Error::TriggerFailed`](super::Error::TriggerFailed).
+    #[must_use = "only the clone's operations are deferred"]
+    pub fn after(&self, counter: &Counter, threshold: u64) -> Self {
+        Self {
+            trigger: Some((counter.clone(), threshold)),
+            ..self.clone()
+        }
     }
 
     #[inline]
