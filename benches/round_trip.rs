@@ -28,6 +28,10 @@ fn main() -> pair::Outcome {
     if env::var_os(IS_TIMING).is_some() {
         return pair::run(time, answer);
     }
+    // `cargo test --benches` only checks that it builds.
+    if !env::args().any(|argument| argument == "--bench") {
+        return Ok(());
+    }
     let folder = tempfile::tempdir()?;
     let program = folder.path().join("round_trip");
     let mut compile = Command::new("mpicc");

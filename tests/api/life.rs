@@ -6,7 +6,7 @@ use std::thread;
 use rstest::rstest;
 use tagmq::{Closing, Domain, Error};
 
-use crate::pair::{EXACT, LONG, Pair, end, endpoint, pattern, settings, until};
+use crate::pair::{EXACT, LONG, Pair, end, endpoint, number_of, pattern, settings, until};
 
 #[test]
 fn every_handle_may_be_shared_between_threads() {
@@ -228,7 +228,6 @@ fn messages_for_a_dropped_endpoint_give_their_room_back() {
     pair.until(is_roomy);
 }
 
-/// A peer's `Debug` text is the only outward sign of the number that it was given.
 #[test]
 fn a_server_meets_any_number_of_clients_in_turn() {
     let server = endpoint(&[]);
@@ -250,16 +249,7 @@ fn a_server_meets_any_number_of_clients_in_turn() {
         if let Some(&old) = peers.get(round as usize / 3 + 1) {
             assert_eq!(end(server.send(old, 0, vec![1])), Err(Error::PeerClosed));
         }
-        let text = format!("{to_client:?}");
-        numbers.insert(
-            text.split("PeerId")
-                .nth(1)
-                .unwrap()
-                .split(')')
-                .next()
-                .unwrap()
-                .to_owned(),
-        );
+        numbers.insert(number_of(to_client));
         peers.push(to_client);
         drop(pair);
         assert_eq!(

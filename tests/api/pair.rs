@@ -96,3 +96,10 @@ pub fn pattern(len: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
     bytes
 }
+
+/// A peer's `Debug` text is the only outward sign of the number that it was given.
+pub fn number_of(peer: Peer) -> u32 {
+    let text = format!("{peer:?}");
+    let (_, rest) = text.split_once("PeerId(").unwrap();
+    rest.split(')').next().unwrap().parse().unwrap()
+}

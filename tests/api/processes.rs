@@ -2,6 +2,7 @@
 //!
 //! A test starts its own program again under the transport's rig, and that starts the server.
 
+use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -13,7 +14,7 @@ use rstest::rstest;
 use tagmq::{Closing, Endpoint, Error, MemoryKey, Peer};
 
 use crate::active::collect;
-use crate::pair::{EXACT, LONG, PATIENCE, Pair, end, endpoint, pattern, until};
+use crate::pair::{EXACT, LONG, PATIENCE, Pair, end, endpoint, number_of, pattern, until};
 
 #[path = "../common/libraries.rs"]
 mod libraries;
@@ -129,9 +130,38 @@ fn a_peer_that_never_spoke_closes_cleanly(#[values("ofi", "ucx")] transports: &s
             Err(Error::PeerClosed)
         );
         assert_eq!(closer.join().unwrap(), Closing::Graceful);
+        let deaf = endpoint(&[("transports", transports), ("helper", "0")]);
+        ours.connect(&deaf.address()).unwrap();
         end(ours.send(server, 0, Vec::new())).unwrap();
         assert_eq!(ours.domain().close(), Closing::Graceful);
         assert!(child.wait().unwrap().success());
+    });
+}
+
+#[rstest]
+fn a_server_forgets_its_network_clients(#[values("ofi", "ucx")] transports: &str) {
+    run(transports, |ours, _, _, mut child| {
+        child.kill().and_then(|()| child.wait()).unwrap();
+        let (mut numbers, mut first) = (HashSet::new(), None);
+        for round in 0..2000_u32 {
+            let client = endpoint(&[("transports", transports)]);
+            let (peer, server) = (
+                ours.connect(&client.address()),
+                client.connect(&ours.address()),
+            );
+            let (peer, message) = (peer.unwrap(), round.to_le_bytes().to_vec());
+            _ = client.send(server.unwrap(), 0, message.clone());
+            let closer = thread::spawn(move || client.domain().close());
+            assert_eq!(end(ours.receive_vec(Some(peer), 0, 0)), Ok(message));
+            until(&[ours.domain()], || closer.is_finished());
+            let first = *first.get_or_insert(peer);
+            assert_eq!(end(ours.send(first, 0, Vec::new())), Err(Error::PeerClosed));
+            if round - numbers.len() as u32 == 20 {
+                return;
+            }
+            numbers.insert(number_of(peer));
+        }
+        panic!("too few numbers were used again");
     });
 }
 

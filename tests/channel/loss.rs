@@ -25,18 +25,19 @@ fn records_wait_for_their_sender_to_be_connected() {
 }
 
 #[test]
-fn early_records_that_find_no_room_lose_their_sender_at_both_ends() {
+fn early_records_far_beyond_any_credit_lose_their_sender_alone() {
     let mut job = Job::open(Shared::new(Traits::TCP, 1), 3);
     job.connect(1, [0]);
     job.connect(2, [0]);
-    job.ranks[2].send(0, 8).unwrap();
-    while job.ranks[1].given(0) < 65_000 {
+    while job.ranks[1].given(0) < 70_000 {
         while job.ranks[1].send(0, 984).is_some() {}
         job.step(SECOND / 1000);
     }
+    job.ranks[2].send(0, 984).unwrap();
+    job.step(SECOND / 10);
     job.connect(0, [1, 2]);
     job.run_for(2 * SECOND);
-    assert!((60_000..65_000).contains(&job.ranks[0].heard(1)));
+    assert!((68_000..70_000).contains(&job.ranks[0].heard(1)));
     for (index, other) in [(0, 1), (1, 0)] {
         let (why, _) = job.failure(index, other);
         assert!(why.contains("not connected yet"), "{why}");

@@ -1,6 +1,8 @@
 //! Buffers while the engine owns them, and the queue that it gives them back through.
 
+use std::alloc::{self, Layout};
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 
 use bytes::Bytes;
 
@@ -143,9 +145,14 @@ pub fn reserve(len: usize) -> Option<Vec<u8>> {
 /// The same, filled with zeroes.
 #[inline(never)]
 pub fn zeroes(len: usize) -> Option<Vec<u8>> {
-    let mut bytes = reserve(len)?;
-    bytes.resize(len, 0);
-    Some(bytes)
+    let layout = Layout::array::<u8>(len).ok()?;
+    if len == 0 {
+        return Some(Vec::new());
+    }
+    // SAFETY: the size is not zero. Unlike filling a vector, this leaves fresh pages untouched.
+    let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+    // SAFETY: the global allocator has just given these `len` bytes, all initialised.
+    Some(unsafe { Vec::from_raw_parts(start.as_ptr(), len, len) })
 }
 
 impl Outgoing {

@@ -1,18 +1,22 @@
 //! Closing a domain's worker, and accounting for what that gives up.
 
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::departure::TIME_TO_MATCH;
 use super::operation::{Action, Operation, Stage};
 use super::progress::Effort;
 use super::say::say;
 use super::state::State;
-use super::wire::{self, LAST_ENDPOINT, Opcode};
+use super::wire::{self, Opcode};
 use crate::api::error::Error;
 use crate::api::values::Closing;
-use crate::engine::{Outcome, PeerId};
+use crate::engine::Outcome;
 use crate::transport::Kind;
 use crate::worker::counters;
+
+/// How long a close waits to reach a domain that it has had no traffic with.
+const TIME_TO_HEAR: Duration = Duration::from_millis(500);
 
 impl State {
     /// Ends every operation. Requests that have arrived whole can still be served afterwards.
@@ -88,15 +92,29 @@ impl State {
         self.worker.give_up_strangers();
     }
 
-    /// The engine says nothing to strangers, and over a network they would take us for dead.
+    /// The engine says nothing to strangers, and over a network they would take us for dead. They
+    /// may never poll, so those that have not heard in good time are given up.
     fn announce_close(&mut self) {
         let is_remote = |worker| self.worker.transport_to(worker) != Some(Kind::Shm);
         let peers = self.worker.engine().remote_peers();
-        let strangers = peers.filter(|&worker| is_remote(worker) && self.is_stranger(worker));
-        for worker in strangers.collect::<Vec<PeerId>>() {
-            (self.worker).send_note(worker, wire::encode_dropped([1..=LAST_ENDPOINT]));
+        let mut strangers =
+            Vec::from_iter(peers.filter(|&it| is_remote(it) && self.is_stranger(it)));
+        for &worker in &strangers {
+            (self.worker).send_note(worker, wire::encode_dropped([wire::ALL_ENDPOINTS]));
         }
-        self.worker.flush_notes();
+        let (start, limit) = (Instant::now(), self.worker.settings().close_timeout);
+        let patience = limit.map_or(TIME_TO_HEAR, |limit| limit.min(TIME_TO_HEAR));
+        loop {
+            self.worker.flush_notes();
+            strangers.retain(|&it| self.is_stranger(it) && self.worker.has_packets_for(it));
+            if strangers.is_empty() || start.elapsed() >= patience {
+                break;
+            }
+            if !self.worker.progress_fully() {
+                thread::sleep(TIME_TO_HEAR / 5000);
+            }
+        }
+        strangers.into_iter().for_each(|it| self.worker.dismiss(it));
     }
 
     /// How many of the program's messages the engine has just given back with this outcome.

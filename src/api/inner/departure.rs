@@ -79,8 +79,7 @@ impl State {
                 Loss::Closed => Error::PeerClosed,
                 Loss::Failed(cause) => Error::PeerFailed { cause },
             };
-            self.departures.domains.insert(worker, error);
-            self.departures.order.push(worker);
+            self.departures.add_domain(worker, error);
             let is_sending = |it: &Operation| it.is_message() || it.is_access();
             self.end_with(|name| name.worker == worker, is_sending);
         }
@@ -89,6 +88,9 @@ impl State {
     /// Ends what waits for dropped endpoints, except puts and gets, which their domain still answers.
     pub fn notice_dropped(&mut self, worker: PeerId, endpoints: RangeInclusive<u32>) {
         self.departures.add_dropped(worker, endpoints.clone());
+        if endpoints == wire::ALL_ENDPOINTS && worker != PeerId::SELF {
+            self.departures.add_domain(worker, Error::PeerClosed);
+        }
         self.end_with(
             |name| name.worker == worker && endpoints.contains(&name.endpoint),
             |operation| operation.is_message() || operation.is_receive(),

@@ -38,7 +38,12 @@ impl Shared {
         }
         let (closing, _) = self.close_after_serving(true);
         let (discarded, refused) = (self.discarded(), self.lock().losses.refused);
-        if closing == Closing::Forced {
+        if closing == Closing::Forced && discarded == 0 {
+            say(
+                "a domain was dropped while a peer did not answer, so its last messages may be \
+                 lost; check that the peer is running, or call Domain::close to handle this",
+            );
+        } else if closing == Closing::Forced {
             say(&format!(
                 "a domain was dropped and its close was forced, which gave up {discarded} of its \
                  messages, puts and gets; wait for its requests first, or call Domain::close to \

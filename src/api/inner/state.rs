@@ -1,5 +1,6 @@
 //! All that a domain holds, and how it names its peers.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::task::Waker;
@@ -270,6 +271,14 @@ impl Departures {
     fn run_before(&self, name: EndpointId) -> Option<(EndpointId, u32)> {
         let (&first, &last) = self.endpoints.range(..=name).next_back()?;
         (first.worker == name.worker).then_some((first, last))
+    }
+
+    /// The first cause that is known stands.
+    pub fn add_domain(&mut self, worker: PeerId, cause: Error) {
+        if let Entry::Vacant(entry) = self.domains.entry(worker) {
+            entry.insert(cause);
+            self.order.push(worker);
+        }
     }
 
     pub fn add_dropped(&mut self, worker: PeerId, run: RangeInclusive<u32>) {

@@ -12,6 +12,7 @@ use crate::matching::{Key, Pattern};
 use crate::worker::{AddressError, WorkerAddress};
 
 pub const LAST_ENDPOINT: u32 = (1 << 20) - 1;
+pub const ALL_ENDPOINTS: RangeInclusive<u32> = 1..=LAST_ENDPOINT;
 pub const LAST_PEER: u32 = (1 << 22) - 1;
 
 const SENDER_SHIFT: u32 = 22;

@@ -215,12 +215,12 @@ impl State {
                 inbound.sort(peer, frame.sequence, frame.header, payload);
             }
             if waiting.has_overflowed {
-                let mebibytes = self.strangers.limit() >> 20;
+                let mebibytes = super::strangers::LIMIT >> 20;
                 let cause = format!(
-                    "messages were dropped, as over {mebibytes} MiB came from peers that were \
-                     not connected yet"
+                    "messages were dropped, as over {mebibytes} MiB came without credit from a \
+                     peer that was not connected yet"
                 );
-                let remedy = "connect both sides before sending, or raise unexpected_limit";
+                let remedy = "check that every host has the same tagmq";
                 self.fail(peer, Cause::Here(Fault::new(cause, remedy)));
             }
         }

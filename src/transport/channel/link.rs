@@ -161,6 +161,12 @@ impl Links {
         }));
     }
 
+    pub fn remove(&mut self, peer: PeerId) {
+        self.by_peer[peer.index()] = None;
+        self.by_worker.retain(|_, other| *other != peer);
+        self.latest = None;
+    }
+
     #[inline(always)]
     pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
         self.by_peer.get_mut(peer.index())?.as_deref_mut()

@@ -8,6 +8,7 @@
 mod audit;
 mod bulk;
 mod control;
+mod forget;
 mod inbound;
 mod link;
 mod liveness;
@@ -128,7 +129,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 abilities: fabric.abilities(),
                 worker: opening.worker,
                 links: Links::default(),
-                strangers: Strangers::new(settings.unexpected_limit),
+                strangers: Strangers::default(),
                 spares: Spares::default(),
                 ready: VecDeque::new(),
                 blocked: VecDeque::new(),
@@ -430,6 +431,18 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
 
     fn watch(&mut self, peer: PeerId) {
         self.timers.note_watch(&mut self.state, peer);
+    }
+
+    fn has_packets_for(&self, peer: PeerId) -> bool {
+        (self.state.links.get(peer)).is_some_and(|link| link.is_open() && !link.outbox.is_empty())
+    }
+
+    fn dismiss(&mut self, peer: PeerId) {
+        self.state.fail(peer, link::Cause::Closed);
+    }
+
+    fn forget(&mut self, peer: PeerId) -> bool {
+        self.forget_link(peer)
     }
 
     fn close(mut self: Box<Self>, deadline: Instant) -> bool {

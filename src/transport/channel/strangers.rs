@@ -7,50 +7,42 @@ use crate::engine::PeerId;
 use crate::transport::WorkerId;
 use crate::transport::network::{FRAME_LEN, Frame};
 
-/// The least that may wait, whatever `unexpected_limit` says.
-const SMALLEST_LIMIT: usize = 64 << 20;
+/// One sender's payload may take this much. The engine's first credit is less, so a correct sender
+/// waits before it gets there.
+pub const LIMIT: usize = 64 << 20;
+/// A record of this length may be only the envelope of a long message, which needs no credit.
+const LONGEST_ENVELOPE: usize = 64;
 /// More senders than this are not a job, so the rest are forgotten.
 const MOST_SENDERS: usize = 1 << 20;
 
 /// The records of all such senders.
+#[derive(Default)]
 pub struct Strangers {
     by_worker: HashMap<WorkerId, Waiting>,
     introduced: Vec<(PeerId, Waiting)>,
-    bytes: usize,
-    limit: usize,
 }
 
 /// What one sender has sent.
 #[derive(Default)]
 pub struct Waiting {
     pub records: Vec<(Frame, Vec<u8>)>,
+    payload: usize,
     /// Whether a record found no room, so that the sender must be reported lost.
     pub has_overflowed: bool,
 }
 
 impl Strangers {
-    pub fn new(unexpected_limit: usize) -> Self {
-        Self {
-            by_worker: HashMap::new(),
-            introduced: Vec::new(),
-            bytes: 0,
-            limit: unexpected_limit.max(SMALLEST_LIMIT),
-        }
-    }
-
-    pub fn limit(&self) -> usize {
-        self.limit
-    }
-
     #[cold]
     pub fn keep(&mut self, frame: Frame, payload: &[u8]) {
         if self.by_worker.len() >= MOST_SENDERS && !self.by_worker.contains_key(&frame.sender) {
             return;
         }
         let waiting = self.by_worker.entry(frame.sender).or_default();
-        waiting.has_overflowed |= self.bytes + cost(payload) > self.limit;
+        if payload.len() > LONGEST_ENVELOPE {
+            waiting.payload += payload.len();
+        }
+        waiting.has_overflowed |= waiting.payload > LIMIT;
         if !waiting.has_overflowed {
-            self.bytes += cost(payload);
             waiting.records.push((frame, payload.to_vec()));
         }
     }
@@ -84,10 +76,7 @@ impl Strangers {
     }
 
     pub fn take_introduced(&mut self) -> Option<(PeerId, Waiting)> {
-        let (peer, waiting) = self.introduced.pop()?;
-        let costs = waiting.records.iter().map(|(_, payload)| cost(payload));
-        self.bytes -= costs.sum::<usize>();
-        Some((peer, waiting))
+        self.introduced.pop()
     }
 }
 

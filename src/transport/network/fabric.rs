@@ -187,6 +187,12 @@ pub trait Fabric: Send + 'static {
     /// Later sends to that peer may be refused.
     fn disconnect(&mut self, _peer: PeerId) {}
 
+    /// Frees what a disconnected peer has left, unless an event could still name it. Returns
+    /// whether it has.
+    fn forget(&mut self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// The last resort when a lost peer's chunk does not complete: breaks every connection.
     /// Returns whether the library has let go of all buffers. If so, only `close` may follow.
     fn shut_down(&mut self) -> bool {

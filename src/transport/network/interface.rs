@@ -118,6 +118,19 @@ pub trait Network: Send {
     /// It lapses after two seconds, so repeat it while the operation is pending.
     fn watch(&mut self, _peer: PeerId) {}
 
+    /// Whether anything that was sent to a peer which is still there has yet to leave.
+    fn has_packets_for(&self, _peer: PeerId) -> bool {
+        false
+    }
+
+    /// Gives up a peer, which a later poll reports as closed.
+    fn dismiss(&mut self, _peer: PeerId) {}
+
+    /// Frees what a lost peer has left. Returns whether its number may now be connected again.
+    fn forget(&mut self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// Drains until `deadline` at the latest, then releases everything. A deadline in the past
     /// forces at once. Returns whether nothing had to be forced; peers that have already left
     /// do not count against that.

@@ -154,6 +154,13 @@ impl Endpoint {
         failed.map_or(Ok(addresses), Err)
     }
 
+    /// No operation may still use the address.
+    pub fn remove(&mut self, mut address: fi_addr_t) {
+        let vector = self.addresses.as_ptr();
+        // SAFETY: one address is read, which `insert` gave.
+        unsafe { call!((*vector).ops, remove(vector, &raw mut address, 1, 0)) };
+    }
+
     pub fn add_slot(&mut self) -> Slot {
         let slot = self.contexts.len();
         let provider = sys::fi_context2::default();

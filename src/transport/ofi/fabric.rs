@@ -364,6 +364,30 @@ impl Fabric for Ofi {
         Ok(())
     }
 
+    fn forget(&mut self, peer: PeerId) -> bool {
+        let names_it = |operation: &Operation| match operation {
+            Operation::Idle | Operation::Arrival(_) => false,
+            // One that is in use without a token may be for anyone.
+            Operation::Bounce(sending, _) => {
+                sending.is_some_and(|token| token.is_none_or(|it| it.peer() == peer))
+            }
+            Operation::Packet(token, _)
+            | Operation::Chunk(token)
+            | Operation::Exposed(token)
+            | Operation::ChunkReceive(token, _) => token.peer() == peer,
+        };
+        if self.operations.iter().any(names_it) {
+            return false;
+        }
+        let address = std::mem::take(&mut self.remotes[peer.index()]).address;
+        // A later process may listen where this one did, and so have the same entry.
+        let mut others = self.remotes.iter().filter(|other| other.chunk_size > 0);
+        if others.all(|other| other.address != address) {
+            self.endpoint().remove(address);
+        }
+        true
+    }
+
     fn open_link(&mut self, _: PeerId) {
         self.add_receives(1);
     }

@@ -233,6 +233,18 @@ impl Fabric for UcxFabric {
         self.is_poll_due = true;
     }
 
+    fn forget(&mut self, peer: PeerId) -> bool {
+        let is_listed = self.links.rung.borrow().contains(&peer)
+            || self.broken.iter().any(|&(other, _)| other == peer)
+            || self.cancelled.iter().any(|token| token.peer() == peer);
+        if is_listed || !self.links.get(peer).is_spent() {
+            return false;
+        }
+        self.links.all[peer.index()] = None;
+        self.links.by_worker.retain(|_, other| *other != peer);
+        true
+    }
+
     fn disconnect(&mut self, peer: PeerId) {
         let waiting = self.links.offers.forget(&self.worker, |it| it == peer);
         self.cancelled.extend(waiting.iter().map(|it| it.token));

@@ -111,6 +111,12 @@ impl UcxLink {
         matches!(self.state, State::Closing(_) | State::Closed)
     }
 
+    /// Whether UCX has let go of all that the link holds, for good.
+    pub fn is_spent(&self) -> bool {
+        let is_idle = !self.is_busy() && !self.is_counted && self.remains.is_empty();
+        is_idle && matches!(self.state, State::Closed)
+    }
+
     pub fn note_reached(&mut self) {
         self.was_reached = true;
     }
