@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 
 use super::arrival::{Carrier, Incoming};
 use super::credit::{Account, SendCredit};
-use super::receipt::Receipts;
 use super::{Handoff, Limits, Record, Traffic};
 use crate::matching::Handle;
 
@@ -56,6 +55,14 @@ pub struct Unsettled {
     pub settled: u64,
     /// Each request, with the value of `settled` at which it is finished.
     pub waiting: VecDeque<(u64, Request)>,
+}
+
+/// Three positions in what we have sent to one peer, counted as credit is.
+#[derive(Default)]
+pub struct Receipts {
+    pub at_last_tick: u64,
+    pub requested: u64,
+    pub confirmed: u64,
 }
 
 /// The number of a send or of a matched receive.

@@ -10,14 +10,6 @@ const HELD_BY_HOST: u64 = 8 << 10;
 /// Bounds the packets that receipts add, however many peers there are.
 const REQUESTS_PER_TICK: usize = 32;
 
-/// Three positions in what we have sent to one peer, counted as credit is.
-#[derive(Default)]
-pub struct Receipts {
-    at_last_tick: u64,
-    requested: u64,
-    confirmed: u64,
-}
-
 impl<C: Client> Engine<C> {
     /// Call at each tick, and then `flush`. A peer is asked once a burst to it has ended, if it is
     /// reached by a transport that `may_discard` what is unread when we close.
