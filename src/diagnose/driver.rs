@@ -92,7 +92,7 @@ impl Driver {
             nonce: RandomState::new().hash_one(()) as u32,
         };
         let presence = worker.presence().clone();
-        let listen = |events| Listener::start(events, address, move || presence.summon());
+        let listen = |events| Listener::start(events, address, move || presence.wake());
         let refused = |error: &_| tracing::info!("tagmq why cannot reach this rank: {error}");
         Self {
             agent: Agent::new(us, size, policy),
@@ -115,7 +115,7 @@ impl Driver {
             Wake::After(Duration::from_secs(1)),
         );
         let ring = move || {
-            presence.summon();
+            presence.wake();
             soon
         };
         self.alarm_clock = worker.events().map(|events| events.add(soon, ring));
@@ -193,7 +193,7 @@ impl Driver {
         let is_busy = has_notes || agent.is_busy() || collector.is_busy();
         // The program may leave MPI before the next step is due.
         if !std::mem::replace(&mut self.is_busy, is_busy) && is_busy {
-            worker.presence().summon();
+            worker.presence().wake();
         }
     }
 }

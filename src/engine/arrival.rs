@@ -9,10 +9,11 @@ use crate::matching::Handle;
 /// Payload up to this size lies in the queue's own entry.
 pub const SMALL_BODY: usize = 16;
 
-/// Aligned, so that it moves as whole words.
+/// A payload that lies in its queue's entry. It is aligned, so that it moves as whole words.
 #[repr(align(8))]
 pub struct Small(pub [u8; SMALL_BODY]);
 
+/// A message that has come before its receive.
 pub struct Arrival {
     pub peer: PeerId,
     /// Its place among the messages from this peer.
@@ -30,6 +31,7 @@ const _: () = assert!(size_of::<Option<Arrival>>() <= 48);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct SendId(NonZeroU32);
 
+/// Where an arrival's payload is.
 pub enum Body {
     Small(Small),
     Buffered(Span),

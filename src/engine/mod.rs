@@ -52,6 +52,7 @@ use receive::Receiving;
 use send::Sending;
 use store::Store;
 
+/// The queues, requests and accounts of one worker. The module's comment gives the order of calls.
 pub struct Engine<C: Client> {
     pub client: C,
     peers: Vec<Peer>,

@@ -23,6 +23,7 @@ pub struct Receiving<R> {
     pub owed_fin: Option<u32>,
 }
 
+/// How far a matched receive has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// The rest comes without our asking: it is eager, is being fetched, or is from this process.

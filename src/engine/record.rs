@@ -3,8 +3,8 @@
 use super::{Header, OfferKey, Path};
 use crate::matching::Key;
 
-/// `send` and `receive` are the numbers of requests at the sender and at the receiver.
-/// `number` counts the messages from one peer to another, from 1.
+/// What one engine says to another. `send` and `receive` are the numbers of requests at the sender
+/// and at the receiver. `number` counts the messages from one peer to another, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {
     /// A whole message.
@@ -122,7 +122,7 @@ const RECEIPT: u8 = 21;
 /// a starved message.
 pub const FETCH: u32 = u32::MAX;
 
-/// Fields that do not fit the header, and travel as the payload.
+/// The fields that do not fit the header, and travel as the payload.
 pub type Extra = [[u8; 8]; 3];
 
 impl Record {

@@ -168,7 +168,7 @@ pub enum Flow {
     Enough,
 }
 
-/// Hears what a poll finds. It never calls back into the transport.
+/// The receiver of all that a poll finds. It never calls back into the transport.
 pub trait Listener {
     /// Records from one peer arrive once each, in the order sent.
     fn record(&mut self, peer: PeerId, header: Header, payload: &[u8]) -> Flow;

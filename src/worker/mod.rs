@@ -19,7 +19,7 @@ pub use address::{AddressError, WorkerAddress};
 pub use close::Closing;
 pub use connect::Unreachable;
 pub use counters::{Counter, counters};
-pub use wait::{Helper, Linger, Pause, Turn, WaitKind, Waiter};
+pub use wait::{Helper, Pause, PollLoop, Turn, WaitKind, Waiter};
 
 use self::connect::Caller;
 use self::peers::PeerInfo;
@@ -37,7 +37,7 @@ use crate::transport::{Fault, Kind, Opening, WorkerId};
 /// One engine with its transports. Its owner starts requests, calls `flush` after them and
 /// `progress` until they end, and takes the losses and ticks whenever it `needs_attention`.
 pub struct Worker<C: Client> {
-    pub engine: Engine<C>,
+    engine: Engine<C>,
     router: Router,
     pace: Pace,
     crowding: Crowding,
@@ -50,8 +50,8 @@ pub struct Worker<C: Client> {
     has_local_peers: bool,
     /// Whether a new receive's source may be lost.
     has_lost_sources: bool,
-    /// Set a few times a second, for the owner to clear.
-    pub has_ticked: bool,
+    /// Whether a tick has passed since `take_tick`.
+    has_ticked: bool,
     address: WorkerAddress,
     by_worker: HashMap<WorkerId, PeerId>,
     peers: Vec<PeerInfo>,

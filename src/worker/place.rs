@@ -2,6 +2,7 @@
 
 use crate::sys::proc;
 
+/// Where a process runs, which decides whether two can share memory.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub host: String,

@@ -6,7 +6,7 @@ use rustix::time::ClockId;
 
 use super::Worker;
 use super::router::Route;
-use super::wait::{Linger, Turn, Unannounced, WaitKind};
+use super::wait::{PollLoop, Turn, Unannounced, WaitKind};
 use crate::engine::{Client, PeerId};
 use crate::sys::sync::PresenceHandle;
 use crate::transport::network::Wakeup;
@@ -35,7 +35,7 @@ impl<C: Client> Worker<C> {
     pub fn flush_notes(&mut self) -> bool {
         let readers = self.engine.note_backlog();
         self.engine.flush_notes(&mut self.router);
-        readers.into_iter().for_each(|peer| self.summon(peer));
+        readers.into_iter().for_each(|peer| self.wake_peer(peer));
         !self.engine.note_backlog().is_empty()
     }
 
@@ -153,11 +153,11 @@ impl<C: Client> Worker<C> {
         if !self.settings.progress_thread {
             self.set_caller(Caller::Helper);
         }
-        let (mut has_moved, mut linger) = (false, Linger::new(WaitKind::Helper));
+        let (mut has_moved, mut polls) = (false, PollLoop::new(WaitKind::Helper));
         let is_interrupted = loop {
             let has_moved_now = self.progress_fully();
             has_moved |= has_moved_now;
-            if !linger.next(self, has_moved_now) && !has_moved_now {
+            if !polls.next(self, has_moved_now) && !has_moved_now {
                 break false;
             }
             if is_waiting() {
@@ -252,9 +252,9 @@ impl<C: Client> Worker<C> {
     }
 
     /// Makes a local peer read what we have sent it, even while its program is outside MPI.
-    pub fn summon(&self, peer: PeerId) {
+    pub fn wake_peer(&self, peer: PeerId) {
         if let Some(presence) = self.router.presence_of(peer) {
-            presence.summon();
+            presence.wake();
         }
     }
 

@@ -9,7 +9,7 @@ use super::progress::Effort;
 use super::service::Keeper;
 use super::shared::{Guard, Shared};
 use super::state::State;
-use crate::worker::{Linger, WaitKind, Waiter};
+use crate::worker::{PollLoop, WaitKind, Waiter};
 
 /// The caller is the program, or a thread of ours that blocks its signals.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,11 +21,11 @@ pub enum Caller {
 impl Shared {
     /// Returns whether anything moved.
     pub fn poll(&self) -> bool {
-        let (mut linger, mut has_moved) = (Linger::default(), false);
+        let (mut polls, mut has_moved) = (PollLoop::default(), false);
         loop {
             let mut state = self.lock();
             let has_moved_now = state.turn(Effort::Full);
-            let goes_on = linger.next(&mut state.worker, has_moved_now);
+            let goes_on = polls.next(&mut state.worker, has_moved_now);
             has_moved |= has_moved_now | self.run_handlers(state, Caller::Program);
             if !goes_on {
                 return has_moved;

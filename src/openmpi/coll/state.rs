@@ -280,7 +280,7 @@ impl Collectives {
                     watch.patience
                 }
                 Some(watch) => {
-                    theirs.summon();
+                    theirs.wake();
                     // It may itself be waiting for a third, and its helper takes the program's time.
                     (4 * watch.patience).min(LONGEST_ABSENCE)
                 }

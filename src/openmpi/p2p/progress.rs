@@ -12,7 +12,7 @@ use crate::openmpi::abi::symbols;
 use crate::openmpi::lock::{self, Guard, LOCK, lock};
 use crate::openmpi::objects::handles::HandleTable;
 use crate::openmpi::objects::threads;
-use crate::worker::Linger;
+use crate::worker::PollLoop;
 
 /// Threads may lose each other's counts, which only shifts the next run.
 static CALLS_LEFT: AtomicU32 = AtomicU32::new(0);
@@ -79,10 +79,10 @@ fn poll(mut plugin: Guard) -> Option<bool> {
     if std::mem::take(&mut plugin.has_just_polled) {
         return Some(true);
     }
-    let (events, mut linger) = (plugin.events, Linger::default());
+    let (events, mut polls) = (plugin.events, PollLoop::default());
     loop {
         let has_moved = plugin.poll();
-        if !linger.next(&mut plugin.worker, has_moved) {
+        if !polls.next(&mut plugin.worker, has_moved) {
             break;
         }
         plugin = plugin.try_unlocked(|| ())?;

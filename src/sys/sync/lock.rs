@@ -17,6 +17,7 @@ pub struct BiasedLock<T> {
 // SAFETY: the value is reached only through guards, which `Bias` keeps apart.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
+/// The hold on a lock, which ends when this is dropped.
 pub struct Guard<'a, T> {
     value: &'a UnsafeCell<T>,
     flag: &'a AtomicBool,

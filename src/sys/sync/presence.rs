@@ -74,7 +74,7 @@ impl Presence {
     }
 
     /// Makes the process take a turn, whether its program is asleep in a call or outside.
-    pub fn summon(&self) {
+    pub fn wake(&self) {
         self.waiters.ring();
         self.helper.ring_unfenced();
     }

@@ -186,7 +186,7 @@ impl LocalLink {
         if is_due {
             match theirs.is_engaged() {
                 true => theirs.waiters.ring(),
-                false => theirs.summon(),
+                false => theirs.wake(),
             }
             self.woken_at = self.mailbox.ring.consumed();
         }

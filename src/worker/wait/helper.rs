@@ -57,7 +57,7 @@ impl Drop for Helper {
     fn drop(&mut self) {
         if self.thread.is_in_this_process() {
             self.state.should_stop.store(true, Ordering::Relaxed);
-            self.state.presence.summon();
+            self.state.presence.wake();
         }
     }
 }

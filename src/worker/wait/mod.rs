@@ -21,4 +21,4 @@ pub use limits::{WaitKind, WaitLimits};
 pub(super) use pace::Pace;
 pub use policy::{Observation, PollBudget, Step, Unannounced, WaitPolicy};
 pub use schedule::{Awakening, HelperSchedule, Turn};
-pub use waiter::{Linger, Pause, Waiter};
+pub use waiter::{Pause, PollLoop, Waiter};

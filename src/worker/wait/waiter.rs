@@ -29,7 +29,7 @@ struct Rest {
 }
 
 /// One call that must not block, but stays with a large transfer while that moves.
-pub struct Linger(PollBudget);
+pub struct PollLoop(PollBudget);
 
 impl Waiter {
     #[inline(always)]
@@ -136,14 +136,14 @@ impl Rest {
     }
 }
 
-impl Default for Linger {
+impl Default for PollLoop {
     #[inline(always)]
     fn default() -> Self {
         Self::new(WaitKind::Test)
     }
 }
 
-impl Linger {
+impl PollLoop {
     #[inline(always)]
     pub fn new(kind: WaitKind) -> Self {
         Self(PollBudget::new(kind))
