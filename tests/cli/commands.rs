@@ -59,7 +59,7 @@ fn env_may_be_applied_twice() {
 #[test]
 fn info_explains_each_transport_and_setting() {
     let text = User::new()
-        .sh("OMPI_MCA_mtl_tagmq_stats=on tagmq info")
+        .sh("OMPI_MCA_mtl_tagmq_stats=on tagmq info --all")
         .passed();
     let line = |name: &str| {
         let mut lines = text.lines().filter_map(|line| line.trim().split_once(' '));
@@ -69,8 +69,7 @@ fn info_explains_each_transport_and_setting() {
             .1
             .trim()
     };
-    assert!(line("mpirun").starts_with("usable: Open MPI "), "{text}");
-    assert!(line("layout").starts_with("usable: "), "{text}");
+    assert!(line("Open").contains("/mpirun; layout "), "{text}");
     for kind in Kind::ALL {
         let verdict = line(kind.name());
         let has_remedy = verdict.starts_with("not usable: ") && verdict.contains("; ");
@@ -83,7 +82,36 @@ fn info_explains_each_transport_and_setting() {
     for setting in TABLE.iter().filter(|setting| setting.name != "stats") {
         assert_eq!(line(setting.name), format!("= {}", setting.default));
     }
-    assert_eq!(line("stats"), "= on (default: 0)");
+    assert_eq!(line("stats"), "= on (default: 0), from the environment");
+}
+
+#[test]
+fn info_leads_with_what_a_job_would_get() {
+    let user = User::new();
+    let file = "mtl_tagmq_transports = shm  # checked\r\nmtl_tagmq_unexpected_limit = 0.25G\n";
+    user.write(".openmpi/mca-params.conf", file);
+    let script = r#"tagmq info; OMPI_MCA_mtl=tagmq tagmq info | grep Plain; eval "$(tagmq env)"
+                    OMPI_MCA_mtl_tagmq_transports=auto tagmq info | grep -e Plain -e Between"#;
+    let text = user.sh(script).passed();
+    let row = |subject| {
+        let rows = text
+            .lines()
+            .filter_map(|it| it.trim().strip_prefix(subject));
+        Vec::from_iter(rows.filter_map(|it| it.trim().split([',', ';']).next()))
+    };
+    assert_eq!(
+        row("Plain mpirun"),
+        ["does not use tagmq", "fails", "uses tagmq"]
+    );
+    let network = ["ofi", "ucx"]
+        .into_iter()
+        .find(|it| libraries::is_installed(it));
+    assert_eq!(
+        row("Between hosts"),
+        ["nothing", network.unwrap_or("nothing")]
+    );
+    assert_eq!(row("transports"), ["= shm (default: auto)"]);
+    assert!(!text.contains("unexpected_limit"), "{text}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::Command;
 use tagmq::internals::transport::Fault;
 
 use crate::forwarding;
-use crate::openmpi::{self, OpenMpi};
+use crate::linkage;
 use crate::options::Options;
 use crate::parameters::{Assignment, Parameters, Place};
 use crate::plugin::{self, OtherHosts};
@@ -18,8 +18,7 @@ const SCHEDULERS: &str =
     "SLURM_JOBID PBS_JOBID LSB_JOBID PE_HOSTFILE LOADL_STEP_ID BASIL_RESERVATION_ID";
 
 /// `mpirun ARGUMENTS`, on tagmq.
-pub fn mpirun(open_mpi: &OpenMpi, mut arguments: Vec<OsString>) -> Result<Command, Fault> {
-    open_mpi.layout()?;
+pub fn mpirun(mut arguments: Vec<OsString>) -> Result<Command, Fault> {
     let options = Options::read(&arguments);
     for Assignment { name, value, place } in &options.assignments {
         match place {
@@ -29,7 +28,9 @@ pub fn mpirun(open_mpi: &OpenMpi, mut arguments: Vec<OsString>) -> Result<Comman
         }
     }
     selection::check_settings(&options.assignments)?;
-    let parameters = Parameters::read(Some(open_mpi), &options.assignments);
+    let (open_mpi, parameters) = Parameters::survey(&options.assignments);
+    let open_mpi = &open_mpi?;
+    open_mpi.layout()?;
     let (agent, daemon) = match open_mpi.is_4() {
         true => ("OMPI_MCA_orte_launch_agent", "orted"),
         false => ("PRTE_MCA_prte_launch_agent", "prted"),
@@ -46,7 +47,7 @@ pub fn mpirun(open_mpi: &OpenMpi, mut arguments: Vec<OsString>) -> Result<Comman
     };
     let mut selection = Selection::new(Some(open_mpi), parameters, other_hosts)?;
     for program in &options.programs {
-        openmpi::check_linkage(program, Some(open_mpi))?;
+        linkage::check(program, Some(open_mpi))?;
     }
     selection.carry_settings(&options.assignments)?;
     selection.forward(open_mpi, forwarding::fabric_variables().collect())?;

@@ -5,6 +5,7 @@ mod flags;
 mod forwarding;
 mod info;
 mod launch;
+mod linkage;
 mod manual;
 mod openmpi;
 mod options;
@@ -25,7 +26,6 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 use tagmq::internals::transport::Fault;
 
-use crate::openmpi::OpenMpi;
 use crate::parameters::Parameters;
 use crate::plugin::OtherHosts;
 use crate::selection::Selection;
@@ -71,8 +71,12 @@ enum Action {
     },
     /// Print the shell variables that put plain mpirun, srun or a singleton on tagmq
     Env,
-    /// Show the Open MPI in use, the usable transports and the settings
-    Info,
+    /// Show the Open MPI in use, whether mpirun uses tagmq, the transports and the changed settings
+    Info {
+        /// List and explain every setting
+        #[arg(long)]
+        all: bool,
+    },
     /// Check the data between two ranks, and time them beside Open MPI's default layer
     Bench {
         /// Options for mpirun, such as: --map-by node
@@ -120,7 +124,7 @@ fn perform(action: Action) -> Result<(), Fault> {
     match action {
         Action::Run { .. } => {
             slurm::check_not_a_task("run")?;
-            let error = launch::mpirun(&OpenMpi::find()?, as_typed())?.exec();
+            let error = launch::mpirun(as_typed())?.exec();
             return Err(openmpi::cannot_start("mpirun", &error));
         }
         Action::Srun { .. } => {
@@ -129,8 +133,8 @@ fn perform(action: Action) -> Result<(), Fault> {
             return Err(openmpi::cannot_start("srun", &error));
         }
         Action::Env => {
-            let open_mpi = OpenMpi::find().ok();
-            let parameters = Parameters::read(open_mpi.as_ref(), &[]);
+            let (open_mpi, parameters) = Parameters::survey(&[]);
+            let open_mpi = open_mpi.ok();
             let mut selection =
                 Selection::new(open_mpi.as_ref(), parameters, OtherHosts::Unchecked)?;
             if let Some(open_mpi) = &open_mpi {
@@ -146,7 +150,7 @@ fn perform(action: Action) -> Result<(), Fault> {
             seconds,
             output,
         } => why::report(pid, seconds, output.as_deref())?,
-        Action::Info => info::print()?,
+        Action::Info { all } => info::print(all)?,
         Action::Bench { mpirun_options } => {
             slurm::check_not_a_task("bench")?;
             bench::compare(&mpirun_options)?;

@@ -17,7 +17,7 @@ use tagmq::Settings;
 use tagmq::internals::settings::value_in_file;
 use tagmq::internals::transport::Fault;
 
-use crate::openmpi::OpenMpi;
+use crate::openmpi::{self, OpenMpi};
 
 /// What makes an environment variable of an MCA variable's name.
 pub const PREFIX: &str = "OMPI_MCA_";
@@ -73,8 +73,16 @@ pub enum Source {
 }
 
 impl Parameters {
+    /// Finds the Open MPI in use and its parameters. Each takes a child, so they run side by side.
+    pub fn survey(assignments: &[Assignment]) -> (Result<OpenMpi, Fault>, Self) {
+        let question = OpenMpi::ask();
+        let mpirun = question.as_ref().map_or(Path::new(""), |it| &it.mpirun);
+        let parameters = Self::read(mpirun, assignments);
+        (question.and_then(openmpi::Question::answer), parameters)
+    }
+
     /// Without a library that answers, the files are left to the ranks.
-    pub fn read(open_mpi: Option<&OpenMpi>, assignments: &[Assignment]) -> Self {
+    pub fn read(mpirun: &Path, assignments: &[Assignment]) -> Self {
         let inherited = env::vars_os().filter_map(|(name, value)| {
             let name = name.to_str()?.strip_prefix(PREFIX)?;
             Some((name.to_string(), value.to_string_lossy().into_owned()))
@@ -83,9 +91,11 @@ impl Parameters {
             .iter()
             .map(|it| (it.name.clone(), it.value.clone()));
         let given = BTreeMap::from_iter(inherited.chain(assigned));
-        let ask = |open_mpi: &OpenMpi| {
+        let ask = || {
             let mut child = Command::new(env::current_exe().ok()?);
-            child.arg("read-parameters").arg(open_mpi.libopen_pal()?);
+            child
+                .arg("read-parameters")
+                .arg(openmpi::libopen_pal(mpirun)?);
             child.envs(
                 given
                     .iter()
@@ -96,7 +106,7 @@ impl Parameters {
             let output = child.stdin(Stdio::null()).output().ok()?.stdout;
             serde_json::from_str(String::from_utf8_lossy(&output).lines().last()?).ok()
         };
-        let mut parameters: Self = open_mpi.and_then(ask).unwrap_or_default();
+        let mut parameters: Self = ask().unwrap_or_default();
         for (name, value) in given {
             if !matches!(parameters.values.get(&name), Some((_, Source::Override(_)))) {
                 parameters.values.insert(name, (value, Source::Given));
@@ -107,6 +117,13 @@ impl Parameters {
 
     pub fn value(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(|(value, _)| value.as_str())
+    }
+
+    /// The folders that Open MPI would search for components.
+    pub fn component_path(&self) -> &str {
+        let given = COMPONENT_PATH.iter().filter_map(|it| self.values.get(*it));
+        let given = given.min_by_key(|(_, source)| *source != Source::Given);
+        given.map_or("SYS_DEFAULT:USER_DEFAULT", |(path, _)| path)
     }
 
     /// Checks the variables that are meant for tagmq, and gives them the names that Open MPI knows.

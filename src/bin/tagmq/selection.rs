@@ -88,11 +88,7 @@ impl Selection {
     fn component_path(&self) -> String {
         const SYSTEM: &str = "SYS_DEFAULT";
         let ours = self.plugin_folder.to_string_lossy();
-        let given = COMPONENT_PATH
-            .iter()
-            .filter_map(|it| self.parameters.values.get(*it));
-        let given = given.min_by_key(|(_, source)| *source != Source::Given);
-        let given = given.map_or("SYS_DEFAULT:USER_DEFAULT", |(path, _)| path);
+        let given = self.parameters.component_path();
         // Open MPI stops searching at the first folder that is missing.
         let exists = |folder: &str| folder.ends_with("_DEFAULT") || Path::new(folder).is_dir();
         let mut folders = Vec::from_iter(given.split(':').filter(|&it| it != ours && exists(it)));

@@ -11,7 +11,7 @@ use tagmq::internals::transport::Fault;
 
 use crate::flags;
 use crate::forwarding::{self, PRELOAD};
-use crate::openmpi::{self, OpenMpi};
+use crate::linkage;
 use crate::parameters::{self, Assignment, PREFIX, Parameters};
 use crate::plugin::{self, OtherHosts, quote};
 use crate::selection::{self, Selection};
@@ -51,8 +51,8 @@ pub fn srun(arguments: &[OsString]) -> Result<Command, Fault> {
         false => OtherHosts::Unchecked,
     };
     // Some sites have no mpirun.
-    let open_mpi = OpenMpi::find().ok();
-    let parameters = Parameters::read(open_mpi.as_ref(), &flags);
+    let (open_mpi, parameters) = Parameters::survey(&flags);
+    let open_mpi = open_mpi.ok();
     let mut selection = Selection::new(open_mpi.as_ref(), parameters, other_hosts)?;
     selection.carry_settings(&flags)?;
     let mut command = Command::new("srun");
@@ -72,7 +72,7 @@ pub fn srun(arguments: &[OsString]) -> Result<Command, Fault> {
         command.args((index > 0).then_some(":"));
         let task = component.task();
         if let Some(program) = task.first() {
-            openmpi::check_linkage(program, open_mpi.as_ref())?;
+            linkage::check(program, open_mpi.as_ref())?;
         }
         let is_checked = component.is_plain() && !task.is_empty();
         let name = is_checked

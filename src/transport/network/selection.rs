@@ -31,6 +31,11 @@ pub fn open_best(kinds: &[Kind], opening: &Opening<'_>) -> Vec<(Kind, Opened)> {
     choose(&mut kinds, Adapters::here(), open, |it| it.priority())
 }
 
+/// Tries those that a rank would, in a job on several hosts.
+pub fn open_between_hosts(opening: &Opening<'_>) -> Vec<(Kind, Opened)> {
+    open_best(&opening.settings.transports.candidates(true), opening)
+}
+
 fn open_as(kind: Kind, wanted: Wanted, opening: &Opening<'_>) -> Opened {
     match kind {
         Kind::Shm => Ok(Vec::new()),

@@ -14,7 +14,7 @@ use std::{env, thread};
 use tagmq::internals::transport::Fault;
 
 use crate::launch;
-use crate::openmpi::{self, LIBMPI, OpenMpi};
+use crate::openmpi::{self, OpenMpi};
 use crate::options::Options;
 use crate::parameters::{self, Parameters};
 use cases::CASES;
@@ -41,18 +41,14 @@ struct Printed {
 pub fn compare(options: &[OsString]) -> Result<(), Fault> {
     let open_mpi = OpenMpi::find()?;
     let mut arguments = arguments(options)?;
-    arguments.push(open_mpi.library(LIBMPI).into());
+    arguments.push(openmpi::libmpi(&open_mpi.mpirun).into());
     check(&open_mpi, &arguments)?;
 
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for turn in 0..2 * JOBS_EACH {
         // Each layer goes first as often, so that a drift favours neither.
         match turn % 4 {
-            0 | 3 => ours.push(run(
-                launch::mpirun(&open_mpi, arguments.clone())?,
-                true,
-                false,
-            )?),
+            0 | 3 => ours.push(run(launch::mpirun(arguments.clone())?, true, false)?),
             _ => theirs.push(run(default_layer(&open_mpi, &arguments), false, false)?),
         }
     }
@@ -79,9 +75,9 @@ pub fn compare(options: &[OsString]) -> Result<(), Fault> {
 /// Runs the job that checks the data, and learns its route from its log.
 fn check(open_mpi: &OpenMpi, arguments: &[OsString]) -> Result<(), Fault> {
     let assignments = Options::read(arguments).assignments;
-    let parameters = Parameters::read(Some(open_mpi), &assignments);
+    let parameters = Parameters::read(&open_mpi.mpirun, &assignments);
     let is_verbose = !matches!(parameters.value("mtl_tagmq_verbose"), None | Some("" | "0"));
-    let mut job = launch::mpirun(open_mpi, [arguments, &["--check".into()]].concat())?;
+    let mut job = launch::mpirun([arguments, &["--check".into()]].concat())?;
     if !is_verbose {
         job.env(format!("{}mtl_tagmq_verbose", parameters::PREFIX), "1");
     }
@@ -142,7 +138,7 @@ fn default_layer(open_mpi: &OpenMpi, arguments: &[OsString]) -> Command {
     let mut set = |name: &str, value: &str| {
         command.env(format!("{}{name}", parameters::PREFIX), value);
     };
-    match Parameters::read(Some(open_mpi), &Options::read(arguments).assignments).value("mtl") {
+    match Parameters::read(&open_mpi.mpirun, &Options::read(arguments).assignments).value("mtl") {
         None | Some("") => set("mtl", "^tagmq"),
         Some(excluded) if excluded.starts_with('^') => set("mtl", &format!("{excluded},tagmq")),
         Some(named) if parameters::allows(named, "tagmq") => set("pml", "ob1"),

@@ -10,8 +10,8 @@ use std::{env, io};
 
 use tagmq::internals::transport::Fault;
 
-pub use self::file::{CONTENT, FILE_NAME};
-use self::file::{DIGEST, holds_plugin};
+use self::file::DIGEST;
+pub use self::file::{CONTENT, FILE_NAME, holds_plugin};
 pub use self::other_hosts::{for_login_shell, host_script, quote};
 use self::ownership::Trusted;
 
