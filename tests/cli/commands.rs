@@ -97,15 +97,15 @@ fn info_leads_with_what_a_job_would_get() {
         let rows = text
             .lines()
             .filter_map(|it| it.trim().strip_prefix(subject));
-        Vec::from_iter(rows.filter_map(|it| it.trim().split([',', ';']).next()))
+        Vec::from_iter(rows.filter_map(|it| it.trim().split([',', ';', '/']).next()))
     };
     assert_eq!(
         row("Plain mpirun"),
         ["does not use tagmq", "fails", "uses tagmq"]
     );
-    let network = ["ofi", "ucx"]
+    let network = ["ofi", "ucx over sockets"]
         .into_iter()
-        .find(|it| libraries::is_installed(it));
+        .find(|it| libraries::is_installed(&it[..3]));
     assert_eq!(
         row("Between hosts"),
         ["nothing", network.unwrap_or("nothing")]

@@ -1,9 +1,9 @@
 //! `tagmq info`: what a job that started on this host would get.
 
 use std::cmp::Reverse;
+use std::env;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{env, iter};
 
 use tagmq::Settings;
 use tagmq::internals::settings::TABLE;
@@ -132,14 +132,9 @@ fn visible_plugin(parameters: &Parameters) -> Option<PathBuf> {
 
 /// In the order in which two hosts like this one would prefer them.
 fn between_hosts(chosen: &[(Kind, Found)]) -> String {
-    let networks = chosen
-        .iter()
-        .flat_map(|(kind, found)| iter::repeat(kind).zip(found.iter().flatten()));
-    let mut networks = Vec::from_iter(networks);
-    networks.sort_by_key(|(_, (priority, name))| (Reverse(priority), name));
-    let mut names = networks
-        .iter()
-        .map(|(kind, (_, name))| format!("{kind}, as {name}"));
+    let mut networks = Vec::from_iter(chosen.iter().flat_map(|it| it.1.iter().flatten()));
+    networks.sort_by_key(|(priority, name)| (Reverse(priority), name));
+    let mut names = networks.iter().map(|it| it.1.clone());
     match (names.next(), names.next()) {
         (Some(best), Some(other)) => format!("{best}; or {other}, with a host that lacks it"),
         (Some(only), None) => only,
