@@ -56,6 +56,8 @@ fn a_receiver_that_cannot_accept_a_connection_names_the_limit() {
 
 #[rstest]
 #[case(Route::TwoHosts, "lost_chunk")]
+#[case(Route::TwoHosts, "lost_with_any_source")]
+#[case(Route::TwoHostsUcx, "lost_with_any_source")]
 fn what_a_reset_loses_is_an_error_that_names_the_peer(#[case] route: Route, #[case] case: &str) {
     let folder = scratch_folder();
     let signal = folder.path().join("sent");

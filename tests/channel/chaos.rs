@@ -63,7 +63,7 @@ enum Sources {
 fn run(seed: u64, sources: Sources, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
     let mut random = Rng::with_seed(seed);
     let mut job = Job::open(Shared::new(Traits::any(&mut random), seed), RANKS).connected();
-    let (strike, mut posted) = (random.usize(..300), Vec::new());
+    let (strike, mut posted, mut offered) = (random.usize(..300), Vec::new(), Vec::new());
     for turn in 0..400 {
         if turn == strike {
             fault(&mut job, &mut random);
@@ -71,7 +71,7 @@ fn run(seed: u64, sources: Sources, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
         job.world.lock().now += Duration::from_micros(random.u64(..3).pow(8));
         let one = random.usize(..RANKS);
         let other = (one + random.usize(1..RANKS)) % RANKS;
-        match random.u8(..10) {
+        match random.u8(..12) {
             _ if job.ranks[one].is_stopped => {}
             0..3 => {
                 for _ in 0..random.usize(1..12) {
@@ -84,10 +84,18 @@ fn run(seed: u64, sources: Sources, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
                 let number = posted.swap_remove(random.usize(..posted.len()));
                 job.start(number);
             }
+            5 => offered.extend(job.offer(one, other, random.usize(1..5000))),
+            6 if !offered.is_empty() => {
+                let number = offered.swap_remove(random.usize(..offered.len()));
+                job.answer(number, random.u8(..4) > 0);
+            }
             _ => _ = job.ranks[one].poll(),
         }
     }
     posted.into_iter().for_each(|number| job.start(number));
+    offered
+        .into_iter()
+        .for_each(|number| job.answer(number, true));
     for (index, rank) in job.ranks.iter_mut().enumerate() {
         rank.awaits
             .extend((0..RANKS).filter(|&other| other != index && sources == Sources::Named));

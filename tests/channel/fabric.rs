@@ -5,14 +5,16 @@ use std::sync::MutexGuard;
 use std::time::Duration;
 
 use tagmq::internals::Region;
-use tagmq::internals::engine::{Header, PeerId};
+use tagmq::internals::engine::{Header, Offer, OfferKey, PeerId, Taking};
 use tagmq::internals::transport::Fault;
 use tagmq::internals::transport::network::{
-    Abilities, Access, Answer, Chunk, Contact, Events, Fabric, Host, Injected, Priority, Refusal,
-    Sent, Token, Wakeup, Wiring,
+    Abilities, Access, Answer, Chunk, Contact, Events, FRAME_LEN, Fabric, Host, Injected, Offering,
+    Priority, Refusal, Sent, Token, Wakeup, Wiring,
 };
 
-use crate::world::{Item, LettingGo, PACKET_SIZE, Probe, Shared, World, peer, rank, wire_fault};
+use crate::world::{
+    Injects, Item, LettingGo, Offers, Probe, Shared, World, peer, rank, wire_fault,
+};
 
 #[derive(Clone)]
 pub struct Process {
@@ -47,11 +49,37 @@ impl Process {
             return false;
         };
         let into = posted.swap_remove(place);
-        assert_eq!((into.peer, into.region.size()), (peer(from), bytes.len()));
-        // SAFETY: the job keeps every buffer until it is dropped, and they do not overlap.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), into.region.start(), bytes.len()) };
+        assert_eq!(into.peer, peer(from));
+        write(into.region, bytes);
         world.post(self.rank, Item::Completion(into.token, Ok(())));
         true
+    }
+
+    /// Returns the offer's buffer, if its sender can be reached and still lends it.
+    fn spend_offer(&self, world: &mut World, from: usize, tag: u64) -> Option<Region> {
+        let is_open = world.is_path_open(self.rank, from);
+        let sender = world.node(from);
+        let offer = sender.offers.remove(&(self.rank, tag))?;
+        let is_lent =
+            sender.lent.get(&offer.token).map(|it| it.address()) == Some(offer.region.address());
+        if is_open && is_lent && world.traits.offers == Offers::Sent {
+            world.post(from, Item::Completion(offer.token, Ok(())));
+        }
+        (is_open && is_lent).then_some(offer.region)
+    }
+
+    fn fetch(&self, world: &mut World, from: usize, into: Chunk) {
+        let is_ours = |it: &Region| it.address() == into.region.address();
+        if world
+            .node(self.rank)
+            .lent
+            .get(&into.token)
+            .is_some_and(is_ours)
+            && let Some(source) = self.spend_offer(world, from, into.tag)
+        {
+            write(into.region, &read(source));
+            world.post(self.rank, Item::Completion(into.token, Ok(())));
+        }
     }
 
     fn take_due(&self) -> Option<Item> {
@@ -69,8 +97,8 @@ impl Fabric for Process {
         Abilities {
             name: "simulated".into(),
             priority: Priority::Rdma,
-            packet_size: PACKET_SIZE,
-            eager: 4 * PACKET_SIZE,
+            packet_size: traits.packet_size,
+            eager: traits.eager,
             packing: traits.packing,
             window: traits.window,
             tag_bits: 64,
@@ -95,10 +123,19 @@ impl Fabric for Process {
     fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
         let (mut world, to) = (self.enter(), rank(to));
         let traits = world.traits;
-        let declines = !traits.frames_records || bytes.len() > 64 || world.is_unconnected;
-        if declines || world.happens(traits.chance_of_again) {
+        let is_bare = header.is_plain() || (header.word, header.first, header.second) == (0, 0, 0);
+        let (frame, copied) = match traits.injects {
+            Injects::Bare if is_bare => (0, 0),
+            Injects::Copied(room) if FRAME_LEN + bytes.len() <= room => (FRAME_LEN, bytes.len()),
+            _ => return Injected::No,
+        };
+        if world.is_unconnected || world.happens(traits.chance_of_again) {
             return Injected::No;
         }
+        let counts = &mut world.node(self.rank).counts;
+        counts.injects += 1;
+        counts.bytes += frame + bytes.len();
+        counts.copied += copied;
         if world.is_path_open(self.rank, to) {
             world.post(to, Item::Record(self.rank, sequence, header, bytes.into()));
         }
@@ -112,14 +149,15 @@ impl Fabric for Process {
         len: usize,
         token: Token,
     ) -> Result<Sent, Refusal> {
-        assert!(len <= PACKET_SIZE);
         let (mut world, to) = (self.enter(), rank(to));
         let traits = world.traits;
+        assert!(len <= traits.packet_size);
         world.node(self.rank).counts.send_attempts += 1;
         if world.is_unconnected || world.happens(traits.chance_of_again) {
             return Err(Refusal::Again);
         }
         world.node(self.rank).counts.packets += 1;
+        world.node(self.rank).counts.bytes += len;
         let is_done = len <= traits.inject_size;
         let bytes = match is_done {
             true => packet[..len].to_vec(),
@@ -145,6 +183,9 @@ impl Fabric for Process {
 
     fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
         let mut world = self.enter();
+        if world.node(self.rank).posted.len() >= world.traits.slots {
+            return Err(Refusal::Again);
+        }
         lend(&mut world, self.rank, chunk)?;
         let posted = &mut world.node(self.rank).posted;
         assert!(posted.iter().all(|other| other.tag != chunk.tag));
@@ -164,6 +205,37 @@ impl Fabric for Process {
             world.post(to, Item::Chunk(self.rank, chunk));
         }
         Ok(())
+    }
+
+    fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
+        let mut world = self.enter();
+        let offering = match world.traits.offers {
+            Offers::Never => return None,
+            Offers::Sent => Offering::Sent(OfferKey::UNUSED),
+            Offers::Exposed => Offering::Exposed(OfferKey::UNUSED),
+        };
+        lend(&mut world, self.rank, chunk).ok()?;
+        let offers = &mut world.node(self.rank).offers;
+        offers.insert((rank(chunk.peer), chunk.tag), chunk);
+        Some(offering)
+    }
+
+    fn take(&mut self, chunk: Chunk, _: Offer) -> Option<Taking> {
+        let mut world = self.enter();
+        lend(&mut world, self.rank, chunk).ok()?;
+        world.post(self.rank, Item::Fetched(rank(chunk.peer), chunk));
+        match world.traits.offers {
+            Offers::Exposed => Some(Taking::Alone),
+            _ => Some(Taking::WithSender),
+        }
+    }
+
+    fn refuse(&mut self, from: PeerId, tag: u64) {
+        self.spend_offer(&mut self.enter(), rank(from), tag);
+    }
+
+    fn revoke(&mut self, token: Token) {
+        assert!(self.enter().node(self.rank).lent.remove(&token).is_some());
     }
 
     fn cancel(&mut self, token: Token) {
@@ -215,6 +287,7 @@ impl Fabric for Process {
                 }
                 Item::Garbled => events.dropped(),
                 Item::Chunk(from, chunk) => self.land(&mut self.world.lock(), from, chunk),
+                Item::Fetched(from, into) => self.fetch(&mut self.world.lock(), from, into),
                 Item::Payload(from, tag, bytes) => {
                     self.fill(&mut self.world.lock(), from, tag, &bytes);
                 }
@@ -236,7 +309,9 @@ impl Fabric for Process {
     }
 
     fn arm(&mut self) -> Wakeup {
-        match self.enter().node(self.rank).inbox.is_empty() {
+        let mut world = self.enter();
+        match world.node(self.rank).inbox.is_empty() {
+            _ if !world.traits.has_wait_object => Wakeup::None,
             true => Wakeup::Descriptor(0),
             false => Wakeup::Busy,
         }
@@ -246,6 +321,12 @@ impl Fabric for Process {
 fn read(region: Region) -> Vec<u8> {
     // SAFETY: the job keeps every buffer until it is dropped.
     unsafe { std::slice::from_raw_parts(region.start(), region.size()) }.to_vec()
+}
+
+fn write(into: Region, bytes: &[u8]) {
+    assert_eq!(into.size(), bytes.len());
+    // SAFETY: the job keeps every buffer until it is dropped, and they do not overlap.
+    unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), into.start(), bytes.len()) };
 }
 
 fn lend(world: &mut World, rank: usize, chunk: Chunk) -> Result<(), Refusal> {

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tagmq::Settings;
 use tagmq::internals::Region;
-use tagmq::internals::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
+use tagmq::internals::engine::{
+    Flow, Handoff, Header, Listener, Loss, Moved, Offer, OfferKey, PeerId, Taking, TransferId,
+};
 use tagmq::internals::transport::channel::Channel;
 use tagmq::internals::transport::network::{Contact, Network};
 use tagmq::internals::transport::{Opening, WorkerId};
@@ -22,6 +24,8 @@ pub struct Job {
     pub ranks: Vec<Rank>,
     /// By transfer.
     pub transfers: Vec<Transfer>,
+    /// The offers that are being read, whose senders have yet to be told.
+    reading: Vec<usize>,
 }
 
 pub struct Transfer {
@@ -65,6 +69,7 @@ impl Job {
             world,
             ranks,
             transfers: Vec::new(),
+            reading: Vec::new(),
         }
     }
 
@@ -122,6 +127,51 @@ impl Job {
         (sender.network).send_bulk(peer(transfer.to), id, from, transfer.ticket);
     }
 
+    /// The sender offers a payload. `None` if the channel would not.
+    pub fn offer(&mut self, from: usize, to: usize, len: usize) -> Option<usize> {
+        let number = self.transfers.len();
+        let source = pattern(number, len);
+        // SAFETY: the job keeps the buffer unchanged.
+        let region = unsafe { Region::new(source.as_ptr(), len) };
+        let (sender, id) = (&mut self.ranks[from], TransferId(number as u32));
+        let ticket = sender.network.offer(peer(to), id, region)?.get();
+        sender.log.lent.insert(id.0, (to, region));
+        let target = vec![0; len];
+        self.transfers.push(Transfer {
+            from,
+            to,
+            source,
+            target,
+            ticket,
+        });
+        Some(number)
+    }
+
+    /// The receiver tries to take an offer, or refuses it.
+    pub fn answer(&mut self, number: usize, wants: bool) {
+        let (transfer, send) = (&mut self.transfers[number], TransferId(number as u32));
+        let (from, receiver) = (transfer.from, &mut self.ranks[transfer.to]);
+        // SAFETY: the job keeps the buffer, and reads it only once the transfer has ended.
+        let into = unsafe { Region::new(transfer.target.as_mut_ptr(), transfer.target.len()) };
+        let (address, key) = (0, OfferKey::new(transfer.ticket).unwrap());
+        let offer = Offer { send, address, key };
+        let taking = wants.then(|| receiver.network.take_offer(peer(from), send, into, offer));
+        match taking.flatten() {
+            Some(_) => _ = receiver.log.lent.insert(send.0, (from, into)),
+            None => receiver.network.refuse_offer(peer(from), send),
+        }
+        match taking.flatten() {
+            Some(Taking::Alone) => self.reading.push(number),
+            _ => self.tell_sender(number),
+        }
+    }
+
+    fn tell_sender(&mut self, number: usize) {
+        let Transfer { from, to, .. } = self.transfers[number];
+        let network = &mut self.ranks[from].network;
+        network.end_offer(peer(to), TransferId(number as u32), true);
+    }
+
     /// Has two ranks exchange a record each way, and lets their probes finish.
     pub fn greet(&mut self, one: usize, other: usize) {
         self.ranks[one].send(other, 8).unwrap();
@@ -143,6 +193,13 @@ impl Job {
                 rank.network.watch(peer(awaited));
             }
             while rank.poll() {}
+        }
+        for number in std::mem::take(&mut self.reading) {
+            let moved = &self.ranks[self.transfers[number].to].log.moved;
+            match moved.get(&(number as u32)) {
+                Some(Moved::Whole) => self.tell_sender(number),
+                _ => self.reading.push(number),
+            }
         }
     }
 
@@ -177,7 +234,7 @@ impl Job {
 }
 
 impl Rank {
-    fn open(world: &Shared, index: usize) -> Self {
+    pub fn open(world: &Shared, index: usize) -> Self {
         let mut settings = Settings::default();
         (settings.set("connect_timeout", &TIMEOUT.as_secs().to_string())).unwrap();
         settings.set("unexpected_limit", "64M").unwrap();
@@ -278,6 +335,10 @@ impl Listener for Log {
         self.end(transfer, moved);
     }
 
+    fn offer_ended(&mut self, send: TransferId, moved: Moved) {
+        self.end(send, moved);
+    }
+
     fn bulk_received(&mut self, transfer: TransferId, moved: Moved) {
         self.end(transfer, moved);
     }
@@ -296,7 +357,7 @@ impl Listener for Log {
     }
 }
 
-fn worker(index: usize) -> WorkerId {
+pub fn worker(index: usize) -> WorkerId {
     WorkerId((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
@@ -308,7 +369,7 @@ fn header(number: usize) -> Header {
     }
 }
 
-fn pattern(seed: usize, len: usize) -> Vec<u8> {
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let period: [u8; 13] = std::array::from_fn(|at| ((seed + at) % 251) as u8 + 1);
     let mut bytes = period.repeat(len.div_ceil(period.len()));
     bytes.truncate(len);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use rstest::rstest;
 use tagmq::internals::engine::{Loss, Moved};
 
-use crate::job::{Job, SECOND, TIMEOUT};
+use crate::job::{Job, SECOND, TIMEOUT, worker};
 use crate::world::{Item, LettingGo, Shared, Traits, peer};
 
 #[test]
@@ -114,6 +114,41 @@ fn a_chunk_whose_completion_vanishes_is_a_loss_too() {
     job.world.lock().node(0).inbox.clear();
     job.run_for(2 * TIMEOUT);
     assert_eq!(job.ranks[0].log.moved[&0], Moved::Failed);
+}
+
+#[rstest]
+fn a_caller_is_connected_by_the_address_that_it_sends(#[values(50, 1024)] packet_size: usize) {
+    let traits = Traits {
+        packet_size,
+        delay: SECOND / 100,
+        ..Traits::TCP
+    };
+    let mut job = Job::open(Shared::new(traits, 1), 2);
+    job.connect(1, [0]);
+    job.ranks[1].network.call(peer(0));
+    job.ranks[1].send(0, 8).unwrap();
+    assert_eq!(job.ranks[0].network.call_from(worker(1)), None);
+    job.run_for(SECOND);
+    let address = job.ranks[1].network.address();
+    assert!(address.len() > 10);
+    assert_eq!(job.ranks[0].network.call_from(worker(1)), Some(address));
+    job.connect(0, [1]);
+    job.run_for(3 * TIMEOUT);
+    job.assert_no_loss();
+    assert_eq!(job.ranks[0].heard(1), 1);
+}
+
+#[rstest]
+fn a_peer_that_leaves_before_a_call_has_failed_only_if_it_was_needed(
+    #[values(false, true)] is_needed: bool,
+) {
+    let mut job = Job::new(Traits::RDMA, 2);
+    job.world.lock().is_unconnected = true;
+    job.ranks[1].log.is_parting = !is_needed;
+    job.ranks[1].network.call(peer(0));
+    job.kill(0);
+    job.run_for(TIMEOUT);
+    assert_eq!(job.ranks[1].log.lost[&0].0 != Loss::Closed, is_needed);
 }
 
 #[test]

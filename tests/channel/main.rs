@@ -4,7 +4,9 @@
 mod chaos;
 mod costs;
 mod fabric;
+mod flights;
 mod job;
 mod liveness;
 mod loss;
+mod offers;
 mod world;

@@ -10,18 +10,25 @@ use tagmq::internals::engine::{Header, PeerId};
 use tagmq::internals::transport::Fault;
 use tagmq::internals::transport::network::{Answer, Chunk, Packing, Token};
 
-pub const PACKET_SIZE: usize = 1024;
+const PACKET_SIZE: usize = 1024;
 
 /// How the fabric behaves. Chances are in hundredths.
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
+    pub packet_size: usize,
+    pub eager: usize,
     pub packing: Packing,
     pub window: usize,
     /// Packets up to this size are done at once.
     pub inject_size: usize,
-    /// Whether it takes small records unframed, as PSM does.
-    pub frames_records: bool,
+    pub injects: Injects,
     pub chunk_size: usize,
+    /// How many chunks may be posted at once.
+    pub slots: usize,
+    /// Whether a chunk waits for a round trip of the library's own.
+    pub has_rendezvous: bool,
+    pub offers: Offers,
+    pub has_wait_object: bool,
     /// Each packet and completion is late by a random part of this, which reorders them.
     pub delay: Duration,
     /// Whether a send completes only once the receiver has polled.
@@ -33,6 +40,24 @@ pub struct Traits {
     pub needs_goodbye: bool,
     pub hides_resets: bool,
     pub letting_go: LettingGo,
+}
+
+/// The records that the fabric takes straight from the user's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Injects {
+    None,
+    /// Those whose header fits a tag, as PSM does.
+    Bare,
+    /// Those that it can copy, with a frame, into this many bytes.
+    Copied(usize),
+}
+
+/// What the fabric does with a payload whose receive is not known yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offers {
+    Never,
+    Sent,
+    Exposed,
 }
 
 /// What makes the fabric give back a chunk that it is sending.
@@ -75,6 +100,8 @@ pub struct Node {
     /// Each with when it may be found.
     pub inbox: Vec<(Duration, Item)>,
     pub posted: Vec<Chunk>,
+    /// By receiver and tag.
+    pub offers: HashMap<(usize, u64), Chunk>,
     /// The chunks whose tokens have not completed.
     pub lent: HashMap<Token, Region>,
     pub probes: Vec<Probe>,
@@ -99,6 +126,11 @@ pub struct Counts {
     pub calls: usize,
     pub send_attempts: usize,
     pub packets: usize,
+    pub injects: usize,
+    /// Of both of those, on the wire.
+    pub bytes: usize,
+    /// The payload that the fabric has copied in order to inject it.
+    pub copied: usize,
     pub chunks: usize,
     pub probes: usize,
 }
@@ -109,6 +141,8 @@ pub enum Item {
     Record(usize, u32, Header, Vec<u8>),
     Garbled,
     Chunk(usize, Chunk),
+    /// The payload of that rank's offer, with where it goes.
+    Fetched(usize, Chunk),
     /// A chunk that the kernel has copied, with its sender and tag.
     Payload(usize, u64, Vec<u8>),
     Completion(Token, Result<(), Fault>),
@@ -118,10 +152,16 @@ pub enum Item {
 
 impl Traits {
     pub const RDMA: Self = Self {
+        packet_size: PACKET_SIZE,
+        eager: 4 * PACKET_SIZE,
         packing: Packing::WhenBlocked,
         window: 8,
         inject_size: 256,
-        frames_records: false,
+        injects: Injects::None,
+        slots: usize::MAX,
+        has_rendezvous: false,
+        offers: Offers::Never,
+        has_wait_object: true,
         chunk_size: 4096,
         delay: Duration::ZERO,
         acknowledges_when_polled: true,
@@ -148,7 +188,9 @@ impl Traits {
             packing: [Packing::Never, Packing::WhenBlocked, Packing::InBursts][random.usize(..3)],
             window: [2, 8, 64][random.usize(..3)],
             inject_size: [0, 100, PACKET_SIZE][random.usize(..3)],
-            frames_records: random.bool(),
+            injects: [Injects::None, Injects::Bare, Injects::Copied(104)][random.usize(..3)],
+            slots: [3, usize::MAX][random.usize(..2)],
+            offers: [Offers::Never, Offers::Sent, Offers::Exposed][random.usize(..3)],
             chunk_size: [700, 4096, 1 << 30][random.usize(..3)],
             delay: Duration::from_micros([0, 50, 5000][random.usize(..3)]),
             acknowledges_when_polled: random.bool(),
@@ -157,7 +199,7 @@ impl Traits {
             is_ip: random.bool(),
             needs_goodbye: random.bool(),
             hides_resets: true,
-            letting_go: LettingGo::Disconnect,
+            ..Self::RDMA
         }
     }
 }
@@ -194,9 +236,14 @@ impl World {
 
     /// Has `to` find the item after a while.
     pub fn post(&mut self, to: usize, item: Item) {
+        let flights = match item {
+            Item::Completion(..) => 0,
+            Item::Fetched(..) => 2,
+            Item::Chunk(..) if self.traits.has_rendezvous => 3,
+            _ => 1,
+        };
         let delay = self.random.u64(..=self.traits.delay.as_nanos() as u64);
-        let latency = self.latency * u32::from(!matches!(item, Item::Completion(..)));
-        let due = self.now + latency + Duration::from_nanos(delay);
+        let due = self.now + flights * self.latency + Duration::from_nanos(delay);
         self.node(to).inbox.push((due, item));
     }
 
@@ -204,8 +251,8 @@ impl World {
     /// not yet acknowledged fails, as its sender still has it.
     pub fn reset(&mut self, from: usize, to: usize) {
         let is_lost = |(_, item): &mut (Duration, Item)| {
-            use Item::{Chunk, Packet, Payload, Record};
-            matches!(item, Packet(it, ..) | Record(it, ..) | Chunk(it, _) | Payload(it, ..) if *it == from)
+            use Item::{Chunk, Fetched, Packet, Payload, Record};
+            matches!(item, Packet(it, ..) | Record(it, ..) | Chunk(it, _) | Fetched(it, _) | Payload(it, ..) if *it == from)
         };
         for (_, item) in Vec::from_iter(self.node(to).inbox.extract_if(.., is_lost)) {
             if let Item::Packet(.., Some(token)) = item {

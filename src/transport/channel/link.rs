@@ -63,8 +63,9 @@ pub struct End {
     pub since: Duration,
     /// What the peer is told if it writes again. Nothing, if it closed.
     pub cause: Option<String>,
-    /// Whether it has written since it was last told.
+    /// Whether it has written since it was last told, and how often the fabric has since refused.
     pub is_asked: bool,
+    pub refusals: u8,
 }
 
 /// A loss that the listener has yet to hear of.

@@ -13,6 +13,8 @@ use crate::transport::network::{Access, Host};
 
 /// How long the fabric gets to let go of a lost peer's buffers, in visits.
 const VISITS_TO_LET_GO: u32 = 5;
+/// How often the fabric may refuse a reminder before the peer must write again for one.
+const MOST_REFUSALS: u8 = 50;
 /// The most bytes of a cause that are told to the peer, or taken from it.
 const LONGEST_CAUSE: usize = 400;
 
@@ -144,16 +146,23 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         self.post_packets(peer);
     }
 
-    /// Tells the lost peers that have written again. One try will do, as a peer that waits pings.
+    /// For each tick: tells the lost peers that have written again.
     pub(super) fn remind_lost_peers(&mut self) {
-        while let Some(peer) = self.state.to_remind.pop() {
-            if let Life::Lost(end) = &mut self.state.links[peer].life
-                && let Some(cause) = end.cause.clone().filter(|_| !self.is_shut_down)
-            {
-                end.is_asked = false;
-                self.send_reset(peer, &cause);
-                self.state.discard_packets(peer);
+        for peer in std::mem::take(&mut self.state.to_remind) {
+            let Life::Lost(end) = &self.state.links[peer].life else {
+                continue;
+            };
+            let Some(cause) = end.cause.clone().filter(|_| !self.is_shut_down) else {
+                continue;
+            };
+            self.send_reset(peer, &cause);
+            let link = &mut self.state.links[peer];
+            if let Life::Lost(end) = &mut link.life {
+                end.is_asked = link.outbox.unposted() > 0 && end.refusals < MOST_REFUSALS;
+                end.refusals = if end.is_asked { end.refusals + 1 } else { 0 };
+                self.state.to_remind.extend(end.is_asked.then_some(peer));
             }
+            self.state.discard_packets(peer);
         }
     }
 
@@ -195,6 +204,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             since: self.timers.clock,
             cause,
             is_asked: false,
+            refusals: 0,
         }));
         (link.early, link.early_bytes) = Default::default();
         if link.health.is_gone {

@@ -6,6 +6,7 @@ use super::bounce::{self, Bounces};
 use super::endpoint::{Endpoint, Outcome, Slot, Verb, shortage_remedy};
 use super::library::Library;
 use super::profile::Profile;
+use super::resend::{self, Resends};
 use super::sys::fi_addr_t;
 use crate::engine::{Header, Offer, OfferKey, PeerId, Taking};
 use crate::sys::region::Region;
@@ -36,6 +37,8 @@ pub struct Ofi {
     receives: usize,
     chunk_receives: usize,
     bounces: Bounces,
+    /// `None` unless an inject may need more polling.
+    resends: Option<Resends>,
     done: Vec<(Option<Slot>, Outcome)>,
 }
 
@@ -81,6 +84,7 @@ impl Ofi {
             library: endpoint.offer().library(),
             name: endpoint.name().into(),
             endpoint: Some(endpoint),
+            resends: (profile.inject_size > 0 && !profile.is_posting_enough).then(Resends::default),
             profile,
             worker,
             joined: [0; LONGEST_JOINED],
@@ -395,6 +399,9 @@ impl Fabric for Ofi {
     /// Declines on any error, which `send` then meets and reports.
     #[inline(always)]
     fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
+        if (self.resends.as_ref()).is_some_and(|it| !it.is_helper_told(resend::now())) {
+            return Injected::No;
+        }
         let (profile, sender) = (&self.profile, self.worker);
         let frame = Frame {
             sender,
@@ -427,6 +434,9 @@ impl Fabric for Ofi {
     ) -> Result<Sent, Refusal> {
         let (to, bytes) = (self.remotes[to.index()].address, &packet[..len]);
         if len <= self.profile.inject_size {
+            self.resends
+                .iter_mut()
+                .for_each(|it| it.note_inject(resend::now()));
             let injected = self.endpoint().inject(to, bytes);
             return injected.map(|()| Sent::Done).map_err(|it| self.refusal(it));
         }
@@ -533,6 +543,10 @@ impl Fabric for Ofi {
             events.failed(self.fault(error));
         }
         found
+    }
+
+    fn has_unfinished(&self) -> bool {
+        (self.resends.as_ref()).is_some_and(|it| it.are_possible(resend::now()))
     }
 
     fn arm(&mut self) -> Wakeup {

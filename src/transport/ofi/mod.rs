@@ -12,6 +12,7 @@ mod monitor;
 mod object;
 mod profile;
 mod queue;
+mod resend;
 #[cfg(test)]
 mod tests;
 mod tuning;

@@ -61,6 +61,21 @@ fn injected_records_arrive_in_order_with_the_others(#[values("net", "tcp")] prov
     assert_eq!(injected, Vec::from_iter(expected[1..].iter().map(Vec::len)));
 }
 
+#[test]
+fn an_inject_that_may_be_sent_again_asks_for_polling_for_a_while() {
+    let ends = [open("net"), open("net")];
+    let limit = ends[0].offer().inject_size();
+    let mut pair = Pair::new(ends, |_, profile| profile.inject_size = limit);
+    pair.send(b"connect");
+    pair.until(|pair| pair.heard.records.len() == 1 && !pair.ends[0].has_unfinished());
+    let injection = pair.ends[0].inject(PEER, Header::default(), b"unannounced");
+    assert!(!injection.is_sent());
+    let start = std::time::Instant::now();
+    pair.send(b"announced");
+    pair.until(|pair| !pair.ends[0].has_unfinished());
+    assert!(start.elapsed() >= Duration::from_millis(8));
+}
+
 #[rstest]
 fn a_transfer_is_cut_to_the_smaller_limit_of_the_two(#[values("net", "tcp")] provider: &str) {
     let limit = |worker, profile: &mut Profile| profile.chunk_size = 100_000 * (3 - worker);
