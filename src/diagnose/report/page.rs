@@ -40,7 +40,7 @@ pub fn render(report: &Report) -> String {
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{program}: tagmq report</title>
 <style>{style}</style></head><body>
-{notice}<h1>{sentence}</h1>
+{notice}<h1>{sentence}</h1>{caveat}
 <p>{program}: {ranks} on {hosts}, for {seconds}{missing}. Job {job}, from {date}.</p>
 <p><code>{command}</code></p>
 {sites}
@@ -55,6 +55,8 @@ acted. The traffic of collectives and windows may not be counted as messages.</p
         ranks = counted(report.size as usize, "rank"),
         hosts = counted(hosts.len(), "host"),
         seconds = time(report.seconds()),
+        caveat = summary::caveat(report)
+            .map_or(String::new(), |it| format!(r#"<p class="notice">{it}</p>"#)),
         job = encode_text(&report.job),
         date = report.date.replace('T', " ").replace('Z', " UTC"),
         command = encode_text(&shorten(&report.command, 1000)),

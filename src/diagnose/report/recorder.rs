@@ -1,7 +1,6 @@
 //! Adds up one rank's calls and messages. It has no clock: times are nanoseconds from its start.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use super::profile::{Account, Cost, Link, Profile};
 use super::timeline::{Buckets, Lane};
@@ -62,8 +61,10 @@ pub struct Recorder {
     /// By call.
     totals: Vec<Option<Total>>,
     buckets: Buckets,
-    links: BTreeMap<u32, Link>,
-    sizes: BTreeMap<u64, u64>,
+    /// By rank, up to the highest that has been dealt with.
+    links: Vec<Link>,
+    /// The count of empty messages, and then those of up to each power of two.
+    sizes: Vec<u64>,
 }
 
 #[derive(Clone, Default)]
@@ -81,9 +82,7 @@ struct Total {
 impl Recorder {
     /// `call` is the one that the span numbers.
     pub fn spent(&mut self, span: Span, call: &Call) {
-        let at = span.call as usize;
-        self.totals.resize(self.totals.len().max(at + 1), None);
-        let total = self.totals[at].get_or_insert_with(|| Total {
+        let total = grown(&mut self.totals, span.call as usize).get_or_insert_with(|| Total {
             family: family(call),
             ..Total::default()
         });
@@ -114,17 +113,12 @@ impl Recorder {
         let link = self.link(rank);
         link.messages += 1;
         link.bytes = link.bytes.saturating_add(bytes);
-        let rounded = bytes.checked_next_power_of_two().unwrap_or(u64::MAX);
-        let size = if bytes == 0 { 0 } else { rounded };
-        *self.sizes.entry(size).or_default() += 1;
+        let class = bytes.checked_sub(1).map_or(0, |it| 65 - it.leading_zeros());
+        *grown(&mut self.sizes, class as usize) += 1;
     }
 
     fn link(&mut self, rank: u32) -> &mut Link {
-        let fresh = Link {
-            rank,
-            ..Link::default()
-        };
-        self.links.entry(rank).or_insert(fresh)
+        grown(&mut self.links, rank as usize)
     }
 
     /// Fills in a profile that already says whose it is, and how long the rank ran.
@@ -134,7 +128,10 @@ impl Recorder {
         call: impl Fn(CallId) -> &'a Call,
         transport: impl Fn(u32) -> &'static str,
     ) -> Account {
-        let mut links = Vec::from_iter(self.links.into_values());
+        let links = (0..)
+            .zip(self.links)
+            .filter(|(_, link)| *link != Link::default());
+        let mut links = Vec::from_iter(links.map(|(rank, link)| Link { rank, ..link }));
         for link in links.iter().filter(|link| link.messages > 0) {
             let volume = profile.transports.entry(transport(link.rank).into());
             volume.or_default().add(link.messages, link.bytes);
@@ -145,7 +142,11 @@ impl Recorder {
         links.sort_by(|left, right| weight(right).total_cmp(&weight(left)));
         links.truncate(MOST_LINKS);
         links.sort_by_key(|link| link.rank);
-        (profile.peers, profile.message_sizes) = (links, self.sizes);
+        let sizes = [0]
+            .into_iter()
+            .chain((0..).map(|power| 2_u64.saturating_pow(power)));
+        let sizes = sizes.zip(self.sizes).filter(|&(_, count)| count > 0);
+        (profile.peers, profile.message_sizes) = (links, sizes.collect());
         profile.timeline = self.buckets.finish((profile.seconds * 1e9) as u64);
 
         let totals = (0..)
@@ -193,6 +194,14 @@ impl Total {
             waiting_seconds: seconds(self.waiting),
         }
     }
+}
+
+#[inline(always)]
+fn grown<T: Default>(items: &mut Vec<T>, at: usize) -> &mut T {
+    if at >= items.len() {
+        items.resize_with(at + 1, T::default);
+    }
+    &mut items[at]
 }
 
 fn family(call: &Call) -> Option<Activity> {

@@ -17,6 +17,7 @@ pub fn sentence(report: &Report) -> String {
     }
     let with_files = |it: &Profile| it.outside_mpi() + it.file_seconds;
     shared_cores(report)
+        .or_else(|| moving_imbalance(report))
         .or_else(|| imbalance(report, Profile::outside_mpi, ["computes", "compute"]))
         .or_else(|| {
             imbalance(
@@ -26,8 +27,21 @@ pub fn sentence(report: &Report) -> String {
             )
         })
         .or_else(|| files(report))
-        .or_else(|| moving_imbalance(report))
         .unwrap_or_else(|| in_general(report))
+}
+
+/// A warning, if the ranks lacked a processor for a reason that the first sentence does not give.
+pub fn caveat(report: &Report) -> Option<String> {
+    let (whole, queued) = (
+        report.mean(|it| it.seconds),
+        report.mean(|it| it.queued_seconds),
+    );
+    (queued > 2.0 * NOTABLE * whole && shared_cores(report).is_none()).then(|| {
+        format!(
+            "Other work kept the ranks off their cores for {} of the time.",
+            share(queued, whole)
+        )
+    })
 }
 
 /// Ranks that take turns on a core wait for each other however fast MPI is.
@@ -133,18 +147,25 @@ fn moving_imbalance(report: &Report) -> Option<String> {
     let whole = report.mean(|it| it.seconds);
     let waiting = report.mean(|it| it.waiting_seconds).min(whole);
     let others_work = report.mean(Profile::outside_mpi) * (report.ranks.len() - 1) as f64;
+    // Even the rank that waits least does so for longer than any rank's extra work could explain.
     let least = report
         .ranks
         .iter()
-        .map(Profile::in_mpi)
+        .map(|it| it.waiting_seconds)
         .fold(whole, f64::min);
+    let longest = report
+        .ranks
+        .iter()
+        .map(Profile::outside_mpi)
+        .fold(0.0, f64::max);
+    let is_shared = least > longest - report.mean(Profile::outside_mpi) && least > waiting / 2.0;
     let is_most = waiting > NOTABLE * whole && waiting > report.mean(Profile::in_mpi) / 2.0;
     let site = (report.sites.iter()).max_by(|left, right| {
         left.cost
             .waiting_seconds
             .total_cmp(&right.cost.waiting_seconds)
     });
-    (is_most && others_work > waiting / 2.0 && least > waiting / 4.0).then(|| {
+    (is_most && others_work > waiting / 2.0 && is_shared).then(|| {
         format!(
             "The load is uneven, and the late rank keeps changing: the ranks spend {} of their \
              time waiting for each other{}.",

@@ -1,7 +1,7 @@
 //! The report in a few lines, for the `tagmq` program to print.
 
 use super::merged::Report;
-use super::summary::{NOTABLE, sentence};
+use super::summary::{NOTABLE, caveat, sentence};
 use super::units::{bytes, count, share};
 use crate::diagnose::why::shorten;
 
@@ -13,6 +13,7 @@ const LONGEST_TEXT: usize = 300;
 pub fn overview(report: &Report) -> String {
     let whole = report.mean(|it| it.seconds);
     let mut text = format!("{}\n", shorten(&sentence(report), LONGEST_TEXT));
+    text.extend(caveat(report).map(|it| it + "\n"));
     if !report.sites.is_empty() {
         text += &line(
             ["time", "waiting", "calls", "mean size"].map(String::from),

@@ -94,6 +94,10 @@ fn files_changing_stragglers_and_shared_cores_are_not_blamed_on_mpi() {
         "The load is uneven, and the late rank keeps changing: the ranks spend 45% of their time \
          waiting for each other, above all in MPI_Allreduce at solver.py:21."
     );
+    let noisy = snapshot(2, |it| 4.0 + 1.2 * f64::from(it), "MPI_Allreduce", 0.9);
+    assert!(sentence(noisy).starts_with("The load is uneven"));
+    let fixed = snapshot(2, |it| 2.0 + 7.0 * f64::from(it), "MPI_Allreduce", 0.9);
+    assert!(sentence(fixed).starts_with("Rank 1 holds"));
     let far_apart = snapshot(2, |_| 0.1, "MPI_Allreduce", 0.9);
     assert!(sentence(far_apart).starts_with("The ranks spend 99% of their time in MPI"));
     let share = |cpu_seconds, queued_seconds| {

@@ -41,8 +41,11 @@ impl Default for Buckets {
 }
 
 impl Buckets {
+    #[inline]
     pub fn add(&mut self, lane: Lane, mut time: Range<u64>) {
-        self.reach(time.end);
+        if time.end >> self.power >= STEPS as u64 {
+            self.reach(time.end);
+        }
         while !time.is_empty() {
             let step = time.start >> self.power;
             let end = time.end.min((step + 1) << self.power);
@@ -63,6 +66,7 @@ impl Buckets {
         }
     }
 
+    #[cold]
     fn reach(&mut self, time: u64) {
         while time >> self.power >= STEPS as u64 {
             let (old, power) = (self.sums, self.power + 1);

@@ -1,6 +1,6 @@
 //! Learns from a thread's stack which MPI call it is in, and who made the call.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
 use std::env;
 use std::hash::{BuildHasherDefault, Hasher};
@@ -22,6 +22,9 @@ const CALLERS: usize = 12;
 const OPEN_MPI: [&str; 5] = ["libmpi", "libopen-", "libopen_mpi", "libmca_", "mca_"];
 /// With no limit on the stack, glibc says that it reaches down to the heap.
 const LARGEST_STACK: u64 = 64 << 30;
+/// A recursive program starts from ever new depths, and may have many calls at one.
+const MOST_DEPTHS: usize = 1024;
+const TRAILS_PER_DEPTH: usize = 32;
 /// It parts compiled frames from Python's in a key.
 const SEPARATOR: u64 = 0;
 
@@ -42,7 +45,18 @@ pub struct Tracer {
     calls: Vec<Call>,
     ids_by_call: HashMap<Call, CallId>,
     key: Vec<u64>,
+    /// Where the last walk found its return addresses, and those. Empty unless they decide the call.
+    trail: Vec<(u64, u64)>,
+    /// By the stack pointer that they start from, and the name.
+    trails: Map<(u64, u64), Vec<Trail>>,
     has_met_new_code: bool,
+}
+
+/// A `Trail` lets a stack be recognised with one load for each frame, none of which waits for another.
+struct Trail {
+    /// Each return address with its place, innermost first.
+    words: Box<[(u64, u64)]>,
+    id: CallId,
 }
 
 /// A `Step` is what is known of one return address.
@@ -70,6 +84,8 @@ impl Default for Tracer {
             calls: Vec::new(),
             ids_by_call: HashMap::new(),
             key: Vec::new(),
+            trail: Vec::new(),
+            trails: Map::default(),
             has_met_new_code: false,
         }
     }
@@ -89,15 +105,46 @@ impl Tracer {
     }
 
     /// The same, for a thread that is about to enter the MPI function of this name, if one is given.
+    #[inline(never)]
     pub fn before(&mut self, name: Option<&'static str>) -> CallId {
+        let (frame, stack) = (Registers::here(), own_stack());
+        let live = frame.sp..if stack.contains(&frame.sp) {
+            stack.end
+        } else {
+            0
+        };
+        let start = (frame.sp, name.map_or(0, |it| it.as_ptr().addr() as u64));
+        let is_there = |&(place, word): &(u64, u64)| read_live(&live, place) == Some(word);
+        let mut trails = self.trails.get(&start).into_iter().flatten();
+        match trails.find(|trail| trail.words.iter().all(is_there)) {
+            Some(trail) => trail.id,
+            None => self.find(frame, &live, start, name),
+        }
+    }
+
+    #[inline(never)]
+    fn find(
+        &mut self,
+        frame: Registers,
+        live: &Range<u64>,
+        start: (u64, u64),
+        name: Option<&str>,
+    ) -> CallId {
         self.key.clear();
-        self.key
-            .push(name.map_or(0, |it| it.as_ptr().addr() as u64));
-        self.walk();
-        match self.ids.get(&self.key[..]) {
+        self.key.push(start.1);
+        self.walk(frame, live);
+        let id = match self.ids.get(&self.key[..]) {
             Some(&id) => id,
             None => self.add(name),
+        };
+        if !self.trail.is_empty() && self.trails.len() < MOST_DEPTHS {
+            let trails = self.trails.entry(start).or_default();
+            if trails.len() < TRAILS_PER_DEPTH {
+                let words = self.trail[..].into();
+                trails.push(Trail { words, id });
+            }
         }
+        id
     }
 
     pub fn call(&self, id: CallId) -> &Call {
@@ -109,15 +156,10 @@ impl Tracer {
         std::mem::take(&mut self.has_met_new_code)
     }
 
-    #[inline(never)]
-    fn walk(&mut self) {
-        let (mut frame, mut callers) = (Registers::here(), 0);
-        let stack = own_stack();
-        let live = frame.sp..if stack.contains(&frame.sp) {
-            stack.end
-        } else {
-            0
-        };
+    /// `frame` is that of a function further up this thread's stack.
+    fn walk(&mut self, mut frame: Registers, live: &Range<u64>) {
+        let (mut callers, mut is_decided) = (0, true);
+        self.trail.clear();
         for _ in 0..DEEPEST {
             let step = match self.steps.get(&frame.pc) {
                 Some(&step) => step,
@@ -130,19 +172,26 @@ impl Tracer {
             if step.owner == Owner::Python || callers == CALLERS {
                 break;
             }
-            let read = |address: u64| match live.contains(&address) && address.is_multiple_of(8) {
-                // SAFETY: it lies between this frame and the top of this thread's own stack.
-                true => Some(unsafe { (address as *const u64).read_volatile() }),
-                false => self.memory.word(address),
+            let last = Cell::new((0, 0));
+            let read = |place: u64| {
+                let word = read_live(live, place).or_else(|| self.memory.word(place))?;
+                last.set((place, word));
+                Some(word)
             };
             match step.rule.and_then(|rule| rule.caller(frame, read)) {
                 Some(caller) if caller.pc != SEPARATOR => frame = caller,
                 _ => break,
             }
+            self.trail.push(last.get());
+            is_decided &= live.contains(&last.get().0);
         }
         if let Some(python) = Interpreter::get() {
             self.key.push(SEPARATOR);
             python.walk(&self.memory, &mut self.key);
+            is_decided = false;
+        }
+        if !is_decided {
+            self.trail.clear();
         }
     }
 
@@ -192,7 +241,8 @@ impl Tracer {
         for &pc in frames {
             let owner = self.steps[&pc].owner;
             if owner == Owner::Python {
-                call.is_after_script = call.name.as_deref() == Some("MPI_Finalize");
+                // `MPI_Finalize` may have left no frame of its own.
+                call.is_after_script = call.internals.iter().any(|it| it == "ompi_mpi_finalize");
                 break;
             }
             let symbol = call.callers.is_empty().then(|| self.symbol(pc)).flatten();
@@ -226,6 +276,14 @@ fn c_name(symbol: &str) -> Option<&str> {
     let name = symbol.strip_prefix('P').unwrap_or(symbol);
     let name = name.trim_end_matches("_f08").trim_end_matches("_f");
     (name.starts_with("MPI_") && name.contains(char::is_lowercase)).then_some(name)
+}
+
+/// `live` must reach from a frame of the calling thread's to the top of its own stack, or be empty.
+#[inline(always)]
+fn read_live(live: &Range<u64>, address: u64) -> Option<u64> {
+    // SAFETY: all that lies between a frame and the top of its stack is mapped.
+    (live.contains(&address) && address.is_multiple_of(8))
+        .then(|| unsafe { (address as *const u64).read_volatile() })
 }
 
 /// The stack that this thread was given. A coroutine runs on another.

@@ -154,6 +154,7 @@ impl Rule {
         self.return_address.is_none()
     }
 
+    /// The last thing that it reads is the return address.
     #[inline(always)]
     pub fn caller(&self, frame: Registers, read: impl Fn(u64) -> Option<u64>) -> Option<Registers> {
         let sp = match self.base {

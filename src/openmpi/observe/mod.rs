@@ -5,11 +5,12 @@
 //! | `why` | The rank's driver, and when to serve it. |
 //! | `watch`, `waits`, `state` | What a long wait makes known, and the answer that is made of that. |
 //! | `calls`, `detours` | The entries that are timed while the job records. |
-//! | `account`, `report` | What they record, and the `report` setting's file. |
+//! | `account`, `ledger`, `report` | What they record, and the `report` setting's file. |
 
 pub mod account;
 pub mod calls;
 mod detours;
+mod ledger;
 pub mod report;
 pub mod state;
 pub mod waits;

@@ -4,9 +4,9 @@
 use std::time::{Duration, Instant};
 
 use super::account::{self, Timer};
-use super::detours;
 use super::state::{self, Sight};
 use super::waits::{Blocked, Poll, Probed, Wanted};
+use super::{detours, ledger};
 use crate::diagnose::report::{Account, Activity, Snapshot, Writer};
 use crate::diagnose::stack::{Threads, Tracer};
 use crate::diagnose::why::{Idle, RankState, Until, WaitsFor};
@@ -100,10 +100,12 @@ impl Why {
     }
 
     pub fn account(&self, worker: &Worker<Completions>, names: &Names) -> Option<Account> {
-        account::snapshot(names.us.rank, worker.host_of(PeerId::SELF), |rank| {
-            let transport = worker.transport_to(self.peers[rank as usize]);
-            transport.map_or("self", Kind::name)
-        })
+        let transport = |rank: u32| {
+            worker
+                .transport_to(self.peers[rank as usize])
+                .map_or("self", Kind::name)
+        };
+        ledger::with(|it| it.account(names.us.rank, worker.host_of(PeerId::SELF), transport))
     }
 
     /// Whether `serve` must be called every few milliseconds.
