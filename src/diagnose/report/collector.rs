@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// Between partial reports, which come less often as a job grows older or larger.
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
-const INTERVAL_PER_RANK: Duration = Duration::from_millis(10);
+const INTERVAL_PER_RANK: Duration = Duration::from_millis(20);
 
 /// A `Lease` keeps a job recording for a while, so that it stops even if its watcher is killed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

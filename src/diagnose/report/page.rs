@@ -74,12 +74,15 @@ acted. The traffic of collectives and windows may not be counted as messages.</p
 fn sites(report: &Report) -> String {
     let whole = report.mean(|it| it.seconds);
     let rows = report.sites.iter().take(MOST_SITES).map(|site| {
-        let frames = site.stack.iter().map(|it| shorten(&it.to_string(), 200));
+        let frames = site.stack.iter().map(|it| shorten(&it.to_string(), 120));
         let mut frames = frames.map(|it| encode_text(&it).into_owned());
         let first = frames.next().unwrap_or_default();
-        let callers = String::from_iter(frames.map(|it| format!("<small>from {it}</small> ")));
+        let callers = String::from_iter(frames.map(|it| format!("<small>from {it}</small>")));
         vec![
-            format!("<b>{}</b> {first}<br>{callers}", encode_text(&site.call)),
+            format!(
+                "<div class=\"call\"><b>{}</b> {first}{callers}</div>",
+                encode_text(&site.call)
+            ),
             count(site.cost.calls),
             site.cost.mean_bytes().map(bytes).unwrap_or_default(),
             time(report.per_rank(site.cost.seconds)),

@@ -4,7 +4,7 @@
 //! sent to another rank. [`Sources`] turns it into lines, there or in the `tagmq` program.
 //!
 //! Tracing takes no lock of the loader's or of Python's, and lets the kernel check every address
-//! that is not on the thread's own stack. So it cannot crash or block, whatever the stack holds.
+//! that could be wrong. So it cannot crash or block, whatever the stack holds.
 
 mod call;
 mod elf;

@@ -11,6 +11,7 @@ use super::memory::Memory;
 
 /// Enough to get past the frames of a package such as h5py.
 const DEEPEST: usize = 12;
+const LONGEST_CODE: u64 = 1 << 28;
 const LONGEST_NAME: u64 = 4096;
 
 static INTERPRETER: OnceLock<Option<Interpreter>> = OnceLock::new();
@@ -28,9 +29,9 @@ struct Layout {
     minors: &'static [u32],
     /// The pointers that lead from a thread's state to its innermost frame.
     to_frame: &'static [u64],
-    previous: usize,
-    code: usize,
-    instruction: usize,
+    previous: u64,
+    code: u64,
+    instruction: u64,
     counter: Counter,
     /// In a code object. The function's name follows.
     file: u64,
@@ -87,26 +88,27 @@ impl Interpreter {
     }
 
     /// Appends two words for each of this thread's frames: its code object, and an offset in that.
-    pub fn walk(&self, memory: &Memory, into: &mut Vec<u64>) -> Option<()> {
+    /// `read` is given only the addresses of fields, if the layout is this interpreter's.
+    #[inline]
+    pub fn walk(&self, read: impl Fn(u64) -> Option<u64>, into: &mut Vec<u64>) -> Option<()> {
         let layout = self.layout;
         // SAFETY: it reads a thread-local variable, and gives null once Python has ended.
-        let state = Some(unsafe { (self.thread_state)() }).filter(|it| !it.is_null())?;
-        let follow = |from: u64, offset: &u64| memory.word(from.checked_add(*offset)?);
-        let state = state.expose_provenance() as u64;
-        let mut frame = layout.to_frame.iter().try_fold(state, follow)?;
+        let state = unsafe { (self.thread_state)() }.expose_provenance() as u64;
+        let field = |of: u64, at: &u64| read(Some(of).filter(|&it| it != 0)?.checked_add(*at)?);
+        let mut frame = layout.to_frame.iter().try_fold(state, field)?;
         for _ in 0..DEEPEST {
-            let mut bytes = [0; 112];
-            let bytes = &mut bytes[..layout.instruction + 8];
-            memory.read(Some(frame).filter(|&it| it != 0)?, bytes)?;
-            let word = |at: usize| Some(u64::from_ne_bytes(*bytes[at..].first_chunk()?));
             // The low bits may say how the reference is counted.
-            let (code, counter) = (word(layout.code)? & !7, word(layout.instruction)?);
+            let code = field(frame, &layout.code)? & !7;
+            let counter = field(frame, &layout.instruction)?;
             let offset = match layout.counter {
                 Counter::Index(unit) => (i64::from(counter as i32) * unit) as u64,
                 Counter::Pointer(start) => counter.wrapping_sub(code).wrapping_sub(start),
             };
-            into.extend([code, offset]);
-            frame = word(layout.previous)?;
+            // A frame that C has entered by is not filled in, and would make each walk look new.
+            if offset < LONGEST_CODE {
+                into.extend([code, offset]);
+            }
+            frame = field(frame, &layout.previous)?;
         }
         Some(())
     }

@@ -17,7 +17,7 @@ use super::unwind::{Registers, Rule};
 /// Enough for a collective that a file or a window began, in an unoptimised plugin.
 const DEEPEST: usize = 96;
 /// Several, as the nearest may be a library's that has no debug information.
-const CALLERS: usize = 12;
+const CALLERS: usize = 16;
 /// How the names of Open MPI's files begin, the Fortran bindings' included.
 const OPEN_MPI: [&str; 5] = ["libmpi", "libopen-", "libopen_mpi", "libmca_", "mca_"];
 /// With no limit on the stack, glibc says that it reaches down to the heap.
@@ -45,17 +45,22 @@ pub struct Tracer {
     calls: Vec<Call>,
     ids_by_call: HashMap<Call, CallId>,
     key: Vec<u64>,
-    /// Where the last walk found its return addresses, and those. Empty unless they decide the call.
+    /// Where the last walk found its return addresses, and those. Empty if any is off the stack.
     trail: Vec<(u64, u64)>,
     /// By the stack pointer that they start from, and the name.
     trails: Map<(u64, u64), Vec<Trail>>,
     has_met_new_code: bool,
+    /// Whether a walk of Python's frames has led to a code object, which proves their layout.
+    trusts_python: bool,
 }
 
 /// A `Trail` lets a stack be recognised with one load for each frame, none of which waits for another.
 struct Trail {
     /// Each return address with its place, innermost first.
     words: Box<[(u64, u64)]>,
+    /// The part of the key that they make.
+    key: Box<[u64]>,
+    /// The call, unless Python's frames have a part in it.
     id: CallId,
 }
 
@@ -87,6 +92,7 @@ impl Default for Tracer {
             trail: Vec::new(),
             trails: Map::default(),
             has_met_new_code: false,
+            trusts_python: false,
         }
     }
 }
@@ -116,8 +122,14 @@ impl Tracer {
         let start = (frame.sp, name.map_or(0, |it| it.as_ptr().addr() as u64));
         let is_there = |&(place, word): &(u64, u64)| read_live(&live, place) == Some(word);
         let mut trails = self.trails.get(&start).into_iter().flatten();
-        match trails.find(|trail| trail.words.iter().all(is_there)) {
-            Some(trail) => trail.id,
+        let trail = trails.find(|trail| trail.words.iter().all(is_there));
+        self.key.clear();
+        match trail {
+            Some(trail) if Interpreter::get().is_none() => trail.id,
+            Some(trail) => {
+                self.key.extend_from_slice(&trail.key);
+                self.identify(name)
+            }
             None => self.find(frame, &live, start, name),
         }
     }
@@ -130,21 +142,35 @@ impl Tracer {
         start: (u64, u64),
         name: Option<&str>,
     ) -> CallId {
-        self.key.clear();
         self.key.push(start.1);
         self.walk(frame, live);
-        let id = match self.ids.get(&self.key[..]) {
-            Some(&id) => id,
-            None => self.add(name),
-        };
+        let (len, id) = (self.key.len(), self.identify(name));
         if !self.trail.is_empty() && self.trails.len() < MOST_DEPTHS {
             let trails = self.trails.entry(start).or_default();
             if trails.len() < TRAILS_PER_DEPTH {
-                let words = self.trail[..].into();
-                trails.push(Trail { words, id });
+                let (words, key) = (self.trail[..].into(), self.key[..len].into());
+                trails.push(Trail { words, key, id });
             }
         }
         id
+    }
+
+    /// Adds Python's frames to a key that has the compiled ones, and looks it up.
+    fn identify(&mut self, name: Option<&str>) -> CallId {
+        if let Some(python) = Interpreter::get() {
+            let read = |address: u64| match self.trusts_python {
+                // SAFETY: it is a field of this thread's state or of one of its frames, which stay
+                // while the thread is here.
+                true => Some(unsafe { (address as *const u64).read_volatile() }),
+                false => self.memory.word(address),
+            };
+            self.key.push(SEPARATOR);
+            python.walk(read, &mut self.key);
+        }
+        match self.ids.get(&self.key[..]) {
+            Some(&id) => id,
+            None => self.add(name),
+        }
     }
 
     pub fn call(&self, id: CallId) -> &Call {
@@ -158,7 +184,7 @@ impl Tracer {
 
     /// `frame` is that of a function further up this thread's stack.
     fn walk(&mut self, mut frame: Registers, live: &Range<u64>) {
-        let (mut callers, mut is_decided) = (0, true);
+        let (mut callers, mut is_on_stack) = (0, true);
         self.trail.clear();
         for _ in 0..DEEPEST {
             let step = match self.steps.get(&frame.pc) {
@@ -183,14 +209,9 @@ impl Tracer {
                 _ => break,
             }
             self.trail.push(last.get());
-            is_decided &= live.contains(&last.get().0);
+            is_on_stack &= live.contains(&last.get().0);
         }
-        if let Some(python) = Interpreter::get() {
-            self.key.push(SEPARATOR);
-            python.walk(&self.memory, &mut self.key);
-            is_decided = false;
-        }
-        if !is_decided {
+        if !is_on_stack {
             self.trail.clear();
         }
     }
@@ -226,6 +247,7 @@ impl Tracer {
             let frames = parts.next().unwrap_or_default().chunks_exact(2);
             let frames = frames.filter_map(|it| python.frame(&self.memory, it[0], it[1]));
             call.script = frames.collect();
+            self.trusts_python |= !call.script.is_empty();
             call.is_after_script &= call.script.is_empty();
         }
         let id = *self.ids_by_call.entry(call).or_insert_with_key(|call| {
