@@ -2,7 +2,7 @@
 
 use rstest::rstest;
 
-use crate::user::{Outcome, TAGMQ, User, is_open_mpi_5};
+use crate::user::{Outcome, TAGMQ, User, is_after_4};
 
 const SHOW_LAYER: &str = "-n 1 printenv OMPI_MCA_pml OMPI_MCA_mtl";
 
@@ -40,7 +40,7 @@ fn another_layer_is_refused(#[case] script: &str, #[case] cause: &str) {
 #[case::in_the_arguments(r#"tagmq run --mca mca_base_component_path "/gone:$HOME/own""#)]
 fn the_users_component_path_follows_the_plugin(#[case] launcher: &str) {
     let user = User::new();
-    let project = if is_open_mpi_5() { "opal_" } else { "" };
+    let project = if is_after_4() { "opal_" } else { "" };
     let show = format!("-n 1 printenv OMPI_MCA_{project}mca_base_component_path");
     let path = user.sh(&format!("mkdir own; {launcher} {show}")).passed();
     let (ours, home) = (user.plugin_folder(), user.home());
@@ -75,7 +75,7 @@ fn only_a_sites_exclusion_of_pt2pt_is_lifted(
     #[case] osc: &str,
 ) {
     let show = format!(r#"{user} eval "$(tagmq env)"; printf %s "${{OMPI_MCA_osc-unset}}""#);
-    let osc = if is_open_mpi_5() && osc != "sm" {
+    let osc = if is_after_4() && osc != "sm" {
         "unset"
     } else {
         osc
@@ -97,8 +97,9 @@ fn a_site_that_made_tagmq_its_default_hears_nothing() {
 #[case::among_mpiruns("tagmq run -n 1 --report='run #3.html' --bind-to none")]
 #[case::over_a_variable("tagmq run --mca mtl_tagmq_report old --report 'run #3.html' -n 1")]
 #[case::as_a_variable("tagmq run --mca mtl_tagmq_report 'run #3.html' -n 1")]
-#[case::in_a_tuning_file(
-    r#"echo 'mtl_tagmq_report = "run #3.html" # ours' >t; tagmq run --tune t -n 1"#
+#[case::in_a_file(
+    r#"mkdir .openmpi; echo 'mtl_tagmq_report = "run #3.html" # ours' >.openmpi/mca-params.conf
+       tagmq run -n 1"#
 )]
 fn a_reports_name_arrives_as_it_was_meant(#[case] launcher: &str) {
     let script =

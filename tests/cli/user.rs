@@ -134,10 +134,10 @@ impl Outcome {
     }
 }
 
-/// Whether the `mpirun` in `PATH` is Open MPI 5's.
-pub fn is_open_mpi_5() -> bool {
+/// Whether the `mpirun` in `PATH` is of Open MPI 5 or later.
+pub fn is_after_4() -> bool {
     let version = User::new().sh("mpirun --version").passed();
-    version.contains("(Open MPI) 5.")
+    !version.contains(") 4.")
 }
 
 /// Whether tests may mount and make hosts. If not, says so, or fails when `CI` is set.

@@ -15,7 +15,8 @@ const WITH_VALUE: &str = "am app bind-to c cartofile cf cpu-list cpu-set cpus-pe
     npersocket ompi-server output output-directory output-filename path personality pmix-prefix \
     app-prefix ppr prefix preload-files pset rank-by rankfile report-events report-pid report-uri \
     rf rtos runtime-options set-env unset-env spawn-timeout stdin stream-buffering timeout tmpdir \
-    tune wd wdir with-ft x xml-file xterm";
+    tune wd wdir with-ft x xml-file xterm activate alloc-id alloc-refid app-pmix-prefix dvm-uri namespace \
+    num-connect-retries pid session-id wait-to-connect";
 
 /// The options are what the launcher needs to know of mpirun's command line.
 #[derive(Default)]
@@ -57,16 +58,17 @@ impl Options {
                 continue;
             }
             let option = first.trim_start_matches('-');
+            let has_two = |option: &str| option.ends_with("mca") || option.ends_with("pend-env");
             let (option, value) = match option.split_once('=') {
                 Some((option, value)) => (option, value.into()),
-                None if option.ends_with("mca") || WITH_VALUE.split(' ').any(|it| it == option) => {
+                None if has_two(option) || WITH_VALUE.split(' ').any(|it| it == option) => {
                     at += 1;
                     (option, word(at).unwrap_or_default())
                 }
                 None => (option, "".into()),
             };
             self.has_launch_agent |= option == "launch-agent" || value.ends_with("_launch_agent");
-            let second = option.ends_with("mca").then(|| {
+            let second = has_two(option).then(|| {
                 at += 1;
                 word(at)
             });
@@ -130,6 +132,11 @@ mod tests {
     #[case(
         "-n 1 --report a --report-bindings p --report b",
         "mtl_tagmq_report=a",
+        "p"
+    )]
+    #[case(
+        "--prepend-env A b --dvm-uri u --report r p",
+        "mtl_tagmq_report=r",
         "p"
     )]
     #[case("-n 1 --mca cut", "", "")]

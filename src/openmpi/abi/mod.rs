@@ -174,10 +174,13 @@ pub fn running_version() -> String {
     type GetVersion = unsafe extern "C" fn(*mut u8, *mut c_int) -> c_int;
     let (mut text, mut len) = ([0_u8; 8192], 0);
     // SAFETY: that is its type in Open MPI's ABI and in the standard one. The buffer is as long as
-    // either allows the text to be, and the call is legal at any time.
+    // either allows the text to be, and the call is legal at any time. The string is terminated.
     unsafe {
         if let Some(get) = symbols::function::<GetVersion>(c"PMPI_Get_library_version") {
             get(text.as_mut_ptr(), &mut len);
+        } else if let Some(own) = symbols::address(c"ompi_version_string") {
+            // From 6.0 on, `ompi_info` has none of MPI's functions.
+            return CStr::from_ptr(own.as_ptr()).to_string_lossy().into();
         }
     }
     let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
