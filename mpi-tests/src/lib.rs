@@ -22,7 +22,7 @@ mod outcome;
 mod route;
 mod running;
 
-pub use compile::{compile, compile_in_conda};
+pub use compile::{compile, compile_in_conda, compile_preload};
 pub use debian::Debian;
 pub use job::Job;
 pub use machine::{

@@ -1,6 +1,6 @@
 //! `tagmq bench` as a site's acceptance test.
 
-use tagmq_mpi_tests::{Job, Outcome, Route, compile, tagmq};
+use tagmq_mpi_tests::{Job, Outcome, Route, compile_preload, tagmq};
 
 fn bench(job: Job, options: &[&str]) -> Outcome {
     let words = [tagmq().into_os_string(), "bench".into()];
@@ -13,7 +13,8 @@ fn one_damaged_bit_fails_it() {
     let Some(job) = Job::on(Route::Ofi("net")) else {
         return;
     };
-    let job = job.env("LD_PRELOAD", compile("damage", &["-shared", "-fPIC"]));
+    let damage = compile_preload("damage");
+    let job = job.env("LD_PRELOAD", &*damage);
     let outcome = bench(job, &[]);
     outcome
         .assert_says(&["FAILED", "rank 1 received wrong data", "byte", "should be"])

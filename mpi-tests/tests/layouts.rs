@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, compile, has_conda, ranks_program, rig};
+use tagmq_mpi_tests::{Job, Outcome, compile_preload, has_conda, ranks_program, rig};
 
 const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 
@@ -77,8 +77,7 @@ fn fault_tolerance_is_refused() {
 #[case::unknown("4.1.0", "does not know the layout of Open MPI 4.1.0")]
 #[case::unlike("5.0.7", "not those that tagmq knows")]
 fn another_layout_is_declined(#[case] version: &str, #[case] complaint: &str) {
-    static LIBRARY: OnceLock<PathBuf> = OnceLock::new();
-    let library = LIBRARY.get_or_init(|| compile("other_version", &["-shared", "-fPIC"]));
+    let library = compile_preload("other_version");
     let preload = format!("LD_PRELOAD={}", library.display());
     let job = Job::local().env("CLAIMED_VERSION", version);
     let inside = |unset: &[&str]| {

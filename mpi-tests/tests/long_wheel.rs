@@ -31,16 +31,21 @@ fn conforms() {
 }
 
 #[rstest]
-#[case::in_the_environment("LD_PRELOAD=libresolv.so.2 $TAGMQ run")]
-#[case::exported("$TAGMQ run -x LD_PRELOAD=libresolv.so.2")]
-#[case::in_a_list("$TAGMQ run --mca mca_base_env_list LD_PRELOAD=libresolv.so.2")]
-#[case::plain_mpirun(r#"export LD_PRELOAD=libresolv.so.2; eval "$($TAGMQ env)"; mpirun"#)]
+#[case::in_the_environment("LD_PRELOAD=libresolv.so.2 tagmq run")]
+#[case::exported("tagmq run -x LD_PRELOAD=libresolv.so.2")]
+#[case::in_a_list("tagmq run --mca mca_base_env_list LD_PRELOAD=libresolv.so.2")]
+#[case::plain_mpirun(r#"export LD_PRELOAD=libresolv.so.2; eval "$(tagmq env)"; mpirun"#)]
 fn every_host_keeps_the_users_own_preload(#[case] launcher: &str) {
     let Some(job) = in_wheel(Route::TwoHosts) else {
         return;
     };
     let job = job.env("TAGMQ", tagmq()).set("verbose", "1");
-    let job = job.launcher(["sh", "-ec", &format!(r#"{launcher} "$@""#), "sh"]);
+    let job = job.launcher([
+        "sh",
+        "-ec",
+        &format!(r#"PATH=${{TAGMQ%/*}}:$PATH; {launcher} "$@""#),
+        "sh",
+    ]);
     let outcome = job.start_program("python", &["-c", PROGRAM]).finish();
     let said = outcome.lines_with(&["2 ranks; child has libresolv: True; libmpi: False"]);
     assert_eq!(said, 2, "{outcome}");
