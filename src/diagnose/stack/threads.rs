@@ -51,15 +51,17 @@ enum Kind {
 }
 
 impl Threads {
+    /// What can be told of `is_alone` without walking any stack.
+    pub fn may_be_alone(&self, waiter: u32) -> bool {
+        let others = self.unknown_threads(waiter);
+        others.is_some_and(|others| others.into_iter().all(|id| standing(id).is_some()))
+    }
+
     /// Whether every thread but `waiter` is tagmq's, a library's own, or asleep in an idle pool.
     pub fn is_alone(&mut self, waiter: u32) -> bool {
-        let Some(others) = other_threads(waiter) else {
+        let Some(others) = self.unknown_threads(waiter) else {
             return false;
         };
-        let is_programs = |&id: &u32| id == std::process::id() || Some(id) == self.witness;
-        if others.iter().any(is_programs) {
-            return false;
-        }
         let (mut memory, mut idle) = (None, Vec::new());
         for &id in &others {
             let switches = switches(id);
@@ -78,6 +80,12 @@ impl Threads {
             standing(*id).is_some() && before.is_some() && switches(*id) == *before
         };
         idle.iter().all(has_slept) && other_threads(waiter) == Some(others)
+    }
+
+    /// The other threads, unless one is known to be the program's.
+    fn unknown_threads(&self, waiter: u32) -> Option<Vec<u32>> {
+        let is_programs = |&id: &u32| id == std::process::id() || Some(id) == self.witness;
+        other_threads(waiter).filter(|others| !others.iter().any(is_programs))
     }
 }
 

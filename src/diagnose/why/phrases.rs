@@ -95,6 +95,10 @@ pub fn remarks(survey: &Survey, finding: &Finding) -> Vec<&'static str> {
             "There is no proof, as another thread could still send under MPI_THREAD_MULTIPLE.",
         ),
         (
+            matches!(finding.cause, Cause::Late { .. }) && suspects().next().is_some(),
+            "If the job is only slow, tagmq report shows where its time goes.",
+        ),
+        (
             is_unproved && !has_active_threads && stuck().any(polls),
             "There is no proof while a rank polls, as it could still go on.",
         ),

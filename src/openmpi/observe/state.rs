@@ -92,7 +92,8 @@ impl Sight<'_> {
                 .unmatched_messages()
                 .map(|m| self.message(m))
                 .collect();
-            state.has_active_threads = self.has_active_threads();
+            let waiter = self.threaded_waiter();
+            state.has_active_threads = waiter.is_some_and(|it| !self.threads.is_alone(it));
             state.trim();
             self.add_comms(&mut state);
         }
@@ -107,22 +108,21 @@ impl Sight<'_> {
         let mut state = self.waiting(worker);
         state.trim();
         self.add_comms(&mut state);
+        let has_company = |waiter| !self.threads.may_be_alone(waiter);
         match WaitsFor::from(&state) {
             WaitsFor::Nobody => WaitsFor::Nobody,
-            _ if self.has_active_threads() => WaitsFor::Nobody,
+            _ if self.threaded_waiter().is_some_and(has_company) => WaitsFor::Nobody,
             awaited => awaited,
         }
     }
 
-    fn has_active_threads(&mut self) -> bool {
+    /// The thread that waits, if others are allowed to call MPI meanwhile.
+    fn threaded_waiter(&self) -> Option<u32> {
         let blocked = self.blocked.first().map(|it| it.thread);
         let waiter = blocked.or(self.poll.map(|it| it.thread));
         // Without sessions, no thread may call MPI once one has called `MPI_Finalize`.
-        threads::is_threaded()
-            && (abi().has_sessions || !is_finalizing())
-            && !self
-                .threads
-                .is_alone(waiter.unwrap_or_else(std::process::id))
+        let may_call = threads::is_threaded() && (abi().has_sessions || !is_finalizing());
+        may_call.then(|| waiter.unwrap_or_else(std::process::id))
     }
 
     fn waiting(&self, worker: &Worker<Completions>) -> RankState {
