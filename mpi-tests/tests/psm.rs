@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, may_unshare, ranks_program, require, scratch_folder};
+use tagmq_mpi_tests::{Job, Route, compile, may_unshare, ranks_program, require, scratch_folder, succeeds};
 
 #[derive(Clone, Copy)]
 struct Library {
@@ -124,4 +124,22 @@ fn many_ranks_share_the_queues(#[values(PSM2, PSM)] library: Library) {
     };
     let job = job.ranks(5).mca("mpi_yield_when_idle", "1");
     job.run(&["ring", "wildcard_order"]).assert_passed_quietly();
+}
+
+/// The library would go on reading the buffer if the peer came back, so the send may not return.
+#[test]
+fn a_cut_transfer_ends_the_job_without_a_signal() {
+    let can_cut = || may_unshare() && require(succeeds(["nft", "--version"]), "nftables");
+    let Some(job) = Job::on(Route::Psm2).filter(|_| can_cut()) else {
+        return;
+    };
+    let alone = ["unshare", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
+    let job = job.private_dev_shm("64M").inside(alone);
+    let job = job.set("connect_timeout", "1").limit(40);
+    let outcome = job.start_program(compile("cut_transfer", &[]), &[]).finish();
+    outcome
+        .assert_stopped()
+        .assert_says(&["tagmq:", "will not give back a buffer"])
+        .assert_never_says("the send returned");
+    assert_eq!(outcome.status.unwrap().code(), Some(1), "{outcome}");
 }

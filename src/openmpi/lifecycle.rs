@@ -31,6 +31,7 @@ pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
     let us = ProcessName::ours();
     log::start(settings.verbose, us.rank);
     crate::sys::heap::note_rank(us.rank);
+    crate::transport::network::end_job_with(comm::abort_job);
     let failed = |error: &dyn std::fmt::Display| {
         let system = rustix::system::uname();
         format!(

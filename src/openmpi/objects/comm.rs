@@ -296,7 +296,8 @@ pub fn is_internal(tag: c_int) -> bool {
 
 /// Ends the whole job, as `MPI_Abort` does, but without blaming the program for calling it.
 pub fn abort_job() -> ! {
-    // SAFETY: it may be called from inside any MPI call, and leaving has no conditions.
+    // SAFETY: it runs no progress and only tells the launcher, through PMIx, which any thread may
+    // call. Leaving has no conditions.
     unsafe {
         (symbols().ompi_mpi_abort)(symbols().ompi_mpi_comm_world, 1);
         libc::_exit(1)

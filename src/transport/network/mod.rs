@@ -16,4 +16,4 @@ pub use frame::{FRAME_LEN, Frame};
 pub use host::{Access, Answer, Host};
 pub use interface::{Contact, Deaf, Network, Priority, Wakeup};
 pub use selection::{open, open_best, open_between_hosts};
-pub use system::over;
+pub use system::{end_job_with, over};

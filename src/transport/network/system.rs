@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -25,6 +26,15 @@ use crate::transport::channel::Channel;
 
 /// The listener is emptied once in this many calls of `answers`.
 const SWEEP_PERIOD: u32 = 100;
+
+static END_JOB: OnceLock<fn() -> !> = OnceLock::new();
+
+/// Says how to end the whole job when a network cannot go on. Otherwise only this process exits.
+/// It may be called on the helper's thread, and with the worker borrowed.
+pub fn end_job_with(end_job: fn() -> !) {
+    // A later start has the same to say.
+    let _ = END_JOB.set(end_job);
+}
 
 /// The network that runs over `fabric` in this process.
 pub fn over<F: Fabric>(fabric: F, opening: &Opening<'_>) -> Box<dyn Network> {
@@ -138,7 +148,11 @@ impl Host for System {
 
     fn abort(&mut self, text: &str) -> ! {
         self.warn(text);
-        std::process::abort()
+        if let Some(end_job) = END_JOB.get() {
+            end_job();
+        }
+        // SAFETY: leaving has no conditions. Exit handlers would call the library that is stuck.
+        unsafe { libc::_exit(1) }
     }
 }
 
