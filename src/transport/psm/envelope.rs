@@ -14,8 +14,8 @@
 //! | Credit | `00001`, asks for credit, alias, consumed | the giver's name |
 //! | Packet | `00000`, the sender's name | the channel's |
 //!
-//! A plain record's word is the low half of its key's tag, or the high half of a collective's.
-//! PSM2 carries it in the tag's other 32 bits.
+//! A plain record's word is the low half of its key's tag. PSM2's tags have 32 more bits, which
+//! carry the whole word, or the high half of a collective's tag.
 
 use super::library::{Generation, Tag};
 use crate::engine::Header;
@@ -31,21 +31,41 @@ const CREDIT: u64 = 1 << 59;
 const ASKS: u64 = 1 << 58;
 const KIND_SHIFT: u32 = 52;
 
-/// The low half of the key's tag in every message of our own collectives.
+/// Set in the key's tag by our own collectives. The 13 bits below it are clear if the root is 0 or
+/// there is none.
 const COLLECTIVE_MARK: u32 = 1 << 31;
 /// A record goes bare only when the library holds no earlier one, so it overtakes at most a window.
 pub const SEQUENCE_BITS: u32 = 10;
 /// Too large for any record, so that none goes bare.
 pub const NO_ALIAS: u32 = (1 << 24) - 1;
 
-/// The widths of a bare record's fields.
-#[derive(Clone, Copy)]
+/// The widths of a bare record's fields. The context has what is left.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
+    form: u64,
     /// Of the alias, and of the source.
     rank: u32,
-    /// Of the word, which is signed. 0 if it has 32 bits of its own.
+    /// Of the low half of the key's tag, which is signed. 0 if it has the tag's other 32 bits.
     word: u32,
 }
+
+/// The context has 16 bits, as under ob1.
+const LONG: Layout = Layout {
+    form: PLAIN,
+    rank: 18,
+    word: 0,
+};
+const SHORT: Layout = Layout {
+    form: PLAIN,
+    rank: 13,
+    word: 19,
+};
+/// Needs a long tag, whose other 32 bits carry the high half of the key's.
+const OF_COLLECTIVE: Layout = Layout {
+    form: COLLECTIVE,
+    rank: 13,
+    word: 18,
+};
 
 /// As much of a worker's id as a tag holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,12 +101,12 @@ pub struct Credit {
 }
 
 impl Layout {
-    /// The context has what is left: 16 bits on PSM2, as under ob1, and 7 on PSM.
     #[inline(always)]
     pub const fn of(generation: &Generation) -> Self {
-        match generation.has_long_tags {
-            true => Self { rank: 18, word: 0 },
-            false => Self { rank: 13, word: 19 },
+        if generation.has_long_tags {
+            LONG
+        } else {
+            SHORT
         }
     }
 
@@ -94,41 +114,46 @@ impl Layout {
     #[inline(always)]
     pub fn seal(self, alias: u32, sequence: u32, header: Header) -> Option<Tag> {
         let Header { first, second, .. } = header;
-        let sender = u64::from(alias) << SEQUENCE_BITS | u64::from(sequence) & ones(SEQUENCE_BITS);
-        if alias >> self.rank != 0 {
-            None
-        } else if !header.is_plain() {
+        let (low, high) = (second as u32, (second >> 32) as u32);
+        if !header.is_plain() {
             let fits = u64::from(header.word | u32::from(header.kind >> 5)) | first | second == 0;
             let kind = u64::from(header.kind) << KIND_SHIFT;
-            fits.then(|| Tag::new(KIND_ONLY | kind | sender, 0))
-        } else if second >> 32 == 0 {
-            self.seal_plain(PLAIN, sender, first, second as u32)
-        } else if second as u32 == COLLECTIVE_MARK {
-            self.seal_plain(COLLECTIVE, sender, first, (second >> 32) as u32)
+            let sender = self.sender(alias, sequence).filter(|_| fits)?;
+            Some(Tag::new(KIND_ONLY | kind | sender, 0))
+        } else if high == 0 && self == LONG {
+            Some(Tag::new(self.pack(alias, sequence, first, 0)?, low))
+        } else if high == 0 && self.widen(low) == low {
+            Some(Tag::new(self.pack(alias, sequence, first, low)?, 0))
+        } else if self == LONG && (low ^ COLLECTIVE_MARK) >> OF_COLLECTIVE.word == 0 {
+            Some(Tag::new(
+                OF_COLLECTIVE.pack(alias, sequence, first, low)?,
+                high,
+            ))
         } else {
             None
         }
     }
 
     #[inline(always)]
-    fn seal_plain(self, form: u64, sender: u64, first: u64, word: u32) -> Option<Tag> {
-        let (source_at, context_at, word_at) = self.places(form);
+    fn sender(self, alias: u32, sequence: u32) -> Option<u64> {
+        let sender = u64::from(alias) << SEQUENCE_BITS | u64::from(sequence) & ones(SEQUENCE_BITS);
+        (alias >> self.rank == 0).then_some(sender)
+    }
+
+    /// Keeps only as much of `word` as it has room for.
+    #[inline(always)]
+    fn pack(self, alias: u32, sequence: u32, first: u64, word: u32) -> Option<u64> {
+        let (source_at, context_at, word_at) = self.places();
         let room = ones(word_at - context_at) << 32 | ones(self.rank);
-        let low = form | first >> 32 << context_at | (first & ones(32)) << source_at | sender;
-        if first & !room != 0 {
-            None
-        } else if self.word == 0 {
-            Some(Tag::new(low, word))
-        } else {
-            let low = low | (u64::from(word) & ones(self.word)) << word_at;
-            (self.widen(word) == word).then(|| Tag::new(low, 0))
-        }
+        let key = first >> 32 << context_at | (first & ones(32)) << source_at;
+        let word = (u64::from(word) & ones(self.word)) << word_at;
+        (first & !room == 0).then_some(self.form | word | key | self.sender(alias, sequence)?)
     }
 
     /// The commonest message, a plain record with a tag of the program's.
     #[inline(always)]
     pub fn open_plain(self, tag: Tag) -> Option<Bare> {
-        (tag.low & PLAIN != 0).then(|| self.plain(PLAIN, tag, u64::from))
+        (tag.low & PLAIN != 0).then(|| self.unpack(tag))
     }
 
     /// `None` if the message is not one of ours.
@@ -139,10 +164,8 @@ impl Layout {
         };
         Some(match form {
             CHUNK => return None,
-            PLAIN => Envelope::Record(self.plain(PLAIN, tag, u64::from)),
-            COLLECTIVE => Envelope::Record(self.plain(COLLECTIVE, tag, |word| {
-                u64::from(word) << 32 | u64::from(COLLECTIVE_MARK)
-            })),
+            PLAIN => Envelope::Record(self.unpack(tag)),
+            COLLECTIVE => Envelope::Record(OF_COLLECTIVE.unpack(tag)),
             KIND_ONLY => {
                 let header = Header {
                     kind: (tag.low >> KIND_SHIFT) as u8,
@@ -161,15 +184,17 @@ impl Layout {
     }
 
     #[inline(always)]
-    fn plain(self, form: u64, tag: Tag, second: impl FnOnce(u32) -> u64) -> Bare {
-        let (source_at, context_at, word_at) = self.places(form);
+    fn unpack(self, tag: Tag) -> Bare {
+        let (source_at, context_at, word_at) = self.places();
         let source = tag.low >> source_at & ones(self.rank);
         let context = tag.low >> context_at & ones(word_at - context_at);
-        let word = match self.word {
-            0 => tag.high,
-            _ => self.widen((tag.low >> word_at) as u32),
+        let word = tag.low >> word_at & ones(self.word);
+        let second = match self {
+            LONG => tag.high.into(),
+            SHORT => self.widen(word as u32).into(),
+            _ => u64::from(tag.high) << 32 | u64::from(COLLECTIVE_MARK) | word,
         };
-        self.bare(tag, Header::plain(context << 32 | source, second(word)))
+        self.bare(tag, Header::plain(context << 32 | source, second))
     }
 
     #[inline(always)]
@@ -183,9 +208,9 @@ impl Layout {
 
     /// The lowest bits of the source, the context and the word.
     #[inline(always)]
-    fn places(self, form: u64) -> (u32, u32, u32) {
+    fn places(self) -> (u32, u32, u32) {
         let source = SEQUENCE_BITS + self.rank;
-        (source, source + self.rank, form.ilog2() - self.word)
+        (source, source + self.rank, self.form.ilog2() - self.word)
     }
 
     /// Extends the sign of a word's low bits.
@@ -232,11 +257,7 @@ fn ones(bits: u32) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use super::super::library::{Calls, Psm, Psm2};
     use super::*;
-
-    const LONG: Layout = Layout::of(Psm2::GENERATION);
-    const SHORT: Layout = Layout::of(Psm::GENERATION);
 
     /// Whether it goes bare. If it does, nothing may be lost.
     fn goes_bare(layout: Layout, alias: u32, header: Header) -> bool {
@@ -256,18 +277,19 @@ mod tests {
     #[test]
     fn a_plain_record_goes_bare_up_to_each_fields_limit() {
         let negative = |tag: i32| u64::from(tag as u32);
-        let collective = |step: u64| step << 32 | 1 << 31;
+        let collective = |low: u64| 0xfedc_ba98 << 32 | 1 << 31 | low;
         for (alias, first, second, fits) in [
             (8191, 127 << 32 | 8191, (1 << 18) - 1, [true, true]),
             (1, 0, negative(-1 << 18), [true, true]),
-            (1, 63 << 32, collective(70_000), [true, true]),
+            (8191, 127 << 32 | 8191, collective(0x3ffff), [true, false]),
             (1, 0, negative(-1 << 18) - 1, [true, false]),
             (1, 0, 1 << 18, [true, false]),
             (1, 128 << 32, 0, [true, false]),
             (8192, 0, 0, [true, false]),
             (262_143, 65_535 << 32 | 262_143, 0x7fff_ffff, [true, false]),
-            (1, 32_767 << 32, collective(0x8765_4321), [true, false]),
-            (1, 32_768 << 32, collective(1), [false, false]),
+            (1, 0, collective(1 << 18), [false, false]),
+            (8192, 0, collective(0), [false, false]),
+            (1, 128 << 32, collective(1), [false, false]),
             (1, 65_536 << 32, 0, [false, false]),
             (1, 262_144, 0, [false, false]),
             (NO_ALIAS, 0, 0, [false, false]),
@@ -285,7 +307,11 @@ mod tests {
         let mut field = || random.u64(..) & u64::from(u32::MAX) >> random.u32(..=32);
         let mut bare = 0;
         for round in 0..20_000_u64 {
-            let second = [field(), field() << 32 | 1 << 31, field() << 32 | field()];
+            let second = [
+                field(),
+                field() << 32 | 1 << 31 | field(),
+                field() << 32 | field(),
+            ];
             let header = Header::plain(field() << 32 | field(), second[round as usize % 3]);
             let alias = field() as u32;
             bare += usize::from(goes_bare(LONG, alias, header) & goes_bare(SHORT, alias, header));
