@@ -9,6 +9,8 @@ const CREDIT_STEPS: u32 = 4;
 /// The sender's side of one link's credit. Counts wrap.
 pub struct Allowance {
     size: u32,
+    /// The size, less the offers that may still be in the peer's queue.
+    room: u32,
     spent: u32,
     returned: u32,
 }
@@ -17,6 +19,7 @@ impl Allowance {
     pub fn new(size: u32) -> Self {
         Self {
             size,
+            room: size,
             spent: 0,
             returned: 0,
         }
@@ -29,8 +32,13 @@ impl Allowance {
 
     #[inline(always)]
     pub fn has_room(&self, cost: u32) -> bool {
-        // A message that is dearer than a small window goes alone.
-        self.outstanding() + cost <= self.size || self.outstanding() == 0
+        self.outstanding() + cost <= self.room || self.is_idle()
+    }
+
+    /// A message that is dearer than a small window goes alone.
+    #[cold]
+    fn is_idle(&self) -> bool {
+        self.outstanding() == 0
     }
 
     /// Whether more is outstanding than a receiver that had caught up would withhold.
@@ -43,10 +51,27 @@ impl Allowance {
         self.spent = self.spent.wrapping_add(cost);
     }
 
+    /// Whether an offer fits, with the packet of this `cost` that announces it.
+    pub fn has_room_for_offer(&self, cost: u32) -> bool {
+        self.outstanding() + cost < self.room
+    }
+
+    /// An offer takes a place in the peer's queue, which the peer does not count. It has left the
+    /// queue once the packet that follows it has.
+    pub fn note_offer(&mut self) {
+        self.room -= 1;
+    }
+
+    /// What may still be in the peer's queue, with the offers.
+    pub fn queued(&self) -> u32 {
+        self.outstanding() + self.size - self.room
+    }
+
     /// Ignores a count that is stale, or that is more than was spent.
     pub fn renew(&mut self, consumed: u32) {
         if consumed.wrapping_sub(self.returned) <= self.outstanding() {
             self.returned = consumed;
+            self.room = self.room.max(self.size.saturating_sub(self.outstanding()));
         }
     }
 }
@@ -97,6 +122,7 @@ mod tests {
             let start = u32::MAX - 1000;
             let mut allowance = Allowance {
                 size: device.window,
+                room: device.window,
                 spent: start,
                 returned: start,
             };

@@ -13,7 +13,8 @@ const PATIENCE: u32 = 8;
 
 /// The number of receives wanted, and the bursts that it follows.
 pub struct Depth {
-    wanted: usize,
+    /// How many are wanted besides the first.
+    spare: u8,
     burst: usize,
     short_bursts: u32,
 }
@@ -21,16 +22,15 @@ pub struct Depth {
 impl Depth {
     pub fn new() -> Self {
         Self {
-            wanted: 1,
+            spare: 0,
             burst: 0,
             short_bursts: 0,
         }
     }
 
-    /// How many are wanted besides the first.
     #[inline(always)]
     pub fn spare(&self) -> u8 {
-        (self.wanted - 1) as u8
+        self.spare
     }
 
     #[inline(always)]
@@ -41,14 +41,14 @@ impl Depth {
     /// Call when the library has nothing more.
     #[inline(always)]
     pub fn note_pause(&mut self) {
-        match std::mem::take(&mut self.burst) {
-            0 => {}
-            burst if burst >= self.wanted => {
-                (self.wanted, self.short_bursts) = (burst.min(DEEPEST), 0);
-            }
-            _ if self.short_bursts < PATIENCE => self.short_bursts += 1,
-            burst => (self.wanted, self.short_bursts) = (burst.max(self.wanted * 7 / 8), 0),
-        }
+        let wanted = usize::from(self.spare) + 1;
+        let wanted = match std::mem::take(&mut self.burst) {
+            0 => return,
+            burst if burst >= wanted => burst.min(DEEPEST),
+            _ if self.short_bursts < PATIENCE => return self.short_bursts += 1,
+            burst => burst.max(wanted * 7 / 8),
+        };
+        (self.spare, self.short_bursts) = ((wanted - 1) as u8, 0);
     }
 }
 

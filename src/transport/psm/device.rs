@@ -19,7 +19,7 @@ const LONG_SLOT_COST: u32 = 4;
 const SHM_INLINE: usize = 24;
 /// Short slots kept for each peer's credit and closing, and for its chunks.
 const FOR_CREDIT: u32 = 8;
-const FOR_CHUNKS: u32 = CHUNK_ROOM as u32;
+const FOR_CHUNKS: u32 = 2 * MOST_CHUNKS;
 /// Leaves room for the largest packet, of four long slots, however much credit is being withheld.
 /// Where peers are too many to have this much each, their chunks' slots go to their packets.
 const ROOMY_SHM_WINDOW: u32 = 8 * LONG_SLOT_COST;
@@ -35,7 +35,7 @@ pub struct Device {
     pub inline: usize,
     slot_cost: u32,
     /// The longest message that the blocking call sends without waiting for the peer.
-    pub eager: usize,
+    pub eager: u16,
     /// Whether messages stay in the sender's bounce buffers until they are acknowledged.
     pub is_acknowledged: bool,
     pub has_room_for_chunks: bool,
@@ -92,16 +92,18 @@ impl Device {
 }
 
 /// The libraries' own thresholds are far above a packet, unless the user has lowered them.
-fn eager_limit(rendezvous_variable: &str) -> usize {
+fn eager_limit(rendezvous_variable: &str) -> u16 {
     let threshold = env::var(rendezvous_variable).ok();
     let threshold = threshold.and_then(|threshold| threshold.parse().ok());
-    threshold.unwrap_or(PACKET_SIZE).min(PACKET_SIZE)
+    threshold.unwrap_or(PACKET_SIZE).min(PACKET_SIZE) as u16
 }
 
 /// The library sends less than this eagerly, into slots that credit would not account for.
 pub const SMALLEST_TRANSFER: usize = 16 << 10;
 
-/// What the chunks on their way to one peer may weigh. PSM has this many small staging slots.
+/// How many chunks may be announced to one peer at once.
+pub const MOST_CHUNKS: u32 = 8;
+/// PSM has this many small staging slots.
 pub const CHUNK_ROOM: usize = 16;
 const STAGING_SLOT: usize = 8128;
 /// Two chunks of this length can be on their way at once.
@@ -130,11 +132,11 @@ impl Chunking {
         remaining.min(len)
     }
 
-    pub fn weight(self, len: usize) -> usize {
-        match (self, len) {
-            (Self::Large, _) => CHUNK_ROOM / 8,
-            (Self::Staged, 0x10_0000..) => CHUNK_ROOM / 4,
-            (Self::Staged, _) => len.div_ceil(STAGING_SLOT),
+    /// How much of [`CHUNK_ROOM`] a staged chunk takes. One of 1 MiB takes one of four large slots.
+    pub fn staging_slots(len: usize) -> usize {
+        match len {
+            0x10_0000.. => CHUNK_ROOM / 4,
+            _ => len.div_ceil(STAGING_SLOT),
         }
     }
 }
@@ -167,7 +169,7 @@ mod tests {
         ] {
             for &len in expected {
                 assert_eq!(Chunking::Staged.next_len(remaining), len);
-                assert!(Chunking::Staged.weight(len) <= CHUNK_ROOM);
+                assert!(Chunking::staging_slots(len) <= CHUNK_ROOM);
                 remaining -= len;
             }
             assert_eq!(remaining, 0);

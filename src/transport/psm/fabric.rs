@@ -1,14 +1,14 @@
 //! Sends, receives and polls through a matched queue.
 
+mod chunks;
 mod connection;
 
-use std::mem;
 use std::time::Instant;
 
 use self::connection::Connector;
 use super::address::Address;
 use super::depth::Depth;
-use super::device::{CHUNK_ROOM, Device, SMALLEST_TRANSFER};
+use super::device::{Chunking, Device, MOST_CHUNKS, SMALLEST_TRANSFER};
 use super::envelope::{Credit, Name, chunk_tag, offer_tag};
 use super::library::{Calls, Error, Event, Finished, Queue};
 use super::link::PsmLinks;
@@ -53,11 +53,12 @@ struct Note {
 #[derive(Clone, Copy)]
 enum Task {
     Packet,
-    SendChunk {
-        weight: usize,
-    },
+    SendChunk,
+    Offer,
     ReceiveChunk {
         len: usize,
+        /// The staging slots that are kept for it.
+        slots: usize,
     },
     /// A receive of no bytes, which ends a refused offer. Its token names only the peer.
     Discard,
@@ -119,7 +120,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let may_block = self
             .links
             .get(to)
-            .is_some_and(|link| len <= link.device.eager);
+            .is_some_and(|link| len <= link.device.eager.into());
         let Some(remote) = self.links.spend(to, len) else {
             self.ask_for_credit(Some(to));
             return Err(Refusal::Again);
@@ -136,7 +137,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         }
         match self.links.get_mut(to) {
             Some(link) if !is_done => {
-                link.pending += 1;
+                link.note_pending(1);
                 Ok(Sent::Pending)
             }
             _ => Ok(Sent::Done),
@@ -152,47 +153,43 @@ impl<C: Calls> Fabric for PsmFabric<C> {
     }
 
     fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
-        let (token, len) = (chunk.token, chunk.region.size());
-        let is_small = matches!(token, Token::Chunk(.., 0)) && len < SMALLEST_TRANSFER;
-        let link = self.links.get(chunk.peer);
-        if is_small || self.connector.is_busy() || !link.is_some_and(|link| link.takes_chunks) {
-            return Err(Refusal::CannotRegister);
+        let len = chunk.region.size();
+        let is_small = matches!(chunk.token, Token::Chunk(.., 0)) && len < SMALLEST_TRANSFER;
+        let is_able = !is_small && !self.connector.is_busy();
+        let link = self
+            .links
+            .get_mut(chunk.peer)
+            .filter(|it| is_able && it.takes_chunks);
+        let link = link.ok_or(Refusal::CannotRegister)?;
+        if link.device.chunking == Chunking::Staged && len >= SMALLEST_TRANSFER {
+            link.staging.push(chunk);
+            self.post_staged(chunk.peer, 0);
+            return Ok(());
         }
-        let task = Task::ReceiveChunk { len };
-        (self.queue)
-            .receive_region(chunk_tag(chunk.tag), chunk.region, Note { token, task })
-            .map_err(|_| Refusal::CannotRegister)
+        self.post_now(chunk, 0).map_err(|_| Refusal::CannotRegister)
     }
 
     fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
         let link = self.links.get_mut(chunk.peer).ok_or(Refusal::Again)?;
-        let weight = link.device.chunking.weight(chunk.region.size());
-        let has_room = link.load + weight <= CHUNK_ROOM && !self.connector.is_busy();
+        let has_room = link.chunks < MOST_CHUNKS && !self.connector.is_busy();
         let remote = link.remote.filter(|_| has_room).ok_or(Refusal::Again)?;
-        let (token, task) = (chunk.token, Task::SendChunk { weight });
+        let (tag, token, task) = (chunk_tag(chunk.tag), chunk.token, Task::SendChunk);
         (self.queue)
-            .send_region(
-                remote,
-                chunk_tag(chunk.tag),
-                chunk.region,
-                false,
-                Note { token, task },
-            )
+            .send_region(remote, tag, chunk.region, false, Note { token, task })
             .map_err(|error| Refusal::Failed(Self::fault(&error)))?;
-        link.load += weight;
+        link.chunks += 1;
         Ok(())
     }
 
     /// Only PSM2's tags have room for the sender's name. The key is the time.
     fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
         let is_able = C::GENERATION.has_long_tags && !self.connector.is_busy();
-        let link = self.links.get(chunk.peer)?;
-        let remote = link.remote.filter(|_| is_able && link.takes_chunks)?;
+        let remote = is_able.then(|| self.links.spend_on_offer(chunk.peer))??;
         let (tag, key) = (
             offer_tag(Name::of(*self.worker), chunk.tag),
             OfferKey::new(milliseconds())?,
         );
-        let (token, task) = (chunk.token, Task::SendChunk { weight: 0 });
+        let (token, task) = (chunk.token, Task::Offer);
         let sent = (self.queue).send_region(remote, tag, chunk.region, true, Note { token, task });
         sent.ok().map(|()| Offering::Sent(key))
     }
@@ -209,7 +206,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
             offer_tag(Name::of(link.worker), chunk.tag),
             chunk.region.size(),
         );
-        let (token, task) = (chunk.token, Task::ReceiveChunk { len });
+        let (token, task) = (chunk.token, Task::ReceiveChunk { len, slots: 0 });
         let posted = (self.queue).receive_region(tag, chunk.region, Note { token, task });
         posted.ok().map(|()| Taking::WithSender)
     }
@@ -237,9 +234,10 @@ impl<C: Calls> Fabric for PsmFabric<C> {
             return self.poll_connector(events);
         }
         match self.take_next(false, events) {
-            Taken::Nothing => self.pause(events),
             Taken::Enough => true,
-            taken => self.poll_on(taken, events),
+            Taken::Nothing => self.pause(events),
+            Taken::Arrival => self.poll_on(true, events),
+            Taken::Other => self.poll_on(false, events),
         }
     }
 
@@ -256,12 +254,14 @@ impl<C: Calls> PsmFabric<C> {
     /// Posting waits for the end of a run of arrivals, and so often until the program has its news.
     #[inline(always)]
     fn take_next(&mut self, is_in_run: bool, events: &mut impl Events) -> Taken {
-        if !is_in_run && let Err(error) = self.queue.refill(self.depth.spare()) {
-            events.failed(connection::no_receive(error));
-        }
         let event = match is_in_run {
             true => self.queue.next_arrival(),
-            false => self.queue.peek(),
+            false => {
+                if let Err(error) = self.queue.refill(self.depth.spare()) {
+                    events.failed(connection::no_receive(error));
+                }
+                self.queue.peek()
+            }
         };
         match event {
             Some(Event::Arrival(tag, bytes)) => {
@@ -284,17 +284,16 @@ impl<C: Calls> PsmFabric<C> {
     }
 
     #[inline(never)]
-    fn poll_on(&mut self, mut taken: Taken, events: &mut impl Events) -> bool {
+    fn poll_on(&mut self, mut is_in_run: bool, events: &mut impl Events) -> bool {
         for _ in 0..BATCH {
-            let is_in_run = taken == Taken::Arrival;
-            taken = self.take_next(is_in_run, events);
+            let taken = self.take_next(is_in_run, events);
             match taken {
                 Taken::Enough => return true,
                 Taken::Nothing if !is_in_run => {
                     self.depth.note_pause();
                     break;
                 }
-                _ => {}
+                _ => is_in_run = taken == Taken::Arrival,
             }
         }
         self.report(events);
@@ -342,13 +341,15 @@ impl<C: Calls> PsmFabric<C> {
         let mut is_whole = len.is_some();
         match note.task {
             Task::Packet => {
-                link.pending -= 1;
+                link.note_pending(-1);
                 events.recycle(buffer);
             }
-            Task::SendChunk { weight } => link.load -= weight,
+            Task::SendChunk => link.chunks -= 1,
+            Task::Offer => {}
             Task::Discard => return,
-            Task::ReceiveChunk { len: wanted } => {
+            Task::ReceiveChunk { len: wanted, slots } => {
                 is_whole = len == Some(wanted);
+                self.post_staged(note.token.peer(), slots);
                 // PSM2 leaves its word to the sender for the next poll, which may be long in coming.
                 self.queue.poll();
             }
@@ -358,21 +359,6 @@ impl<C: Calls> PsmFabric<C> {
             false => Err(Self::fault(&"a message did not get through whole")),
         };
         events.completed(note.token, outcome);
-    }
-
-    fn discard_refused(&mut self) {
-        while !self.connector.is_busy()
-            && let Some((peer, tag)) = self.refused.pop()
-            && let Some(link) = self.links.get(peer)
-        {
-            let (token, task) = (Token::Packet(peer, 0), Task::Discard);
-            match (self.queue).discard(offer_tag(Name::of(link.worker), tag), Note { token, task })
-            {
-                // As for a chunk, the word to the sender waits for a poll.
-                Ok(()) => self.queue.poll(),
-                Err(error) => self.break_link(peer, error),
-            }
-        }
     }
 
     #[inline(never)]
@@ -418,9 +404,8 @@ impl<C: Calls> PsmFabric<C> {
         for (peer, fault) in self.broken.drain(..) {
             events.broken(peer, fault);
         }
-        let cancelled = mem::take(&mut self.cancelled);
-        for note in self.queue.cancel(|note| cancelled.contains(&note.token)) {
-            events.completed(note.token, Err(Self::fault(&"it was cancelled")));
+        for token in self.withdraw_cancelled() {
+            events.completed(token, Err(Self::fault(&"it was cancelled")));
         }
         has_news
     }

@@ -9,6 +9,7 @@ use super::device::{Device, PACKET_SIZE};
 use super::envelope::{Bare, Credit, Envelope, Layout, NO_ALIAS, Name, SEQUENCE_BITS};
 use super::library::{Calls, Remote, Tag};
 use super::pool::{Holding, Pool};
+use super::staging::Staging;
 use crate::engine::{Flow, Header, PeerId};
 use crate::transport::WorkerId;
 use crate::transport::network::Events;
@@ -25,9 +26,13 @@ pub struct PsmLink {
     pub allowance: Allowance,
     pub tally: Tally,
     /// The packets that the library has not finished sending.
-    pub pending: u32,
-    /// The weight of the chunks that the library is sending.
-    pub load: usize,
+    pending: u32,
+    /// Shorter records may go bare. None may while a packet is pending, as it could overtake more
+    /// than its short sequence number can tell.
+    bare_below: u16,
+    /// How many chunks the library is sending.
+    pub chunks: u32,
+    pub staging: Staging,
     /// Whether the library can move a chunk from this peer into our memory.
     pub takes_chunks: bool,
     holding: Holding,
@@ -68,11 +73,22 @@ impl PsmLink {
             allowance: Allowance::new(window),
             tally: Tally::new(device.window),
             pending: 0,
-            load: 0,
+            bare_below: device.eager + 1,
+            chunks: 0,
+            staging: Staging::default(),
             takes_chunks,
             holding: Holding::default(),
             is_asked: false,
         }
+    }
+
+    pub fn note_pending(&mut self, change: i32) {
+        self.pending = self.pending.wrapping_add_signed(change);
+        self.bare_below = if self.pending == 0 {
+            self.device.eager + 1
+        } else {
+            0
+        };
     }
 
     #[inline(always)]
@@ -145,7 +161,20 @@ impl<C: Calls> PsmLinks<C> {
         link.spend::<C>(peer, len, &mut self.pool)
     }
 
-    /// The same for a record that the blocking call can send bare, with its tag.
+    /// Takes the room for the library's own announcement of an offer.
+    pub fn spend_on_offer(&mut self, peer: PeerId) -> Option<Remote> {
+        let link = self.all.get_mut(peer.index())?.as_mut()?;
+        let (remote, device) = (link.remote?, &link.device);
+        let has_room = link.takes_chunks
+            && link
+                .allowance
+                .has_room_for_offer(device.cost::<C>(PACKET_SIZE))
+            && (!device.is_acknowledged || self.pool.take(peer, &mut link.holding, 1, false));
+        has_room.then(|| link.allowance.note_offer())?;
+        Some(remote)
+    }
+
+    /// Takes the credit for a record that the blocking call can send bare, and gives its tag.
     #[inline(always)]
     pub fn spend_bare(
         &mut self,
@@ -155,7 +184,7 @@ impl<C: Calls> PsmLinks<C> {
         len: usize,
     ) -> Option<(Remote, Tag)> {
         let link = self.all.get_mut(peer.index())?.as_mut()?;
-        if link.pending > 0 || len > link.device.eager {
+        if len >= link.bare_below.into() {
             return None;
         }
         let tag = Self::LAYOUT.seal(link.alias, sequence, header)?;
@@ -247,7 +276,7 @@ impl<C: Calls> PsmLinks<C> {
         if let Some(link) = &mut self.all[peer.index()] {
             (link.alias, link.is_asked) = (credit.alias, false);
             link.allowance.renew(credit.consumed);
-            (self.pool).keep_only(peer, &mut link.holding, link.allowance.outstanding());
+            (self.pool).keep_only(peer, &mut link.holding, link.allowance.queued());
         }
     }
 

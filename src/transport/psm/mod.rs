@@ -10,6 +10,7 @@ mod fabric;
 mod library;
 mod link;
 mod pool;
+mod staging;
 #[cfg(test)]
 mod tests;
 

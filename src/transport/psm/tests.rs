@@ -166,6 +166,29 @@ fn jobs_with_different_keys_do_not_take_each_other_for_reachable() {
 }
 
 #[test]
+fn offers_to_a_sleeper_stop_short_of_the_flows_limit_and_go_on_once_it_polls() {
+    let (mut hub, mut others) = star(&Model::default(), 1);
+    let (from, mut tags) = (vec![7_u8; 100_000], 0..);
+    for _ in 0..3 {
+        let mut offer = |tag: u32| {
+            let chunk = Chunk {
+                peer: PeerId(2),
+                tag: tag.into(),
+                // SAFETY: the model copies the bytes within the call.
+                region: unsafe { Region::new(from.as_ptr(), from.len()) },
+                token: Token::Chunk(PeerId(2), tag, 0),
+            };
+            hub.fabric.offer(chunk).is_some() && hub.send(2, 56) == Ok(Sent::Done)
+        };
+        let offered = tags.by_ref().take_while(|&tag| offer(tag)).count();
+        assert!((12..=24).contains(&offered), "{offered}");
+        while hub.send(2, 8).is_ok() {}
+        others[0].poll();
+        hub.poll();
+    }
+}
+
+#[test]
 fn a_chunk_lands_in_place_and_an_unsent_one_can_be_withdrawn() {
     let (mut hub, mut others) = star(&Model::default(), 1);
     let (from, mut into) = (vec![7_u8; 1 << 20], vec![0_u8; 1 << 20]);

@@ -180,9 +180,10 @@ impl<C: Calls, N> Queue<C, N> {
     }
 
     /// Finds the oldest finished request. If there is none, the library makes progress first.
+    /// Call `refill` before each, which frees the last.
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Event<'_>> {
-        self.free_peeked();
+        debug_assert!(self.peeked.is_null());
         // SAFETY: the queue is open.
         let (handle, status) = unsafe { self.calls().ipeek(self.handle) }?;
         self.peeked = handle;
