@@ -3,16 +3,32 @@
 use std::fs;
 use std::process::Command;
 
-use tagmq_mpi_tests::{Job, require, scratch_folder, succeeds};
+use tagmq_mpi_tests::{Job, Route, require, scratch_folder, succeeds};
 
 /// A little above the count on x86-64. Lower it when the path gets shorter.
 const CEILING: f64 = 660.0;
+
+/// The same over PSM2. In a ping-pong, Debian 12's libpsm2 and libmpi take about 1,020 more.
+const PSM2_CEILING: f64 = 880.0;
 
 /// For each receive and send. It allows for what happens once in a batch of a hundred.
 const RARE: f64 = 0.05;
 
 #[test]
 fn a_small_receive_and_send_stay_under_their_ceiling() {
+    assert_under(CEILING, Job::local());
+}
+
+#[test]
+fn over_psm2_they_stay_under_theirs() {
+    if let Some(job) = Job::on(Route::Psm2) {
+        // Otherwise the helper would take the messages in between the batches.
+        let job = job.set("helper", "0");
+        assert_under(PSM2_CEILING, job);
+    }
+}
+
+fn assert_under(ceiling: f64, job: Job) {
     let has_valgrind = Command::new("valgrind").arg("--version").output().is_ok();
     if !require(
         has_valgrind && cfg!(target_arch = "x86_64"),
@@ -22,7 +38,7 @@ fn a_small_receive_and_send_stay_under_their_ceiling() {
     }
     let scratch = scratch_folder();
     let folder = scratch.path().display();
-    let job = Job::local().limit(120).before_each_rank(&format!(
+    let job = job.limit(120).before_each_rank(&format!(
         "[ $RANK != 0 ] || set -- valgrind --quiet --tool=callgrind --toggle-collect=counted_echo \
          --collect-bus=yes \
          --compress-strings=no --compress-pos=no --callgrind-out-file={folder}/profile \"$@\""
@@ -34,10 +50,10 @@ fn a_small_receive_and_send_stay_under_their_ceiling() {
     let atomics = own_events(&profile, "Ge") / echoes;
     println!("the plugin takes {each:.1} instructions to receive and send 8 bytes");
     assert!(
-        each > CEILING / 2.0,
+        each > ceiling / 2.0,
         "the profile missed the plugin, or the ceiling is stale"
     );
-    assert!(each <= CEILING, "the ceiling is {CEILING}");
+    assert!(each <= ceiling, "the ceiling is {ceiling}");
     assert!(atomics <= RARE, "each takes {atomics} locked instructions");
 }
 

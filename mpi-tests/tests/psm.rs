@@ -6,7 +6,9 @@ use std::path::Path;
 use std::process::Command;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, compile, may_unshare, ranks_program, require, scratch_folder, succeeds};
+use tagmq_mpi_tests::{
+    Job, Route, compile, may_unshare, ranks_program, require, scratch_folder, succeeds,
+};
 
 #[derive(Clone, Copy)]
 struct Library {
@@ -133,10 +135,19 @@ fn a_cut_transfer_ends_the_job_without_a_signal() {
     let Some(job) = Job::on(Route::Psm2).filter(|_| can_cut()) else {
         return;
     };
-    let alone = ["unshare", "--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
+    let alone = [
+        "unshare",
+        "--net",
+        "sh",
+        "-c",
+        "ip link set lo up && exec \"$@\"",
+        "sh",
+    ];
     let job = job.private_dev_shm("64M").inside(alone);
     let job = job.set("connect_timeout", "1").limit(40);
-    let outcome = job.start_program(compile("cut_transfer", &[]), &[]).finish();
+    let outcome = job
+        .start_program(compile("cut_transfer", &[]), &[])
+        .finish();
     outcome
         .assert_stopped()
         .assert_says(&["tagmq:", "will not give back a buffer"])

@@ -127,7 +127,23 @@ impl Router {
     }
 
     /// Returns whether any of them found something or has work left.
+    #[inline(always)]
     pub fn poll_networks(&mut self, listener: &mut dyn Listener) -> bool {
+        match &mut self.networks[..] {
+            // Usually the best fabric reaches everyone, and the fallback is idle.
+            [best]
+            | [
+                best,
+                OpenNetwork {
+                    has_peers: false, ..
+                },
+            ] if best.has_peers => best.network.poll(listener),
+            _ => self.poll_each_network(listener),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_each_network(&mut self, listener: &mut dyn Listener) -> bool {
         let used = self.networks.iter_mut().filter(|open| open.has_peers);
         used.fold(false, |is_active, open| {
             open.network.poll(listener) | is_active
