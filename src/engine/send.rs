@@ -190,6 +190,16 @@ impl<C: Client> Engine<C> {
         }) as u32
     }
 
+    /// The place that the next send will have among the messages to this peer, and whether others
+    /// are queued before it. It is lower if any of those is cancelled.
+    pub fn next_number(&self, to: PeerId) -> (u64, bool) {
+        let peer = &self.peers[to.index()];
+        let has_begun = |&id: &u32| self.sends[id as usize].stage != Stage::Queued;
+        let queued =
+            peer.envelopes.len() - usize::from(peer.envelopes.front().is_some_and(has_begun));
+        (peer.traffic.sent_messages() + queued as u64 + 1, queued > 0)
+    }
+
     /// The send that a record names, provided that it is a send to the record's author.
     pub(super) fn send_to(&mut self, from: PeerId, id: u32) -> Option<&mut Sending<C::Send>> {
         self.sends

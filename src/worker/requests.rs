@@ -124,6 +124,12 @@ impl<C: Client> Worker<C> {
         self.engine.send_note(to, note);
     }
 
+    /// Sends a note at once if there is room, and leaves its reader to find it.
+    pub fn post_note(&mut self, to: PeerId, note: Vec<u8>) {
+        self.engine.send_note(to, note);
+        self.engine.flush_notes(&mut self.router);
+    }
+
     /// As [`Engine::withdraw_notes`].
     pub fn withdraw_notes(&mut self) {
         self.engine.withdraw_notes();
