@@ -16,10 +16,10 @@ pub struct Operation {
 
 /// An edge joins a member to a neighbour, in one direction.
 pub struct Edge {
-    pub(super) rank: usize,
-    pub(super) block: usize,
+    pub rank: usize,
+    pub block: usize,
     /// The same at both ends, and different for each edge from the one to the other.
-    pub(super) name: u32,
+    pub name: u32,
     /// The blocking calls that have used it. Members with nothing to exchange skip those calls.
     pub(super) calls: Cell<u32>,
 }

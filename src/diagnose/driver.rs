@@ -74,8 +74,8 @@ impl Driver {
         let (settings, size) = (worker.settings(), peers.len() as Rank);
         let stall_limit = Some(settings.stall_report).filter(|limit| !limit.is_zero());
         let policy = Policy {
-            seeks_deadlock: settings.on_deadlock != OnDeadlock::Ignore,
-            aborts_deadlock: settings.on_deadlock == OnDeadlock::Abort,
+            seeks_deadlock: settings.on_deadlock() != OnDeadlock::Ignore,
+            aborts_deadlock: settings.on_deadlock() == OnDeadlock::Abort,
             stall_limit,
             aborts_stall: stall_limit.is_some() && settings.on_stall == OnStall::Abort,
             last_minute: last_minute().unwrap_or_default(),
@@ -183,7 +183,8 @@ impl Driver {
         }
         if port.has_sent {
             self.last_sent = now;
-        } else if now > self.last_sent + NOTE_PATIENCE {
+        } else if now > self.last_sent + NOTE_PATIENCE && !worker.settings().check {
+            // The checker's notes would go too, and it must lose none.
             worker.withdraw_notes();
         }
         let has_notes = worker.flush_notes();

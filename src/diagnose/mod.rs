@@ -2,8 +2,9 @@
 //!
 //! [`why`] says what a stuck job waits for, and [`report`] where a slow one's time goes. Both lead
 //! to the user's own lines through [`stack`]. In each rank a [`Driver`] runs them, and answers the
-//! `tagmq` program on a [`socket`].
+//! `tagmq` program on a [`socket`]. [`check`] finds the mistakes that give wrong answers.
 
+pub mod check;
 mod driver;
 pub mod report;
 pub mod socket;

@@ -15,7 +15,7 @@ use super::output::{log, say};
 use super::p2p::client::{self, Completions};
 use super::p2p::progress;
 use super::plugin::Plugin;
-use super::{coll, modex, tables, variables, windows};
+use super::{check, coll, modex, tables, variables, windows};
 use crate::engine::PeerId;
 use crate::matching::Key;
 use crate::transport::Kind;
@@ -59,6 +59,7 @@ pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
     unsafe { windows::guard() };
     lock::set_threaded(is_multiple);
     memory::survey();
+    check::start(settings.check);
     let presence = worker.presence().clone();
     lock_from_any_thread().plugin = Some(Plugin::new(worker, Names::new(us)));
     if let Some(file) = &settings.report {
@@ -132,8 +133,8 @@ pub unsafe extern "C" fn add_procs(
         let settings = lock().worker.settings().clone();
         // SAFETY: the first of these calls comes from MPI's start, once the PML is enabled.
         unsafe { tables::take(settings.shortcut) };
-        Observed::set_strict(settings.strict);
-        watch::install(settings.strict || settings.report.is_some(), lock().pool());
+        Observed::set_strict(settings.is_strict());
+        watch::install(settings.observes_calls(), lock().pool());
     }
     let plugin = &mut *lock();
     (plugin.why).start(&plugin.worker, &plugin.names, process::world_size());
@@ -247,13 +248,19 @@ pub extern "C" fn finalize(_: *mut Module) -> c_int {
     if let Some(Plugin {
         mut worker,
         mut names,
+        has_added_procs,
         ..
     }) = plugin
     {
         names.forget_comms();
+        // Another PML may have been preferred after our MTL started.
+        if has_added_procs {
+            check::before_close(&mut worker, &names);
+        }
         let closing = worker.close(|worker, peers| say::long_close(worker, &names, peers));
         say::closing(&worker, &names, &closing);
-        if worker.settings().warn_unreceived {
+        check::after_close(&mut worker, &names);
+        if worker.settings().warn_unreceived && !worker.settings().check {
             say::unreceived(&worker, &names);
         }
         if worker.settings().stats {

@@ -7,11 +7,13 @@
 //! | `p2p` | Sends, receives, probes and waits. |
 //! | `coll` | The collectives. |
 //! | `observe` | What `tagmq why` and the report learn of a rank. |
+//! | `check` | What `tagmq run --check` learns of the program's calls. |
 //! | `output` | What the user reads on standard error. |
 //!
 //! Every entry point is `extern "C"`, so a panic aborts the process rather than unwind into C.
 
 mod abi;
+mod check;
 #[allow(
     dead_code,
     reason = "diagnosis has yet to ask what the collectives wait for"

@@ -120,7 +120,7 @@ impl Plugin {
         for mishap in self.worker.client_mut().take_mishaps() {
             match mishap {
                 Mishap::Truncated(request, envelope) => {
-                    if request.comm().is_fatal(comm::tag(envelope.key)) {
+                    if !request.is_followed() && request.comm().is_fatal(comm::tag(envelope.key)) {
                         say::truncation(&self.names, envelope, request.capacity());
                     }
                 }

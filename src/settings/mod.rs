@@ -24,8 +24,10 @@ pub struct Settings {
     pub(crate) close_timeout: Option<Duration>,
     pub(crate) stall_report: Duration,
     pub(crate) on_stall: OnStall,
-    pub(crate) on_deadlock: OnDeadlock,
-    pub(crate) strict: bool,
+    /// `None` in either follows `check`.
+    on_deadlock: Option<OnDeadlock>,
+    strict: Option<bool>,
+    pub(crate) check: bool,
     pub(crate) warn_unreceived: bool,
     pub(crate) helper: bool,
     pub(crate) progress_thread: bool,
@@ -129,7 +131,7 @@ const REPORT: &str = "report";
 const SECONDS: &str = "a number of seconds, or a time such as 500ms or 2m";
 const SWITCH: &str = "0 or 1 (also off, on, false, true, no, yes, disabled, enabled)";
 
-pub const TABLE: [Setting; 21] = [
+pub const TABLE: [Setting; 22] = [
     Setting {
         name: "transports",
         default: "auto",
@@ -222,17 +224,24 @@ pub const TABLE: [Setting; 21] = [
     },
     Setting {
         name: "on_deadlock",
-        default: "report",
-        accepts: "report, abort or ignore",
-        meaning: "What follows the proof of a deadlock. abort reports it and ends the job, and ignore does not look for one.",
-        apply: |to, text| store(&mut to.on_deadlock, on_deadlock(text)),
+        default: "auto",
+        accepts: "auto, report, abort or ignore",
+        meaning: "What follows the proof of a deadlock. abort reports it and ends the job, and ignore does not look for one. auto is report, or abort under check.",
+        apply: |to, text| store(&mut to.on_deadlock, or_auto(text, on_deadlock)),
     },
     Setting {
         name: "strict",
+        default: "auto",
+        accepts: "auto, 0 or 1",
+        meaning: "A program's standard send completes only when it is matched, which exposes any reliance on buffering. auto is 0, or 1 under check.",
+        apply: |to, text| store(&mut to.strict, or_auto(text, switch)),
+    },
+    Setting {
+        name: "check",
         default: "0",
         accepts: SWITCH,
-        meaning: "A program's standard send completes only when it is matched, which exposes any reliance on buffering.",
-        apply: |to, text| store(&mut to.strict, switch(text)),
+        meaning: "Look for mistakes in the program's use of MPI. A job that has one ends with a failure.",
+        apply: |to, text| store(&mut to.check, switch(text)),
     },
     Setting {
         name: "warn_unreceived",
@@ -327,6 +336,25 @@ impl Settings {
     }
 }
 
+#[cfg(feature = "mtl")]
+impl Settings {
+    pub(crate) fn is_strict(&self) -> bool {
+        self.strict.unwrap_or(self.check)
+    }
+
+    pub(crate) fn on_deadlock(&self) -> OnDeadlock {
+        self.on_deadlock.unwrap_or(match self.check {
+            true => OnDeadlock::Abort,
+            false => OnDeadlock::Report,
+        })
+    }
+
+    /// Whether every call is observed, from the start of the job.
+    pub(crate) fn observes_calls(&self) -> bool {
+        self.is_strict() || self.check || self.report.is_some()
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         let mut settings = Self {
@@ -342,8 +370,9 @@ impl Default for Settings {
             close_timeout: None,
             stall_report: Duration::ZERO,
             on_stall: OnStall::Report,
-            on_deadlock: OnDeadlock::Report,
-            strict: false,
+            on_deadlock: None,
+            strict: None,
+            check: false,
             warn_unreceived: false,
             helper: false,
             progress_thread: false,

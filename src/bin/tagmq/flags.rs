@@ -10,6 +10,7 @@ use crate::parameters::{Assignment, Place, SETTING_PREFIX};
 /// The name, what its value is called unless it is a switch, and the help.
 #[rustfmt::skip]
 const FLAGS: &[(&str, Option<&str>, &str)] = &[
+    ("check", None, "Look for mistakes in the program's use of MPI, and fail if there is one"),
     ("report", Some("FILE"), "Write where the job's time went: a page, or JSON if the name ends in .json"),
 ];
 

@@ -18,6 +18,9 @@ pub struct Call {
     /// The exported functions of MPI's library that are under way. They are not sent to others.
     #[serde(skip)]
     pub internals: Vec<String>,
+    /// The function by which Open MPI itself was entered, whatever wraps it. Nor is this sent.
+    #[serde(skip)]
+    pub entered: Option<String>,
 }
 
 /// A `Site` is an instruction, as an offset in a file.

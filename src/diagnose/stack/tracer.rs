@@ -270,7 +270,12 @@ impl Tracer {
             let symbol = call.callers.is_empty().then(|| self.symbol(pc)).flatten();
             match symbol {
                 // Open MPI makes some MPI calls itself, and a profiling tool may wrap them all.
-                Some(name) if name.starts_with("MPI_") => call.name = Some(name),
+                Some(name) if name.starts_with("MPI_") => {
+                    if owner == Owner::OpenMpi {
+                        call.entered = Some(name.clone());
+                    }
+                    call.name = Some(name);
+                }
                 _ if owner == Owner::OpenMpi => call.internals.extend(symbol),
                 _ => call.callers.extend(self.memory.site(pc)),
             }

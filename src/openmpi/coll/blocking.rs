@@ -9,7 +9,7 @@ use super::group::{Entry, Group};
 use super::names::name;
 use super::plan::Plan;
 use super::step::{Outcome, Running, Step};
-use super::trouble;
+use super::{checking, trouble};
 use crate::coll::{Awaited, Call, Kind, Lane, run};
 use crate::diagnose::report::Activity;
 use crate::openmpi::abi::SUCCESS;
@@ -35,6 +35,8 @@ pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
         return SUCCESS;
     }
     let _timer = Timer::start(Activity::Collective, || plan.sent_len(group));
+    // SAFETY: as above.
+    let _check = unsafe { checking::begin(group, arguments, &plan, Lane::Blocking) };
     plan.stage();
     let task = plan.task(group);
     progress::count_call();

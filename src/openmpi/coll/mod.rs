@@ -7,6 +7,7 @@
 mod arguments;
 mod blocking;
 mod buffers;
+mod checking;
 mod component;
 mod entries;
 mod group;

@@ -12,7 +12,7 @@ use super::names::name;
 use super::plan::Plan;
 use super::record::{Job, Record};
 use super::step::Step;
-use super::trouble;
+use super::{checking, trouble};
 use crate::coll::{Awaited, Lane, Turn};
 use crate::diagnose::report::Activity;
 use crate::openmpi::abi::SUCCESS;
@@ -62,6 +62,8 @@ pub(super) unsafe fn create(
         plan.lane()
     };
     let _timer = timer(&plan, group);
+    // SAFETY: as above.
+    let check = unsafe { checking::begin(group, arguments, &plan, lane) };
     if !is_persistent {
         plan.stage();
     }
@@ -79,8 +81,12 @@ pub(super) unsafe fn create(
     let record = plugin.coll.idle.pop().unwrap_or_else(Record::create);
     // SAFETY: it was idle.
     unsafe { record.assign(job, is_persistent, METHODS) };
-    if !is_persistent {
-        start(plugin, record);
+    if is_persistent {
+        return record.raw();
+    }
+    start(plugin, record);
+    if let Some(mut check) = check {
+        check.made_collective(record.raw().addr());
     }
     record.raw()
 }

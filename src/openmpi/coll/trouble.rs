@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use super::group::Group;
 use crate::coll::Failure;
 use crate::openmpi::abi::{abi, ffi};
+use crate::openmpi::check::Checked;
 use crate::openmpi::output::say;
 use crate::openmpi::plugin::Plugin;
 
@@ -31,6 +32,7 @@ pub fn explain(plugin: &mut Plugin, group: &Group, call: &str, failure: Failure)
         Failure::Truncated => "lengths that this rank has no room for",
         Failure::Length => "different lengths",
     };
+    Checked::note_failure();
     if !group.has_explained.replace(true) {
         let text = format!(
             "the members of {name} have given {what} to a collective, so {call} fails; \

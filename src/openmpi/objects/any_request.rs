@@ -90,6 +90,11 @@ impl AnyRequest {
     }
 
     #[inline(always)]
+    pub fn cancel_method(self) -> ffi::ompi_request_cancel_fn_t {
+        field!(self.req_cancel)
+    }
+
+    #[cfg(test)]
     pub fn free_method(self) -> ffi::ompi_request_free_fn_t {
         field!(self.req_free)
     }

@@ -41,6 +41,14 @@ impl Data {
         }
     }
 
+    pub fn base(self) -> usize {
+        self.base
+    }
+
+    pub fn count(self) -> usize {
+        self.count
+    }
+
     /// For counting references, and for its description.
     #[inline(always)]
     pub fn datatype(self) -> *mut opal_datatype_t {

@@ -83,7 +83,7 @@ impl Sight<'_> {
         let mut state = self.waiting(worker);
         state.host = worker.host_of(PeerId::SELF).into();
         state.pid = std::process::id();
-        state.is_strict = worker.settings().strict;
+        state.is_strict = worker.settings().is_strict();
         // A rank that computes is not held up while its queues are walked.
         if state.activity != Activity::Outside {
             state.links = self.links(worker.engine());

@@ -13,6 +13,7 @@ use crate::diagnose::why::{Idle, RankState, Until, WaitsFor};
 use crate::diagnose::{Driver, Subject};
 use crate::engine::PeerId;
 use crate::openmpi::abi::ProcessName;
+use crate::openmpi::check;
 use crate::openmpi::coll::Collectives;
 use crate::openmpi::objects::threads;
 use crate::openmpi::output::log;
@@ -207,6 +208,7 @@ impl Why {
 
     /// Any thread may call it. Only one that waits gives `idle`.
     pub fn serve(&mut self, rank: &mut Rank<'_>, idle: Option<Idle>) {
+        check::serve(rank.worker, rank.names);
         let Some(mut driver) = self.driver.take() else {
             return;
         };
@@ -215,7 +217,7 @@ impl Why {
         let notes =
             Vec::from_iter(notes.filter_map(|(peer, note)| Some((names.rank(peer)?, note))));
         let (has_notes, settings) = (!notes.is_empty(), rank.worker.settings());
-        let is_always_observed = settings.strict || settings.report.is_some();
+        let is_always_observed = settings.observes_calls();
         let mut asked = Asked {
             why: self,
             names,

@@ -85,7 +85,7 @@ pub unsafe extern "C" fn isend(
     };
     let request = send.prepare();
     request.set_owner(Owner::Pml(theirs));
-    send::start(request);
+    send::start(request, &mut Unobserved);
     SUCCESS
 }
 
@@ -153,7 +153,14 @@ pub unsafe extern "C" fn imrecv(
     theirs: *mut mca_mtl_request_t,
 ) -> c_int {
     // SAFETY: pml/cm keeps the convertor until the callback, and `improbe` made the message.
-    unsafe { probe::receive_message(message, data(convertor, false), Owner::Pml(theirs)) };
+    unsafe {
+        probe::receive_message(
+            message,
+            data(convertor, false),
+            Owner::Pml(theirs),
+            |_, _| (),
+        )
+    };
     SUCCESS
 }
 

@@ -7,6 +7,8 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::request::{Owner, Request};
+use super::trail::{self, Event};
+use crate::diagnose::check::Note;
 use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
 use crate::openmpi::abi::{SUCCESS, abi, ffi};
@@ -108,7 +110,10 @@ impl Client for Completions {
     }
 
     fn note(&mut self, from: PeerId, note: Vec<u8>) {
-        self.notes.push((from, note));
+        match Note::is_one(&note) {
+            true => trail::push(Event::Note(from, note)),
+            false => self.notes.push((from, note)),
+        }
     }
 }
 
@@ -242,6 +247,14 @@ impl Source for &'static Request {
 }
 
 impl Sink for &'static Request {
+    /// `write` makes the same test next, so a small message pays for only one.
+    #[inline(always)]
+    fn matched(&mut self, envelope: Envelope, number: u64) {
+        if self.is_walked.get() {
+            note_match(self, envelope, number);
+        }
+    }
+
     #[inline(always)]
     fn capacity(&self) -> usize {
         self.span.get().len
@@ -269,6 +282,14 @@ impl Sink for &'static Request {
 
     fn source(&self) -> Option<PeerId> {
         self.operation.get().peer
+    }
+}
+
+#[cold]
+fn note_match(request: &Request, envelope: Envelope, number: u64) {
+    if request.is_followed() {
+        request.disarm();
+        trail::push(Event::Matched(request.raw().addr(), envelope, number));
     }
 }
 

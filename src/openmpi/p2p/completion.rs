@@ -6,8 +6,8 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::attached;
 use super::request::{Kind, Owner, Request};
+use super::{attached, trail};
 use crate::openmpi::abi::{SUCCESS, ffi};
 use crate::openmpi::coll;
 use crate::openmpi::lock::{self, Guard};
@@ -86,7 +86,11 @@ pub fn cancel(mut plugin: Guard, request: &'static Request) {
         Kind::Receive => worker.cancel_receive(handle, is_meant),
         // The program has been told that it is complete.
         Kind::BufferedSend => {}
-        _ => worker.cancel_send(handle, is_meant),
+        _ => {
+            (request.operation.get().peer.filter(|_| trail::is_kept()))
+                .inspect(|&peer| trail::warn_of_cancel(worker, peer));
+            worker.cancel_send(handle, is_meant);
+        }
     }
     settle(plugin);
 }

@@ -15,5 +15,6 @@ pub mod request;
 pub mod send;
 #[cfg(test)]
 mod tests;
+pub mod trail;
 pub mod wait;
 pub mod wait_calls;

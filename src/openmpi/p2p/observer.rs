@@ -6,6 +6,16 @@ use super::request::Request;
 use super::send::Send;
 use crate::engine::PeerId;
 use crate::openmpi::objects::any_request::AnyRequest;
+use crate::openmpi::objects::buffer::Data;
+use crate::openmpi::plugin::Plugin;
+
+/// A form says how long an operation's request lasts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Blocking,
+    Nonblocking,
+    Persistent,
+}
 
 /// An observer lives for one call. Every entry is generic over it, so a job that is watched runs
 /// the same code as one that is not, and `Unobserved` costs nothing.
@@ -19,6 +29,10 @@ pub trait Observer: Sized {
     /// A call that starts, tests or waits for these requests begins.
     fn of_requests(requests: &[AnyRequest]) -> Self;
 
+    /// The send that is about to be described is a ready one.
+    #[inline(always)]
+    fn readying(&mut self) {}
+
     /// A send has been described, and may be given a stricter kind.
     #[inline(always)]
     fn describing(&mut self, _send: &mut Send) {}
@@ -26,6 +40,28 @@ pub trait Observer: Sized {
     /// A send is about to start.
     #[inline(always)]
     fn sending(&mut self, _send: Send) {}
+
+    /// Whether a nonblocking send needs a request of its own, even if it ends at once.
+    #[inline(always)]
+    fn keeps_request(&self) -> bool {
+        false
+    }
+
+    /// The send has been given such a request, or a persistent one.
+    #[inline(always)]
+    fn made_send(&mut self, _request: &'static Request, _form: Form) {}
+
+    /// A receive has its request, which has yet to start.
+    #[inline(always)]
+    fn made_receive(&mut self, _: &mut Plugin, _: &'static Request, _: Data, _: Form) {}
+
+    /// The send is offered to the engine next, in this hold of the lock. It may be offered twice.
+    #[inline(always)]
+    fn departing(&mut self, _plugin: &mut Plugin) {}
+
+    /// A request is about to be freed, by the program or by a wait.
+    #[inline(always)]
+    fn freeing(_request: &'static Request) {}
 
     /// A persistent request is about to start.
     #[inline(always)]

@@ -9,7 +9,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use super::observer::Observer;
+use super::observer::{Form, Observer};
 use super::probe::{self, Probe};
 use super::receive::{self, Receive};
 use super::request::{Kind, Methods, Owner, Request};
@@ -24,6 +24,7 @@ use crate::openmpi::lock::{Guard, lock};
 use crate::openmpi::objects::any_request::{AnyRequest, give_status};
 use crate::openmpi::objects::buffer::Data;
 use crate::openmpi::objects::comm::Comm;
+use crate::openmpi::plugin::Plugin;
 
 /// These are the PML's entries for messages, in the order that every release has them.
 #[derive(Clone, Copy)]
@@ -65,20 +66,20 @@ pub fn entries<O: Observer>() -> Entries {
 pub fn methods<O: Observer>() -> Methods {
     Methods {
         start: Some(start::<O>),
-        free: FREE,
-        cancel: Some(cancel),
+        free: Some(free::<O>),
+        cancel: CANCEL,
     }
 }
 
 /// A static, so that the function has one address however it is compiled.
-static FREE: ffi::ompi_request_free_fn_t = Some(free);
+static CANCEL: ffi::ompi_request_cancel_fn_t = Some(cancel);
 
 /// `None` if it is some other layer's, as pml/cm's are.
 #[inline(always)]
 pub fn ours(request: AnyRequest) -> Option<&'static Request> {
-    let address = |method: ffi::ompi_request_free_fn_t| method.map(|it| it as usize);
+    let address = |method: ffi::ompi_request_cancel_fn_t| method.map(|it| it as usize);
     // SAFETY: only ours have this method.
-    (address(request.free_method()) == address(FREE))
+    (address(request.cancel_method()) == address(CANCEL))
         .then(|| unsafe { Request::from_raw(request.raw()) })
 }
 
@@ -99,6 +100,9 @@ macro_rules! send_entry {
             let (comm, data) = unsafe { (Comm::new(comm), Data::new(base, count, datatype)) };
             let mut $send = Send { comm, rank, tag, kind: send::kind(mode), data };
             let mut $observer = O::of_message(tag);
+            if mode == ffi::MCA_PML_BASE_SEND_READY {
+                $observer.readying();
+            }
             $observer.describing(&mut $send);
             $body
         }
@@ -125,7 +129,6 @@ macro_rules! receive_entry {
                 tag,
                 data,
             };
-            #[allow(unused, reason = "dropping it ends the call")]
             let mut $observer = O::of_message(tag);
             $body
         }
@@ -148,7 +151,7 @@ impl NewHandle {
 send_entry!(fn send(send, observer) {
     observer.sending(send);
     match send.kind {
-        Kind::BufferedSend => send.buffer(),
+        Kind::BufferedSend => send.buffer(&mut observer),
         _ => send.block(&mut observer),
     }
 });
@@ -157,13 +160,13 @@ send_entry!(fn send(send, observer) {
 send_entry!(fn isend(send, observer, handle: *mut *mut ompi_request_t) {
     observer.sending(send);
     let started = match send.kind {
-        Kind::BufferedSend => match send.buffer() {
+        Kind::BufferedSend => match send.buffer(&mut observer) {
             SUCCESS => None,
             error => return error,
         },
-        _ => send.start(),
+        _ => send.begin(&mut observer),
     };
-    let request = started.map(|(_, request)| request.raw());
+    let request = started.map(Request::raw);
     NewHandle(handle).give(request.unwrap_or_else(|| symbols().ompi_request_empty))
 });
 
@@ -177,24 +180,38 @@ send_entry!(fn isend_init(send, observer, handle: *mut *mut ompi_request_t) {
         _ => send.prepare(),
     };
     request.set_persistent();
+    observer.made_send(request, Form::Persistent);
     NewHandle(handle).give(request.raw())
 });
 
 receive_entry!(fn recv(receive, observer, into: *mut Status) {
     progress::count_call();
+    let started = receive.start_with(made(&mut observer, receive.data, Form::Blocking));
     // SAFETY: it is `MPI_STATUS_IGNORE`, which is null, or the caller's status.
-    unsafe { finish_receive(receive.start(), &mut observer, into) }
+    unsafe { finish_receive(started, &mut observer, into) }
 });
 
 receive_entry!(fn irecv(receive, observer, handle: *mut *mut ompi_request_t) {
-    NewHandle(handle).give(receive.start().1.raw())
+    let request = receive.start_with(made(&mut observer, receive.data, Form::Nonblocking)).1;
+    NewHandle(handle).give(request.raw())
 });
 
 receive_entry!(fn irecv_init(receive, observer, handle: *mut *mut ompi_request_t) {
-    let request = receive.prepare().1;
+    let (mut plugin, request) = receive.prepare();
+    observer.made_receive(&mut plugin, request, receive.data, Form::Persistent);
+    drop(plugin);
     request.set_persistent();
     NewHandle(handle).give(request.raw())
 });
+
+#[inline(always)]
+fn made(
+    observer: &mut impl Observer,
+    data: Data,
+    form: Form,
+) -> impl FnOnce(&mut Plugin, &'static Request) {
+    move |plugin, request| observer.made_receive(plugin, request, data, form)
+}
 
 /// # Safety
 /// `into` must be null or valid for writes.
@@ -250,11 +267,9 @@ unsafe extern "C" fn mrecv<O: Observer>(
     // SAFETY: they are checked and alive, and one of our probes made the message.
     unsafe {
         let data = Data::new(base, count, datatype);
-        finish_receive(
-            probe::receive_message(message, data, Owner::Program),
-            &mut observer,
-            into,
-        )
+        let made = made(&mut observer, data, Form::Blocking);
+        let started = probe::receive_message(message, data, Owner::Program, made);
+        finish_receive(started, &mut observer, into)
     }
 }
 
@@ -265,10 +280,12 @@ unsafe extern "C" fn imrecv<O: Observer>(
     message: *mut *mut ompi_message_t,
     handle: *mut *mut ompi_request_t,
 ) -> c_int {
-    let _observer = O::of_message(ffi::MPI_ANY_TAG);
+    let mut observer = O::of_message(ffi::MPI_ANY_TAG);
     // SAFETY: they are checked and alive, and one of our probes made the message.
     let (_, request) = unsafe {
-        probe::receive_message(message, Data::new(base, count, datatype), Owner::Program)
+        let data = Data::new(base, count, datatype);
+        let made = made(&mut observer, data, Form::Nonblocking);
+        probe::receive_message(message, data, Owner::Program, made)
     };
     NewHandle(handle).give(request.raw())
 }
@@ -290,8 +307,8 @@ unsafe extern "C" fn start<O: Observer>(count: usize, handles: *mut *mut ompi_re
         observer.starting(request);
         match request.operation.get().kind {
             Kind::Receive => drop(receive::start(lock(), request)),
-            Kind::BufferedSend => start_buffered(request),
-            _ => drop(send::start(request)),
+            Kind::BufferedSend => start_buffered(request, &mut observer),
+            _ => drop(send::start(request, &mut observer)),
         }
     }
     SUCCESS
@@ -308,22 +325,23 @@ fn start_foreign(request: AnyRequest) -> c_int {
 
 /// Each start is simply an `MPI_Bsend`, whose result is the request's.
 #[inline(never)]
-fn start_buffered(request: &'static Request) {
+fn start_buffered(request: &'static Request, observer: &mut impl Observer) {
     let send = Send::kept_in(request).expect("it was given its data");
-    let error = send.buffer();
+    let error = send.buffer(observer);
     let (mut plugin, key) = (lock(), send.comm.key(send.tag));
     request.activate();
     (plugin.worker.client_mut()).end_with(request, key, send.data.len(), error);
     completion::report(plugin);
 }
 
-unsafe extern "C" fn free(handle: *mut *mut ompi_request_t) -> c_int {
+unsafe extern "C" fn free<O: Observer>(handle: *mut *mut ompi_request_t) -> c_int {
     // SAFETY: Open MPI calls this once, with the caller's handle of one of ours.
     let request = unsafe { Request::from_raw(*handle) };
     let left = match request.needs_finishing.get().then(|| request.owner()) {
         Some(Owner::StandIn(original)) => original,
         _ => symbols().ompi_request_null,
     };
+    O::freeing(request);
     completion::free(request);
     NewHandle(handle).give(left)
 }

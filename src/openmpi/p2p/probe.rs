@@ -135,7 +135,7 @@ fn new_message(
     Box::into_raw(message)
 }
 
-/// Starts the receive of a message, and frees its handle.
+/// Starts the receive of a message, and frees its handle. It shows the request to `made` first.
 ///
 /// # Safety
 /// The handle must be one that a matched probe of ours gave.
@@ -144,6 +144,7 @@ pub unsafe fn receive_message(
     handle: *mut *mut ompi_message_t,
     data: Data,
     owner: Owner,
+    made: impl FnOnce(&mut Plugin, &'static Request),
 ) -> (Guard, &'static Request) {
     // SAFETY: `new_message` boxed it, and it holds its communicator.
     let (comm, message) = unsafe {
@@ -169,6 +170,7 @@ pub unsafe fn receive_message(
     if owner != Owner::Program {
         request.set_owner(owner);
     }
+    made(&mut plugin, request);
     (
         receive::start_claimed(plugin, request, Claim((word >> 1) as u32)),
         request,

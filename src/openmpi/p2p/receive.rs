@@ -23,7 +23,17 @@ pub struct Receive {
 impl Receive {
     #[inline(always)]
     pub fn start(self) -> (Guard, &'static Request) {
-        let (plugin, request) = self.prepare();
+        self.start_with(|_, _| ())
+    }
+
+    /// Shows its request to `made` first.
+    #[inline(always)]
+    pub fn start_with(
+        self,
+        made: impl FnOnce(&mut Plugin, &'static Request),
+    ) -> (Guard, &'static Request) {
+        let (mut plugin, request) = self.prepare();
+        made(&mut plugin, request);
         let pattern = self.comm.pattern(self.source, self.tag);
         (post(plugin, request, pattern, self.tag), request)
     }

@@ -41,6 +41,10 @@ pub struct Request {
     /// Whether the engine moves its bytes through the cursor.
     pub is_walked: Cell<bool>,
     holds_comm: Cell<bool>,
+    /// Whether the checker knows its operation.
+    is_followed: Cell<bool>,
+    /// Whether `is_walked` is set only until it matches.
+    is_armed: Cell<bool>,
     pub(super) next_idle: Cell<Option<&'static Request>>,
     /// Whether anything below, or persistence, must be undone before it is used again.
     is_dirty: Cell<bool>,
@@ -139,6 +143,30 @@ impl Request {
         self.is_dirty.set(true);
         self.needs_finishing.set(true);
         self.holders.set(matches!(owner, Owner::StandIn(_)).into());
+    }
+
+    /// Only before any other thread knows of it.
+    pub fn follow(&self) {
+        self.is_followed.set(true);
+        self.is_dirty.set(true);
+    }
+
+    #[inline(always)]
+    pub fn is_followed(&self) -> bool {
+        self.is_followed.get()
+    }
+
+    /// Makes a followed receive report its next match, as only one that is walked does.
+    pub fn arm(&self) {
+        if !self.is_walked.replace(true) {
+            self.is_armed.set(true);
+        }
+    }
+
+    pub fn disarm(&self) {
+        if self.is_armed.take() {
+            self.is_walked.set(false);
+        }
     }
 
     pub fn set_persistent(&self) {
@@ -299,7 +327,13 @@ impl Request {
     /// Returns the data whose datatype the request held.
     #[inline(never)]
     fn clean(&self) -> Option<Data> {
-        for flag in [&self.needs_finishing, &self.is_walked, &self.is_dirty] {
+        for flag in [
+            &self.needs_finishing,
+            &self.is_walked,
+            &self.is_followed,
+            &self.is_armed,
+            &self.is_dirty,
+        ] {
             flag.set(false);
         }
         self.owner.set(Owner::Program);
@@ -350,6 +384,8 @@ fn idle_request() -> Request {
         needs_finishing: Cell::new(false),
         is_walked: Cell::new(false),
         holds_comm: Cell::new(false),
+        is_followed: Cell::new(false),
+        is_armed: Cell::new(false),
         next_idle: Cell::new(None),
         is_dirty: Cell::new(false),
         owner: Cell::new(Owner::Program),

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::observer::Observer;
+use super::observer::{Form, Observer};
 use super::request::{Kind, Operation, Owner, Request};
 use super::{attached, client, completion, wait};
 use crate::engine::{Client, Mode, Outcome, PeerId, Started};
@@ -53,12 +53,13 @@ impl Send {
 
     /// Returns `None` if it is already over. A buffered send is taken for a standard one.
     #[inline(always)]
-    pub fn start(self) -> Option<(Guard, &'static Request)> {
+    fn start(self, observer: &mut impl Observer) -> Option<(Guard, &'static Request)> {
         let Some(span) = self.data.span() else {
-            return Some(self.start_indirect());
+            return Some(self.start_indirect(observer));
         };
         let (peer, key) = (self.comm.peer(self.rank), self.comm.key(self.tag));
         let mut plugin = lock();
+        observer.departing(&mut plugin);
         let may_end = plugin.may_end_at_once(self.tag);
         if may_end
             && self.kind != Kind::SynchronousSend
@@ -72,9 +73,21 @@ impl Send {
     }
 
     #[inline(never)]
-    fn start_indirect(self) -> (Guard, &'static Request) {
+    fn start_indirect(self, observer: &mut impl Observer) -> (Guard, &'static Request) {
         let request = self.prepare();
-        (start(request), request)
+        (start(request, observer), request)
+    }
+
+    /// The nonblocking form. Returns `None` if it is already over.
+    #[inline(always)]
+    pub fn begin(self, observer: &mut impl Observer) -> Option<&'static Request> {
+        if !observer.keeps_request() {
+            return self.start(observer).map(|(_, request)| request);
+        }
+        let request = self.prepare();
+        observer.made_send(request, Form::Nonblocking);
+        start(request, observer);
+        Some(request)
     }
 
     /// A request for it, with its data, that has yet to start.
@@ -101,7 +114,7 @@ impl Send {
 
     #[inline(always)]
     pub fn block(self, observer: &mut impl Observer) -> c_int {
-        match self.start() {
+        match self.start(observer) {
             Some((plugin, request)) => wait_for(plugin, request, observer),
             None => SUCCESS,
         }
@@ -109,7 +122,7 @@ impl Send {
 
     /// Sends a copy from the attached buffer, unless the data can leave at once.
     #[inline(never)]
-    pub fn buffer(self) -> c_int {
+    pub fn buffer(self, observer: &mut impl Observer) -> c_int {
         let (peer, key, len) = (
             self.comm.peer(self.rank),
             self.comm.key(self.tag),
@@ -117,6 +130,7 @@ impl Send {
         );
         let span = self.data.span();
         let mut plugin = lock();
+        observer.departing(&mut plugin);
         if span.is_some_and(|span| plugin.worker.inject(peer, key, span.bytes()).is_sent()) {
             return SUCCESS;
         }
@@ -138,7 +152,7 @@ impl Send {
         let request = self.request();
         request.span.set(copy);
         request.set_owner(Owner::Detached);
-        start(request);
+        start(request, observer);
         SUCCESS
     }
 }
@@ -166,13 +180,14 @@ fn wait_for(plugin: Guard, request: &'static Request, observer: &mut impl Observ
 
 /// Starts a request that has its data.
 #[inline(always)]
-pub fn start(request: &'static Request) -> Guard {
+pub fn start(request: &'static Request, observer: &mut impl Observer) -> Guard {
     request.stage();
     let Operation {
         kind, rank, tag, ..
     } = request.operation.get();
     let (comm, span) = (request.comm(), request.span.get());
     let mut plugin = lock();
+    observer.departing(&mut plugin);
     let may_end = plugin.may_end_at_once(tag);
     if may_end
         && kind != Kind::SynchronousSend
