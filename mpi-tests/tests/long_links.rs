@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, compile, has_conda, is_root, require, rig, succeeds, tagmq};
+use tagmq_mpi_tests::{
+    Job, Route, compile, has_conda, is_root, ranks_program, require, rig, succeeds, tagmq,
+};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| compile("network_faults", &[]));
 
@@ -68,5 +70,31 @@ fn a_job_on_one_host_spawns_onto_another_of_its_allocation() {
     {
         let job = job.inside([rig("with-slurm"), "--both".into()]);
         assert_spawns(job, "salloc -N 2 --ntasks-per-node 2 \"$0\" run");
+    }
+}
+
+#[test]
+fn two_jobs_on_one_host_each_meet_through_a_name_server() {
+    let script = r#"
+        unset OMPI_MCA_orte_default_hostfile
+        ompi-server --no-daemonize -r server &
+        until [ -s server ]; do sleep 0.1; done
+        run="$0 run --ompi-server file:$PWD/server -n 2 $1 port=$PWD/port"
+        $run accept_another_job & first=$!
+        on-host host2 env $(env | grep ^OMPI_ALLOW) $run connect_to_another_job && wait $first"#;
+    if require(
+        succeeds(["which", "ompi-server"]),
+        "Open MPI 4.1's ompi-server",
+    ) && let Some(job) = Job::on(Route::TwoHosts)
+    {
+        let words = [
+            "sh".into(),
+            "-c".into(),
+            script.into(),
+            tagmq(),
+            ranks_program(),
+        ];
+        let outcome = job.limit(20).start_command(words).finish();
+        outcome.assert_passed().assert_never_says("tagmq:");
     }
 }

@@ -23,8 +23,14 @@ pub fn job() -> Job {
         local_rank,
         local_ranks,
         is_oversubscribed: u32::try_from(cores).is_ok_and(|cores| local_ranks > cores),
-        spans_hosts: local_ranks < ranks || has_distant_parent(),
+        spans_hosts: local_ranks < ranks || has_distant_parent() || has_name_server(),
     }
+}
+
+/// Two jobs that meet through one may be on two hosts, and one of them needs a network open for the
+/// other to call. `mpirun --ompi-server` sets this.
+fn has_name_server() -> bool {
+    env::var_os("OMPI_MCA_pmix_server_uri").is_some_and(|uri| !uri.is_empty())
 }
 
 /// A spawned job may fit on one host while its parent is on another, or has peers there.
