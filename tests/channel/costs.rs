@@ -136,3 +136,49 @@ fn a_stalled_peer_gets_one_window_and_holds_up_nobody() {
     }
     assert_eq!(job.ranks[2].heard(0), 100);
 }
+
+/// As UCX is over TCP.
+const KEEPS_TAILS: Traits = Traits {
+    inject_size: 1024,
+    sure_room: Some(3000),
+    ..Traits::TCP
+};
+
+#[test]
+fn a_peer_that_answers_needs_no_proof_of_sending() {
+    let mut job = Job::new(KEEPS_TAILS, 2);
+    for turn in 0..200 {
+        assert_eq!(
+            job.ranks[turn % 2].send(1 - turn % 2, 900),
+            Some(Handoff::Inline)
+        );
+        job.step(SECOND / 1000);
+    }
+    assert_eq!((job.counts(0).packets, job.counts(1).packets), (100, 100));
+}
+
+#[rstest]
+fn what_has_finished_needs_no_more_polling_though_the_fabric_keeps_tails(
+    #[values(1, 4, 20)] records: usize,
+    #[values(false, true)] has_transfer: bool,
+) {
+    let mut job = Job::new(KEEPS_TAILS, 2);
+    job.greet(0, 1);
+    for _ in 0..records {
+        job.world.lock().now += SECOND / 1000;
+        let is_held = job.ranks[0].send(1, 900) == Some(Handoff::Pending);
+        assert_eq!(is_held, !job.world.lock().node(0).tails.is_empty());
+    }
+    if has_transfer {
+        let number = job.post(0, 1, 10_000).unwrap();
+        job.start(number);
+    }
+    while job.ranks[0].unsettled(1) > 0 || !job.ranks[0].log.lent.is_empty() {
+        assert!(job.ranks[0].poll());
+    }
+    job.ranks[0].is_stopped = true;
+    job.run_for(SECOND);
+    assert_eq!(job.ranks[1].heard(0), 1 + records);
+    assert!(job.transfers.iter().all(|it| it.target == it.source));
+    assert!(job.counts(0).packets <= records + 3);
+}

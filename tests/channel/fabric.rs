@@ -172,9 +172,13 @@ impl Fabric for Process {
             world.packets_to_garble -= 1;
             world.post(to, Item::Garbled);
         } else if world.is_path_open(self.rank, to) {
-            world.post(to, Item::Packet(self.rank, bytes, token));
+            world.transmit(self.rank, to, Item::Packet(self.rank, bytes, token));
         }
         Ok(if is_done { Sent::Done } else { Sent::Pending })
+    }
+
+    fn sure_room(&self, _: PeerId) -> Option<usize> {
+        self.enter().traits.sure_room
     }
 
     fn chunk_len(&self, _: PeerId, remaining: usize) -> usize {
@@ -199,7 +203,11 @@ impl Fabric for Process {
         if world.node(self.rank).has_bad_buffers {
             world.post(self.rank, Item::Completion(chunk.token, Err(wire_fault())));
         } else if world.is_path_open(self.rank, to) && !world.traits.acknowledges_when_polled {
-            world.post(to, Item::Payload(self.rank, chunk.tag, read(chunk.region)));
+            world.transmit(
+                self.rank,
+                to,
+                Item::Payload(self.rank, chunk.tag, read(chunk.region)),
+            );
             world.post(self.rank, Item::Completion(chunk.token, Ok(())));
         } else if world.is_path_open(self.rank, to) {
             world.post(to, Item::Chunk(self.rank, chunk));
@@ -270,7 +278,7 @@ impl Fabric for Process {
     }
 
     fn poll(&mut self, events: &mut impl Events) -> bool {
-        drop(self.enter());
+        self.enter().release_tails(self.rank, |_| true);
         let mut found = false;
         for item in std::iter::from_fn(|| self.take_due()).take(16) {
             found = true;

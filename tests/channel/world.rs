@@ -29,6 +29,8 @@ pub struct Traits {
     pub has_rendezvous: bool,
     pub offers: Offers,
     pub has_wait_object: bool,
+    /// With more unread bytes than this, it keeps its last message until its next poll or send.
+    pub sure_room: Option<usize>,
     /// Each packet and completion is late by a random part of this, which reorders them.
     pub delay: Duration,
     /// Whether a send completes only once the receiver has polled.
@@ -99,6 +101,8 @@ pub struct Node {
     pub has_bad_buffers: bool,
     /// Each with when it may be found.
     pub inbox: Vec<(Duration, Item)>,
+    /// What it has called sent and still holds, with the receiver.
+    pub tails: Vec<(usize, Item)>,
     pub posted: Vec<Chunk>,
     /// By receiver and tag.
     pub offers: HashMap<(usize, u64), Chunk>,
@@ -162,6 +166,7 @@ impl Traits {
         has_rendezvous: false,
         offers: Offers::Never,
         has_wait_object: true,
+        sure_room: None,
         chunk_size: 4096,
         delay: Duration::ZERO,
         acknowledges_when_polled: true,
@@ -184,11 +189,13 @@ impl Traits {
     };
 
     pub fn any(random: &mut Rng) -> Self {
+        let injects = [Injects::None, Injects::Bare, Injects::Copied(104)][random.usize(..3)];
         Self {
+            injects,
+            sure_room: (injects == Injects::None && random.bool()).then_some(3000),
             packing: [Packing::Never, Packing::WhenBlocked, Packing::InBursts][random.usize(..3)],
             window: [2, 8, 64][random.usize(..3)],
             inject_size: [0, 100, PACKET_SIZE][random.usize(..3)],
-            injects: [Injects::None, Injects::Bare, Injects::Copied(104)][random.usize(..3)],
             slots: [3, usize::MAX][random.usize(..2)],
             offers: [Offers::Never, Offers::Sent, Offers::Exposed][random.usize(..3)],
             chunk_size: [700, 4096, 1 << 30][random.usize(..3)],
@@ -245,6 +252,26 @@ impl World {
         let delay = self.random.u64(..=self.traits.delay.as_nanos() as u64);
         let due = self.now + flights * self.latency + Duration::from_nanos(delay);
         self.node(to).inbox.push((due, item));
+    }
+
+    /// As `post`, for a message that the fabric may hold back.
+    pub fn transmit(&mut self, from: usize, to: usize, item: Item) {
+        self.release_tails(from, |it| it == to);
+        let len = |item: &Item| match item {
+            Item::Packet(it, bytes, _) | Item::Payload(it, _, bytes) if *it == from => bytes.len(),
+            _ => 0,
+        };
+        let unread: usize = self.node(to).inbox.iter().map(|it| len(&it.1)).sum();
+        match self.traits.sure_room {
+            Some(room) if unread + len(&item) > room => self.node(from).tails.push((to, item)),
+            _ => self.post(to, item),
+        }
+    }
+
+    pub fn release_tails(&mut self, from: usize, is_for: impl Fn(usize) -> bool) {
+        for (to, item) in Vec::from_iter(self.node(from).tails.extract_if(.., |it| is_for(it.0))) {
+            self.post(to, item);
+        }
     }
 
     /// Loses all that is on its way from one rank to another, and tells neither. A packet that was

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::control::Control;
+use super::control::{Control, is_after};
 use super::transfer::Stall;
 use super::{Channel, State};
 use crate::engine::{Listener, PeerId};
@@ -54,6 +54,10 @@ impl Audit {
         self.announced.is_some()
     }
 
+    pub fn has_confirmed(&self, count: u32) -> bool {
+        self.confirmed == count
+    }
+
     pub fn is_unconfirmed(&self) -> bool {
         self.in_doubt.is_some()
     }
@@ -92,12 +96,19 @@ impl State {
     }
 
     pub(super) fn note_pong(&mut self, from: PeerId, round: u32, received: u32, has_unsent: bool) {
+        self.note_received(from, received);
         let audit = &mut self.links[from].audit;
-        audit.confirmed = received;
-        audit.in_doubt.take_if(|count| !is_after(*count, received));
         if round == audit.round {
             audit.answer = Some(has_unsent);
         }
+    }
+
+    /// Notes that the peer has this many of our records.
+    pub(super) fn note_received(&mut self, from: PeerId, count: u32) {
+        let link = &mut self.links[from];
+        link.audit.confirmed = count;
+        link.audit.in_doubt.take_if(|it| !is_after(*it, count));
+        link.tail.iter_mut().for_each(|tail| tail.note_read(count));
     }
 }
 
@@ -175,9 +186,4 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
         is_stalled
     }
-}
-
-/// Compares two counts that wrap.
-fn is_after(one: u32, other: u32) -> bool {
-    one.wrapping_sub(other) as i32 > 0
 }

@@ -196,6 +196,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                         (*offset, *chunks) = (*offset + len, *chunks + 1);
                         lengths.push(len);
                         transfer.held += 1;
+                        self.state.links[peer].note_rendezvous();
                         has_moved = true;
                     }
                     Err(Refusal::CannotRegister) => *copied_from = Some(*offset),

@@ -9,6 +9,7 @@ const COPIED: u8 = 35;
 const RESET: u8 = 36;
 const CALL: u8 = 37;
 const CLEARED: u8 = 38;
+const ACK: u8 = 39;
 
 /// A record that one channel sends another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +23,8 @@ pub enum Control {
         /// Whether there are chunks for the asker that the fabric has not been given yet.
         has_unsent: bool,
     },
+    /// Says, unasked, how many records have come in order.
+    Ack { received: u32 },
     /// The sender is closing in good order.
     Goodbye,
     /// Bytes of a direct transfer that the fabric could not move in place.
@@ -43,7 +46,10 @@ impl Control {
     /// The others take no place in the sequence, and are acted on as they come. They must get past
     /// a gap, and losing one is harmless. Their frames say how many numbered records came before.
     pub fn is_numbered(self) -> bool {
-        !matches!(self, Self::Ping { .. } | Self::Pong { .. } | Self::Reset)
+        !matches!(
+            self,
+            Self::Ping { .. } | Self::Pong { .. } | Self::Ack { .. } | Self::Reset
+        )
     }
 
     pub fn header(self) -> Header {
@@ -58,6 +64,7 @@ impl Control {
                 round.into(),
                 u64::from(has_unsent) << 32 | u64::from(received),
             ),
+            Self::Ack { received } => (ACK, 0, received.into()),
             Self::Goodbye => (GOODBYE, 0, 0),
             Self::Copied { ticket, offset } => (COPIED, ticket, offset),
             Self::Cleared { ticket, chunks } => (CLEARED, ticket, chunks.into()),
@@ -79,6 +86,9 @@ impl Control {
                 received: header.second as u32,
                 has_unsent: header.second >> 32 != 0,
             },
+            ACK => Self::Ack {
+                received: header.second as u32,
+            },
             GOODBYE => Self::Goodbye,
             COPIED => Self::Copied {
                 ticket: header.first,
@@ -93,4 +103,9 @@ impl Control {
             _ => return None,
         })
     }
+}
+
+/// Compares two counts that wrap.
+pub fn is_after(one: u32, other: u32) -> bool {
+    one.wrapping_sub(other) as i32 > 0
 }

@@ -64,6 +64,10 @@ impl Events for Inbound<'_> {
         self.sort(from, sequence, header, bytes)
     }
 
+    fn has_reached(&self, peer: PeerId) -> bool {
+        self.state.links[peer].health.is_reached
+    }
+
     #[cold]
     fn dropped(&mut self) {
         tracing::debug!("a packet was lost, or could not be read");
@@ -82,7 +86,7 @@ impl Events for Inbound<'_> {
         }
         state.report(peer, self.listener);
         let link = &state.links[peer];
-        if link.outbox.unposted() > 0 || !link.unsent.is_empty() {
+        if link.outbox.unposted() > 0 || link.lacks_proof() || !link.unsent.is_empty() {
             state.make_ready(peer);
         }
     }
@@ -122,7 +126,10 @@ impl Inbound<'_> {
         link.health.hear();
         state.use_link(from);
         if let Some(control) = control.filter(|it| !it.is_numbered()) {
-            state.note_announced(from, sequence);
+            // An `Ack` rides on a packet that may have others waiting behind it.
+            if !matches!(control, Control::Ack { .. }) {
+                state.note_announced(from, sequence);
+            }
             self.obey(from, control, bytes);
             return Flow::Continue;
         }
@@ -167,6 +174,7 @@ impl Inbound<'_> {
             } => {
                 state.note_pong(from, round, received, has_unsent);
             }
+            Control::Ack { received } => state.note_received(from, received),
             Control::Goodbye => state.fail(from, Cause::Closed),
             Control::Copied { ticket, offset } => {
                 state.receive_copied(from, ticket, offset, bytes);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::audit::Audit;
 use super::liveness::Health;
 use super::outbox::Outbox;
+use super::tail::Tail;
 use crate::engine::{Header, PeerId};
 use crate::transport::{Fault, WorkerId};
 
@@ -39,6 +40,8 @@ pub struct Link {
     pub changed: Vec<usize>,
     pub health: Health,
     pub audit: Audit,
+    /// `None` if a completion is proof enough, and once the link is lost.
+    pub tail: Option<Box<Tail>>,
 }
 
 /// Whichever came first of a deferred send, and its receiver's word that it may go.
@@ -115,6 +118,18 @@ impl Link {
         matches!(self.life, Life::Lost(_))
     }
 
+    /// Notes that the fabric has begun to send a chunk or an offer.
+    pub fn note_rendezvous(&mut self) {
+        self.tail.iter_mut().for_each(|tail| tail.rendezvous += 1);
+    }
+
+    /// Whether a packet must be sent only to show that something before it has left.
+    #[inline]
+    pub fn lacks_proof(&self) -> bool {
+        (self.tail.as_ref()).is_some_and(|tail| tail.lacks_proof(self.outbox.next_number()))
+            && self.outbox.unposted() == 0
+    }
+
     /// Whether a record from the peer is missing.
     pub fn has_gap(&mut self) -> bool {
         self.audit.lacks_any(self.next_in) || !self.early.is_empty()
@@ -159,6 +174,7 @@ impl Links {
             changed: Vec::new(),
             health: Health::new(probe_port),
             audit: Audit::default(),
+            tail: None,
         }));
     }
 

@@ -206,7 +206,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             is_asked: false,
             refusals: 0,
         }));
-        (link.early, link.early_bytes) = Default::default();
+        (link.early, link.early_bytes, link.tail) = Default::default();
         if link.health.is_gone {
             listener.exited(peer);
         }

@@ -17,6 +17,7 @@ mod offers;
 mod outbound;
 mod outbox;
 mod strangers;
+mod tail;
 mod timers;
 mod transfer;
 
@@ -34,6 +35,7 @@ use self::inbound::Inbound;
 use self::link::{Link, Links};
 use self::outbox::{Burst, Spares};
 use self::strangers::Strangers;
+use self::tail::Tail;
 use self::timers::Timers;
 use self::transfer::Transfer;
 use super::network::FRAME_LEN;
@@ -240,6 +242,20 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
     }
 
+    /// Closing a socket with unread data resets it. So a peer that has more to read than it takes
+    /// in one go would lose the rest if it answered the first part.
+    fn await_readers(&mut self, patience: Duration) {
+        let has_much = |link: &Link| link.is_open() && link.tail.iter().any(|it| !it.is_short());
+        let peers = self.state.links.peers_where(has_much);
+        peers
+            .iter()
+            .for_each(|&peer| self.state.demand_answer(peer));
+        self.poll_while(patience, |channel| {
+            let mut links = peers.iter().map(|&peer| &channel.state.links[peer]);
+            links.any(|link| link.is_open() && !link.audit.has_confirmed(link.next_out))
+        });
+    }
+
     fn say_goodbye(&mut self, patience: Duration) {
         let is_ready = |link: &&Link| link.is_open() && link.is_used && link.outbox.is_empty();
         let peers = self.state.links.iter().filter(is_ready);
@@ -301,6 +317,8 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         self.fabric.add_peers(&inner)?;
         for (contact, port) in contacts.iter().zip(ports) {
             self.state.links.insert(contact.worker, contact.peer, port);
+            let room = self.fabric.sure_room(contact.peer);
+            self.state.links[contact.peer].tail = room.map(|room| Box::new(Tail::new(room)));
             self.state.strangers.introduce(contact.worker, contact.peer);
             self.greet_early(contact.peer);
         }
@@ -450,6 +468,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         self.timers.hurry();
         self.poll_while(left(), Self::owes);
         let is_drained = !self.owes();
+        self.await_readers(left());
         if self.state.abilities.needs_goodbye {
             self.say_goodbye(left().min(COURTESY));
         }

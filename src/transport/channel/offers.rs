@@ -40,6 +40,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         let state = &mut self.state;
         let key = state.add_transfer(Transfer::new(peer, id, from, NO_TICKET, side), 1);
         state.links[peer].offers.push(key);
+        state.links[peer].note_rendezvous();
         state.open_offers += 1;
         let (Offering::Sent(key) | Offering::Exposed(key)) = offering;
         Some(key)

@@ -6,6 +6,7 @@
 use super::control::Control;
 use super::link::{Cause, Queue};
 use super::outbox::{Packet, payload_room};
+use super::tail::Unproven;
 use super::{Channel, State};
 use crate::engine::{Handoff, Header, Injection, Listener, PeerId};
 use crate::transport::network::Host;
@@ -87,7 +88,11 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             link.settled -= 1;
             return Handoff::Inline;
         }
-        if link.settled > 0 || !link.unsent.is_empty() {
+        if link.settled > 0
+            || !link.changed.is_empty()
+            || link.lacks_proof()
+            || !link.unsent.is_empty()
+        {
             self.state.make_ready(peer);
         }
         self.state.visit_later(peer);
@@ -102,6 +107,13 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         let mut has_moved = self.post_packets(peer);
         if !self.state.links[peer].unsent.is_empty() {
             has_moved |= self.send_transfers(peer);
+        }
+        if self.state.links[peer].lacks_proof() {
+            let received = self.state.links[peer].next_in;
+            (self.state).push_control(peer, Control::Ack { received }, 0, None, |_| ());
+            has_moved |= self.post_packets(peer);
+            // What it has proved is for the listener to hear.
+            self.state.make_ready(peer);
         }
         has_moved
     }
@@ -118,11 +130,15 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         loop {
             let link = &mut state.links[peer];
             let is_due = link.outbox.unposted() > kept;
+            if is_due && link.tail.is_some() {
+                state.acknowledge(peer);
+            }
+            let link = &mut state.links[peer];
             let next = link.outbox.next(state.abilities.window);
             let Some((number, packet)) = next.filter(|_| is_due) else {
                 return has_moved;
             };
-            let token = Token::Packet(peer, number);
+            let (token, len, numbered) = (Token::Packet(peer, number), packet.len, packet.numbered);
             match self
                 .fabric
                 .send(peer, &mut packet.buffer, packet.len, token)
@@ -130,6 +146,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 Ok(sent) => {
                     has_moved = true;
                     link.outbox.note_posted();
+                    link.tail
+                        .iter_mut()
+                        .for_each(|it| it.note_posted(len, numbered));
                     if sent == Sent::Done {
                         state.packet_sent(peer, number);
                     }
@@ -242,7 +261,13 @@ impl State {
     pub(super) fn packet_sent(&mut self, peer: PeerId, number: u32) {
         let link = &mut self.links[peer];
         link.health.is_reached = true;
-        link.outbox.note_sent(number);
+        match &mut link.tail {
+            None => link.outbox.note_sent(number),
+            Some(tail) => {
+                tail.complete_packet(number, link.outbox.matters(number));
+                self.settle_proved(peer);
+            }
+        }
         while let Some(packet) = self.links[peer].outbox.take_settled() {
             self.unsettled -= 1;
             self.links[peer].settled += packet.records;
@@ -252,6 +277,37 @@ impl State {
                 self.links[peer].changed.push(key);
                 self.make_ready(peer);
             }
+        }
+    }
+
+    fn settle_proved(&mut self, peer: PeerId) {
+        let link = &mut self.links[peer];
+        while let Some(proved) = link.tail.as_mut().and_then(|tail| tail.take_proved()) {
+            match proved {
+                Unproven::Packet(number) => link.outbox.note_sent(number),
+                Unproven::Chunk(key, len) => {
+                    self.transfers[key].remaining -= len;
+                    link.changed.push(key);
+                }
+            }
+        }
+    }
+
+    /// Has the next packet tell the peer how much we have read, if that is news.
+    fn acknowledge(&mut self, peer: PeerId) {
+        let link = &mut self.links[peer];
+        let received = link.next_in;
+        let frame = Frame {
+            sender: self.worker,
+            sequence: link.next_out,
+            header: Control::Ack { received }.header(),
+        };
+        if let Some(tail) = link.tail.as_mut().filter(|it| it.acknowledged != received)
+            && link
+                .outbox
+                .append_to_next(frame, self.abilities.packet_size)
+        {
+            tail.acknowledged = received;
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::control::Control;
 use crate::engine::PeerId;
 use crate::transport::network::{Abilities, Packing};
 use crate::transport::network::{FRAME_LEN, Frame};
@@ -16,6 +17,7 @@ const SPARE_BUFFERS: usize = 64;
 const BURST_START: u32 = 3;
 const BURST_GAP: Duration = Duration::from_micros(2);
 
+/// One peer's packets that have not settled.
 #[derive(Default)]
 pub struct Outbox {
     /// Oldest first. The fabric has been given the first `posted`.
@@ -26,6 +28,7 @@ pub struct Outbox {
     bytes: usize,
 }
 
+/// Records that the fabric is given together.
 #[derive(Default)]
 pub struct Packet {
     pub buffer: Vec<u8>,
@@ -34,6 +37,8 @@ pub struct Packet {
     pub records: usize,
     /// The copied transfer that ends when this packet settles.
     pub ends: Option<usize>,
+    /// The count of records up to its last numbered one, if it has any.
+    pub numbered: Option<u32>,
     is_sent: bool,
 }
 
@@ -67,6 +72,11 @@ impl Packet {
     pub fn seal(&mut self, frame: Frame, len: usize) {
         self.buffer[self.len..][..FRAME_LEN].copy_from_slice(&frame.encode(len));
         self.len += FRAME_LEN + len;
+        if !Control::is_one(frame.header)
+            || Control::decode(frame.header).is_some_and(Control::is_numbered)
+        {
+            self.numbered = Some(frame.sequence.wrapping_add(1));
+        }
     }
 }
 
@@ -133,10 +143,34 @@ impl Outbox {
         self.packets.push_back(packet);
     }
 
+    /// The number of the first packet that the fabric has not been given.
+    #[inline]
+    pub fn next_number(&self) -> u32 {
+        self.first.wrapping_add(self.posted as u32)
+    }
+
+    /// Adds a record with no payload to the next packet to post. Returns whether it had room.
+    pub fn append_to_next(&mut self, frame: Frame, packet_size: usize) -> bool {
+        let next = self.packets.get_mut(self.posted);
+        let Some(packet) = next.filter(|it| it.len + FRAME_LEN <= packet_size) else {
+            return false;
+        };
+        packet.room(0);
+        packet.seal(frame, 0);
+        self.bytes += FRAME_LEN;
+        true
+    }
+
+    /// Whether this posted packet has a record that must not be lost.
+    pub fn matters(&self, number: u32) -> bool {
+        let packet = self.packets.get(number.wrapping_sub(self.first) as usize);
+        packet.is_some_and(|packet| packet.numbered.is_some())
+    }
+
     /// The next packet to post and its number, if the window has room.
     #[inline]
     pub fn next(&mut self, window: usize) -> Option<(u32, &mut Packet)> {
-        let number = self.first.wrapping_add(self.posted as u32);
+        let number = self.next_number();
         let packet = self.packets.get_mut(self.posted)?;
         (self.posted < window).then_some((number, packet))
     }

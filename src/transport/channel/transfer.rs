@@ -186,6 +186,13 @@ impl State {
                 chunk.len
             }
         };
+        let link = &mut self.links[peer];
+        if let Some(tail) = link.tail.as_mut().filter(|_| transfer.is_send()) {
+            tail.rendezvous -= 1;
+            if outcome.is_ok() {
+                return tail.complete_chunk(key, len, link.outbox.next_number());
+            }
+        }
         match outcome {
             Ok(()) => {
                 transfer.remaining -= len;

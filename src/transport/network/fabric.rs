@@ -148,6 +148,13 @@ pub trait Fabric: Send + 'static {
         token: Token,
     ) -> Result<Sent, Refusal>;
 
+    /// For a fabric that may call a message sent while it still holds the end of it, though never
+    /// once it has completed a later one: how many bytes the peer may leave unread before that can
+    /// happen. The channel then proves its sends itself. It is asked once for each peer.
+    fn sure_room(&self, _peer: PeerId) -> Option<usize> {
+        None
+    }
+
     /// The length of a transfer's next chunk, from 1 to `remaining`. Both ends must agree.
     fn chunk_len(&self, _peer: PeerId, remaining: usize) -> usize {
         remaining
@@ -236,6 +243,10 @@ pub trait Events {
         header: Header,
         bytes: &[u8],
     ) -> Flow;
+    /// Whether anything has ever got through to or from this peer, which helps explain an error.
+    fn has_reached(&self, _peer: PeerId) -> bool {
+        false
+    }
     /// A packet was lost, coming or going. The channel finds out whose it was.
     fn dropped(&mut self);
     /// The library has let go of an operation's buffer. An error loses the peer, unless the

@@ -10,7 +10,6 @@ use super::link::{Posted, UcxLink};
 use super::offers::Offers;
 use super::request::outcome;
 use super::shortage::Shortages;
-use super::unread::Receipt;
 use super::worker::{Announcement, Recipient, Worker};
 use crate::engine::{Header, Offer, OfferKey, PeerId, Taking};
 use crate::transport::network::{
@@ -26,6 +25,9 @@ const RDMA_PACKET: usize = (8 << 10) - 88;
 
 /// About the most that adapters take inline, which is all that UCX sends without a request.
 const LONGEST_INJECTED: usize = 256;
+
+/// Any socket has room for this many bytes, and UCX reads them in one go.
+const ALWAYS_FITS: usize = 32 << 10;
 
 const CHOOSE_DEVICE: &str = "set UCX_NET_DEVICES to a device that joins both hosts";
 
@@ -190,6 +192,12 @@ impl Fabric for UcxFabric {
         sent.map_err(Refusal::Failed)
     }
 
+    /// If a socket takes only part of a message, UCX keeps the rest until its next poll.
+    fn sure_room(&self, peer: PeerId) -> Option<usize> {
+        let link = self.links.all[peer.index()].as_ref()?;
+        link.is_tcp.then_some(ALWAYS_FITS)
+    }
+
     fn post_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
         let (token, memory) = (chunk.token, self.worker.register(chunk.region)?);
         self.links
@@ -274,9 +282,10 @@ impl Fabric for UcxFabric {
             events.failed(fault);
         }
         while let Some((endpoint, failure)) = self.worker.next_broken() {
-            let mut links = self.links.all.iter().zip(0..);
+            let mut links = self.links.all.iter_mut().zip(0..);
             let peer = links.find(|(link, _)| link.iter().any(|link| link.uses(endpoint)));
             if let Some((Some(link), peer)) = peer {
+                link.was_reached |= events.has_reached(PeerId(peer));
                 self.broken
                     .push((PeerId(peer), link.explain(&self.worker, failure)));
             }
@@ -298,19 +307,13 @@ impl Fabric for UcxFabric {
     /// A peer that does not answer the flush is only busy, since it has been handed everything.
     fn close(mut self, deadline: Instant) -> bool {
         let soon = deadline.min(Instant::now() + COURTESY);
-        let flush = |link: &UcxLink| {
-            // Closing a socket with unread data resets it. So a peer that has more to read than
-            // it takes in one go would lose the rest if it answered the first part.
-            let has_much = link.unread.iter().any(|unread| !unread.is_little());
-            Some((link.flush()?, if has_much { deadline } else { soon }))
-        };
         let links = self.links.all.iter().flatten();
-        let mut flushes = Vec::from_iter(links.filter_map(|link| flush(link)));
+        let mut flushes = Vec::from_iter(links.filter_map(|link| link.flush()));
         self.links.posted.clear();
         while !flushes.is_empty() {
             self.worker.progress(&mut Nobody);
-            let now = Instant::now();
-            flushes.retain(|(flush, until)| outcome(flush).is_none() && now < *until);
+            let is_early = Instant::now() < soon;
+            flushes.retain(|flush| outcome(flush).is_none() && is_early);
             thread::yield_now();
         }
         true
@@ -391,20 +394,9 @@ struct Arrivals<'a, E> {
 }
 
 impl<E: Events> Recipient for Arrivals<'_, E> {
-    fn packet(&mut self, header: &[u8], bytes: &[u8]) {
+    fn packet(&mut self, bytes: &[u8]) {
         self.has_any = true;
-        if let Some(receipt) = Receipt::decode(header)
-            && let Some(&peer) = self.links.by_worker.get(&receipt.sender)
-        {
-            let link = self.links.get(peer);
-            link.note_reached();
-            link.unread
-                .iter_mut()
-                .for_each(|unread| unread.note(receipt));
-        }
-        if !bytes.is_empty() {
-            self.events.packet(bytes);
-        }
+        self.events.packet(bytes);
     }
 
     fn announcement(&mut self, header: &[[u8; 8]], offer: &mut Announcement) {
@@ -429,6 +421,6 @@ impl<E: Events> Recipient for Arrivals<'_, E> {
 struct Nobody;
 
 impl Recipient for Nobody {
-    fn packet(&mut self, _: &[u8], _: &[u8]) {}
+    fn packet(&mut self, _: &[u8]) {}
     fn announcement(&mut self, _: &[[u8; 8]], _: &mut Announcement) {}
 }

@@ -7,7 +7,6 @@ use std::rc::Rc;
 use super::bell::Bell;
 use super::library::sys;
 use super::request::{Failure, Registration, Started, outcome};
-use super::unread::Unread;
 use super::worker::{Announcement, Endpoint, EndpointId, Worker};
 use crate::transport::network::{Chunk, Events, Refusal, Sent, Token};
 use crate::transport::{Fault, WorkerId};
@@ -16,29 +15,23 @@ use crate::transport::{Fault, WorkerId};
 const MOST_CHUNKS: usize = 16;
 
 /// UCX may read a message's header as late as its data, so it has a place of its own.
-type Header = Box<[[u8; 8]; 3]>;
+type Header = Box<[[u8; 8]; 2]>;
 
 /// The endpoint for one peer, and its requests.
 pub struct UcxLink {
-    /// This process, as receipts name it.
+    /// This process, as its offers name it.
     sender: WorkerId,
     address: Box<[u8]>,
     state: State,
-    /// Whether a packet has ever been handed to the connection.
-    was_reached: bool,
-    /// `None` unless the connection is TCP.
-    pub unread: Option<Unread>,
+    pub is_tcp: bool,
+    /// Whether anything is known to have got through.
+    pub was_reached: bool,
     /// Whether the fabric counts it among those with work under way.
     pub is_counted: bool,
-    header: Header,
     /// Oldest first.
     packets: VecDeque<Packet>,
     sends: Vec<Rendezvous>,
     receives: Vec<(Token, Started)>,
-    /// Sends that UCX calls complete, but of which it may still hold a part.
-    unproven: Vec<Token>,
-    /// The empty message that follows such sends, and their tokens.
-    proof: Option<(Packet, Vec<Token>)>,
     /// What UCX may still point into, though its requests were given up.
     remains: Vec<(Vec<u8>, Header)>,
     /// Last, so that the requests that would ring it are freed first.
@@ -46,10 +39,9 @@ pub struct UcxLink {
 }
 
 struct Packet {
-    token: Option<Token>,
+    token: Token,
     started: Started,
     buffer: Vec<u8>,
-    header: Header,
 }
 
 /// A chunk or an offer that is being sent.
@@ -57,7 +49,6 @@ struct Rendezvous {
     token: Token,
     started: Started,
     header: Header,
-    len: usize,
     is_offer: bool,
 }
 
@@ -77,14 +68,11 @@ impl UcxLink {
             address: address.into(),
             state: State::Unused,
             was_reached: false,
-            unread: is_tcp.then(Unread::default),
+            is_tcp,
             is_counted: false,
-            header: Header::default(),
             packets: VecDeque::new(),
             sends: Vec::new(),
             receives: Vec::new(),
-            unproven: Vec::new(),
-            proof: None,
             remains: Vec::new(),
             bell,
         }
@@ -117,15 +105,11 @@ impl UcxLink {
         is_idle && matches!(self.state, State::Closed)
     }
 
-    pub fn note_reached(&mut self) {
-        self.was_reached = true;
-    }
-
-    /// Over TCP nothing is injected, as packets are shared and carry receipts.
+    /// Over TCP nothing is injected, as packets are shared and must be proved sent.
     #[inline(always)]
     pub fn injector(&self) -> Option<&Endpoint> {
         match &self.state {
-            State::Open(endpoint) if self.unread.is_none() => Some(endpoint),
+            State::Open(endpoint) if !self.is_tcp => Some(endpoint),
             _ => None,
         }
     }
@@ -138,50 +122,25 @@ impl UcxLink {
         len: usize,
         token: Token,
     ) -> Result<Sent, Fault> {
-        if let Some(packet) = self.start_packet(worker, buffer, len, Some(token))? {
-            self.packets.push_back(packet);
-        } else if self.has_room() {
-            return Ok(Sent::Done);
-        } else {
-            self.unproven.push(token);
-        }
-        Ok(Sent::Pending)
-    }
-
-    /// Returns the packet, which takes the buffer, unless UCX is done with it already.
-    #[inline]
-    fn start_packet(
-        &mut self,
-        worker: &Worker,
-        buffer: &mut Vec<u8>,
-        len: usize,
-        token: Option<Token>,
-    ) -> Result<Option<Packet>, Fault> {
-        let mut header: *const [u8] = &[];
-        if let Some(unread) = &mut self.unread {
-            unread.add(len);
-            *self.header = unread.receipt(self.sender).encode();
-            header = self.header.as_flattened();
-        }
         let bell = Rc::clone(&self.bell);
-        // SAFETY: the header and the bytes are on the heap. Unless the send is over, both go to a
-        // `Packet`, which frees them only once the request has ended or the worker is gone. The
-        // link keeps its bell longer than its requests.
-        match unsafe {
-            self.open(worker)?
-                .send_packet(&*header, &buffer[..len], &bell)
-        } {
+        // SAFETY: the bytes are on the heap. Unless the send is over, they go to a `Packet`, which
+        // frees them only once the request has ended or the worker is gone. The link keeps its
+        // bell longer than its requests.
+        match unsafe { self.open(worker)?.send_packet(&buffer[..len], &bell) } {
             Ok(None) => {
                 self.was_reached = true;
-                Ok(None)
+                Ok(Sent::Done)
             }
             Err(failure) => Err(self.explain(worker, failure)),
-            started => Ok(Some(Packet {
-                token,
-                started,
-                buffer: mem::take(buffer),
-                header: mem::take(&mut self.header),
-            })),
+            started => {
+                let buffer = mem::take(buffer);
+                self.packets.push_back(Packet {
+                    token,
+                    started,
+                    buffer,
+                });
+                Ok(Sent::Pending)
+            }
         }
     }
 
@@ -197,7 +156,7 @@ impl UcxLink {
         let (bell, sender) = (Rc::clone(&self.bell), self.sender);
         let endpoint = self.open(worker).map_err(Refusal::Failed)?;
         let memory = worker.register(chunk.region)?;
-        let header = Box::new([chunk.tag, sender.0, 0].map(u64::to_le_bytes));
+        let header = Box::new([chunk.tag, sender.0].map(u64::to_le_bytes));
         let words = &header[..1 + usize::from(is_offer)];
         // SAFETY: the header stays in `sends`, or in `remains`, for as long as the request. The
         // link keeps its bell longer.
@@ -206,7 +165,6 @@ impl UcxLink {
             token: chunk.token,
             started,
             header,
-            len: chunk.region.size(),
             is_offer,
         });
         Ok(())
@@ -226,80 +184,35 @@ impl UcxLink {
             && let Some(Packet { token, buffer, .. }) = self.packets.pop_front()
         {
             events.recycle(buffer);
-            self.was_reached |= outcome.is_ok();
-            match outcome {
-                Ok(()) => self.unproven.extend(token),
-                Err(failure) => ended.extend(token.map(|token| (token, Err(failure)))),
-            }
+            ended.push((token, outcome));
         }
-        self.sends.retain(
-            |&Rendezvous {
-                 token,
-                 ref started,
-                 len,
-                 ..
-             }| {
-                match outcome(started) {
-                    Some(Ok(())) => {
-                        self.unread.iter_mut().for_each(|unread| unread.add(len));
-                        self.unproven.push(token);
-                    }
-                    Some(failed) => ended.push((token, failed)),
-                    None => return true,
-                }
-                false
-            },
-        );
+        self.sends.retain(|send| {
+            let outcome = outcome(&send.started);
+            ended.extend(outcome.map(|outcome| (send.token, outcome)));
+            outcome.is_none()
+        });
         self.receives.retain(|&(token, ref started)| {
             let outcome = outcome(started);
             ended.extend(outcome.map(|outcome| (token, outcome)));
             outcome.is_none()
         });
-        self.prove(worker, &mut ended);
         match &self.state {
             State::Closing(close) if outcome(close).is_some() => self.give_up(&mut ended),
             State::Closing(_) => self.bell.ring(),
             _ => {}
         }
         for &(token, outcome) in &ended {
+            self.was_reached |= outcome.is_ok() || events.has_reached(token.peer());
             let outcome = outcome.map_err(|failure| self.explain(worker, failure));
             events.completed(token, outcome);
         }
         !ended.is_empty()
     }
 
-    fn prove(&mut self, worker: &Worker, ended: &mut Vec<Ended>) {
-        if let Some(outcome) = (self.proof.as_ref()).and_then(|proof| outcome(&proof.0.started))
-            && let Some((_, tokens)) = self.proof.take()
-        {
-            ended.extend(tokens.into_iter().map(|token| (token, outcome)));
-        }
-        if self.unproven.is_empty() || self.proof.is_some() {
-            return;
-        }
-        let proof = match self.has_room() {
-            true => Ok(None),
-            false => self.start_packet(worker, &mut Vec::new(), 0, None),
-        };
-        let outcome = match proof {
-            Ok(Some(packet)) => return self.proof = Some((packet, mem::take(&mut self.unproven))),
-            Ok(None) => Ok(()),
-            Err(_) => Err(sys::UCS_ERR_CONNECTION_RESET),
-        };
-        ended.extend(self.unproven.drain(..).map(|token| (token, outcome)));
-    }
-
-    /// Whether the device has certainly taken all of what UCX calls sent.
-    #[inline]
-    fn has_room(&self) -> bool {
-        (self.unread.as_ref()).is_none_or(|unread| unread.is_little() && self.sends.is_empty())
-    }
-
     pub fn is_busy(&self) -> bool {
         let has_sends = !self.packets.is_empty() || !self.sends.is_empty();
-        let has_unproven = !self.unproven.is_empty() || self.proof.is_some();
         let is_closing = matches!(self.state, State::Closing(_));
-        has_sends || has_unproven || is_closing || !self.receives.is_empty()
+        has_sends || is_closing || !self.receives.is_empty()
     }
 
     /// The request ends when the peer has all that was sent. `None` without a connection.
@@ -322,12 +235,10 @@ impl UcxLink {
     /// UCX forgets some steps of a rendezvous when their endpoint closes, and never ends them.
     pub fn give_up(&mut self, ended: &mut Vec<Ended>) {
         self.state = State::Closed;
-        let mut tokens = mem::take(&mut self.unproven);
-        let (proof, unproven) = self.proof.take().unzip();
-        tokens.extend(unproven.into_iter().flatten());
-        for packet in self.packets.drain(..).chain(proof) {
-            tokens.extend(packet.token);
-            self.remains.push((packet.buffer, packet.header));
+        let mut tokens = Vec::new();
+        for packet in self.packets.drain(..) {
+            tokens.push(packet.token);
+            self.remains.push((packet.buffer, Header::default()));
         }
         for Rendezvous { token, header, .. } in self.sends.drain(..) {
             tokens.push(token);

@@ -11,7 +11,6 @@ mod offers;
 mod request;
 mod shortage;
 mod tuning;
-mod unread;
 mod worker;
 
 use self::context::Context;

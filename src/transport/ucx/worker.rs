@@ -44,7 +44,7 @@ struct Mailbox {
 
 /// Takes what arrives while the worker makes progress.
 pub trait Recipient {
-    fn packet(&mut self, header: &[u8], bytes: &[u8]);
+    fn packet(&mut self, bytes: &[u8]);
     /// The header has a chunk's tag, or an offer's tag and its sender. A request that is left
     /// alone fails at its sender.
     fn announcement(&mut self, header: &[[u8; 8]], request: &mut Announcement);
@@ -277,22 +277,21 @@ impl Endpoint {
     }
 
     /// # Safety
-    /// `header` and `bytes` must stay in place until the request ends or the worker is destroyed,
+    /// `bytes` must stay in place until the request ends or the worker is destroyed,
     /// and the bell must last as long as the request.
     #[inline]
-    pub unsafe fn send_packet(&self, header: &[u8], bytes: &[u8], bell: &Bell) -> Started {
-        let (head, head_len) = (header.as_ptr().cast(), header.len());
+    pub unsafe fn send_packet(&self, bytes: &[u8], bell: &Bell) -> Started {
         let (ucx, start, len) = (self.ucx, bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the endpoint is open, and the caller keeps the memory and the bell.
         let outcome = unsafe {
             let how = bell.after_send(on_host(sys::UCP_AM_SEND_FLAG_EAGER));
-            ucx.ucp_am_send_nbx(self.handle, PACKET, head, head_len, start, len, &how)
+            ucx.ucp_am_send_nbx(self.handle, PACKET, ptr::null(), 0, start, len, &how)
         };
         started(ucx, outcome)
     }
 
     /// # Safety
-    /// As for [`Self::send_packet`], with `tag` as the header.
+    /// As for [`Self::send_packet`], with `tag` as the bytes.
     pub unsafe fn send_chunk(&self, tag: &[u8], memory: Registration, bell: &Bell) -> Started {
         let (head, head_len, from) = (tag.as_ptr().cast(), tag.len(), memory.region());
         let (ucx, start, len) = (self.ucx, from.start().cast(), from.size());
@@ -349,20 +348,16 @@ unsafe fn recipient<'a>(
 
 unsafe extern "C" fn on_packet(
     mailbox: *mut c_void,
-    header: *const c_void,
-    header_len: usize,
+    _header: *const c_void,
+    _header_len: usize,
     data: *mut c_void,
     len: usize,
     details: *const sys::ucp_am_recv_param_t,
 ) -> sys::ucs_status_t {
     // SAFETY: unless the message is an offer, UCX lends its bytes for the length of this call.
     unsafe {
-        let bytes = |start: *const c_void, len| match len {
-            0 => &[][..],
-            _ => slice::from_raw_parts(start.cast(), len),
-        };
-        if let Some(recipient) = recipient(mailbox, details, false) {
-            recipient.packet(bytes(header, header_len), bytes(data, len));
+        if let Some(recipient) = recipient(mailbox, details, false).filter(|_| len > 0) {
+            recipient.packet(slice::from_raw_parts(data.cast(), len));
         }
     }
     sys::UCS_OK
