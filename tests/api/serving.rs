@@ -64,6 +64,17 @@ fn messages_wait_again_when_their_handler_is_removed() {
 }
 
 #[rstest]
+fn a_peers_going_is_reported_after_its_handlers(#[values(false, true)] is_closed: bool) {
+    let Pair { a, b, to_a, to_b } = Pair::new();
+    let (arrivals, never) = (collect(&b, 1), b.receive_vec(Some(to_a), 0, 0));
+    (0..400).for_each(|_| _ = end(a.send_active(to_b, 1, Vec::new())).unwrap());
+    let _domain = (!is_closed).then(|| a.domain().clone());
+    drop(a);
+    assert_eq!(end(never), Err(Error::PeerClosed));
+    assert_eq!(arrivals.try_iter().count(), 400);
+}
+
+#[rstest]
 fn a_handler_that_waits_for_a_departed_peer_is_told(#[values(false, true)] is_closed: bool) {
     let Pair { a, b, to_b, .. } = Pair::new();
     let (keep, kept) = mpsc::channel();
