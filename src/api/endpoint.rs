@@ -18,7 +18,13 @@ pub struct Endpoint {
     pub(super) identity: Arc<Identity>,
     pub(super) counter: Option<Counter>,
     pub(super) trigger: Option<(Counter, u64)>,
+    /// `None` in what a handler is given. It is dropped after `identity`.
+    _owner: Option<Arc<Ownership>>,
 }
+
+/// The clones of the endpoint that the program made share this.
+#[derive(Debug)]
+struct Ownership(Arc<Identity>);
 
 /// What an endpoint's clones share.
 #[derive(Debug)]
@@ -36,7 +42,11 @@ impl Domain {
     /// [`Error::Closed`] or [`Error::Exhausted`].
     pub fn endpoint(&self) -> Result<Endpoint, Error> {
         let id = self.shared().lock().add_endpoint()?;
-        Ok(Endpoint::plain(Identity::new(self, id)))
+        let identity = Identity::new(self, id);
+        Ok(Endpoint {
+            _owner: Some(Arc::new(Ownership(Arc::clone(&identity)))),
+            ..Endpoint::plain(identity)
+        })
     }
 }
 
@@ -46,6 +56,7 @@ impl Endpoint {
             identity,
             counter: None,
             trigger: None,
+            _owner: None,
         }
     }
 
@@ -261,6 +272,12 @@ impl Identity {
             id,
             is_served: false,
         })
+    }
+}
+
+impl Drop for Ownership {
+    fn drop(&mut self) {
+        (self.0.domain.shared()).await_borrower(|| Arc::strong_count(&self.0) > 1);
     }
 }
 

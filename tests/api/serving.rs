@@ -109,6 +109,21 @@ fn a_drop_runs_the_handlers_of_what_has_arrived(#[values("0", "1")] progress_thr
 }
 
 #[test]
+fn a_drop_waits_for_a_handler_on_the_progress_thread() {
+    let Pair { a, b, to_b, .. } = Pair::of(endpoint(&[]), endpoint(&[("progress_thread", "1")]));
+    let ((tell, told), left) = (mpsc::channel(), b.receive_vec(None, 0, 0));
+    b.set_handler(1, move |_message| {
+        tell.send(()).unwrap();
+        thread::sleep(Duration::from_millis(50));
+    });
+    _ = a.send_active(to_b, 1, Vec::new());
+    told.recv_timeout(PATIENCE).unwrap();
+    drop(b);
+    assert_eq!(told.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    assert_eq!(end(left), Err(Error::Closed));
+}
+
+#[test]
 fn a_close_from_a_handler_counts_what_it_discards() {
     let Pair { a, b, to_b, .. } = Pair::new();
     let (keep, kept) = mpsc::channel();

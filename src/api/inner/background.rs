@@ -21,7 +21,7 @@ impl Shared {
     /// The thread keeps this alive until the domain closes.
     pub fn start_helper(self: &Arc<Self>, is_progress_thread: bool) -> Result<(), Error> {
         let (shared, presence) = (Arc::clone(self), self.lock().worker.presence().clone());
-        // A handler's panic has been printed by now, and nobody is here to be given it.
+        // A waker's panic must not end the thread.
         let turn = move || {
             let turn = AssertUnwindSafe(|| shared.turn_in_background(is_progress_thread));
             panic::catch_unwind(turn).unwrap_or(Turn::Again)
@@ -114,7 +114,7 @@ impl Shared {
             match panic::catch_unwind(AssertUnwindSafe(wait)) {
                 Ok(true) => return,
                 Ok(false) => thread::park(),
-                // A handler's panic has been printed by now.
+                // A waker's panic must not end the thread.
                 Err(_) => {}
             }
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
+use super::lock::ThreadKey;
 use super::progress::Effort;
 use super::say::say;
 use super::service::Keeper;
@@ -17,8 +18,6 @@ use crate::api::values::Closing;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The `close_timeout` of a thread that is panicking.
 const TIME_TO_UNWIND: Duration = Duration::from_secs(1);
-/// How long another thread gets to let go of an endpoint whose last handler it has just run.
-const TIME_TO_LET_GO: Duration = Duration::from_millis(100);
 const NAP: Duration = Duration::from_micros(100);
 
 /// The first panic of a handler.
@@ -124,12 +123,20 @@ impl Shared {
         }
         drop(state);
         self.serve_arrived(Some(endpoint), Instant::now());
-        // The drop should end here, where the program waits for it. Its caller has two references.
+        // The caller has two references.
+        self.await_borrower(|| Arc::strong_count(keeper) > 2);
+        true
+    }
+
+    /// Waits while a thread of ours may be what `is_shared` sees holding an endpoint open. Left with
+    /// the last reference, that thread would close the domain while the program exits.
+    pub fn await_borrower(&self, is_shared: impl Fn() -> bool) {
+        let is_borrowed =
+            || (self.lock().service.borrower).is_some_and(|it| it != ThreadKey::current());
         let start = Instant::now();
-        while Arc::strong_count(keeper) > 2 && start.elapsed() < TIME_TO_LET_GO {
+        while is_shared() && is_borrowed() && start.elapsed() < PATIENCE && !thread::panicking() {
             thread::sleep(NAP);
         }
-        true
     }
 
     /// Serves the requests that are here, for one endpoint or for all. No flood can prolong it.

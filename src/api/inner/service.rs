@@ -38,6 +38,8 @@ pub struct Service {
     /// The thread that is running handlers, and the sender of the message that it has.
     pub dispatcher: Option<ThreadKey>,
     pub dispatched: Option<EndpointId>,
+    /// A thread of ours that holds endpoints open for their handlers.
+    pub borrower: Option<ThreadKey>,
     /// Endpoints that a handler has dropped while active messages waited for them.
     pub retiring: Vec<Keeper>,
     /// How many requests have been dealt with, in any way.

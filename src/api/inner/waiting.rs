@@ -39,8 +39,18 @@ impl Shared {
         match caller {
             _ if !state.service.needs_dispatcher() => false,
             Caller::Program => self.dispatch(state),
-            Caller::Background => self.signal_mask.during(|| self.dispatch(state)),
+            Caller::Background => self.dispatch_in_background(state),
         }
+    }
+
+    /// A handler's panic has been printed, and nobody is here to be given it.
+    fn dispatch_in_background(&self, mut state: Guard<'_>) -> bool {
+        let us = ThreadKey::current();
+        state.service.borrower = Some(us);
+        let dispatch = AssertUnwindSafe(|| self.signal_mask.during(|| self.dispatch(state)));
+        _ = panic::catch_unwind(dispatch);
+        self.lock().service.borrower.take_if(|it| *it == us);
+        true
     }
 
     #[inline(never)]
