@@ -24,6 +24,7 @@ pub enum Waiting {
     Set,
 }
 
+/// A completion queue, with its wait object if it has one.
 pub struct Queue {
     // Dropped before the set that it signals.
     pub object: Owned<sys::fid_cq>,

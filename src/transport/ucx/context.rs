@@ -21,6 +21,7 @@ const RDMA: [(&str, bool); 5] = [
     ("srd", false),
 ];
 
+/// A UCX context, and what it found on this host.
 pub struct Context {
     pub ucx: Ucx,
     pub handle: sys::ucp_context_h,

@@ -9,6 +9,7 @@ use crate::transport::Fault;
 /// A pool that cannot grow may have enough already, so only a standstill this long is fatal.
 const STANDSTILL: Duration = Duration::from_secs(5);
 
+/// The shortages that UCX has logged so far, and how long traffic has stood since.
 pub struct Shortages {
     descriptors: usize,
     buffers: usize,

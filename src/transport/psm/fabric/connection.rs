@@ -32,8 +32,8 @@ const TIME_FOR_EACH_PEER: Duration = Duration::from_millis(500);
 /// How long a running rank waits for new peers before it gets on with its other transports.
 const PATIENCE: Duration = Duration::from_millis(200);
 
-/// The library's connect blocks until every peer has answered, and holds the library's lock. So
-/// it runs on a thread, and meanwhile the fabric calls nothing and refuses every send.
+/// The connections under way. The library's connect blocks, with its lock, until every peer has
+/// answered. So it runs on a thread, and meanwhile the fabric calls nothing and refuses every send.
 pub struct Connector {
     timeout: Duration,
     has_connected: bool,

@@ -12,6 +12,7 @@ use super::tables::{psm, psm2};
 use crate::sys::{Variables, start_library};
 use crate::transport::Fault;
 
+/// A library that has started. It is finalized when this is dropped.
 pub struct Library<C: Calls> {
     pub(super) calls: C,
     /// How many are open. Opening holds the lock.
