@@ -16,7 +16,8 @@ Examples:
   tagmq run --mca mtl_tagmq_transports shm,ucx --hostfile hosts ./program
   tagmq run --report job.html -n 4 ./program
   tagmq srun -N 2 -n 8 ./program
-  tagmq why";
+  tagmq why
+  tagmq report -o job.html";
 
 pub fn print_page(command: Command) -> io::Result<()> {
     let mut text = Roff::new();

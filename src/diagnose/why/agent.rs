@@ -12,6 +12,7 @@ use super::edge_chase::{EdgeChase, Lead};
 use super::gather::{Gather, Step};
 use super::host::{Host, Idle, Policy, Sequel};
 use super::note::{Note, Question, Reason, Round, WaitsFor};
+use super::quiet::Quiet;
 use super::ranks::{Rank, RankSet};
 use super::state::{Activity, RankState};
 use super::survey::{Absence, Seen, Survey};
@@ -20,13 +21,8 @@ const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// A blocked rank first checks after between one and two times this, and then ever less often.
-const FIRST_CHASE: Duration = millis(1500);
-const RAREST_CHASE: Duration = millis(600_000);
 /// Signs of life that are closer than this count as the same one.
 const SAME_TIME: Duration = millis(250);
-/// Time spent outside MPI, or stopped, is not waiting.
-const LONGEST_GAP: Duration = millis(500);
 /// A healthy job is through `MPI_Finalize` sooner.
 const LONG_FINALIZE: Duration = millis(1000);
 const RANK_ZERO_PATIENCE: Duration = millis(1500);
@@ -36,8 +32,6 @@ const REPORT_INTERVAL: Duration = millis(1000);
 
 /// Longer than a launcher takes to end a job.
 const ABORT_TIME: Duration = millis(60_000);
-/// Near the end of an allocation, a wait this long counts as a stall.
-const LAST_STALL: Duration = millis(10_000);
 
 /// A blocked thread makes this many turns before its second answer. A turn runs all of Open MPI's
 /// progress, so that a nonblocking collective's next step or a member's flag cannot go unseen.
@@ -72,21 +66,6 @@ pub struct Agent {
     answer: Option<Survey>,
     is_told: bool,
     must_abort: bool,
-}
-
-/// A stretch in which the rank's stamp has not changed.
-#[derive(Default)]
-struct Quiet {
-    stamp: Option<u64>,
-    last_turn: Duration,
-    length: Duration,
-    /// The length at which to chase next.
-    next_chase: Duration,
-    /// When this rank, or one that it waits for, was last known to be able to act.
-    life: Duration,
-    is_stall_known: bool,
-    /// The length at which to ask again whether the whole job has stalled.
-    next_stall: Duration,
 }
 
 impl Agent {
@@ -156,50 +135,20 @@ impl Agent {
             Idle::Spinning => CONFIRMING_TURNS / 4,
             Idle::Polling | Idle::Finalizing => 0,
         };
-        if self.quiet.stamp != Some(stamp) {
-            self.chase = None;
-            self.quiet = Quiet {
-                stamp: Some(stamp),
-                last_turn: now,
-                next_chase: FIRST_CHASE + self.share_of(FIRST_CHASE),
-                life: now,
-                ..Quiet::default()
-            };
+        if !self.quiet.is_for(stamp) {
+            (self.chase, self.quiet) = (None, Quiet::new(now, stamp, self.share()));
         }
-        let quiet = &mut self.quiet;
-        quiet.length += (now - std::mem::replace(&mut quiet.last_turn, now)).min(LONGEST_GAP);
-        let length = quiet.length;
-        if let Some(reason) = self.stall(now) {
+        let length = self.quiet.extend(now);
+        if let Some(reason) = self.quiet.stall(now, &self.policy, self.is_told) {
             self.raise_alarm(now, reason, host);
         }
-        match idle {
-            Idle::Blocked | Idle::Spinning | Idle::Polling if length >= self.quiet.next_chase => {
-                self.quiet.next_chase = length + length.min(RAREST_CHASE);
-                self.start_chase(now, host);
+        if idle != Idle::Finalizing && self.quiet.take_chase() {
+            self.start_chase(now, host);
+        } else if idle == Idle::Finalizing && length >= LONG_FINALIZE {
+            for chaser in std::mem::take(&mut self.chasers) {
+                self.send(chaser, Note::CheckAgain, host);
             }
-            Idle::Finalizing if length >= LONG_FINALIZE => {
-                for chaser in std::mem::take(&mut self.chasers) {
-                    self.send(chaser, Note::CheckAgain, host);
-                }
-            }
-            _ => {}
         }
-    }
-
-    /// Why the wait has now lasted too long, if it has.
-    fn stall(&mut self, now: Duration) -> Option<Reason> {
-        let (policy, quiet) = (&self.policy, &mut self.quiet);
-        let is_past_limit = policy.stall_limit.is_some_and(|it| quiet.length >= it);
-        let is_last = policy.last_minute.contains(&now) && quiet.length >= LAST_STALL;
-        let reason = if (is_past_limit || is_last) && !quiet.is_stall_known && !self.is_told {
-            Reason::Stall
-        } else if is_past_limit && policy.aborts_stall && quiet.length >= quiet.next_stall {
-            Reason::LongStall
-        } else {
-            return None;
-        };
-        (quiet.is_stall_known, quiet.next_stall) = (true, quiet.length + 2 * REPORT_TIME);
-        Some(reason)
     }
 
     /// Keeps track of when the rank last moved, and returns its stamp.
@@ -278,7 +227,7 @@ impl Agent {
                 waits_for,
                 lifeless,
             } => self.on_waits_for(now, (from, id), waits_for, lifeless, host),
-            Note::CheckAgain => self.quiet.next_chase = self.quiet.next_chase.min(FIRST_CHASE),
+            Note::CheckAgain => self.quiet.hasten_chase(),
             Note::Alarm(reason) => {
                 self.set_alarm(reason, now);
                 self.send(from, Note::Heard, host);
@@ -295,8 +244,7 @@ impl Agent {
                     Some(_) => ABORT_TIME,
                     None => limit.saturating_sub(stillness).max(REPORT_INTERVAL),
                 };
-                (self.quiet.is_stall_known, self.quiet.next_stall) =
-                    (true, self.quiet.length + rest);
+                self.quiet.put_off_stall(rest);
                 self.is_told |= is_deadlock;
                 self.must_abort |= aborter == Some(self.us);
                 let is_open = |reason| reason == Reason::Deadlock && !self.is_told;
@@ -409,7 +357,7 @@ impl Agent {
     }
 
     fn raise_alarm(&mut self, now: Duration, reason: Reason, host: &mut impl Host) {
-        let patience = RANK_ZERO_PATIENCE + self.share_of(RANK_ZERO_PATIENCE);
+        let patience = RANK_ZERO_PATIENCE + RANK_ZERO_PATIENCE.mul_f64(self.share());
         self.set_alarm(reason, now + patience);
         self.send(0, Note::Alarm(reason), host);
     }
@@ -490,10 +438,10 @@ impl Agent {
         self.last_id
     }
 
-    /// Spreads the ranks evenly over a span, neighbours far apart, so that the first to act
+    /// Spreads the ranks evenly from 0 to 1, neighbours far apart, so that the first to act
     /// spares the rest.
-    fn share_of(&self, span: Duration) -> Duration {
-        span.mul_f64(f64::from(self.us.reverse_bits()) / f64::from(u32::MAX))
+    fn share(&self) -> f64 {
+        f64::from(self.us.reverse_bits()) / f64::from(u32::MAX)
     }
 }
 

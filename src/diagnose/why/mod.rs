@@ -13,6 +13,7 @@ mod host;
 mod near_miss;
 mod note;
 mod phrases;
+mod quiet;
 mod ranks;
 mod state;
 mod survey;
