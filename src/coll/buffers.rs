@@ -65,6 +65,14 @@ impl Span {
         self.part(offset..offset + len)
     }
 
+    /// No bytes, at the place so far before its start.
+    pub(super) fn preceding(self, distance: usize) -> Self {
+        Self {
+            start: self.start.wrapping_sub(distance),
+            len: 0,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn bytes<'a>(self) -> &'a [u8] {
         // SAFETY: its maker promised that the bytes are valid, and a call keeps a slice only for
@@ -107,6 +115,7 @@ pub enum Blocks<'a> {
         first: Span,
         stride: usize,
     },
+    Spans(&'a [Span]),
     Other(&'a dyn Layout),
 }
 
@@ -123,6 +132,7 @@ impl Blocks<'_> {
     pub(super) fn len(self, block: usize) -> usize {
         match self {
             Self::Even { first, .. } => first.len,
+            Self::Spans(spans) => spans[block].len,
             Self::Other(layout) => layout.len(block),
         }
     }
@@ -134,12 +144,13 @@ impl Blocks<'_> {
                 start: first.start.wrapping_add(block * stride),
                 ..first
             }),
+            Self::Spans(spans) => Some(spans[block]),
             Self::Other(layout) => layout.span(block),
         }
     }
 
     /// Fills `into` with the block's bytes from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(self, block: usize, offset: usize, into: Span) {
         match (self.span(block), self) {
             (Some(span), _) => into.copy_from(span.at(offset, into.len)),
@@ -149,24 +160,23 @@ impl Blocks<'_> {
     }
 
     /// Stores as much as the block has room for, and returns whether that was all.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(self, block: usize, offset: usize, from: Span) -> bool {
-        let fitting = match (self.span(block), self) {
-            (Some(span), _) => {
-                let into = span.at(offset, from.len);
-                into.copy_from(from.at(0, into.len));
-                into.len
-            }
-            (_, Self::Other(layout)) => {
-                let from = from.at(0, layout.len(block).saturating_sub(offset));
-                if !from.is_empty() {
-                    layout.unpack(block, offset, from.bytes());
-                }
-                from.len
-            }
-            _ => 0,
+        let Some(span) = self.span(block) else {
+            return self.unpack(block, offset, from);
         };
-        fitting == from.len
+        let into = span.at(offset, from.len);
+        into.copy_from(from.at(0, into.len));
+        into.len == from.len
+    }
+
+    #[inline(never)]
+    fn unpack(self, block: usize, offset: usize, from: Span) -> bool {
+        let fitting = from.at(0, self.len(block).saturating_sub(offset));
+        if let (Self::Other(layout), 1..) = (self, fitting.len) {
+            layout.unpack(block, offset, fitting.bytes());
+        }
+        fitting.len == from.len
     }
 }
 

@@ -2,86 +2,37 @@
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::task::Poll;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
-use super::board::Board;
-use super::buffers::{Blocks, Pool, Scratch, Span};
-use super::mail::{self, Arrival, FLAG, LOW_BITS, Label, Mail, Ticket};
+use super::buffers::{Blocks, Scratch, Span};
+use super::mail::{self, LOW_BITS, Label, Mail, Ticket};
+use super::process::Process;
 use super::task::{Operation, Task};
-use super::team::{Failure, Kind, Team, Turn};
-use super::topology::{Topology, mix};
-use super::writer::Writer;
+use super::team::{Failure, Kind, Lane, Team, Turn};
+use super::topology::Topology;
+use super::writer::Origin;
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
-/// Traffic is what a process has put on its board and taken from others.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
-    pub posts: u64,
-    pub reads: u64,
-    /// The payload of both.
-    pub bytes: u64,
-    /// Those sent, and those received.
-    pub messages: u64,
-}
+/// The slots between the first posts of two calls. It is odd, so that calls use the whole row.
+pub(super) const STRIDE: usize = 5;
+/// What each round adds to the name of a call's posts.
+const ROUND_NAME: u64 = 0xD1B5_4A32_D192_ED03;
 
-/// A process is what all the calls of one rank share.
-#[derive(Default)]
-pub struct Process {
-    pub(super) board: Option<Board>,
-    pub(super) writer: RefCell<Option<Writer>>,
-    pub(super) pool: RefCell<Pool>,
-    pub(super) traffic: Cell<Traffic>,
-    /// Short posts no longer wait for posts that came before this, as their readers are far behind.
-    pub(super) given_up: Cell<u64>,
-    calls: Cell<u64>,
-}
+/// `poll_fn` without a context, and sure to be inlined.
+#[inline(always)]
+pub(super) fn polled<T>(poll: impl FnMut() -> Poll<T> + Unpin) -> impl Future<Output = T> {
+    struct Polled<F>(F);
+    impl<T, F: FnMut() -> Poll<T> + Unpin> Future for Polled<F> {
+        type Output = T;
 
-impl Process {
-    /// Without a board, it must be alone on its host in every team.
-    pub fn new(board: Option<Board>) -> Self {
-        Self {
-            writer: board.clone().map(Writer::new).into(),
-            board,
-            ..Self::default()
+        #[inline(always)]
+        fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<T> {
+            self.get_mut().0()
         }
     }
-
-    pub fn board(&self) -> Option<&Board> {
-        self.board.as_ref()
-    }
-
-    pub fn traffic(&self) -> Traffic {
-        self.traffic.get()
-    }
-
-    /// Changes whenever a call starts, posts, reads, sends or receives.
-    #[inline(always)]
-    pub fn moves(&self) -> u64 {
-        let traffic = self.traffic.get();
-        self.calls.get() + traffic.posts + traffic.reads + traffic.messages
-    }
-
-    pub(super) fn count_message(&self) {
-        (self.traffic).update(|it| Traffic {
-            messages: it.messages + 1,
-            ..it
-        });
-    }
-
-    /// Clears away what a failed call may have left under a new team's name. Call it once every
-    /// member has freed the last team of that name, and before any has used the new one.
-    pub fn make_way_for(&self, team: u64, mail: &dyn Mail) {
-        if let Some(writer) = &mut *self.writer.borrow_mut() {
-            writer.withdraw(team);
-        }
-        let tag = mail::notice_tag(team);
-        while mail.probe(None, tag, !LOW_BITS).is_some() {
-            // An empty message that has arrived is received at once.
-            mail.test(mail.receive(None, tag, !LOW_BITS, Span::EMPTY));
-        }
-    }
+    Polled(poll)
 }
 
 /// What a call that has not ended is waiting for.
@@ -115,22 +66,24 @@ impl Awaited {
 #[derive(Default)]
 pub(super) struct Transfers {
     /// Each with its place among the call's sends, and its rank.
-    sends: VecDeque<(usize, usize, Ticket)>,
-    sends_begun: usize,
-    receives: Vec<Expected>,
+    pub sends: VecDeque<(usize, usize, Ticket)>,
+    pub sends_begun: usize,
+    pub receives: Vec<Expected>,
     pub scratch: Vec<Scratch>,
     /// The sends of posts that found no room, with their buffers and the last such round.
     pub diverted: Vec<(usize, Ticket)>,
     pub diverted_scratch: Vec<Scratch>,
     pub diverted_round: u32,
+    /// Such a post, while it is being received.
+    pub incoming_post: Option<(Expected, Span)>,
 }
 
 /// A message that a receive has been posted for.
 #[derive(Clone, Copy)]
 pub(super) struct Expected {
-    from: usize,
-    ticket: Ticket,
-    room: usize,
+    pub from: usize,
+    pub ticket: Ticket,
+    pub room: usize,
 }
 
 /// A call is one member's part in one collective. [`run`](super::run) carries it out.
@@ -140,18 +93,20 @@ pub struct Call<'a> {
     pub(super) mail: &'a dyn Mail,
     pub(super) turn: Turn,
     pub(super) kind: Kind,
-    /// How often to look for a post before giving way. It should be 0 where ranks share a core.
-    pub spins: u32,
+    pub(super) spins: Cell<u32>,
     pub(super) task: &'a Task<'a>,
     topology: &'a Topology,
     pub(super) label: Cell<Label>,
     /// The length that all members must agree on.
     pub(super) total: Cell<usize>,
-    /// The call's place in this process, and below that 24 bits for its round.
-    pub(super) order: Cell<u64>,
-    awaited: Cell<Awaited>,
+    pub(super) origin: Origin,
+    /// Of this round's posts.
+    pub(super) name: Cell<u64>,
+    pub(super) row: Cell<usize>,
+    pub(super) slot: Cell<usize>,
+    pub(super) awaited: Cell<Awaited>,
     pub(super) is_patient: Cell<bool>,
-    is_truncated: Cell<bool>,
+    pub(super) is_truncated: Cell<bool>,
     transfers: OnceCell<Box<RefCell<Transfers>>>,
 }
 
@@ -164,28 +119,75 @@ impl<'a> Call<'a> {
         turn: Turn,
         (kind, task): (Kind, &'a Task<'a>),
     ) -> Self {
-        process.calls.set(process.calls.get() + 1);
-        Self {
+        let topology = team.members.topology(task.needs_order());
+        let lane = match turn.lane {
+            Lane::Persistent => turn.number << 2 | Lane::Persistent as u32,
+            lane => lane as u32,
+        };
+        let label = Label {
+            number: turn.number,
+            // Members that name different roots then never take each other's data.
+            detail: task.root().unwrap_or(0) as u32,
+        };
+        let call = Self {
             process,
             team,
             mail,
             turn,
             kind,
-            spins: 0,
+            spins: Cell::new(0),
             task,
-            topology: team.members.topology(task.needs_order()),
-            label: Cell::new(Label {
-                number: turn.number,
-                // Members that name different roots then never take each other's data.
-                detail: task.root().unwrap_or(0) as u32,
-            }),
+            topology,
+            label: Cell::new(label),
             total: Cell::new(0),
-            order: Cell::new(process.calls.get() << 24),
+            origin: Origin {
+                team: team.id,
+                lane,
+                writer: topology.index as u8,
+                order: Cell::new(process.count_call() << 24),
+            },
+            name: Cell::new(0),
+            row: Cell::new(0),
+            slot: Cell::new(0),
             awaited: Cell::new(Awaited::Nothing),
             is_patient: Cell::new(false),
             is_truncated: Cell::new(false),
             transfers: OnceCell::new(),
-        }
+        };
+        // A root leaves the row as it is, so that calls with changing roots touch few lines.
+        call.locate(label, 0, 0);
+        call
+    }
+
+    /// Works out where the posts of a round lie, and their name.
+    #[inline(always)]
+    fn locate(&self, label: Label, edge: usize, round: u32) {
+        let (number, lane) = (
+            label.number.wrapping_add(self.turn.starts),
+            self.origin.lane,
+        );
+        (self.row).set((self.origin.team >> 48) as usize + lane as usize * 7 + edge * 61);
+        (self.slot).set(number as usize * STRIDE + round as usize + edge * 3);
+        let step = u64::from(number) << 8 | self.kind as u64;
+        let series = u64::from(lane) << 32 | u64::from(label.detail);
+        let name = (self.origin.team)
+            .wrapping_add(step.wrapping_mul(0x9E37_79B9_7F4A_7C15))
+            .wrapping_add(series.wrapping_mul(0xBF58_476D_1CE4_E5B9))
+            .wrapping_add(u64::from(round).wrapping_mul(ROUND_NAME));
+        self.name.set(name);
+    }
+
+    /// Has the next posts, reads and messages be those of one edge between neighbours.
+    #[inline(always)]
+    pub(super) fn use_edge(&self, label: Label) {
+        self.label.set(label);
+        self.locate(label, label.detail as usize, self.round());
+    }
+
+    /// How often to look for each post before giving way, until the call next does so.
+    #[inline(always)]
+    pub fn set_spins(&self, spins: u32) {
+        self.spins.set(spins);
     }
 
     /// As of the last poll.
@@ -215,16 +217,22 @@ impl<'a> Call<'a> {
     /// reader and once for several, and it reads all that it will before it posts in the next.
     #[inline(always)]
     pub(super) fn next_round(&self) {
-        self.order.set(self.order.get() + 1);
+        self.origin.order.update(|order| order + 1);
+        self.slot.update(|slot| slot + 1);
+        self.name.update(|name| name.wrapping_add(ROUND_NAME));
     }
 
     #[inline(always)]
     pub(super) fn round(&self) -> u32 {
-        self.order.get() as u32 & 0xFF_FFFF
+        self.origin.order.get() as u32 & 0xFF_FFFF
     }
 
     pub(super) fn transfers(&self) -> RefMut<'_, Transfers> {
         self.transfers.get_or_init(Box::default).borrow_mut()
+    }
+
+    pub(super) fn incoming_post(&self) -> Option<(Expected, Span)> {
+        self.transfers.get()?.borrow().incoming_post
     }
 
     /// It lasts until the call ends, or until `free_scratch`.
@@ -259,23 +267,18 @@ impl<'a> Call<'a> {
         self.is_truncated.set(true);
     }
 
-    /// Waits until `look` finds something, or the team has failed.
-    pub(super) fn until<T>(
-        &self,
-        mut look: impl FnMut() -> Result<T, Awaited>,
-    ) -> impl Future<Output = Outcome<T>> {
-        poll_fn(move |_| match look() {
-            Ok(found) => Poll::Ready(Ok(found)),
-            Err(awaited) => match self.give_way(awaited) {
-                None => Poll::Pending,
-                Some(failure) => Poll::Ready(Err(failure)),
-            },
-        })
+    /// Leaves the call waiting, unless the team has failed.
+    #[inline(always)]
+    pub(super) fn give_way<T>(&self, awaited: Awaited) -> Poll<Outcome<T>> {
+        self.failure_or_wait(awaited)
+            .map_or(Poll::Pending, |failure| Poll::Ready(Err(failure)))
     }
 
     #[inline(never)]
-    fn give_way(&self, awaited: Awaited) -> Option<Failure> {
+    fn failure_or_wait(&self, awaited: Awaited) -> Option<Failure> {
         self.awaited.set(awaited);
+        // From here on, the owner has more to poll than one stamp.
+        self.spins.set(0);
         let tag = mail::notice_tag(self.team.id);
         if let Some(notice) = self.mail.probe(None, tag, !LOW_BITS) {
             self.team.fail(match u64::from(notice.tag) & LOW_BITS {
@@ -288,7 +291,13 @@ impl<'a> Call<'a> {
 
     /// Leaves `left op right` in `into`. That may be `right`, but lies apart from `left`.
     #[inline(always)]
-    pub(super) async fn combine(&self, operation: &Operation, left: Span, right: Span, into: Span) {
+    pub(super) fn combine(
+        &self,
+        operation: &Operation,
+        left: Span,
+        right: Span,
+        into: Span,
+    ) -> impl Future<Output = ()> {
         match operation.kernel {
             Some(kernel) if right.start() == into.start() => kernel.fold(left.bytes(), into.room()),
             Some(kernel) => kernel.join(left.bytes(), right.bytes(), into.room()),
@@ -296,123 +305,15 @@ impl<'a> Call<'a> {
             None => {
                 into.copy_from(right);
                 self.awaited.set(Awaited::Operation { from: left, into });
-                poll_fn(|_| match self.awaited.get() {
-                    Awaited::Nothing => Poll::Ready(()),
-                    _ => Poll::Pending,
-                })
-                .await;
             }
         }
-    }
-
-    pub(super) fn tag(&self) -> u64 {
-        mail::tag(self.turn.lane, self.kind, self.label.get())
-    }
-
-    /// What a message has room for of the total.
-    fn check(&self) -> u64 {
-        mix(self.total.get() as u64) & LOW_BITS
-    }
-
-    /// Two members must send and expect their messages in the same order.
-    pub(super) fn send(&self, to: usize, bytes: Span) {
-        self.send_flagged(to, bytes, false);
-    }
-
-    pub(super) fn send_flagged(&self, to: usize, bytes: Span, flag: bool) {
-        let tag = self.tag() | self.check() | if flag { FLAG } else { 0 };
-        let mut transfers = self.transfers();
-        transfers.sends_begun += 1;
-        self.process.count_message();
-        if let Some(ticket) = self.mail.send(to, tag, bytes) {
-            let number = transfers.sends_begun;
-            transfers.sends.push_back((number, to, ticket));
-        }
-    }
-
-    /// Waits until the bytes of every send are ours again, but for the `latest` few.
-    pub(super) async fn sent_but(&self, latest: usize) -> Outcome {
-        self.until(|| {
-            let mut transfers = self.transfers();
-            while let Some(&(number, to, ticket)) = transfers.sends.front()
-                && number + latest <= transfers.sends_begun
-            {
-                let ended = self.mail.test(ticket).ok_or(Awaited::Room(to))?;
-                transfers.sends.pop_front();
-                if let Err(failure) = ended {
-                    return Ok(Err(failure));
-                }
-            }
-            Ok(Ok(()))
-        })
-        .await?
-    }
-
-    pub(super) fn sent(&self) -> impl Future<Output = Outcome> {
-        self.sent_but(0)
-    }
-
-    pub(super) fn expect(&self, from: usize, room: Span) -> Expected {
-        self.expect_tag(from, self.tag(), !(FLAG | LOW_BITS), room)
-    }
-
-    pub(super) fn expect_tag(&self, from: usize, tag: u64, mask: u64, room: Span) -> Expected {
-        let expected = Expected {
-            from,
-            ticket: self.mail.receive(Some(from), tag, mask, room),
-            room: room.len(),
-        };
-        self.transfers().receives.push(expected);
-        expected
-    }
-
-    pub(super) async fn unchecked_arrival(&self, expected: Expected) -> Outcome<Arrival> {
-        let Expected { from, ticket, .. } = expected;
-        let ended = (self.until(|| self.mail.test(ticket).ok_or(Awaited::Data(from)))).await?;
-        self.transfers().receives.retain(|it| it.ticket != ticket);
-        self.process.count_message();
-        ended
-    }
-
-    /// Returns the message's length, which may be any, and its flag.
-    pub(super) async fn any_arrival(&self, expected: Expected) -> Outcome<(usize, bool)> {
-        let arrival = self.unchecked_arrival(expected).await?;
-        match (u64::from(arrival.tag) ^ self.check()) & LOW_BITS {
-            0 => Ok((arrival.len, u64::from(arrival.tag) & FLAG != 0)),
-            _ => Err(Failure::Length),
-        }
-    }
-
-    /// The message must fill its room exactly.
-    pub(super) async fn arrival(&self, expected: Expected) -> Outcome {
-        match self.any_arrival(expected).await?.0 == expected.room {
-            true => Ok(()),
-            false => Err(Failure::Length),
-        }
-    }
-
-    /// The same for every message that is expected.
-    pub(super) async fn arrivals(&self) -> Outcome {
-        while let Some(expected) = { self.transfers().receives.first().copied() } {
-            self.arrival(expected).await?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn receive(&self, from: usize, room: Span) -> impl Future<Output = Outcome> {
-        self.arrival(self.expect(from, room))
-    }
-
-    /// Waits for the sends of the posts that found no room.
-    pub(super) async fn diverted(&self) -> Outcome {
-        while let Some((to, ticket)) = { self.transfers().diverted.last().copied() } {
-            let ended = (self.until(|| self.mail.test(ticket).ok_or(Awaited::Room(to)))).await?;
-            self.transfers().diverted.pop();
-            ended?;
-        }
-        let mut pool = self.process.pool.borrow_mut();
-        (self.transfers().diverted_scratch.drain(..)).for_each(|scratch| pool.give(scratch));
-        Ok(())
+        polled(
+            #[inline(always)]
+            || match self.awaited.get() {
+                Awaited::Operation { .. } => Poll::Pending,
+                _ => Poll::Ready(()),
+            },
+        )
     }
 
     /// `None` unless the call can end with no more ado.
@@ -420,54 +321,5 @@ impl<'a> Call<'a> {
     pub(super) fn end_at_once(&self, outcome: Outcome) -> Option<Outcome> {
         (outcome.is_ok() && self.transfers.get().is_none() && !self.is_truncated.get())
             .then_some(Ok(()))
-    }
-
-    /// Returns once no transfer can touch the call's memory again.
-    pub(super) async fn end(&self, mut outcome: Outcome) -> Outcome {
-        if outcome.is_ok() {
-            outcome = self.sent().await;
-        }
-        if outcome.is_ok() {
-            outcome = self.diverted().await;
-        }
-        if let Err(failure) = outcome {
-            let mut left = self.give_up(failure);
-            poll_fn(|_| {
-                left.retain(|&(_, ticket)| self.mail.test(ticket).is_none());
-                let Some(&(rank, _)) = left.first() else {
-                    return Poll::Ready(());
-                };
-                self.awaited.set(Awaited::Room(rank));
-                Poll::Pending
-            })
-            .await;
-        }
-        let mut pool = self.process.pool.borrow_mut();
-        (self.transfers().scratch.drain(..)).for_each(|scratch| pool.give(scratch));
-        match self.is_truncated.get() {
-            true => outcome.and(Err(Failure::Truncated)),
-            false => outcome,
-        }
-    }
-
-    /// Cancels our transfers, tells the others if nobody has told us, and returns what is still
-    /// under way.
-    #[cold]
-    fn give_up(&self, failure: Failure) -> Vec<(usize, Ticket)> {
-        let transfers = &mut *self.transfers();
-        let mut left = std::mem::take(&mut transfers.diverted);
-        left.extend(transfers.sends.drain(..).map(|(_, to, it)| (to, it)));
-        left.extend(transfers.receives.drain(..).map(|it| (it.from, it.ticket)));
-        left.iter().for_each(|&(_, it)| self.mail.cancel(it));
-        self.team.fail(failure);
-        let (tag, topology) = (mail::notice_tag(self.team.id), self.topology());
-        let is_known = self.mail.probe(None, tag, !LOW_BITS).is_some();
-        if !self.team.has_told.replace(true) && !is_known {
-            for rank in (0..topology.size).filter(|&rank| rank != topology.rank) {
-                let ticket = self.mail.send(rank, tag | failure as u64, Span::EMPTY);
-                left.extend(ticket.map(|ticket| (rank, ticket)));
-            }
-        }
-        left
     }
 }

@@ -2,16 +2,18 @@
 //!
 //! The writer alone chooses the medium. Where its board has no room, it sends the post to each
 //! reader as a message, and a reader that finds no stamp looks for one.
+//!
+//! These futures keep no state of their own, so that the usual case compiles to straight code.
+
+use std::task::{Poll, ready};
 
 use super::board::{Address, Board, CellId, Receipt};
-use super::buffers::{LINE, Scratch, Span};
-use super::call::{Awaited, Call, Outcome};
+use super::buffers::{LINE, Span};
+use super::call::{Awaited, Call, Outcome, STRIDE, polled};
 use super::mail::{FLAG, IS_POST, LOW_BITS};
-use super::team::{Failure, Lane};
-use super::writer::{Origin, Readers, Refusal};
+use super::team::Failure;
+use super::writer::{Readers, Refusal, Writer};
 
-/// The slots between the first posts of two calls. It is odd, so that calls use the whole row.
-const STRIDE: usize = 5;
 /// A call with no more data than this need not wait for its readers, as a short message need not.
 const LONGEST_BUFFERED: usize = 32 << 10;
 /// A post in a message starts with its total, and has its payload this far in.
@@ -43,7 +45,7 @@ pub struct Post<'a> {
 
 enum Keeper<'a> {
     Board(&'a Board, Receipt<'a>),
-    Message(&'a Call<'a>, Span),
+    Message(&'a Call<'a>),
 }
 
 impl Drop for Post<'_> {
@@ -55,53 +57,19 @@ impl Drop for Post<'_> {
                 // It may be asleep for want of room.
                 board.presence().waiters.ring_unfenced();
             }
-            Keeper::Message(call, scratch) => call.free_scratch(scratch),
+            Keeper::Message(call) => call.free_scratch(self.bytes.preceding(PREFIX)),
         }
     }
 }
 
 impl Call<'_> {
-    /// Tells the lanes apart, and each persistent request from the others.
+    /// The cell of this round's post for several readers, or else for that one.
     #[inline(always)]
-    fn lane(&self) -> u32 {
-        match self.turn.lane {
-            Lane::Persistent => self.turn.number << 2 | Lane::Persistent as u32,
-            lane => lane as u32,
+    fn cell(&self, is_shared: bool, reader: usize) -> CellId {
+        match is_shared {
+            true => CellId::shared(self.row.get(), self.slot.get()),
+            false => CellId::pair(self.row.get() + reader, self.slot.get()),
         }
-    }
-
-    /// The cell and the name of this round's post, for that reader or for several.
-    #[inline(always)]
-    fn locate(&self, reader: Option<usize>) -> (CellId, u64) {
-        let (label, round) = (self.label.get(), self.round());
-        let number = label.number.wrapping_add(self.turn.starts);
-        // A root leaves the row as it is, so that calls with changing roots touch few lines.
-        let edge = match self.kind.is_among_neighbours() {
-            true => label.detail as usize,
-            false => 0,
-        };
-        let row = (self.team.id >> 48) as usize + self.lane() as usize * 7 + edge * 61;
-        let slot = number as usize * STRIDE + round as usize + edge * 3;
-        let cell = match reader {
-            Some(reader) => CellId::pair(row + reader, slot),
-            None => CellId::shared(row, slot),
-        };
-        let step = u64::from(number) << 32 | u64::from(round) << 8 | self.kind as u64;
-        let call = u64::from(self.lane()) << 32 | u64::from(label.detail);
-        let name = (self.team.id)
-            .wrapping_add(step.wrapping_mul(0x9E37_79B9_7F4A_7C15))
-            .wrapping_add(call.wrapping_mul(0xBF58_476D_1CE4_E5B9));
-        (cell, name)
-    }
-
-    #[inline(always)]
-    fn locate_for(&self, readers: Readers) -> (CellId, u64) {
-        self.locate((!readers.is_shared).then_some(readers.range().start))
-    }
-
-    #[inline(always)]
-    fn locate_ours(&self, audience: Audience) -> (CellId, u64) {
-        self.locate((audience == Audience::One).then_some(self.topology().index))
     }
 
     fn post_tag(&self, is_shared: bool) -> u64 {
@@ -115,17 +83,11 @@ impl Call<'_> {
         Readers::all(0..self.topology().width)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reserve(&self, readers: Readers, len: usize, total: usize) -> Result<Draft, Refusal> {
-        let origin = Origin {
-            team: self.team.id,
-            lane: self.lane(),
-            writer: self.topology().index as u8,
-            order: self.order.get(),
-        };
-        let mut writer = self.process.writer.borrow_mut();
-        let writer = writer.as_mut().ok_or(Refusal::Full)?;
-        let (address, room) = writer.reserve(self.locate_for(readers).0, readers, len, origin)?;
+        let writer = self.process.writer.as_ref().ok_or(Refusal::Full)?;
+        let cell = self.cell(readers.is_shared, readers.range().start);
+        let (address, room) = writer.reserve(cell, readers, len, &self.origin)?;
         Ok(Draft {
             room,
             readers,
@@ -136,79 +98,87 @@ impl Call<'_> {
 
     /// Room for `len` bytes, as a part of a whole of `total`.
     #[inline(always)]
-    pub(super) async fn draft(&self, readers: Readers, len: usize, total: usize) -> Outcome<Draft> {
-        match self.reserve(readers, len, total) {
-            Ok(draft) => Ok(draft),
-            Err(_) => Box::pin(self.draft_slowly(readers, len, total)).await,
-        }
+    pub(super) fn draft(
+        &self,
+        readers: Readers,
+        len: usize,
+        total: usize,
+    ) -> impl Future<Output = Outcome<Draft>> {
+        polled(
+            #[inline(always)]
+            move || match self.reserve(readers, len, total) {
+                Ok(draft) => Poll::Ready(Ok(draft)),
+                Err(refusal) => self.draft_elsewhere(refusal, readers, len, total),
+            },
+        )
     }
 
-    async fn draft_slowly(&self, readers: Readers, len: usize, total: usize) -> Outcome<Draft> {
-        let given_up = &self.process.given_up;
-        let draft = self.until(|| {
-            let (rank, order) = match self.reserve(readers, len, total) {
-                Ok(draft) => return Ok(Some(draft)),
-                Err(Refusal::Full) => return Ok(None),
-                Err(Refusal::Behind { reader, order }) => {
-                    (self.topology().local_rank(reader), order)
-                }
-            };
+    #[cold]
+    fn draft_elsewhere(
+        &self,
+        refusal: Refusal,
+        readers: Readers,
+        len: usize,
+        total: usize,
+    ) -> Poll<Outcome<Draft>> {
+        if let Refusal::Behind { reader, order } = refusal {
+            let (rank, given_up) = (self.topology().local_rank(reader), &self.process.given_up);
             if total > LONGEST_BUFFERED {
-                return Err(Awaited::Room(rank));
+                return self.give_way(Awaited::Room(rank));
             }
-            if !self.is_patient.get() || order < given_up.get() {
-                given_up.set(given_up.get().max(self.order.get()));
-                return Ok(None);
+            if self.is_patient.get() && order >= given_up.get() {
+                return self.give_way(Awaited::RoomBriefly(rank));
             }
-            Err(Awaited::RoomBriefly(rank))
-        });
-        if let Some(draft) = draft.await? {
-            return Ok(draft);
+            given_up.set(given_up.get().max(self.origin.order.get()));
         }
         // This bounds the memory in messages to one round's.
         if self.transfers().diverted_round != self.round() {
-            self.diverted().await?;
+            ready!(self.poll_diverted())?;
             self.transfers().diverted_round = self.round();
         }
         let mut scratch = self.process.pool.borrow_mut().take(PREFIX + len);
         let room = scratch.span(PREFIX + len).at(PREFIX, len);
         self.transfers().diverted_scratch.push(scratch);
-        Ok(Draft {
+        Poll::Ready(Ok(Draft {
             room,
             readers,
             total,
             address: None,
-        })
+        }))
     }
 
     /// No other draft may have been made since this one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&self, draft: Draft) {
-        let (Some(address), Some(board)) = (draft.address, &self.process.board) else {
-            return self.publish_by_mail(draft.readers, draft.room.len(), draft.total);
-        };
-        let (place, topology) = (self.locate_for(draft.readers), self.topology());
-        board.publish(place, address, draft.room.len(), draft.total);
-        for reader in draft.readers.range().filter(|&it| it != topology.index) {
-            if let Some(board) = topology.board(reader) {
+        let (readers, len) = (draft.readers, draft.room.len());
+        match (draft.address, &self.process.writer) {
+            (Some(address), Some(writer)) => {
+                let cell = self.cell(readers.is_shared, readers.range().start);
+                (writer.board()).publish((cell, self.name.get()), address, len, draft.total);
+                self.announce(writer, cell, readers, len);
+            }
+            _ => self.publish_by_mail(readers, len, draft.total),
+        }
+    }
+
+    /// What follows a post, while its readers are fetching it.
+    #[inline(never)]
+    fn announce(&self, writer: &Writer, cell: CellId, readers: Readers, len: usize) {
+        let topology = self.topology();
+        for reader in readers.range() {
+            if let Some(board) = topology.board(reader).filter(|_| reader != topology.index) {
                 board.presence().waiters.ring_unfenced();
             }
         }
-        if let Some(writer) = &mut *self.process.writer.borrow_mut() {
-            let (next, after) = (place.0.after(STRIDE), place.0.after(2 * STRIDE));
-            writer.prepare(next, after, draft.readers, topology.index);
-        }
-        self.process.traffic.update(|mut traffic| {
-            traffic.posts += 1;
-            traffic.bytes += draft.room.len() as u64;
-            traffic
-        });
+        let (next, after) = (cell.after(STRIDE), cell.after(2 * STRIDE));
+        writer.prepare(next, after, readers, topology.index);
+        self.process.count_post_or_read(len);
     }
 
-    #[inline(never)]
+    #[cold]
     fn publish_by_mail(&self, readers: Readers, len: usize, total: usize) {
         let transfers = &mut *self.transfers();
-        let mut scratch: Scratch = (transfers.diverted_scratch.pop()).expect("the draft's room");
+        let mut scratch = (transfers.diverted_scratch.pop()).expect("the draft's room");
         let message = scratch.span(PREFIX + len);
         let prefix = message.at(0, PREFIX).room();
         prefix.fill(0);
@@ -229,98 +199,140 @@ impl Call<'_> {
 
     /// Posts a copy, as a part of the call's total.
     #[inline(always)]
-    pub(super) async fn post(&self, readers: Readers, bytes: Span) -> Outcome {
-        let draft = self.draft(readers, bytes.len(), self.total.get()).await?;
+    pub(super) fn post(&self, readers: Readers, bytes: Span) -> impl Future<Output = Outcome> {
+        polled(move || self.poll_post(readers, bytes))
+    }
+
+    #[inline(never)]
+    fn poll_post(&self, readers: Readers, bytes: Span) -> Poll<Outcome> {
+        let (len, total) = (bytes.len(), self.total.get());
+        let draft = match self.reserve(readers, len, total) {
+            Ok(draft) => draft,
+            Err(refusal) => ready!(self.draft_elsewhere(refusal, readers, len, total))?,
+        };
         draft.room.copy_from(bytes);
         self.publish(draft);
-        Ok(())
+        Poll::Ready(Ok(()))
     }
 
     /// Lets the cache misses for several members' posts overlap.
     #[inline(always)]
     pub(super) fn prefetch(&self, writers: impl Iterator<Item = usize>, audience: Audience) {
-        let (cell, topology) = (self.locate_ours(audience).0, self.topology());
+        let topology = self.topology();
+        let cell = self.cell(audience == Audience::Shared, topology.index);
         for board in writers.filter_map(|writer| topology.board(writer)) {
             board.prefetch_to_read(cell);
         }
     }
 
-    #[inline]
-    fn look(&self, writer: usize, audience: Audience, spins: u32) -> Option<Post<'_>> {
-        let (place, topology) = (self.locate_ours(audience), self.topology());
-        let (board, index) = (topology.board(writer)?, topology.index as u8);
-        board.prefetch_to_sign(place.0, index);
-        let mut spins = 0..spins;
-        let (bytes, total, receipt) = loop {
-            if let Some(found) = board.find(place, index) {
-                break found;
+    #[inline(always)]
+    fn poll_read(&self, writer: usize, audience: Audience) -> Poll<Outcome<Post<'_>>> {
+        let topology = self.topology();
+        let (cell, index) = (
+            self.cell(audience == Audience::Shared, topology.index),
+            topology.index as u8,
+        );
+        if let Some(board) = topology.board(writer) {
+            board.prefetch_to_sign(cell, index);
+            let (name, mut spins) = (self.name.get(), self.spins.get());
+            loop {
+                if let Some((bytes, total, receipt)) = board.find((cell, name), index) {
+                    self.process.count_post_or_read(bytes.len());
+                    let keeper = Keeper::Board(board, receipt);
+                    return Poll::Ready(Ok(Post {
+                        bytes,
+                        total,
+                        keeper,
+                    }));
+                }
+                if spins == 0 {
+                    break;
+                }
+                spins -= 1;
+                std::hint::spin_loop();
             }
-            spins.next()?;
-            std::hint::spin_loop();
+        }
+        self.poll_read_by_mail(writer, audience)
+    }
+
+    /// The board has been looked at first, as a message with this tag may be from a later start.
+    #[inline(never)]
+    fn poll_read_by_mail(&self, writer: usize, audience: Audience) -> Poll<Outcome<Post<'_>>> {
+        let rank = self.topology().local_rank(writer);
+        let (expected, message) = match self.incoming_post() {
+            Some(incoming) => incoming,
+            None => {
+                let tag = self.post_tag(audience == Audience::Shared);
+                let Some(arrival) = self.mail.probe(Some(rank), tag, !0) else {
+                    return self.give_way(Awaited::Data(rank));
+                };
+                let message = self.scratch(arrival.len);
+                let expected = self.expect_tag(rank, tag, !0, message);
+                *self.transfers().incoming_post.insert((expected, message))
+            }
         };
-        self.process.traffic.update(|mut traffic| {
-            traffic.reads += 1;
-            traffic.bytes += bytes.len() as u64;
-            traffic
-        });
-        let keeper = Keeper::Board(board, receipt);
-        Some(Post {
-            bytes,
-            total,
-            keeper,
-        })
+        ready!(self.poll_arrival(expected))?;
+        self.transfers().incoming_post = None;
+        let prefix: &[u8; PREFIX] = message.bytes().first_chunk().ok_or(Failure::Length)?;
+        Poll::Ready(Ok(Post {
+            bytes: message.part(PREFIX..message.len()),
+            total: u64::from_le_bytes(prefix.as_chunks().0[0]) as usize,
+            keeper: Keeper::Message(self),
+        }))
     }
 
     /// This round's post by the member of that index, whatever its length.
     #[inline(always)]
-    pub(super) async fn read_any(&self, writer: usize, audience: Audience) -> Outcome<Post<'_>> {
-        match self.look(writer, audience, self.spins) {
-            Some(post) => Ok(post),
-            None => self.read_slowly(writer, audience).await,
-        }
+    pub(super) fn read_any(
+        &self,
+        writer: usize,
+        audience: Audience,
+    ) -> impl Future<Output = Outcome<Post<'_>>> {
+        polled(
+            #[inline(always)]
+            move || self.poll_read(writer, audience),
+        )
     }
 
-    async fn read_slowly(&self, writer: usize, audience: Audience) -> Outcome<Post<'_>> {
-        let rank = self.topology().local_rank(writer);
-        let tag = self.post_tag(audience == Audience::Shared);
-        // The board comes first, as a message with this tag may be from a later start.
-        let found = self.until(|| match self.look(writer, audience, 0) {
-            Some(post) => Ok(Ok(post)),
-            None => (self.mail.probe(Some(rank), tag, !0).map(Err)).ok_or(Awaited::Data(rank)),
-        });
-        let len = match found.await? {
-            Ok(post) => return Ok(post),
-            Err(arrival) => arrival.len,
-        };
-        let message = self.scratch(len);
-        (self.unchecked_arrival(self.expect_tag(rank, tag, !0, message))).await?;
-        let total = message.bytes().first_chunk().ok_or(Failure::Length)?;
-        Ok(Post {
-            bytes: message.part(PREFIX..len),
-            total: u64::from_le_bytes(*total) as usize,
-            keeper: Keeper::Message(self, message),
-        })
+    #[inline(always)]
+    fn poll_exact(&self, writer: usize, audience: Audience, len: usize) -> Poll<Outcome<Post<'_>>> {
+        let post = ready!(self.poll_read(writer, audience))?;
+        Poll::Ready(
+            match (post.bytes.len(), post.total) == (len, self.total.get()) {
+                true => Ok(post),
+                false => Err(Failure::Length),
+            },
+        )
     }
 
     /// The same, for a post that must have this length, and the call's total.
     #[inline(always)]
-    pub(super) async fn read(
+    pub(super) fn read(
         &self,
         writer: usize,
         audience: Audience,
         len: usize,
-    ) -> Outcome<Post<'_>> {
-        let post = self.read_any(writer, audience).await?;
-        match (post.bytes.len(), post.total) == (len, self.total.get()) {
-            true => Ok(post),
-            false => Err(Failure::Length),
-        }
+    ) -> impl Future<Output = Outcome<Post<'_>>> {
+        polled(
+            #[inline(always)]
+            move || self.poll_exact(writer, audience, len),
+        )
     }
 
     /// Copies out a post that must be just as long.
     #[inline(always)]
-    pub(super) async fn fetch(&self, writer: usize, audience: Audience, into: Span) -> Outcome {
-        into.copy_from(self.read(writer, audience, into.len()).await?.bytes);
-        Ok(())
+    pub(super) fn fetch(
+        &self,
+        writer: usize,
+        audience: Audience,
+        into: Span,
+    ) -> impl Future<Output = Outcome> {
+        polled(move || self.poll_fetch(writer, audience, into))
+    }
+
+    #[inline(never)]
+    fn poll_fetch(&self, writer: usize, audience: Audience, into: Span) -> Poll<Outcome> {
+        into.copy_from(ready!(self.poll_exact(writer, audience, into.len()))?.bytes);
+        Poll::Ready(Ok(()))
     }
 }

@@ -1,5 +1,6 @@
 //! The owner's account of its board: which cells and parts of the ring readers may still need.
 
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use super::board::{Address, Board, CellId, INLINE, RING_LEN, ROWS, SLOTS, UNIT};
@@ -45,29 +46,31 @@ impl Readers {
 }
 
 /// An origin is the call and the round that a post comes from.
-#[derive(Clone, Copy, Default)]
 pub struct Origin {
     pub team: u64,
     /// The calls of one lane are started in the same order by every member.
     pub lane: u32,
     /// Among the members on this host.
     pub writer: u8,
-    /// Rises with each round of each call that this process starts.
-    pub order: u64,
+    /// The call's place in this process, and below that 24 bits for its round.
+    pub order: Cell<u64>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Hold {
     address: Address,
+    team: u64,
+    order: u64,
+    lane: u32,
     units: u16,
-    origin: Origin,
+    writer: u8,
 }
 
 #[derive(Default)]
 struct Row {
     /// A bit for each slot whose receipts have not all been seen.
-    busy: u16,
-    holds: [Hold; SLOTS],
+    busy: Cell<u16>,
+    holds: [Cell<Hold>; SLOTS],
 }
 
 /// Why there is no room for a post.
@@ -83,61 +86,69 @@ pub enum Refusal {
 /// The writer deals out the room on this process's board.
 pub struct Writer {
     board: Board,
-    rows: Vec<Option<Box<Row>>>,
+    rows: Box<[OnceCell<Box<Row>>; ROWS]>,
     /// For each unit of the ring, the cell whose payload it holds.
-    owners: Vec<Option<CellId>>,
-    next_unit: usize,
+    owners: Box<[Cell<Option<CellId>>; UNITS]>,
+    next_unit: Cell<usize>,
 }
 
 impl Writer {
     pub fn new(board: Board) -> Self {
         Self {
             board,
-            rows: Vec::from_iter((0..ROWS).map(|_| None)),
-            owners: vec![None; UNITS],
-            next_unit: 0,
+            rows: Box::new([const { OnceCell::new() }; ROWS]),
+            owners: Box::new([const { Cell::new(None) }; UNITS]),
+            next_unit: Cell::new(0),
         }
+    }
+
+    #[inline(always)]
+    pub fn board(&self) -> &Board {
+        &self.board
     }
 
     /// Takes the cell, and room for the payload, until the readers have signed for the post.
     #[inline(always)]
     pub fn reserve(
-        &mut self,
+        &self,
         cell: CellId,
         readers: Readers,
         len: usize,
-        origin: Origin,
+        origin: &Origin,
     ) -> Result<(Address, Span), Refusal> {
-        if self.row(cell).busy >> cell.slot() & 1 != 0 {
+        let (row, bit) = (self.row(cell), 1 << cell.slot());
+        if row.busy.get() & bit != 0 {
             self.reclaim(cell, origin)?;
         }
         let units = match len <= INLINE {
             true => 0..0,
             false => self.reserve_units(cell, len, origin)?,
         };
-        let row = self.row(cell);
-        row.busy |= 1 << cell.slot();
-        let hold = &mut row.holds[cell.slot()];
+        row.busy.update(|busy| busy | bit);
+        let hold = &row.holds[cell.slot()];
         let address = Address {
             // Receipts start as 0.
-            serial: hold.address.serial.wrapping_add(1).max(1),
+            serial: hold.get().address.serial.wrapping_add(1).max(1),
             first: readers.first,
             last: readers.last,
             unit: units.start as u16,
         };
-        *hold = Hold {
+        hold.set(Hold {
             address,
-            units: units.len() as u16,
-            origin,
-        };
+            team: origin.team,
+            order: origin.order.get(),
+            lane: origin.lane,
+            units: (units.end - units.start) as u16,
+            writer: origin.writer,
+        });
         let payload = self.board.payload(cell, address.unit, len);
         Ok((address, payload.expect("the units lie within the ring")))
     }
 
     /// Call after a post, with the cells of the next two calls. Both misses then overlap the wait.
     #[inline(always)]
-    pub fn prepare(&mut self, next: CellId, after: CellId, readers: Readers, writer: usize) {
-        let busy = self.row(next).busy;
+    pub fn prepare(&self, next: CellId, after: CellId, readers: Readers, writer: usize) {
+        let busy = self.row(next).busy.get();
         // Nobody polls that one yet, so it will still be ours when we come to write it.
         if busy >> after.slot() & 1 == 0 {
             self.board.prefetch_to_write(after);
@@ -150,62 +161,67 @@ impl Writer {
     }
 
     /// Gives up the team's posts, which nobody will read.
-    pub fn withdraw(&mut self, team: u64) {
-        for index in 0..ROWS {
-            let Some(row) = &self.rows[index] else {
-                continue;
-            };
-            let ours = slots(row.busy).filter(|&slot| row.holds[slot].origin.team == team);
-            for slot in slots(ours.fold(0, |bits, slot| bits | 1 << slot)) {
+    pub fn withdraw(&self, team: u64) {
+        for (index, row) in self.rows.iter().enumerate() {
+            let Some(row) = row.get() else { continue };
+            for slot in slots(row.busy.get()).filter(|&slot| row.holds[slot].get().team == team) {
                 self.board.erase(CellId::in_row(index, slot));
-                self.release(CellId::in_row(index, slot));
+                self.release(row, slot);
             }
         }
     }
 
     #[inline(always)]
-    fn row(&mut self, cell: CellId) -> &mut Row {
-        self.rows[cell.row()].get_or_insert_with(new_row)
+    fn row(&self, cell: CellId) -> &Row {
+        self.rows[cell.row()].get_or_init(new_row)
     }
 
-    fn release(&mut self, cell: CellId) {
-        let row = self.row(cell);
-        row.busy &= !(1 << cell.slot());
-        let Hold { address, units, .. } = row.holds[cell.slot()];
-        self.owners[address.unit.into()..][..units.into()].fill(None);
+    #[inline(always)]
+    fn release(&self, row: &Row, slot: usize) {
+        row.busy.update(|busy| busy & !(1 << slot));
+        let Hold { address, units, .. } = row.holds[slot].get();
+        if units > 0 {
+            self.set_owner(address.unit.into()..usize::from(address.unit + units), None);
+        }
+    }
+
+    fn set_owner(&self, units: Range<usize>, owner: Option<CellId>) {
+        self.owners[units].iter().for_each(|unit| unit.set(owner));
     }
 
     /// The first reader that has not signed for the cell's post.
-    fn laggard(&mut self, cell: CellId) -> Option<u8> {
+    #[inline(always)]
+    fn laggard(&self, row: &Row, cell: CellId) -> Option<usize> {
         let Hold {
-            address, origin, ..
-        } = self.row(cell).holds[cell.slot()];
-        (address.first..=address.last)
-            .find(|&it| it != origin.writer && !self.board.is_signed(cell, it, address.serial))
+            address, writer, ..
+        } = row.holds[cell.slot()].get();
+        (address.first.into()..usize::from(address.last) + 1).find(|&it| {
+            it != usize::from(writer) && !self.board.is_signed(cell, it as u8, address.serial)
+        })
     }
 
     /// Frees the cell if it has been read, and then all others of its row that have, since their
     /// receipts came in the same lines.
     #[inline(never)]
-    fn reclaim(&mut self, cell: CellId, wanting: Origin) -> Result<(), Refusal> {
-        if let Some(reader) = self.laggard(cell) {
-            let Origin {
+    fn reclaim(&self, cell: CellId, wanting: &Origin) -> Result<(), Refusal> {
+        let row = self.row(cell);
+        if let Some(reader) = self.laggard(row, cell) {
+            let Hold {
                 team, lane, order, ..
-            } = self.row(cell).holds[cell.slot()].origin;
-            let is_earlier = (team, lane) == (wanting.team, wanting.lane) && order < wanting.order;
+            } = row.holds[cell.slot()].get();
+            let is_earlier =
+                (team, lane) == (wanting.team, wanting.lane) && order < wanting.order.get();
             return Err(match is_earlier {
-                true => Refusal::Behind {
-                    reader: reader.into(),
-                    order,
-                },
+                true => Refusal::Behind { reader, order },
                 false => Refusal::Full,
             });
         }
-        self.release(cell);
-        for slot in slots(self.row(cell).busy) {
-            let other = CellId::in_row(cell.row(), slot);
-            if self.laggard(other).is_none() {
-                self.release(other);
+        for slot in slots(row.busy.get()) {
+            if self
+                .laggard(row, CellId::in_row(cell.row(), slot))
+                .is_none()
+            {
+                self.release(row, slot);
             }
         }
         Ok(())
@@ -214,28 +230,28 @@ impl Writer {
     /// Goes on round the ring, passing over posts that cannot be waited for.
     #[inline(never)]
     fn reserve_units(
-        &mut self,
+        &self,
         cell: CellId,
         len: usize,
-        origin: Origin,
+        origin: &Origin,
     ) -> Result<Range<usize>, Refusal> {
         let count = len.div_ceil(UNIT);
-        let (mut start, mut passed) = (self.next_unit, 0);
+        let (mut start, mut passed) = (self.next_unit.get(), 0);
         while len <= LONGEST_POST && passed <= UNITS {
             if start + count > UNITS {
                 (passed, start) = (passed + UNITS - start, 0);
             }
             let units = start..start + count;
-            let taken = units.clone().find_map(|at| Some((at, self.owners[at]?)));
+            let taken = (units.clone()).find_map(|at| Some((at, self.owners[at].get()?)));
             let Some((at, owner)) = taken else {
-                self.owners[units.clone()].fill(Some(cell));
-                self.next_unit = units.end;
+                self.set_owner(units.clone(), Some(cell));
+                self.next_unit.set(units.end);
                 return Ok(units);
             };
             match self.reclaim(owner, origin) {
                 Ok(()) => {}
                 Err(Refusal::Full) => {
-                    let end = (at..UNITS).find(|&at| self.owners[at] != Some(owner));
+                    let end = (at..UNITS).find(|&at| self.owners[at].get() != Some(owner));
                     let end = end.unwrap_or(UNITS);
                     (passed, start) = (passed + end - start, end);
                 }

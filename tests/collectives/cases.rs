@@ -62,7 +62,7 @@ struct Buffer {
 }
 
 /// A view of a buffer, which checks that fragments follow on.
-struct View<'a>(&'a Buffer, Vec<Cell<usize>>);
+struct View<'a>(&'a Buffer, Vec<Cell<usize>>, Vec<Span>);
 
 impl Buffer {
     fn new(blocks: &[Vec<u8>], is_scattered: bool) -> Self {
@@ -82,7 +82,9 @@ impl Buffer {
     }
 
     fn view(&self) -> View<'_> {
-        View(self, vec![Cell::new(0); self.starts.len()])
+        let block = |ends: &[usize]| span(&mut self.bytes.borrow_mut()[ends[0]..ends[1]]);
+        let spans = Vec::from_iter(self.starts.windows(2).map(block));
+        View(self, vec![Cell::new(0); self.starts.len()], spans)
     }
 }
 
@@ -93,6 +95,7 @@ impl View<'_> {
                 first: self.span(0).unwrap(),
                 stride: self.len(0),
             },
+            false if !self.0.is_scattered => Blocks::Spans(&self.2),
             false => Blocks::Other(self),
         }
     }

@@ -26,7 +26,7 @@ fn measure(comm: &Comm<'_>, case: Case) -> Cost {
     // A post or a read takes a line for the stamp, and one in sixteen a line of receipts.
     let lines = |process: usize| {
         let traffic = world.processes[process].traffic();
-        ((traffic.posts + traffic.reads) * 17 / 16 + traffic.bytes / LINE as u64) as usize
+        (traffic.posts_and_reads * 17 / 16 + traffic.bytes / LINE as u64) as usize
     };
     let before = Vec::from_iter((0..size).map(lines));
     world.network.borrow_mut().loads.fill(Default::default());

@@ -95,7 +95,7 @@ impl World {
 
     fn events_of(&self, process: usize) -> usize {
         let traffic = self.processes[process].traffic();
-        self.events.get() + self.network.borrow().events + (traffic.posts + traffic.reads) as usize
+        self.events.get() + self.network.borrow().events + traffic.posts_and_reads as usize
     }
 
     /// Returns whether anything happened.

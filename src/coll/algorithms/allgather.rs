@@ -21,7 +21,7 @@ pub async fn allgather(call: &Call<'_>, sent: Option<Blocks<'_>>, received: Bloc
     let (rank, size) = (topology.rank, topology.size);
     let (total, longest) = match received {
         Blocks::Even { first, .. } => (size * first.len(), first.len()),
-        Blocks::Other(_) => (0..size).fold((0, 0), |(total, longest), rank| {
+        _ => (0..size).fold((0, 0), |(total, longest), rank| {
             (total + received.len(rank), received.len(rank).max(longest))
         }),
     };

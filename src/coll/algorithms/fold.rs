@@ -3,7 +3,7 @@
 use crate::coll::board::INLINE;
 use crate::coll::buffers::Span;
 use crate::coll::call::{Call, Outcome};
-use crate::coll::posts::{Audience, Post};
+use crate::coll::posts::Audience;
 use crate::coll::task::Operation;
 use crate::coll::topology::wrap;
 
@@ -110,23 +110,21 @@ pub async fn fold(
     if operands.left > 1 {
         call.prefetch(operands, audience);
     }
-    // The first operand is not copied, but kept until the second is there.
-    let (mut right, mut _kept): (Option<Span>, Option<Post<'_>>) = (None, None);
-    for turn in 0..=operands.left {
-        let post = match (turn != operands.before_own).then(|| operands.next()) {
-            Some(Some(member)) => Some(call.read(member, audience, len).await?),
-            _ => None,
-        };
-        let left = post.as_ref().map_or(own, |post| post.bytes);
-        (right, _kept) = match right {
-            None => (Some(left), post),
-            Some(right) => {
-                call.combine(operation, left, right, into).await;
-                (Some(into), None)
+    // Our own part is not copied if it comes first, but joined with the next.
+    let mut right = own;
+    for turn in usize::from(operands.before_own == 0)..operands.left + 1 {
+        if turn == operands.before_own {
+            call.combine(operation, own, into, into).await;
+        } else if let Some(member) = operands.next() {
+            let post = call.read(member, audience, len).await?;
+            match turn {
+                0 => into.copy_from(post.bytes),
+                _ => call.combine(operation, post.bytes, right, into).await,
             }
-        };
+        }
+        right = into;
     }
-    into.copy_from(right.unwrap_or(own));
+    into.copy_from(right);
     if let Some(scratch) = scratch {
         call.free_scratch(scratch);
     }

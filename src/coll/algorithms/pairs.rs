@@ -3,9 +3,11 @@
 //! Only the two ends know a block's length. So an empty block is not sent at all, and a reader
 //! takes the writer's word for the length, as with a message.
 
+use std::collections::VecDeque;
+
 use super::shapes::{POST_LEN, ROUND_LEN, cuts, fragment_len};
 use crate::coll::buffers::{Blocks, LINE, Span};
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::{Call, Expected, Outcome};
 use crate::coll::mail::Label;
 use crate::coll::posts::Audience;
 use crate::coll::task::Edge;
@@ -28,14 +30,6 @@ pub enum Partners<'a> {
     Listed(&'a [Edge]),
 }
 
-#[derive(Clone, Copy)]
-struct Pair {
-    rank: usize,
-    block: usize,
-    len: usize,
-    label: Label,
-}
-
 /// A side is what a member sends, or what it receives.
 #[derive(Clone, Copy)]
 pub struct Side<'a>(pub Blocks<'a>, pub Partners<'a>);
@@ -45,7 +39,7 @@ impl Side<'_> {
 
     /// Given the number of members that there are to choose from.
     #[inline(always)]
-    fn steps(self, members: usize) -> usize {
+    fn steps(&self, members: usize) -> usize {
         match self.1 {
             Partners::Nobody => 0,
             Partners::One(_) => 1,
@@ -54,49 +48,72 @@ impl Side<'_> {
         }
     }
 
-    /// `None` if nothing moves in that step. `rank_at` orders the members.
+    /// Turns the call to that step's edge, if it has one. Returns the partner's rank and block.
     #[inline(always)]
-    fn pair(self, call: &Call<'_>, step: usize, rank_at: impl Fn() -> usize) -> Option<Pair> {
-        let (rank, block, label) = match self.1 {
-            Partners::Nobody => return None,
-            Partners::One(rank) => (rank, 0, call.label.get()),
-            Partners::AllBut(done) if done.get(rank_at()) == Some(&true) => return None,
-            Partners::AllBut(_) => (rank_at(), rank_at(), call.label.get()),
+    fn turn_to(
+        &self,
+        call: &Call<'_>,
+        step: usize,
+        rank_at: impl Fn() -> usize,
+    ) -> Option<(usize, usize)> {
+        match self.1 {
+            Partners::Nobody => None,
+            Partners::One(rank) => Some((rank, 0)),
+            Partners::AllBut(done) => {
+                let rank = rank_at();
+                (done.get(rank) != Some(&true)).then_some((rank, rank))
+            }
             Partners::Listed(edges) => {
-                let (edge, detail) = (&edges[step], edges[step].name);
+                let edge = &edges[step];
                 let number = match call.turn.lane {
                     Lane::Blocking => edge.calls.get(),
                     _ => call.turn.number,
                 };
-                (edge.rank, edge.block, Label { number, detail })
+                call.use_edge(Label {
+                    number,
+                    detail: edge.name,
+                });
+                (edge.rank != call.topology().rank).then_some((edge.rank, edge.block))
             }
-        };
-        let len = self.0.len(block);
-        (len > 0 && rank != call.topology().rank).then_some(Pair {
-            rank,
-            block,
-            len,
-            label,
-        })
+        }
     }
 
-    /// With the partner's index on our host.
+    /// The same for the other members on our host, with the partner's index and the block's
+    /// length. Readers go round the other way, and so begin with the first to post for them.
     #[inline(always)]
-    fn local(self, call: &Call<'_>, step: usize, is_reversed: bool) -> Option<(usize, Pair)> {
+    fn local(
+        &self,
+        call: &Call<'_>,
+        step: usize,
+        is_reader: bool,
+    ) -> Option<(usize, usize, usize)> {
         let topology = call.topology();
         let (index, width) = (topology.index, topology.width);
-        let distance = || if is_reversed { width - step } else { step };
-        let rank_at = || topology.local_rank(wrap(index + distance(), width));
-        let pair = self.pair(call, step, rank_at)?;
-        Some((topology.local_index(pair.rank)?, pair))
+        let (rank, block) = self.turn_to(
+            call,
+            step,
+            #[inline(always)]
+            || {
+                let distance = if is_reader {
+                    width - 1 - step
+                } else {
+                    step + 1
+                };
+                topology.local_rank(wrap(index + distance, width))
+            },
+        )?;
+        let len = self.0.len(block);
+        Some((topology.local_index(rank).filter(|_| len > 0)?, block, len))
     }
 
-    /// Two members are each other's partner in the same step.
-    fn remote(self, call: &Call<'_>, step: usize) -> Option<Pair> {
+    /// The same for other hosts, with the rank. Two members are each other's partner in one step.
+    fn remote(&self, call: &Call<'_>, step: usize) -> Option<(usize, usize, usize)> {
         let topology = call.topology();
         let rank_at = || wrap(step + topology.size - topology.rank, topology.size);
-        let pair = (step < self.steps(topology.size)).then(|| self.pair(call, step, rank_at))??;
-        topology.local_index(pair.rank).is_none().then_some(pair)
+        let (rank, block) =
+            (step < self.steps(topology.size)).then(|| self.turn_to(call, step, rank_at))??;
+        let len = self.0.len(block);
+        (len > 0 && topology.local_index(rank).is_none()).then_some((rank, block, len))
     }
 }
 
@@ -128,112 +145,70 @@ pub struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    #[inline]
-    pub async fn run(&self, call: &Call<'_>) -> Outcome {
-        match call.topology().hosts {
-            1 => self.locally(call).await,
-            _ => self.everywhere(call).await,
-        }
-    }
-
     /// In each round a fragment of every block is posted before that fragment of any is read, so
     /// the two buffers may be the same.
-    async fn locally(&self, call: &Call<'_>) -> Outcome {
-        let (Self { sent, received, .. }, width) = (self, call.topology().width);
-        let is_one_way = sent.steps(width) == 0 || received.steps(width) == 0;
-        // What is left of the blocks that take more than one round.
-        let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
-        let fragment_len = |len: usize| match len <= 2 << 10 {
-            true => len,
-            false if is_one_way => fragment_len(len)
-                .min(ROUND_LEN / sent.steps(width))
-                .max(LINE),
-            false => (ROUND_LEN / sent.steps(width)).clamp(LINE, POST_LEN),
-        };
-        let post = async |(reader, pair): (usize, Pair), offset: usize| {
-            let len = fragment_len(pair.len).min(pair.len - offset);
-            call.label.set(pair.label);
-            let draft = call.draft(Readers::one(reader), len, pair.len).await?;
-            sent.0.read(pair.block, offset, draft.room);
-            call.publish(draft);
-            Ok((offset + len < pair.len).then_some(((reader, pair), offset + len)))
-        };
-        let read = async |(writer, pair): (usize, Pair), offset: usize| {
-            call.label.set(pair.label);
-            let post = call.read_any(writer, Audience::One).await?;
-            call.store(received.0, pair.block, offset, post.bytes);
-            let offset = offset + post.bytes.len();
-            Ok((offset < post.total).then_some(((writer, pair), offset)))
-        };
-        for step in 0..sent.steps(width) {
-            if let Some(pair) = sent.local(call, step, false) {
-                outgoing.extend(post(pair, 0).await?);
-            }
-        }
-        if let Some((from, into)) = self.own {
-            copy_own(call, (sent.0, from), (received.0, into));
-        }
-        if matches!(received.1, Partners::AllBut(_)) && width > 2 {
-            call.prefetch(call.topology().others(), Audience::One);
-        }
-        for step in 0..received.steps(width) {
-            if let Some(pair) = received.local(call, step, true) {
-                incoming.extend(read(pair, 0).await?);
-            }
-        }
-        while !(outgoing.is_empty() && incoming.is_empty()) {
-            call.next_round();
-            for (pair, offset) in std::mem::take(&mut outgoing) {
-                outgoing.extend(post(pair, offset).await?);
-            }
-            for (pair, offset) in std::mem::take(&mut incoming) {
-                incoming.extend(read(pair, offset).await?);
-            }
-        }
-        Ok(())
-    }
-
-    /// The first window's messages travel while the blocks on this host move.
-    async fn everywhere(&self, call: &Call<'_>) -> Outcome {
-        let (Self { sent, received, .. }, size) = (self, call.topology().size);
-        // Neighbours do not list each other in the same step, so they cannot work in windows.
-        let has_windows = !matches!(sent.1, Partners::Listed(_));
-        let mut steps = 0..sent.steps(size).max(received.steps(size));
-        let (mut expected, mut staged) = (Vec::new(), Vec::<Span>::new());
+    pub async fn run(&self, call: &Call<'_>) -> Outcome {
+        let (Self { sent, received, .. }, topology) = (self, call.topology());
+        // The first window's messages travel while the blocks on this host move.
+        let mut remote = (topology.hosts > 1).then(|| Box::new(Window::open(self, call, 0)));
+        let mut counts = [
+            sent.steps(topology.width - 1),
+            received.steps(topology.width - 1),
+        ];
+        let (readers, is_one_way) = (counts[0], counts[0] == 0 || counts[1] == 0);
+        // The steps and offsets of the blocks that take another round.
+        let (mut outgoing, mut incoming) = (VecDeque::new(), VecDeque::new());
         let mut is_first = true;
-        while is_first || !steps.is_empty() {
-            let (mut pairs, mut staged_len) = (0, 0);
-            let mut stage = |len: usize, staged_len: &mut usize| {
-                *staged_len += len;
-                staged.push(call.scratch(len));
-                staged[staged.len() - 1]
-            };
-            while (!has_windows || pairs < WINDOW && staged_len < WINDOW_LEN)
-                && let Some(step) = steps.next()
-            {
-                let (to, from) = (sent.remote(call, step), received.remote(call, step));
-                pairs += usize::from(to.is_some() || from.is_some());
-                let message = to.map(|pair| {
-                    let span = sent.0.span(pair.block).filter(|_| !self.is_in_place);
-                    let span = span.unwrap_or_else(|| stage(pair.len, &mut staged_len));
-                    sent.0.read(pair.block, 0, span);
-                    (pair, span)
-                });
-                if let Some(pair) = from {
-                    let room = received.0.span(pair.block);
-                    let room = room.unwrap_or_else(|| stage(pair.len, &mut staged_len));
-                    call.label.set(pair.label);
-                    expected.push((call.expect(pair.rank, room), pair.block, room));
-                }
-                if let Some((pair, span)) = message {
-                    call.label.set(pair.label);
-                    call.send(pair.rank, span);
+        loop {
+            for turn in 0..counts[0] {
+                let (step, offset) = if is_first {
+                    (turn, 0)
+                } else {
+                    outgoing.pop_front().unwrap_or_default()
+                };
+                let Some((reader, block, total)) = sent.local(call, step, false) else {
+                    continue;
+                };
+                let len = match total <= 2 << 10 {
+                    true => total,
+                    false => pair_fragment_len(total, readers, is_one_way).min(total - offset),
+                };
+                let draft = call.draft(Readers::one(reader), len, total).await?;
+                sent.0.read(block, offset, draft.room);
+                call.publish(draft);
+                if offset + len < total {
+                    outgoing.push_back((step, offset + len));
                 }
             }
-            if std::mem::take(&mut is_first) {
-                self.locally(call).await?;
+            if let (Some((from, into)), true) = (self.own, is_first) {
+                copy_own(call, (sent.0, from), (received.0, into));
             }
-            for (message, block, room) in expected.drain(..) {
+            if counts[1] > 1 && matches!(received.1, Partners::AllBut(_)) {
+                call.prefetch(topology.others(), Audience::One);
+            }
+            for turn in 0..counts[1] {
+                let (step, offset) = if is_first {
+                    (turn, 0)
+                } else {
+                    incoming.pop_front().unwrap_or_default()
+                };
+                let Some((writer, block, _)) = received.local(call, step, true) else {
+                    continue;
+                };
+                let post = call.read_any(writer, Audience::One).await?;
+                call.store(received.0, block, offset, post.bytes);
+                if offset + post.bytes.len() < post.total {
+                    incoming.push_back((step, offset + post.bytes.len()));
+                }
+            }
+            (counts, is_first) = ([outgoing.len(), incoming.len()], false);
+            if counts == [0; 2] {
+                break;
+            }
+            call.next_round();
+        }
+        while let Some(window) = &mut remote {
+            for &(message, block, room) in &window.expected {
                 let (len, _) = call.any_arrival(message).await?;
                 call.store(received.0, block, 0, room.at(0, len));
                 if len > room.len() {
@@ -241,9 +216,73 @@ impl Exchange<'_> {
                 }
             }
             call.sent().await?;
-            staged.drain(..).for_each(|span| call.free_scratch(span));
+            window
+                .staged
+                .iter()
+                .for_each(|&span| call.free_scratch(span));
+            match window.next_step {
+                Some(step) => **window = Window::open(self, call, step),
+                None => break,
+            }
         }
         Ok(())
+    }
+}
+
+fn pair_fragment_len(total: usize, readers: usize, is_one_way: bool) -> usize {
+    let longest = if is_one_way {
+        fragment_len(total)
+    } else {
+        POST_LEN
+    };
+    (ROUND_LEN / readers).clamp(LINE, longest)
+}
+
+/// A window is the messages to and from other hosts that are under way at one time.
+#[derive(Default)]
+struct Window {
+    /// Each with its block, and the room that it was given.
+    expected: Vec<(Expected, usize, Span)>,
+    staged: Vec<Span>,
+    staged_len: usize,
+    next_step: Option<usize>,
+}
+
+impl Window {
+    #[inline(never)]
+    fn open(exchange: &Exchange<'_>, call: &Call<'_>, first_step: usize) -> Self {
+        let (Exchange { sent, received, .. }, size) = (exchange, call.topology().size);
+        // Neighbours do not list each other in the same step, so they have only one window.
+        let is_bounded = !matches!(sent.1, Partners::Listed(_));
+        let (mut window, mut pairs) = (Self::default(), 0);
+        for step in first_step..sent.steps(size).max(received.steps(size)) {
+            if is_bounded && (pairs == WINDOW || window.staged_len >= WINDOW_LEN) {
+                window.next_step = Some(step);
+                break;
+            }
+            let to = sent.remote(call, step).map(|(rank, block, len)| {
+                let span = sent.0.span(block).filter(|_| !exchange.is_in_place);
+                let span = span.unwrap_or_else(|| window.stage(call, len));
+                sent.0.read(block, 0, span);
+                call.send(rank, span);
+            });
+            let from = received.remote(call, step).map(|(rank, block, len)| {
+                let room = received
+                    .0
+                    .span(block)
+                    .unwrap_or_else(|| window.stage(call, len));
+                window.expected.push((call.expect(rank, room), block, room));
+            });
+            pairs += usize::from(to.or(from).is_some());
+        }
+        window
+    }
+
+    fn stage(&mut self, call: &Call<'_>, len: usize) -> Span {
+        let span = call.scratch(len);
+        self.staged_len += len;
+        self.staged.push(span);
+        span
     }
 }
 

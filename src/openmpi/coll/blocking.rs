@@ -10,13 +10,14 @@ use super::names::name;
 use super::plan::Plan;
 use super::step::{Outcome, Running, Step};
 use super::{checking, trouble};
-use crate::coll::{Awaited, Call, Kind, Lane, run};
+use crate::coll::{Awaited, Call, Kind, Lane, Task, run};
 use crate::diagnose::report::Activity;
 use crate::openmpi::abi::SUCCESS;
 use crate::openmpi::lock::{Guard, lock};
 use crate::openmpi::objects::threads;
 use crate::openmpi::observe::account::{self, Timer};
 use crate::openmpi::p2p::{completion, progress, wait};
+use crate::openmpi::plugin::Plugin;
 
 /// Looks at a stamp this often, for about a microsecond, before it also polls for messages.
 const QUICK_LOOKS: u32 = 48;
@@ -26,9 +27,9 @@ const CROWDED_PATIENCE: Duration = Duration::from_millis(2);
 
 /// # Safety
 /// The arguments must be those that MPI has passed for the group's communicator.
-#[inline(never)]
+// Each entry has its own copy, in which the kind of call and the shapes are constants.
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
-    let kind = arguments.kind;
     // SAFETY: the caller's promise is the same.
     let plan = unsafe { Plan::new(arguments, group) };
     if plan.is_empty() {
@@ -38,7 +39,14 @@ pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
     // SAFETY: as above.
     let _check = unsafe { checking::begin(group, arguments, &plan, Lane::Blocking) };
     plan.stage();
-    let task = plan.task(group);
+    let code = carry_out(group, &plan, &plan.task(group));
+    plan.unstage(group);
+    code
+}
+
+#[inline(never)]
+fn carry_out(group: &Group, plan: &Plan, task: &Task<'_>) -> c_int {
+    let kind = plan.kind;
     progress::count_call();
     let mut plugin = lock();
     plugin.advance_collectives();
@@ -50,21 +58,19 @@ pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
             root: task.root().map(|root| root as u32),
         });
     }
-    let mut call = Call::new(
+    let call = Call::new(
         &group.port.shared.process,
         &group.team,
         &group.port,
         turn,
-        (kind, &task),
+        (kind, task),
     );
-    if plugin.worker.may_spin() && !threads::is_threaded() {
-        call.spins = QUICK_LOOKS;
-    }
+    call.set_spins(spins(&plugin));
     call.set_patient(true);
     let mut future = pin!(run(&call));
     let mut running = Running {
         group,
-        plan: &plan,
+        plan,
         call: &call,
         future: future.as_mut(),
     };
@@ -75,7 +81,7 @@ pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
             let outcome;
             let running = Running::<dyn Future<Output = Outcome>> {
                 group,
-                plan: &plan,
+                plan,
                 call: &call,
                 future,
             };
@@ -95,8 +101,16 @@ pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
         plugin = completion::report(plugin);
     }
     drop(plugin);
-    plan.unstage(group);
     code
+}
+
+/// Spinning under the lock would hold up other threads, and ranks that share the core.
+#[inline(always)]
+fn spins(plugin: &Plugin) -> u32 {
+    match plugin.worker.may_spin() && !threads::is_threaded() {
+        true => QUICK_LOOKS,
+        false => 0,
+    }
 }
 
 #[inline(never)]

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 
-use super::arguments::{Buffer, Datatype, Shape};
+use super::arguments::{Buffer, Datatype, Numbers, Shape};
 use crate::coll::{Blocks, Layout, Span};
 use crate::openmpi::objects::buffer::{self, Data};
 use crate::openmpi::objects::datatype::Cursor;
@@ -34,8 +34,13 @@ pub enum Use {
 
 /// A side is what a call sends, or what it receives. Drop it with the lock free.
 pub enum Side {
-    Even { first: Span, stride: usize },
-    Parts(Parts),
+    Even {
+        first: Span,
+        stride: usize,
+    },
+    /// Blocks of any lengths, which are all plain bytes on the host.
+    Spans(Box<[Span]>),
+    Parts(Box<Parts>),
 }
 
 /// Parts are blocks of any lengths and datatypes, in any memory.
@@ -54,7 +59,7 @@ struct Part {
 }
 
 impl Side {
-    pub const NONE: Self = Self::Even {
+    const NONE: Self = Self::Even {
         first: Span::EMPTY,
         stride: 0,
     };
@@ -63,6 +68,9 @@ impl Side {
     /// The buffer must have so many blocks, and be the call's until that has ended.
     #[inline(always)]
     pub unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
+        if blocks == 0 {
+            return Self::NONE;
+        }
         let even = match buffer.shape {
             Shape::Single(count, datatype) => Some((count, datatype, 1)),
             Shape::Even(count, datatype) => Some((count, datatype, blocks)),
@@ -79,6 +87,11 @@ impl Side {
                     stride: if copies > 1 { len } else { 0 },
                 };
             }
+            if let Shape::Varied(counts, places, datatype) = buffer.shape
+                && let Some(spans) = spans(buffer.base, [counts, places], datatype, blocks)
+            {
+                return Self::Spans(spans);
+            }
             Self::Parts(Parts::new(buffer, blocks, used))
         }
     }
@@ -87,7 +100,8 @@ impl Side {
     pub fn blocks(&self) -> Blocks<'_> {
         match *self {
             Self::Even { first, stride } => Blocks::Even { first, stride },
-            Self::Parts(ref parts) => Blocks::Other(parts),
+            Self::Spans(ref spans) => Blocks::Spans(spans),
+            Self::Parts(ref parts) => Blocks::Other(&**parts),
         }
     }
 
@@ -96,6 +110,7 @@ impl Side {
     pub fn span(&self) -> Span {
         match self {
             Self::Even { first, .. } => *first,
+            Self::Spans(spans) => spans[0],
             Self::Parts(parts) => parts.span(0).unwrap_or(Span::EMPTY),
         }
     }
@@ -105,6 +120,7 @@ impl Side {
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Even { first, .. } => first.is_empty(),
+            Self::Spans(spans) => spans.iter().all(|span| span.is_empty()),
             Self::Parts(parts) => parts.parts.iter().all(|part| part.len == 0),
         }
     }
@@ -114,6 +130,7 @@ impl Side {
         match self {
             Self::Even { first, stride: 0 } => first.len(),
             Self::Even { first, .. } => first.len() * blocks,
+            Self::Spans(spans) => spans.iter().map(|span| span.len()).sum(),
             Self::Parts(parts) => parts.parts.iter().map(|part| part.len).sum(),
         }
     }
@@ -133,9 +150,32 @@ impl Side {
     }
 }
 
+/// The blocks of a `v` form, unless some are scattered or are not the host's.
+///
+/// # Safety
+/// As for `Side::new`.
+#[inline(never)]
+unsafe fn spans(
+    base: *const c_void,
+    [counts, places]: [Numbers; 2],
+    datatype: Datatype,
+    blocks: usize,
+) -> Option<Box<[Span]>> {
+    let mut spans = Vec::with_capacity(blocks);
+    for block in 0..blocks {
+        // SAFETY: each array has an entry for each block, and the datatype is alive.
+        let data = unsafe {
+            let base = base.wrapping_byte_offset(places.at(block) * extent(datatype));
+            Data::new(base, counts.at(block) as usize, datatype)
+        };
+        spans.push(lend(data.span()?));
+    }
+    Some(spans.into())
+}
+
 impl Parts {
     #[inline(never)]
-    unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
+    unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Box<Self> {
         let mut next = 0;
         // SAFETY: each array has an entry for each block, and the datatypes are alive.
         let mut data_of = |block: usize| unsafe {
@@ -189,7 +229,7 @@ impl Parts {
             part.span = Some(unsafe { Span::new(next, part.len) });
             next = next.wrapping_add(part.len);
         }
-        Self { parts, staging }
+        Box::new(Self { parts, staging })
     }
 
     #[inline(never)]

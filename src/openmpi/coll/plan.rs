@@ -20,7 +20,7 @@ pub struct Plan {
 impl Plan {
     /// # Safety
     /// The arguments must be those that MPI has passed for the group's communicator.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn new(arguments: &Arguments, group: &Group) -> Self {
         use Kind::*;
         let Arguments {
@@ -88,16 +88,18 @@ impl Plan {
         } else {
             sent.base
         };
-        let side = |buffer: &Buffer, blocks: usize| match blocks {
-            0 => Side::NONE,
-            // SAFETY: the buffer has that many blocks, and is the call's.
-            _ => unsafe { Side::new(buffer, blocks, used) },
+        // SAFETY: the buffers have that many blocks, and are the call's.
+        let (sent, received) = unsafe {
+            (
+                Side::new(&Buffer { base, ..*sent }, blocks[0], used),
+                Side::new(received, blocks[1], used),
+            )
         };
         Self {
             kind: *kind,
             root: arguments.root as usize,
-            sent: side(&Buffer { base, ..*sent }, blocks[0]),
-            received: side(received, blocks[1]),
+            sent,
+            received,
             is_in_place,
             reducer,
         }

@@ -63,12 +63,12 @@ trait Restart: Future<Output = Outcome> {
     fn restart(self: Pin<&mut Self>, call: Option<&'static Call<'static>>);
 }
 
-struct Room<F> {
-    make: fn(&'static Call<'static>) -> F,
+struct Room<M, F> {
+    make: M,
     future: Option<F>,
 }
 
-impl<F: Future<Output = Outcome>> Future for Room<F> {
+impl<M, F: Future<Output = Outcome>> Future for Room<M, F> {
     type Output = Outcome;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
@@ -78,13 +78,14 @@ impl<F: Future<Output = Outcome>> Future for Room<F> {
     }
 }
 
-impl<F: Future<Output = Outcome>> Restart for Room<F> {
+impl<M: Fn(&'static Call<'static>) -> F, F: Future<Output = Outcome>> Restart for Room<M, F> {
     fn restart(self: Pin<&mut Self>, call: Option<&'static Call<'static>>) {
         // SAFETY: the old future is dropped where it lies.
         let room = unsafe { self.get_unchecked_mut() };
         room.future = None;
         if let Some(call) = call {
-            room.future = Some((room.make)(call));
+            // SAFETY: the place is ours. An assignment would build the future elsewhere and copy it.
+            unsafe { (&raw mut room.future).write(Some((room.make)(call))) };
         }
     }
 }
