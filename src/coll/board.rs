@@ -1,15 +1,16 @@
 //! A board is the part of a process's shared segment on which it posts for the others on its host.
 //!
 //! ```text
-//! | flag | shared rows | pair rows | receipts for shared rows | receipts for pair rows | ring |
+//! | flag | shared rows | pair rows | receipts for both | ring | bounce buffers |
 //! ```
 //!
-//! A post is a cell, with longer payload in the ring. Its name gives its row and its slot there, so
+//! A post is a cell, with longer payload in the ring or a bounce buffer. Its name gives its cell, so
 //! a reader knows where to look and nothing is set up for a communicator. Posts for one reader lie
 //! in the pair rows, and those for several in the shared rows.
 //!
 //! Two rules keep the sides apart. A reader reads only behind a stamp that names it, until it signs
 //! a receipt. The owner writes only to cells and parts of the ring for which it has every receipt.
+//! A bounce buffer instead passes to its one reader with the stamp.
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -32,30 +33,68 @@ pub const INLINE: usize = CELL_LEN - size_of::<Header>();
 /// The ring is dealt out in units of this length.
 pub const UNIT: usize = 1 << 10;
 pub const RING_LEN: usize = 1 << 20;
+pub const BOUNCE_BUFFERS: usize = 8;
+pub const BOUNCE_LEN: usize = 64 << 10;
 
 const CELLS: usize = 4096;
 const RECEIPTS: usize = CELLS + ROWS * SLOTS * CELL_LEN;
 const RING: usize = RECEIPTS + (SHARED_ROWS + 1) * MOST_READERS * LINE;
+const BOUNCES: usize = RING + RING_LEN;
 
 #[repr(C)]
 struct Header {
     /// Written last. It covers the next word too, so that a reader notices a cell being rewritten.
     stamp: AtomicU64,
-    /// The serial number, the first and last reader, and the place in the ring.
+    /// The serial number, the first and last reader, and the payload's place.
     address: AtomicU64,
     len: AtomicU64,
     /// The length of the whole that the post is a part of.
     total: AtomicU64,
 }
 
+/// A place is where a post has its payload, if that is too long for the cell.
+#[derive(Clone, Copy, Default)]
+pub struct Place(u16);
+
+impl Place {
+    const IS_BOUNCE: u16 = 1 << 15;
+    const IS_READERS: u16 = 1 << 14;
+
+    #[inline(always)]
+    pub fn in_ring(unit: usize) -> Self {
+        Self(unit as u16)
+    }
+
+    pub fn writers_bounce(index: usize) -> Self {
+        Self(Self::IS_BOUNCE | index as u16)
+    }
+
+    #[inline(always)]
+    pub fn is_bounce(self) -> bool {
+        self.0 & Self::IS_BOUNCE != 0
+    }
+
+    /// The same bounce buffer, for a post in the other direction.
+    pub fn reversed(self) -> Self {
+        Self(self.0 ^ Self::IS_READERS)
+    }
+
+    /// Of the unit, or of the bounce buffer.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.0 & (Self::IS_READERS - 1)).into()
+    }
+}
+
 /// An address says whom a post is for, and tells it from earlier posts in its cell.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub struct Address {
     pub serial: u32,
     /// Among the communicator's members on this host.
     pub first: u8,
     pub last: u8,
-    pub unit: u16,
+    pub place: Place,
 }
 
 impl Address {
@@ -64,7 +103,7 @@ impl Address {
         u64::from(self.serial)
             | u64::from(self.first) << 32
             | u64::from(self.last) << 40
-            | u64::from(self.unit) << 48
+            | u64::from(self.place.0) << 48
     }
 
     #[inline(always)]
@@ -73,7 +112,7 @@ impl Address {
             serial: word as u32,
             first: (word >> 32) as u8,
             last: (word >> 40) as u8,
-            unit: (word >> 48) as u16,
+            place: Place((word >> 48) as u16),
         }
     }
 }
@@ -132,21 +171,40 @@ impl Receipt<'_> {
     }
 }
 
+/// This is what a reader finds behind a stamp.
+pub struct Found<'a> {
+    pub place: Place,
+    pub len: usize,
+    pub total: usize,
+    pub receipt: Receipt<'a>,
+}
+
 /// A handle on some process's board, which keeps it mapped.
 #[derive(Clone)]
 pub struct Board {
     start: NonNull<u8>,
     presence: PresenceHandle,
+    owner: u64,
 }
 
 impl Board {
-    pub const LEN: usize = RING + RING_LEN;
+    pub const LEN: usize = BOUNCES + BOUNCE_BUFFERS * BOUNCE_LEN;
 
     /// # Safety
     /// `start` must lead to `LEN` bytes that are aligned to a page, began as zeroes, and are used
-    /// only as a board, for as long as the owner's `presence` is held.
-    pub unsafe fn new(start: NonNull<u8>, presence: PresenceHandle) -> Self {
-        Self { start, presence }
+    /// only as a board, for as long as the owner's `presence` is held. No other board may ever
+    /// have this `owner`.
+    pub unsafe fn new(start: NonNull<u8>, presence: PresenceHandle, owner: u64) -> Self {
+        Self {
+            start,
+            presence,
+            owner,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn owner(&self) -> u64 {
+        self.owner
     }
 
     #[inline(always)]
@@ -195,17 +253,35 @@ impl Board {
         self.word(RECEIPTS + line * LINE + cell.slot() * size_of::<u32>())
     }
 
-    /// `None` if that would not lie within the ring.
+    /// That of a post on this board. `None` if it would not lie where it should.
     #[inline(always)]
-    pub(super) fn payload(&self, cell: CellId, unit: u16, len: usize) -> Option<Span> {
-        let offset = usize::from(unit) * UNIT;
+    pub(super) fn payload(
+        &self,
+        cell: CellId,
+        place: Place,
+        len: usize,
+        reader: Option<&Self>,
+    ) -> Option<Span> {
         let start = match len <= INLINE {
             true => self.cell(cell).wrapping_add(size_of::<Header>()),
-            false if offset + len <= RING_LEN => self.at(RING + offset),
-            false => return None,
+            false => self.long_payload(place, len, reader)?,
         };
-        // SAFETY: it lies within the board, and the two rules keep the other side away.
+        // SAFETY: it lies within a board, and the rules keep the other side away.
         Some(unsafe { Span::new(start, len) })
+    }
+
+    #[inline]
+    fn long_payload(&self, place: Place, len: usize, reader: Option<&Self>) -> Option<*mut u8> {
+        let index = place.index();
+        if !place.is_bounce() {
+            return (index * UNIT + len <= RING_LEN).then(|| self.at(RING + index * UNIT));
+        }
+        let home = if place.0 & Place::IS_READERS != 0 {
+            reader?
+        } else {
+            self
+        };
+        (index < BOUNCE_BUFFERS && len <= BOUNCE_LEN).then(|| home.at(BOUNCES + index * BOUNCE_LEN))
     }
 
     /// Only for the owner, once it has written the payload.
@@ -229,16 +305,12 @@ impl Board {
         self.header(cell).stamp.store(0, Ordering::Release);
     }
 
-    /// The payload and total of the post of that name, if it is for this reader and has not been read.
+    /// The post of that name, if it is for this reader and has not been read.
     ///
     /// A name comes again when a communicator's context is used again. The receipt then tells the
     /// old post from the new.
     #[inline(always)]
-    pub(super) fn find(
-        &self,
-        (cell, name): (CellId, u64),
-        reader: u8,
-    ) -> Option<(Span, usize, Receipt<'_>)> {
+    pub(super) fn find(&self, (cell, name): (CellId, u64), reader: u8) -> Option<Found<'_>> {
         let header = self.header(cell);
         let found = header.stamp.load(Ordering::Acquire);
         let address = header.address.load(Ordering::Relaxed);
@@ -251,10 +323,12 @@ impl Board {
         {
             return None;
         }
-        let len = header.len.load(Ordering::Relaxed) as u32 as usize;
-        let total = header.total.load(Ordering::Relaxed) as usize;
-        let payload = self.payload(cell, address.unit, len)?;
-        Some((payload, total, Receipt(receipt, address.serial)))
+        Some(Found {
+            place: address.place,
+            len: header.len.load(Ordering::Relaxed) as u32 as usize,
+            total: header.total.load(Ordering::Relaxed) as usize,
+            receipt: Receipt(receipt, address.serial),
+        })
     }
 
     #[inline(always)]

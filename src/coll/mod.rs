@@ -8,6 +8,7 @@
 
 mod algorithms;
 mod board;
+mod bounce;
 mod buffers;
 mod call;
 mod kernels;

@@ -7,7 +7,7 @@
 
 use std::task::{Poll, ready};
 
-use super::board::{Address, Board, CellId, Receipt};
+use super::board::{Address, Board, CellId, Found, Place, Receipt};
 use super::buffers::{LINE, Span};
 use super::call::{Awaited, Call, Outcome, STRIDE, polled};
 use super::mail::{FLAG, IS_POST, LOW_BITS};
@@ -44,7 +44,8 @@ pub struct Post<'a> {
 }
 
 enum Keeper<'a> {
-    Board(&'a Board, Receipt<'a>),
+    /// With the bounce buffer that passes to our own writer, if any.
+    Board(&'a Board, Receipt<'a>, Option<(&'a Writer, Place)>),
     Message(&'a Call<'a>),
 }
 
@@ -52,7 +53,10 @@ impl Drop for Post<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.keeper {
-            Keeper::Board(board, receipt) => {
+            Keeper::Board(board, receipt, bounce) => {
+                if let Some((ours, place)) = bounce {
+                    ours.bounces.keep(board.owner(), place);
+                }
                 receipt.sign();
                 // It may be asleep for want of room.
                 board.presence().waiters.ring_unfenced();
@@ -83,11 +87,20 @@ impl Call<'_> {
         Readers::all(0..self.topology().width)
     }
 
+    #[inline]
+    fn sole_reader(&self, readers: Readers) -> Option<&Board> {
+        let topology = self.topology();
+        let mut others = readers.range().filter(|&it| it != topology.index);
+        topology.board(others.next().filter(|_| others.next().is_none())?)
+    }
+
     #[inline(always)]
     fn reserve(&self, readers: Readers, len: usize, total: usize) -> Result<Draft, Refusal> {
         let writer = self.process.writer.as_ref().ok_or(Refusal::Full)?;
         let cell = self.cell(readers.is_shared, readers.range().start);
-        let (address, room) = writer.reserve(cell, readers, len, &self.origin)?;
+        let (address, room) = writer.reserve(cell, readers, len, &self.origin, || {
+            self.sole_reader(readers)
+        })?;
         Ok(Draft {
             room,
             readers,
@@ -236,14 +249,8 @@ impl Call<'_> {
             board.prefetch_to_sign(cell, index);
             let (name, mut spins) = (self.name.get(), self.spins.get());
             loop {
-                if let Some((bytes, total, receipt)) = board.find((cell, name), index) {
-                    self.process.count_post_or_read(bytes.len());
-                    let keeper = Keeper::Board(board, receipt);
-                    return Poll::Ready(Ok(Post {
-                        bytes,
-                        total,
-                        keeper,
-                    }));
+                if let Some(found) = board.find((cell, name), index) {
+                    return Poll::Ready(self.accept(board, cell, found).ok_or(Failure::Length));
                 }
                 if spins == 0 {
                     break;
@@ -253,6 +260,20 @@ impl Call<'_> {
             }
         }
         self.poll_read_by_mail(writer, audience)
+    }
+
+    #[inline(always)]
+    fn accept<'a>(&'a self, board: &'a Board, cell: CellId, found: Found<'a>) -> Option<Post<'a>> {
+        let ours = self.process.writer.as_ref();
+        let bytes = board.payload(cell, found.place, found.len, ours.map(Writer::board))?;
+        self.process.count_post_or_read(found.len);
+        let bounce = ours.filter(|_| found.place.is_bounce());
+        let keeper = Keeper::Board(board, found.receipt, bounce.map(|it| (it, found.place)));
+        Some(Post {
+            bytes,
+            total: found.total,
+            keeper,
+        })
     }
 
     /// The board has been looked at first, as a message with this tag may be from a later start.

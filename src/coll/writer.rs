@@ -3,7 +3,10 @@
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
-use super::board::{Address, Board, CellId, INLINE, RING_LEN, ROWS, SLOTS, UNIT};
+use super::board::{
+    Address, BOUNCE_LEN, Board, CellId, INLINE, Place, RING_LEN, ROWS, SLOTS, UNIT,
+};
+use super::bounce::Bounces;
 use super::buffers::Span;
 
 const UNITS: usize = RING_LEN / UNIT;
@@ -90,6 +93,7 @@ pub struct Writer {
     /// For each unit of the ring, the cell whose payload it holds.
     owners: Box<[Cell<Option<CellId>>; UNITS]>,
     next_unit: Cell<usize>,
+    pub bounces: Bounces,
 }
 
 impl Writer {
@@ -99,6 +103,7 @@ impl Writer {
             rows: Box::new([const { OnceCell::new() }; ROWS]),
             owners: Box::new([const { Cell::new(None) }; UNITS]),
             next_unit: Cell::new(0),
+            bounces: Bounces::default(),
         }
     }
 
@@ -108,21 +113,24 @@ impl Writer {
     }
 
     /// Takes the cell, and room for the payload, until the readers have signed for the post.
+    /// `sole_reader` gives the board of the reader, if there is only one.
     #[inline(always)]
-    pub fn reserve(
+    pub fn reserve<'a>(
         &self,
         cell: CellId,
         readers: Readers,
         len: usize,
         origin: &Origin,
+        sole_reader: impl FnOnce() -> Option<&'a Board>,
     ) -> Result<(Address, Span), Refusal> {
         let (row, bit) = (self.row(cell), 1 << cell.slot());
         if row.busy.get() & bit != 0 {
             self.reclaim(cell, origin)?;
         }
-        let units = match len <= INLINE {
-            true => 0..0,
-            false => self.reserve_units(cell, len, origin)?,
+        let reader = (len > INLINE).then(sole_reader).flatten();
+        let (place, units) = match len <= INLINE {
+            true => (Place::default(), 0),
+            false => self.reserve_place(cell, len, origin, reader)?,
         };
         row.busy.update(|busy| busy | bit);
         let hold = &row.holds[cell.slot()];
@@ -131,18 +139,18 @@ impl Writer {
             serial: hold.get().address.serial.wrapping_add(1).max(1),
             first: readers.first,
             last: readers.last,
-            unit: units.start as u16,
+            place,
         };
         hold.set(Hold {
             address,
             team: origin.team,
             order: origin.order.get(),
             lane: origin.lane,
-            units: (units.end - units.start) as u16,
+            units,
             writer: origin.writer,
         });
-        let payload = self.board.payload(cell, address.unit, len);
-        Ok((address, payload.expect("the units lie within the ring")))
+        let payload = self.board.payload(cell, place, len, reader);
+        Ok((address, payload.expect("the place lies within a board")))
     }
 
     /// Call after a post, with the cells of the next two calls. Both misses then overlap the wait.
@@ -181,7 +189,8 @@ impl Writer {
         row.busy.update(|busy| busy & !(1 << slot));
         let Hold { address, units, .. } = row.holds[slot].get();
         if units > 0 {
-            self.set_owner(address.unit.into()..usize::from(address.unit + units), None);
+            let first = address.place.index();
+            self.set_owner(first..first + usize::from(units), None);
         }
     }
 
@@ -227,14 +236,20 @@ impl Writer {
         Ok(())
     }
 
-    /// Goes on round the ring, passing over posts that cannot be waited for.
+    /// Takes a bounce buffer, or else goes on round the ring, passing over posts that cannot be
+    /// waited for. Also returns the number of units.
     #[inline(never)]
-    fn reserve_units(
+    fn reserve_place(
         &self,
         cell: CellId,
         len: usize,
         origin: &Origin,
-    ) -> Result<Range<usize>, Refusal> {
+        reader: Option<&Board>,
+    ) -> Result<(Place, u16), Refusal> {
+        let partner = reader.filter(|_| len <= BOUNCE_LEN);
+        if let Some(bounce) = partner.and_then(|partner| self.bounces.take(partner.owner())) {
+            return Ok((bounce, 0));
+        }
         let count = len.div_ceil(UNIT);
         let (mut start, mut passed) = (self.next_unit.get(), 0);
         while len <= LONGEST_POST && passed <= UNITS {
@@ -246,7 +261,7 @@ impl Writer {
             let Some((at, owner)) = taken else {
                 self.set_owner(units.clone(), Some(cell));
                 self.next_unit.set(units.end);
-                return Ok(units);
+                return Ok((Place::in_ring(start), count as u16));
             };
             match self.reclaim(owner, origin) {
                 Ok(()) => {}

@@ -58,7 +58,9 @@ impl World {
             let start = NonNull::new(memory.as_mut_ptr()).unwrap();
             let presence = PresenceHandle::new(Arc::new(Presence::default()));
             // SAFETY: the mapping is new, and lasts as long as the world.
-            Process::new(Some(unsafe { Board::new(start, presence) }))
+            Process::new(Some(unsafe {
+                Board::new(start, presence, start.addr().get() as u64)
+            }))
         });
         Self {
             processes: processes.collect(),

@@ -1,6 +1,6 @@
 //! Broadcast. As with a message, the root's length counts, and a member takes what it has room for.
 
-use super::shapes::{Binomial, POST_LEN, cuts, fragment_len};
+use super::shapes::{Binomial, CHUNK_LEN, cuts, fragment_len};
 use crate::coll::buffers::Blocks;
 use crate::coll::call::{Call, Outcome};
 use crate::coll::posts::Audience;
@@ -118,7 +118,7 @@ async fn in_chunks(call: &Call<'_>, data: Blocks<'_>, root: usize, total: usize)
     };
     let children = (2 * place).max(1)..(2 * place + 2).min(hosts);
     // A deep tree needs more chunks, to be busy at every level.
-    let chunk_len = (total / hosts.ilog2() as usize / 2).clamp(LONGEST_WHOLE, POST_LEN);
+    let chunk_len = (total / hosts.ilog2() as usize / 2).clamp(LONGEST_WHOLE, CHUNK_LEN);
     let direct = data.span(0).filter(|span| span.len() >= total);
     let slots = call.scratch(direct.map_or(DEPTH * chunk_len, |_| 0));
     let turn_len = if place == 0 { 1 } else { width };

@@ -2,7 +2,9 @@
 
 use super::across::Slices;
 use super::fold::{Operands, fold};
-use super::shapes::{FLAT, Node, POST_LEN, ROUND_LEN, WORTH_A_ROUND, cuts, fragment_len, whole};
+use super::shapes::{
+    CHUNK_LEN, FLAT, Node, POST_LEN, ROUND_LEN, WORTH_A_ROUND, cuts, fragment_len, whole,
+};
 use crate::coll::board::INLINE;
 use crate::coll::buffers::{LINE, Span};
 use crate::coll::call::{Call, Outcome};
@@ -58,8 +60,10 @@ pub async fn reduce(
                 && (len <= INLINE
                     || len <= 2 * WORTH_A_ROUND && (width - 2) * len <= WORTH_A_ROUND) =>
         {
-            call.post(call.everybody(), input).await?;
             let operands = Operands::in_order(call, Audience::Shared);
+            call.post(call.everybody(), input).await?;
+            // This does not wait for our own post to leave, as the copying of arguments may.
+            call.prefetch(topology.others().take(1), Audience::Shared);
             return fold(call, operation, operands, input, output).await;
         }
         (1, None) if width > FLAT && len <= (width * LINE / 4).max(2 << 10) => (1, len),
@@ -153,7 +157,12 @@ async fn in_slices(
     let (index, root) = (topology.index, root.map(|root| topology.place(root)));
     let local_root = root.and_then(|(host, index)| (host == topology.host).then_some(index));
     let gets_result = root.is_none() || local_root == Some(index);
-    let pitch = len.div_ceil(slices).min(ROUND_LEN / slices).min(POST_LEN);
+    let longest = if topology.hosts > 1 {
+        CHUNK_LEN
+    } else {
+        POST_LEN
+    };
+    let pitch = len.div_ceil(slices).min(ROUND_LEN / slices).min(longest);
     let pitch = whole(pitch, operation.element_len);
     // On a host with fewer members than slices, each owns several in a row.
     let share_of = |host: usize| slices.div_ceil(topology.ranks_on(host).len());

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::coll::board::RING_LEN;
+use crate::coll::board::{BOUNCE_LEN, RING_LEN};
 use crate::coll::buffers::LINE;
 
 /// Up to this many members all read each other's posts. More form a tree of this radix.
@@ -11,8 +11,10 @@ pub const FLAT: usize = 16;
 pub const WORTH_A_ROUND: usize = 8 << 10;
 /// The most that a member posts in one round, so that the next round's finds room too.
 pub const ROUND_LEN: usize = RING_LEN / 2;
-/// The longest post. Its reader finds it still in the cache.
-pub const POST_LEN: usize = RING_LEN / 8;
+/// The usual length of a long post. Its reader finds it still in the cache.
+pub const POST_LEN: usize = BOUNCE_LEN;
+/// The same for one that also crosses the network, where a longer message saves a handshake.
+pub const CHUNK_LEN: usize = RING_LEN / 8;
 
 /// The length of a fragment in a stream of `len` bytes. There are several, so that the writer and
 /// the reader work at once, but none so short that its stamp costs much.

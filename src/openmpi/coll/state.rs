@@ -56,8 +56,9 @@ pub struct Unfinished {
 
 fn board_of(worker: &Worker<Completions>, peer: PeerId) -> Option<Board> {
     const { assert!(Board::LEN <= BOARD_LEN) };
+    let owner = worker.identity_of(peer).0.0;
     // SAFETY: that part of a segment is kept for this, and the handle keeps it mapped.
-    (worker.board_of(peer)).map(|(start, presence)| unsafe { Board::new(start, presence) })
+    (worker.board_of(peer)).map(|(start, presence)| unsafe { Board::new(start, presence, owner) })
 }
 
 impl Collectives {

@@ -18,7 +18,7 @@ pub const MOST_CELLS: usize = 512;
 /// The longest payload of a record.
 pub const FRAGMENT_LEN: usize = 32 << 10;
 pub const BOUNCE_BUFFERS: usize = 128;
-pub const BOARD_LEN: usize = 2 << 20;
+pub const BOARD_LEN: usize = 2432 << 10;
 /// Large transfers under way from one peer. Any more are streamed by the engine.
 pub const TRANSFER_SLOTS: usize = 128;
 /// Each part of a segment starts at a multiple of this, which is the largest size of a page.
@@ -55,12 +55,12 @@ pub struct PeerMailbox {
 }
 
 /// Tells layouts apart. The protocol's version includes it.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 // Change `VERSION` with any of these.
 const _: () = {
     use std::mem::offset_of;
-    assert!(VERSION == 3);
+    assert!(VERSION == 4);
     assert!(size_of::<Head>() == (4 << 20) + BOARD_LEN + (36 << 10));
     assert!(offset_of!(Head, presence) == (4 << 20) + BOARD_LEN + 256);
     assert!(offset_of!(Head, attention) == (4 << 20) + BOARD_LEN + 768);
