@@ -68,7 +68,7 @@ REFUSES(cuIpcGetMemHandle) REFUSES(cuIpcOpenMemHandle_v2) REFUSES(cuIpcCloseMemH
 REFUSES(cuIpcGetEventHandle)
 
 /* Open MPI 4.1 wants these too. */
-int cuMemcpy(void *into, const void *from, size_t length) { return cuMemcpyAsync(into, from, length, NULL); }
+int cuMemcpy(void *into, void *from, size_t length) { return cuMemcpyAsync(into, from, length); }
 int cuStreamWaitEvent(void) { return 0; }
 int cuEventSynchronize(void) { return 0; }
 int cuIpcOpenEventHandle(void) { return 801; }
