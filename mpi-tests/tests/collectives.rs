@@ -62,12 +62,18 @@ fn the_counters_show_who_does_them(#[case] line: &str, #[case] are_ours: bool) {
 }
 
 #[test]
+fn open_mpis_own_run_over_our_messages() {
+    let job = Job::local().ranks(3).set("collectives", "0");
+    job.run(&["collectives", "nonblocking_collectives"])
+        .assert_passed_quietly();
+}
+
+#[test]
 fn lengths_that_differ_are_errors() {
-    run(&Job::local().ranks(3), "wrong_lengths_are_errors").assert_says(&[
-        "tagmq: rank 1",
-        "MPI_Allreduce",
-        "different lengths",
-    ]);
+    run(&Job::local().ranks(3), "wrong_lengths_are_errors")
+        .assert_says(&["tagmq: rank 1", "MPI_Allreduce", "different lengths"])
+        .assert_says(&["tagmq: rank 1", "MPI_Iallreduce", "different lengths"])
+        .assert_never_says("never received");
 }
 
 #[test]

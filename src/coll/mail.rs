@@ -12,6 +12,9 @@ use super::team::{Failure, Kind, Lane};
 /// Set in every tag. No tag of MPI's has the high bit, and `MPI_ANY_TAG` passes over the low one.
 pub const TAG_MARK: u64 = 1 << 63 | 1 << 31;
 
+/// No lane has a call of this kind.
+const NOTICE: u64 = TAG_MARK | 0x7F << 56;
+
 /// A post that found no room on the board. Its flag says that it is a shared one.
 pub const IS_POST: u64 = 1 << 17;
 pub const FLAG: u64 = 1 << 16;
@@ -61,5 +64,10 @@ pub fn tag(lane: Lane, kind: Kind, label: Label) -> u64 {
 
 /// Of the message by which a member says that it has given up. The low bits say why.
 pub fn notice_tag(team: u64) -> u64 {
-    TAG_MARK | 0x7F << 56 | team >> 8 & !LOW_BITS
+    NOTICE | team >> 8 & !LOW_BITS
+}
+
+/// Such a message is left unreceived, so that every later call finds it too.
+pub fn is_notice(tag: u64) -> bool {
+    tag & NOTICE == NOTICE
 }

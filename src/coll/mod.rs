@@ -26,7 +26,7 @@ pub use board::Board;
 pub use buffers::{Blocks, Layout, Span};
 pub use call::{Awaited, Call};
 pub use kernels::{Element, Kernel, Operator, Scalar};
-pub use mail::{Arrival, Mail, TAG_MARK, Ticket};
+pub use mail::{Arrival, Mail, TAG_MARK, Ticket, is_notice};
 pub use process::{Process, Traffic};
 pub use task::{Edge, Operation, Task};
 pub use team::{Failure, Kind, Lane, Team, Turn};

@@ -128,12 +128,13 @@ pub fn closing(worker: &Worker<impl Client>, names: &Names, closing: &Closing) {
 }
 
 pub fn unreceived(worker: &Worker<impl Client>, names: &Names) {
-    let total = worker.engine().unmatched_messages().count();
+    let messages = || {
+        let all = worker.engine().unmatched_messages();
+        all.filter(|message| !crate::coll::is_notice(message.envelope.key.tag))
+    };
+    let total = messages().count();
     if total > 0 {
-        let lines = worker
-            .engine()
-            .unmatched_messages()
-            .map(|message| arrival(names, message));
+        let lines = messages().map(|message| arrival(names, message));
         let text = format!(
             "{} arrived but never received:\n{}",
             count(total, "message"),

@@ -1,4 +1,4 @@
-//! Collectives, which Open MPI builds from messages with negative tags.
+//! Collectives, whether tagmq's own or Open MPI's. No wildcard receive may take their messages.
 
 use mpi::collective::SystemOperation;
 use mpi::request;
