@@ -20,8 +20,7 @@ use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::buffer::Data;
 use crate::openmpi::objects::comm;
 use crate::openmpi::p2p::observer::{Form, Observer};
-use crate::openmpi::p2p::request::{Kind, Request};
-use crate::openmpi::p2p::send::Send;
+use crate::openmpi::p2p::request::{Kind, Request, Send};
 use crate::openmpi::p2p::{pml, trail};
 use crate::openmpi::plugin::Plugin;
 
@@ -297,7 +296,7 @@ impl Observer for Checked {
                 call,
                 amount: Some(amount),
                 context: request.comm().context(),
-                route: Route::From(asked.peer, tag),
+                route: Route::From(asked.peer(), tag),
             };
             self.follow(checker, request, Operation::new(side, [None, buffer]));
             request.arm();

@@ -66,12 +66,7 @@ impl Port {
 
     fn request(&self, kind: Kind, rank: Option<usize>, tag: u64, span: Span) -> &'static Request {
         let rank = rank.map_or(ffi::MPI_ANY_SOURCE, |rank| rank as c_int);
-        let operation = Operation {
-            kind,
-            peer: self.comm.source(rank),
-            rank,
-            tag: tag as c_int,
-        };
+        let operation = Operation::new(kind, self.comm.source(rank), rank, tag as c_int);
         let request = self.shared.pool.borrow_mut().take(self.comm, operation);
         request.set_owner(Owner::Collective);
         // SAFETY: a call keeps its memory until it has seen every transfer end.

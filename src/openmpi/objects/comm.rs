@@ -257,6 +257,17 @@ impl Comm {
 
     #[inline(always)]
     pub fn pattern(self, source: c_int, tag: c_int) -> Pattern {
+        if source | tag < 0 {
+            return self.general_pattern(source, tag);
+        }
+        Pattern {
+            key: Key::new(self.context(), source as u32, (tag as u32).into()),
+            mask: Key::new(u32::MAX, u32::MAX, u64::MAX),
+        }
+    }
+
+    #[inline(always)]
+    fn general_pattern(self, source: c_int, tag: c_int) -> Pattern {
         let source_mask = match source {
             ffi::MPI_ANY_SOURCE => 0,
             _ => u32::MAX,

@@ -13,8 +13,7 @@ use crate::openmpi::objects::buffer::Data;
 use crate::openmpi::objects::comm;
 use crate::openmpi::p2p::observer::{Form, Observer};
 use crate::openmpi::p2p::pml;
-use crate::openmpi::p2p::request::{Kind, Request};
-use crate::openmpi::p2p::send::Send;
+use crate::openmpi::p2p::request::{Kind, Request, Send};
 use crate::openmpi::plugin::Plugin;
 
 static IS_STRICT: AtomicBool = AtomicBool::new(false);
@@ -128,7 +127,7 @@ impl Observer for Observed {
     fn starting(&mut self, request: &'static Request) {
         self.check(|it| it.starting(request));
         let operation = request.operation.get();
-        if let (Some(peer), true) = (operation.peer, operation.kind != Kind::Receive) {
+        if let (Some(peer), true) = (operation.peer(), operation.kind != Kind::Receive) {
             let len = request
                 .kept()
                 .map_or(request.span.get().len, |data| data.len());
@@ -153,7 +152,7 @@ impl Observer for Observed {
             }
             self.found(
                 operation
-                    .peer
+                    .peer()
                     .or_else(|| request.comm().source(status.MPI_SOURCE)),
             );
         }

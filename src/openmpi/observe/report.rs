@@ -20,8 +20,7 @@ use crate::openmpi::output::log;
 use crate::openmpi::p2p::observer::Unobserved;
 use crate::openmpi::p2p::probe::Probe;
 use crate::openmpi::p2p::receive::Receive;
-use crate::openmpi::p2p::request::Kind;
-use crate::openmpi::p2p::send::Send;
+use crate::openmpi::p2p::request::{Kind, Send};
 use crate::openmpi::p2p::wait;
 use crate::openmpi::variables;
 

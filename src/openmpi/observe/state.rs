@@ -238,7 +238,7 @@ impl Sight<'_> {
         let posted = engine.posted_receives().into_iter();
         let receives = posted.map(|(pattern, &request)| {
             (
-                self.receive((pattern, request.operation.get().peer)),
+                self.receive((pattern, request.operation.get().peer())),
                 request,
             )
         });

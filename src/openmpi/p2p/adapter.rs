@@ -10,8 +10,8 @@ use super::completion;
 use super::observer::Unobserved;
 use super::probe::{self, Probe};
 use super::receive::{self, Receive};
-use super::request::Owner;
-use super::send::{self, Send};
+use super::request::{Owner, Send};
+use super::send;
 use crate::openmpi::abi::ffi::{
     mca_mtl_base_module_t as Module, mca_mtl_request_t, mca_pml_base_send_mode_t as SendMode,
     ompi_communicator_t, ompi_datatype_t, ompi_message_t, ompi_status_public_t as Status,

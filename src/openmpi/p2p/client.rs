@@ -281,7 +281,7 @@ impl Sink for &'static Request {
     }
 
     fn source(&self) -> Option<PeerId> {
-        self.operation.get().peer
+        self.operation.get().peer()
     }
 }
 

@@ -87,7 +87,7 @@ pub fn cancel(mut plugin: Guard, request: &'static Request) {
         // The program has been told that it is complete.
         Kind::BufferedSend => {}
         _ => {
-            (request.operation.get().peer.filter(|_| trail::is_kept()))
+            (request.operation.get().peer().filter(|_| trail::is_kept()))
                 .inspect(|&peer| trail::warn_of_cancel(worker, peer));
             worker.cancel_send(handle, is_meant);
         }

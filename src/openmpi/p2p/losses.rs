@@ -90,7 +90,7 @@ impl Losses {
 
     fn is_hopeless(&self, request: &Request) -> bool {
         let operation = request.operation.get();
-        match operation.peer {
+        match operation.peer() {
             // Nobody cancels a step of a collective.
             Some(peer) => comm::is_internal(operation.tag) && self.has_gone(peer),
             // Its message may have been lost. A window's callback would not look at the error.

@@ -2,8 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::request::Request;
-use super::send::Send;
+use super::request::{Request, Send};
 use crate::engine::PeerId;
 use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::buffer::Data;

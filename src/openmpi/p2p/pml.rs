@@ -12,8 +12,8 @@ use std::ptr;
 use super::observer::{Form, Observer};
 use super::probe::{self, Probe};
 use super::receive::{self, Receive};
-use super::request::{Kind, Methods, Owner, Request};
-use super::send::{self, Send};
+use super::request::{Kind, Methods, Owner, Request, Send};
+use super::send;
 use super::{completion, progress, wait};
 use crate::openmpi::abi::ffi::{
     self, mca_pml_base_send_mode_t as SendMode, ompi_communicator_t, ompi_datatype_t,
@@ -151,8 +151,8 @@ impl NewHandle {
 send_entry!(fn send(send, observer) {
     observer.sending(send);
     match send.kind {
-        Kind::BufferedSend => send.buffer(&mut observer),
-        _ => send.block(&mut observer),
+        Kind::Send => send.block(&mut observer),
+        _ => send.block_specially(&mut observer),
     }
 });
 

@@ -41,12 +41,12 @@ impl Receive {
     /// A request for it, with its data, that has yet to start.
     #[inline(always)]
     pub fn prepare(self) -> (Guard, &'static Request) {
-        let operation = Operation {
-            kind: Kind::Receive,
-            peer: self.comm.source(self.source),
-            rank: self.source,
-            tag: self.tag,
-        };
+        let operation = Operation::new(
+            Kind::Receive,
+            self.comm.source(self.source),
+            self.source,
+            self.tag,
+        );
         let span = self.data.span();
         let mut plugin = lock();
         let request = plugin.pool().take(self.comm, operation);

@@ -66,10 +66,38 @@ unsafe impl Sync for Request {}
 #[derive(Clone, Copy)]
 pub struct Operation {
     pub kind: Kind,
-    /// `None` for `MPI_ANY_SOURCE`.
-    pub peer: Option<PeerId>,
+    /// It means nothing for `MPI_ANY_SOURCE`. An `Option` would cost every receive more.
+    peer: PeerId,
     pub rank: c_int,
     pub tag: c_int,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub fn new(kind: Kind, peer: Option<PeerId>, rank: c_int, tag: c_int) -> Self {
+        let peer = peer.unwrap_or(PeerId::SELF);
+        Self {
+            kind,
+            peer,
+            rank,
+            tag,
+        }
+    }
+
+    /// `None` for `MPI_ANY_SOURCE`.
+    pub fn peer(self) -> Option<PeerId> {
+        (self.rank >= 0).then_some(self.peer)
+    }
+}
+
+/// This is a send as its call describes it.
+#[derive(Clone, Copy)]
+pub struct Send {
+    pub comm: Comm,
+    pub rank: c_int,
+    pub tag: c_int,
+    pub kind: Kind,
+    pub data: Data,
 }
 
 /// A kind says whether an operation receives, or else when its send ends.
@@ -372,12 +400,7 @@ fn idle_request() -> Request {
         // SAFETY: all zeroes are valid for this C structure.
         base: unsafe { mem::zeroed() },
         span: Cell::new(Span::EMPTY),
-        operation: Cell::new(Operation {
-            kind: Kind::Receive,
-            peer: None,
-            rank: 0,
-            tag: 0,
-        }),
+        operation: Cell::new(Operation::new(Kind::Receive, None, 0, 0)),
         handle: Cell::new(Handle(0)),
         holders: Cell::new(0),
         is_active: AtomicBool::new(false),

@@ -3,28 +3,18 @@
 use std::ffi::c_int;
 
 use super::observer::{Form, Observer};
-use super::request::{Kind, Operation, Owner, Request};
+use super::request::{Kind, Operation, Owner, Request, Send};
 use super::{attached, client, completion, wait};
 use crate::engine::{Client, Mode, Outcome, PeerId, Started};
 use crate::openmpi::abi::{SUCCESS, abi, ffi};
 use crate::openmpi::lock::{Guard, lock};
 use crate::openmpi::objects::any_request::status;
-use crate::openmpi::objects::buffer::{Data, Span};
+use crate::openmpi::objects::buffer::Span;
 use crate::openmpi::objects::comm::Comm;
 use crate::openmpi::objects::datatype::Cursor;
 
 /// Other traffic may never pause, so a buffered send gives up looking for room after this many.
 const MOST_POLLS_FOR_ROOM: u32 = 1000;
-
-/// This is a send as its call describes it.
-#[derive(Clone, Copy)]
-pub struct Send {
-    pub comm: Comm,
-    pub rank: c_int,
-    pub tag: c_int,
-    pub kind: Kind,
-    pub data: Data,
-}
 
 #[inline(always)]
 pub fn kind(mode: ffi::mca_pml_base_send_mode_t) -> Kind {
@@ -104,12 +94,7 @@ impl Send {
 
     #[inline(always)]
     fn operation(self, peer: PeerId) -> Operation {
-        Operation {
-            kind: self.kind,
-            peer: Some(peer),
-            rank: self.rank,
-            tag: self.tag,
-        }
+        Operation::new(self.kind, Some(peer), self.rank, self.tag)
     }
 
     #[inline(always)]
@@ -117,6 +102,15 @@ impl Send {
         match self.start(observer) {
             Some((plugin, request)) => wait_for(plugin, request, observer),
             None => SUCCESS,
+        }
+    }
+
+    /// The same for any kind. Apart from this, the entry need know only that a send is standard.
+    #[inline(never)]
+    pub fn block_specially(self, observer: &mut impl Observer) -> c_int {
+        match self.kind {
+            Kind::BufferedSend => self.buffer(observer),
+            _ => self.block(observer),
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::c_int;
 
 use super::observer::Observer;
-use super::request::{Kind, Operation, Request};
+use super::request::{Kind, Request};
 use super::{completion, progress};
 use crate::diagnose::why::Until;
 use crate::openmpi::abi::ffi;
@@ -188,9 +188,11 @@ fn fail_stranded(plugin: &mut Guard, awaited: &Awaited<'_>) {
     };
     let (handles, plugin) = (HashSet::<_>::from_iter(handles), &mut **plugin);
     let is_stranded = |request: &Request| {
-        let Operation { kind, peer, .. } = request.operation.get();
-        kind == Kind::Receive
-            && peer.is_some_and(|peer| plugin.losses.has_gone(peer))
+        let operation = request.operation.get();
+        operation.kind == Kind::Receive
+            && operation
+                .peer()
+                .is_some_and(|peer| plugin.losses.has_gone(peer))
             && handles.contains(&request.outer_handle())
     };
     let posted = plugin.worker.engine().posted_receives().into_iter();

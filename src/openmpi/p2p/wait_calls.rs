@@ -158,12 +158,7 @@ impl Handles {
             }
             // SAFETY: a request of this type has a communicator, and holds it.
             let comm = unsafe { Comm::new(original.comm()) };
-            let operation = Operation {
-                kind: Kind::Receive,
-                peer: None,
-                rank: status.MPI_SOURCE,
-                tag: status.MPI_TAG,
-            };
+            let operation = Operation::new(Kind::Receive, None, status.MPI_SOURCE, status.MPI_TAG);
             let stand_in = lock().pool().take(comm, operation);
             stand_in.set_owner(Owner::StandIn(original.raw()));
             stand_in.view().set_status(status);
