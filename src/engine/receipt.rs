@@ -14,7 +14,12 @@ impl<C: Client> Engine<C> {
     /// Call at each tick, and then `flush`. A peer is asked once a burst to it has ended, if it is
     /// reached by a transport that `may_discard` what is unread when we close.
     pub fn request_receipts(&mut self, may_discard: impl Fn(PeerId) -> bool) {
-        let mut left = REQUESTS_PER_TICK;
+        // The answer to our `Close` says as much.
+        let mut left = if self.is_closing {
+            0
+        } else {
+            REQUESTS_PER_TICK
+        };
         for id in self.remote_peers().filter(|&id| may_discard(id)) {
             let peer = self.peer(id);
             let position = sent(peer);
