@@ -8,6 +8,7 @@ use super::{
 };
 use crate::matching::{Handle, Key};
 
+/// When a send may finish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Standard,
@@ -15,6 +16,7 @@ pub enum Mode {
     Synchronous,
 }
 
+/// What became of a send within the call that started it.
 #[must_use]
 pub enum Started<S> {
     /// Delivered within the call. The client hears nothing of it.
@@ -23,6 +25,7 @@ pub enum Started<S> {
     Pending(Handle),
 }
 
+/// A send that is not over.
 pub struct Sending<S> {
     /// `None` once it has been cancelled in the queue, where the entry stays until its turn.
     pub request: Option<S>,
@@ -38,6 +41,7 @@ pub struct Sending<S> {
     pub stage: Stage,
 }
 
+/// How far a send has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Queued,

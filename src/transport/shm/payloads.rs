@@ -8,7 +8,7 @@ use super::layout::Head;
 use super::link::LocalLink;
 use super::peers::Peers;
 use super::ring::Body;
-use super::staging::Staging;
+use super::staging::StagingArea;
 use super::tuning::Tuning;
 use crate::engine::Header;
 use crate::sys::copy::{Stores, prefetch};
@@ -20,7 +20,7 @@ const WARMED: usize = 4 << 10;
 
 /// The room in our segment for payload that does not fit its cell.
 pub struct Payloads {
-    staging: Staging,
+    staging: StagingArea,
     /// The offsets of our bounce buffers that no link has been given.
     spare_bounces: Vec<u32>,
     shortest_bounced: usize,
@@ -37,7 +37,7 @@ struct PayloadRoom {
 impl Payloads {
     pub fn new(tuning: &Tuning) -> Self {
         Self {
-            staging: Staging::new(tuning.staging_len),
+            staging: StagingArea::new(tuning.staging_len),
             spare_bounces: bounce::all(),
             shortest_bounced: tuning.shortest_bounced,
             bounces_per_link: tuning.bounces_per_link,

@@ -20,7 +20,7 @@ pub trait Destinations {
 }
 
 /// The sender's record of which parts of its staging area are free.
-pub struct Staging {
+pub struct StagingArea {
     /// The unused part of the current block, as offsets in the area.
     cursor: usize,
     end: usize,
@@ -43,7 +43,7 @@ struct Block {
 #[derive(Default)]
 pub struct StagingTurn(u64);
 
-impl Staging {
+impl StagingArea {
     pub fn new(len: usize) -> Self {
         let block = |index| Block {
             start: index * BLOCK,
@@ -173,7 +173,7 @@ mod tests {
     }
 
     fn send(
-        staging: &mut Staging,
+        staging: &mut StagingArea,
         all: &mut Readers,
         to: usize,
         len: usize,
@@ -196,7 +196,7 @@ mod tests {
         for seed in 0..20 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (ranks, size) = ([2, 5, 130][rng.usize(..3)], rng.usize(4..=32) * BLOCK);
-            let (mut staging, stalled) = (Staging::new(size), rng.usize(..ranks));
+            let (mut staging, stalled) = (StagingArea::new(size), rng.usize(..ranks));
             let mut all = Readers((0..ranks).map(|_| Destination::default()).collect(), 0);
             for _ in 0..2000 {
                 let (to, len) = (rng.usize(..ranks), rng.usize(1..=FRAGMENT_LEN));
@@ -231,7 +231,7 @@ mod tests {
 
     #[test]
     fn a_reader_that_keeps_up_beside_an_absent_one_leaves_its_reserve_untouched() {
-        let mut staging = Staging::new(8 * BLOCK);
+        let mut staging = StagingArea::new(8 * BLOCK);
         let mut all = Readers(vec![Destination::default(), Destination::default()], 0);
         send(&mut staging, &mut all, 1, 100);
         for _ in 0..200 {
