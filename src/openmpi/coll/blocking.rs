@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::arguments::Arguments;
 use super::group::{Entry, Group};
@@ -18,12 +18,7 @@ use crate::openmpi::objects::threads;
 use crate::openmpi::observe::account::{self, Timer};
 use crate::openmpi::p2p::{completion, progress, wait};
 use crate::openmpi::plugin::Plugin;
-
-/// Looks at a stamp this often, for about a microsecond, before it also polls for messages.
-const QUICK_LOOKS: u32 = 48;
-/// How long a short call waits for room on its board, alone on its core and sharing it.
-const PATIENCE: Duration = Duration::from_micros(200);
-const CROWDED_PATIENCE: Duration = Duration::from_millis(2);
+use crate::worker::wait::CollectiveLimits;
 
 /// # Safety
 /// The arguments must be those that MPI has passed for the group's communicator.
@@ -107,10 +102,7 @@ fn carry_out(group: &Group, plan: &Plan, task: &Task<'_>) -> c_int {
 /// Spinning under the lock would hold up other threads, and ranks that share the core.
 #[inline(always)]
 fn spins(plugin: &Plugin) -> u32 {
-    match plugin.worker.may_spin() && !threads::is_threaded() {
-        true => QUICK_LOOKS,
-        false => 0,
-    }
+    CollectiveLimits::new(plugin.worker.may_spin() && !threads::is_threaded()).quick_looks
 }
 
 #[inline(never)]
@@ -142,7 +134,7 @@ fn keep_waiting(
             }
             Step::Awaits(Awaited::RoomBriefly(_)) => {
                 let may_spin = plugin.worker.may_spin();
-                let patience = if may_spin { PATIENCE } else { CROWDED_PATIENCE };
+                let patience = CollectiveLimits::new(may_spin).room;
                 let waited = full_since.get_or_insert_with(Instant::now).elapsed();
                 running.call.set_patient(waited < patience);
                 plugin = plugin.unlocked(match may_spin {

@@ -16,18 +16,16 @@ use crate::openmpi::objects::comm::Comm;
 use crate::openmpi::p2p::client::Completions;
 use crate::openmpi::p2p::losses::Losses;
 use crate::transport::shm::BOARD_LEN;
+use crate::worker::wait::CollectiveLimits;
 use crate::worker::{Turn, Worker};
 
 /// Polls in which nothing moves, between looks at whether the awaited members are away.
 const POLLS_PER_LOOK: u32 = 32;
-/// How long a member must be away before its helper is woken. One that shares a core may only be
-/// waiting for its turn.
-const ABSENCE: Duration = Duration::from_micros(15);
-const CROWDED_ABSENCE: Duration = Duration::from_millis(1);
+/// The longest wait between two wakings of a member that stays away.
 const LONGEST_ABSENCE: Duration = Duration::from_millis(500);
 
 /// After a call has moved, the helper waits this long for its next step, as no post wakes it.
-const LINGER: Duration = Duration::from_micros(30);
+const NEXT_STEP: Duration = Duration::from_micros(30);
 
 /// This holds the collectives of every communicator.
 pub struct Collectives {
@@ -223,11 +221,7 @@ impl Collectives {
         self.fruitless_polls = self.fruitless_polls.wrapping_add(1);
         let may_sleep = worker.presence().waiters.is_armed();
         if may_sleep || self.fruitless_polls.is_multiple_of(POLLS_PER_LOOK) {
-            self.wake_absent(if worker.may_spin() {
-                ABSENCE
-            } else {
-                CROWDED_ABSENCE
-            });
+            self.wake_absent(CollectiveLimits::new(worker.may_spin()).absence);
         }
         false
     }
@@ -245,8 +239,8 @@ impl Collectives {
             if self.advance(worker, losses) {
                 last_moved = Some(Instant::now());
                 worker.wake_waiters();
-            } else if last_moved.is_none_or(|at| at.elapsed() > LINGER) {
-                self.wake_absent(CROWDED_ABSENCE);
+            } else if last_moved.is_none_or(|at| at.elapsed() > NEXT_STEP) {
+                self.wake_absent(CollectiveLimits::new(false).absence);
                 break;
             }
             if is_waiting() {

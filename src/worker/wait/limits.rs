@@ -44,3 +44,31 @@ impl WaitKind {
         WaitLimits { spin, nap, call }
     }
 }
+
+/// What a collective does before, and beside, the blocking wait that it ends in.
+#[derive(Clone, Copy, Debug)]
+pub struct CollectiveLimits {
+    /// It looks at a member's stamp this often, for about a microsecond, before it also polls.
+    pub quick_looks: u32,
+    /// How long a short call waits for room on its board.
+    pub room: Duration,
+    /// How long a member must be away before its helper is woken.
+    pub absence: Duration,
+}
+
+impl CollectiveLimits {
+    /// Where a rank may not spin, a member that seems away may only be waiting for the core.
+    #[inline(always)]
+    pub fn new(may_spin: bool) -> Self {
+        let (micros, millis) = (Duration::from_micros, Duration::from_millis);
+        let (quick_looks, room, absence) = match may_spin {
+            true => (48, micros(200), micros(15)),
+            false => (0, millis(2), millis(1)),
+        };
+        Self {
+            quick_looks,
+            room,
+            absence,
+        }
+    }
+}

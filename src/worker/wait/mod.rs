@@ -17,7 +17,7 @@ pub use closing::{CloseStep, CloseWait, Outstanding, PATIENCE, Prospect};
 pub use crowding::{Cores, Crowding};
 pub use helper::Helper;
 pub use host::{HostInterval, HostRounds, HostWork, WaitSource};
-pub use limits::{WaitKind, WaitLimits};
+pub use limits::{CollectiveLimits, WaitKind, WaitLimits};
 pub(super) use pace::Pace;
 pub use policy::{Observation, PollBudget, Step, Unannounced, WaitPolicy};
 pub use schedule::{Awakening, HelperSchedule, Turn};
