@@ -50,12 +50,7 @@ impl Events for Inbound<'_> {
             return Flow::Continue;
         };
         let ahead = sequence.wrapping_sub(link.next_in) & u32::MAX >> (u32::BITS - bits);
-        if ahead == 0
-            && link.is_used
-            && link.is_open()
-            && link.early.is_empty()
-            && !Control::is_one(header)
-        {
+        if ahead == 0 && link.is_clear && !Control::is_one(header) {
             link.next_in = link.next_in.wrapping_add(1);
             link.health.hear();
             return deliver(self.listener, from, header, bytes);
@@ -142,6 +137,7 @@ impl Inbound<'_> {
         loop {
             let link = &mut self.state.links[from];
             let Some((header, bytes)) = link.early.remove(&link.next_in) else {
+                link.is_clear = link.is_open() && link.early.is_empty();
                 return flow;
             };
             link.early_bytes -= cost(&bytes);
@@ -206,6 +202,7 @@ impl State {
         if link.early_bytes + cost(bytes) > EARLY_LIMIT {
             return self.fail_as_gap(from);
         }
+        link.is_clear = false;
         link.early_bytes += cost(bytes);
         link.early.insert(sequence, (header, bytes.to_vec()));
         self.visit_later(from);

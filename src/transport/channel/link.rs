@@ -18,6 +18,8 @@ pub struct Link {
     pub life: Life,
     /// Whether anything has been sent, heard or waited for.
     pub is_used: bool,
+    /// Whether it is used and open, with no early records: all that the fast paths ask.
+    pub is_clear: bool,
     /// Whether we sent our address, which the peer need not have stayed for.
     pub was_called: bool,
     pub queue: Queue,
@@ -159,6 +161,7 @@ impl Links {
             peer,
             life: Life::Open,
             is_used: false,
+            is_clear: false,
             was_called: false,
             queue: Queue::None,
             next_out: 0,

@@ -28,6 +28,7 @@ impl State {
         match &mut link.life {
             Life::Open => {
                 link.life = Life::Failing(Box::new(Failure { cause, since: None }));
+                link.is_clear = false;
                 link.unsent.clear();
                 self.failing.push(peer);
                 self.has_chores = true;
@@ -252,7 +253,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                  the program cannot safely go on; mend the cause of that loss, and run it again"
             ));
         }
-        self.is_shut_down = true;
+        (self.is_shut_down, self.state.has_chores) = (true, true);
         // No peer can be told now, and all would take an open port for a rank that is only busy.
         self.host.close_probe_port();
         self.state.to_cancel.clear();

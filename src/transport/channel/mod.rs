@@ -7,6 +7,7 @@
 
 mod audit;
 mod bulk;
+mod closing;
 mod control;
 mod forget;
 mod inbound;
@@ -32,7 +33,7 @@ use self::audit::Sweep;
 use self::bulk::SlotQueue;
 use self::control::Control;
 use self::inbound::Inbound;
-use self::link::{Link, Links};
+use self::link::Links;
 use self::outbox::{Burst, Spares};
 use self::strangers::Strangers;
 use self::tail::Tail;
@@ -41,15 +42,12 @@ use self::transfer::Transfer;
 use super::network::FRAME_LEN;
 use super::network::Host;
 use super::network::{Abilities, Fabric, Wiring};
-use super::network::{Contact, Deaf, Network, Priority, Wakeup};
+use super::network::{Contact, Network, Priority, Wakeup};
 use crate::engine::{
     Handoff, Header, Injection, Limits, Listener, Offer, OfferKey, PeerId, Taking, TransferId,
 };
 use crate::sys::region::Region;
 use crate::transport::{Fault, Opening, WorkerId};
-
-/// How long closing waits to announce itself to peers that have been handed everything else.
-const COURTESY: Duration = Duration::from_millis(100);
 
 /// A busy poll skips the clock this many times in a row.
 const POLLS_PER_CLOCK: u32 = 16;
@@ -73,7 +71,8 @@ pub struct Channel<F, H> {
     is_drafting: bool,
     burst: Burst,
     busy_polls: u32,
-    /// Whether the fabric has broken all its connections, and may no longer be polled.
+    /// Whether the fabric has broken all its connections, and may no longer be polled. From then
+    /// on there are always chores, so that other polls need not ask.
     is_shut_down: bool,
 }
 
@@ -221,53 +220,6 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         };
         now < self.awake_until
     }
-
-    /// Whether a peer that is still there is owed anything.
-    fn owes(&self) -> bool {
-        let state = &self.state;
-        let is_owed = |link: &Link| link.is_open() && link.outbox.has_records();
-        let is_sending =
-            |transfer: &Transfer| transfer.is_send() && state.links[transfer.peer].is_open();
-        (state.unsettled > 0 && state.links.iter().any(is_owed))
-            || state.transfers.iter().any(|(_, it)| is_sending(it))
-    }
-
-    fn poll_while(&mut self, patience: Duration, is_unfinished: impl Fn(&Self) -> bool) {
-        let start = self.host.now();
-        // Even a forced close takes the completions that are ready, so as to judge fairly.
-        self.poll(&mut Deaf);
-        while is_unfinished(self) && self.host.now() - start < patience {
-            self.host.relax();
-            self.poll(&mut Deaf);
-        }
-    }
-
-    /// Closing a socket with unread data resets it. So a peer that has more to read than it takes
-    /// in one go would lose the rest if it answered the first part.
-    fn await_readers(&mut self, patience: Duration) {
-        let has_much = |link: &Link| link.is_open() && link.tail.iter().any(|it| !it.is_short());
-        let peers = self.state.links.peers_where(has_much);
-        peers
-            .iter()
-            .for_each(|&peer| self.state.demand_answer(peer));
-        self.poll_while(patience, |channel| {
-            let mut links = peers.iter().map(|&peer| &channel.state.links[peer]);
-            links.any(|link| link.is_open() && !link.audit.has_confirmed(link.next_out))
-        });
-    }
-
-    fn say_goodbye(&mut self, patience: Duration) {
-        let is_ready = |link: &&Link| link.is_open() && link.is_used && link.outbox.is_empty();
-        let peers = self.state.links.iter().filter(is_ready);
-        let peers: Vec<_> = peers.map(|link| link.peer).collect();
-        for &peer in &peers {
-            self.state.send_control(peer, Control::Goodbye);
-        }
-        self.poll_while(patience, |channel| {
-            let mut links = peers.iter().map(|&peer| &channel.state.links[peer]);
-            links.any(|link| link.is_open() && !link.outbox.is_empty())
-        });
-    }
 }
 
 impl<F: Fabric, H: Host> Network for Channel<F, H> {
@@ -396,9 +348,13 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
 
     fn poll(&mut self, listener: &mut dyn Listener) -> bool {
         self.burst.end();
-        let mut found = self.state.has_chores && self.do_chores(listener);
-        if self.is_shut_down {
-            return found;
+        let mut found = false;
+        if self.state.has_chores {
+            found = self.do_chores(listener);
+            if self.is_shut_down {
+                self.state.has_chores = true;
+                return found;
+            }
         }
         let state = &mut self.state;
         if self.fabric.poll(&mut Inbound { state, listener }) {
@@ -463,18 +419,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         self.forget_link(peer)
     }
 
-    fn close(mut self: Box<Self>, deadline: Instant) -> bool {
-        let left = || deadline.saturating_duration_since(Instant::now());
-        self.timers.hurry();
-        self.poll_while(left(), Self::owes);
-        let is_drained = !self.owes();
-        self.await_readers(left());
-        if self.state.abilities.needs_goodbye {
-            self.say_goodbye(left().min(COURTESY));
-        }
-        let Self { fabric, host, .. } = *self;
-        let is_released = fabric.close(deadline);
-        drop(host);
-        is_drained && is_released
+    fn close(self: Box<Self>, deadline: Instant) -> bool {
+        self.drain_and_close(deadline)
     }
 }

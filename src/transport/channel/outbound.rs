@@ -22,8 +22,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     pub(super) fn try_inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
         // A link's first record goes the long way, which opens it.
         if let Some(link) = self.state.links.get_mut(peer)
-            && link.is_used
-            && link.is_open()
+            && link.is_clear
             && link.outbox.is_empty()
             && self.fabric.inject(peer, link.next_out, header, bytes) == Injected::Yes
         {
@@ -192,7 +191,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 impl State {
     #[inline(always)]
     pub(super) fn use_link(&mut self, peer: PeerId) {
-        if !std::mem::replace(&mut self.links[peer].is_used, true) {
+        let link = &mut self.links[peer];
+        if !std::mem::replace(&mut link.is_used, true) {
+            link.is_clear = link.is_open();
             self.opened.push(peer);
             self.has_chores = true;
         }
