@@ -44,6 +44,8 @@ use crate::engine::{Flow, Header, Injection, Limits, Listener, Loss, Path, PeerI
 use crate::sys::EventThread;
 use crate::sys::region::Region;
 use crate::sys::sync::{Presence, PresenceHandle};
+use layout::Head;
+use link::LocalLink;
 use parts::TransferTicket;
 use payloads::Payloads;
 use peers::Peers;
@@ -58,7 +60,8 @@ pub struct Shm {
     rings: Rings,
     peers: Peers,
     payloads: Payloads,
-    transfers: Transfers,
+    /// Boxed, or every poll would work out its address in case of a long record.
+    transfers: Box<Transfers>,
     /// Whether a poll has more to do than to read rings.
     has_other_work: bool,
     tuning: Tuning,
@@ -74,7 +77,7 @@ impl Shm {
             rings: Rings::default(),
             peers: Peers::open(opening, tuning)?,
             payloads: Payloads::new(&tuning),
-            transfers: Transfers::new(opening.worker, tuning),
+            transfers: Box::new(Transfers::new(opening.worker, tuning)),
             has_other_work: false,
             tuning,
         })
@@ -323,7 +326,7 @@ impl Shm {
 }
 
 /// Delivers a record of any kind, wherever its payload is.
-#[inline(never)]
+#[inline(always)]
 fn deliver(
     peers: &mut Peers,
     transfers: &mut Transfers,
@@ -332,9 +335,22 @@ fn deliver(
     body: &Body,
     listener: &mut impl Listener,
 ) -> Flow {
-    let Some((link, ours)) = peers.get_with_ours(id) else {
-        return Flow::Continue;
-    };
+    match peers.get_with_ours(id) {
+        Some((link, ours)) => deliver_from(link, ours, transfers, id, control, body, listener),
+        None => Flow::Continue,
+    }
+}
+
+#[inline(never)]
+fn deliver_from(
+    link: &mut LocalLink,
+    ours: &Head,
+    transfers: &mut Transfers,
+    id: usize,
+    control: u64,
+    body: &Body,
+    listener: &mut impl Listener,
+) -> Flow {
     let (peer, header) = (link.peer, cell::header(control, body));
     ours.presence.beat();
     transfers.count_step();

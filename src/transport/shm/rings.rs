@@ -173,10 +173,7 @@ fn drain<L: Listener>(
                     let header = Header::plain(body.first, body.second);
                     (listener.record(end.peer, header, payload), false)
                 }
-                None => {
-                    seldom();
-                    (deliver(end.link, control, body, listener), true)
-                }
+                None => (deliver(end.link, control, body, listener), true),
             }
         },
     ) {
@@ -199,7 +196,3 @@ fn drain<L: Listener>(
     }
     count > 0
 }
-
-/// Keeps the setting up of the call that follows out of the path of short records.
-#[cold]
-fn seldom() {}
