@@ -33,6 +33,8 @@ packages := $(CARGO_TARGET_DIR)/debian
 # the optimiser's time. The plugin has a profile of its own.
 quickly := --release --locked --config profile.release.opt-level=0 \
     --config profile.release.package.tagmq.opt-level=0
+# For its own code, which has the loops of `tagmq bench`.
+lightly := -Copt-level=1 -Clto=off
 
 .PHONY: build run test test-rust test-examples test-jobs test-long lint install install-built
 .PHONY: uninstall deb wheel clean build-tools test-tools long-tools
@@ -40,7 +42,7 @@ quickly := --release --locked --config profile.release.opt-level=0 \
 .NOTPARALLEL:
 
 build: build-tools
-	cargo rustc $(quickly) --bin tagmq -- -Copt-level=2
+	cargo rustc $(quickly) --bin tagmq -- $(lightly)
 
 run: build
 	"$(program)" bench
@@ -94,7 +96,7 @@ wheel: build-tools
 	[ -x "$(maturin)/bin/maturin" ] || { python3 -m venv "$(maturin)" && \
 	    "$(maturin)/bin/pip" install --quiet --disable-pip-version-check maturin==1.9.6; }
 	rm -rf "$(CARGO_TARGET_DIR)/wheels"
-	"$(maturin)/bin/maturin" build $(quickly) -- -Copt-level=2
+	"$(maturin)/bin/maturin" build $(quickly) -- $(lightly)
 
 clean:
 	cargo clean
