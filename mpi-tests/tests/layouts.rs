@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, compile_preload, has_conda, ranks_program, rig};
+use tagmq_mpi_tests::{Job, Outcome, compile_preload, has_conda, ranks_program, rig, tagmq};
 
 const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 
@@ -65,9 +65,12 @@ fn a_program_may_load_open_mpi_privately() {
         .assert_says(&["tagmq: rank 0", "shm"]);
 }
 
-#[test]
-fn fault_tolerance_is_refused() {
+#[rstest]
+#[case::by_the_launcher(r#"exec "$0" run "$@""#)]
+#[case::by_the_ranks(r#"eval "$("$0" env)"; exec mpirun "$@""#)]
+fn fault_tolerance_is_refused(#[case] launcher: &str) {
     let Some(job) = in_conda("ompi5") else { return };
+    let job = job.launcher(["sh".into(), "-ec".into(), launcher.into(), tagmq()]);
     let job = job.options(["--with-ft", "ulfm"]).limit(30);
     (job.run(&["send_modes"]).assert_stopped()).assert_says(&["tagmq:", "ULFM", "--with-ft"]);
 }

@@ -71,7 +71,7 @@ static mut MODULE: mca_mtl_base_module_t = mca_mtl_base_module_t {
 /// Tools call this without ever opening the component, so it starts nothing.
 extern "C" fn register() -> c_int {
     if let Err(refusal) = abi::load().and_then(|()| refuse_fault_tolerance()) {
-        log::print(&refusal);
+        decline(&refusal);
         return ffi::OPAL_ERR_NOT_AVAILABLE;
     }
     let [major, minor] = abi().series.map(|number| number as c_int);
@@ -86,6 +86,20 @@ extern "C" fn register() -> c_int {
         variables::register(header);
     }
     SUCCESS
+}
+
+/// Says why the plugin cannot serve. A rank that may use no other layer ends here, because under
+/// fault tolerance the launcher counts a rank's status as a failure, but not Open MPI's own abort.
+pub fn decline(refusal: &str) {
+    let is = |name, value: &str| {
+        std::env::var(name)
+            .is_ok_and(|it| it.split(',').all(|it| it == value || it == "monitoring"))
+    };
+    let is_rank = std::env::var_os("PMIX_RANK").is_some();
+    if is_rank && is("OMPI_MCA_pml", "cm") && is("OMPI_MCA_mtl", "tagmq") {
+        log::exit(refusal);
+    }
+    log::print(refusal);
 }
 
 fn refuse_fault_tolerance() -> Result<(), String> {

@@ -10,9 +10,8 @@ use std::sync::OnceLock;
 
 use super::abi::ffi::{self, mca_base_framework_t};
 use super::abi::{self, symbols};
-use super::mtl::mca_mtl_tagmq_component;
+use super::mtl::{decline, mca_mtl_tagmq_component};
 use super::objects::framework::{self, Framework};
-use super::output::log;
 
 type Find = unsafe extern "C" fn(*const c_char, *mut mca_base_framework_t, bool, bool) -> c_int;
 
@@ -47,7 +46,7 @@ unsafe extern "C" fn mca_base_component_find(
 /// It must be the MTL framework, about to gather its components.
 unsafe fn offer(framework: *mut mca_base_framework_t, takes_all: bool) {
     if let Err(refusal) = abi::load() {
-        return log::print(&refusal);
+        return decline(&refusal);
     }
     // SAFETY: the layout is now known, the list has been made, and only this thread uses it.
     unsafe {
