@@ -2,12 +2,11 @@
 
 use tagmq_mpi_tests::{Job, has_conda, rig};
 
-/// Open MPI's own `MPI_Iallreduce` reads device memory from the host, under any layer.
 #[test]
 fn device_buffers_work_in_every_call() {
     if has_conda("ompi5") {
         let job = Job::local().around([rig("with-fake-gpu")]);
-        let job = job.options(["--bind-to", "none"]).env("SKIP", "iallreduce");
+        let job = job.options(["--bind-to", "none"]);
         // With no case named, it runs them all.
         job.assert_conforms_in("");
     }
