@@ -183,6 +183,10 @@ unsafe extern "C" fn free(handle: *mut *mut ompi_request_t) -> c_int {
     if !record.view().is_complete() {
         return REFUSED;
     }
+    // The bindings add a callback that releases what they have retained, and may have come too late.
+    if record.view().has_callback() {
+        record.view().complete();
+    }
     // SAFETY: it is not running, and the program has given it up.
     let job = unsafe {
         *handle = symbols().ompi_request_null;
