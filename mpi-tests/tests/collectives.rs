@@ -86,7 +86,7 @@ fn a_death_is_an_error() {
         .finish()
         .assert_says(&["rank 0 got its errors"])
         .assert_says(&["rank 1 got its errors"])
-        .assert_says(&["tagmq: rank 0", "rank 2", "fail"]);
+        .assert_says(&["tagmq: rank ", "and rank 2", "has died"]);
 }
 
 #[test]

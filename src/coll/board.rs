@@ -1,7 +1,7 @@
 //! A board is the part of a process's shared segment on which it posts for the others on its host.
 //!
 //! ```text
-//! | flag | shared rows | pair rows | receipts for both | ring | bounce buffers |
+//! | flag | shared rows | pair rows | ring | bounce buffers |
 //! ```
 //!
 //! A post is a cell, with longer payload in the ring or a bounce buffer. Its name gives its cell, so
@@ -36,9 +36,13 @@ pub const RING_LEN: usize = 1 << 20;
 pub const BOUNCE_BUFFERS: usize = 8;
 pub const BOUNCE_LEN: usize = 64 << 10;
 
-const CELLS: usize = 4096;
-const RECEIPTS: usize = CELLS + ROWS * SLOTS * CELL_LEN;
-const RING: usize = RECEIPTS + (SHARED_ROWS + 1) * MOST_READERS * LINE;
+/// A row's receipts follow its cells, so that a reader usually needs one page for both.
+const PAGE: usize = 4096;
+const CELLS_LEN: usize = SLOTS * CELL_LEN;
+const SHARED_ROW_LEN: usize = (CELLS_LEN + MOST_READERS * LINE).next_multiple_of(PAGE);
+const PAIR_ROW_LEN: usize = CELLS_LEN + CELL_LEN;
+const PAIR_ROWS: usize = PAGE + SHARED_ROWS * SHARED_ROW_LEN;
+const RING: usize = PAIR_ROWS + MOST_READERS * PAIR_ROW_LEN;
 const BOUNCES: usize = RING + RING_LEN;
 
 #[repr(C)]
@@ -153,6 +157,14 @@ impl CellId {
         usize::from(self.0) % SLOTS
     }
 
+    #[inline(always)]
+    fn row_offset(self) -> usize {
+        match self.row().checked_sub(SHARED_ROWS) {
+            None => PAGE + self.row() * SHARED_ROW_LEN,
+            Some(pair) => PAIR_ROWS + pair * PAIR_ROW_LEN,
+        }
+    }
+
     /// The cell so many slots further round the row.
     #[inline(always)]
     pub fn after(self, slots: usize) -> Self {
@@ -235,7 +247,7 @@ impl Board {
 
     #[inline(always)]
     fn cell(&self, cell: CellId) -> *mut u8 {
-        self.at(CELLS + usize::from(cell.0) * CELL_LEN)
+        self.at(cell.row_offset() + cell.slot() * CELL_LEN)
     }
 
     #[inline(always)]
@@ -246,11 +258,12 @@ impl Board {
 
     #[inline(always)]
     fn receipt(&self, cell: CellId, reader: u8) -> &AtomicU32 {
-        let line = match cell.row().checked_sub(SHARED_ROWS) {
-            None => cell.row() * MOST_READERS + usize::from(reader),
-            Some(pair) => SHARED_ROWS * MOST_READERS + pair,
+        let line = if cell.row() < SHARED_ROWS {
+            reader.into()
+        } else {
+            0
         };
-        self.word(RECEIPTS + line * LINE + cell.slot() * size_of::<u32>())
+        self.word(cell.row_offset() + CELLS_LEN + line * LINE + cell.slot() * size_of::<u32>())
     }
 
     /// That of a post on this board. `None` if it would not lie where it should.
@@ -336,23 +349,30 @@ impl Board {
         self.receipt(cell, reader).load(Ordering::Acquire) == serial
     }
 
+    /// Changes whenever the cell gets a new post.
+    #[inline(always)]
+    pub(super) fn stamp(&self, cell: CellId) -> u64 {
+        self.header(cell).stamp.load(Ordering::Acquire)
+    }
+
+    /// Both its lines, so that a payload in the second costs no miss of its own.
     #[inline(always)]
     pub(super) fn prefetch_to_read(&self, cell: CellId) {
         prefetch::to_read(self.cell(cell));
+        prefetch::to_read(self.cell(cell).wrapping_add(LINE));
     }
 
+    /// As much as a payload of this length takes.
     #[inline(always)]
-    pub(super) fn prefetch_to_write(&self, cell: CellId) {
+    pub(super) fn prefetch_to_write(&self, cell: CellId, len: usize) {
         prefetch::to_write(self.cell(cell));
+        if (LINE - size_of::<Header>() + 1..=INLINE).contains(&len) {
+            prefetch::to_write(self.cell(cell).wrapping_add(LINE));
+        }
     }
 
     #[inline(always)]
     pub(super) fn prefetch_to_sign(&self, cell: CellId, reader: u8) {
         prefetch::to_write(self.receipt(cell, reader));
-    }
-
-    #[inline(always)]
-    pub(super) fn prefetch_receipt(&self, cell: CellId, reader: u8) {
-        prefetch::to_read(self.receipt(cell, reader));
     }
 }

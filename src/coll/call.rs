@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use super::board::CellId;
 use super::buffers::{Blocks, Scratch, Span};
 use super::mail::{self, LOW_BITS, Label, Mail, Ticket};
 use super::process::Process;
@@ -105,6 +106,8 @@ pub struct Call<'a> {
     pub(super) row: Cell<usize>,
     pub(super) slot: Cell<usize>,
     pub(super) awaited: Cell<Awaited>,
+    /// The writer and cell of the post that it waits for, and the stamp that was there.
+    pub(super) watched: Cell<Option<(u8, CellId, u64)>>,
     pub(super) is_patient: Cell<bool>,
     pub(super) is_truncated: Cell<bool>,
     transfers: OnceCell<Box<RefCell<Transfers>>>,
@@ -150,6 +153,7 @@ impl<'a> Call<'a> {
             row: Cell::new(0),
             slot: Cell::new(0),
             awaited: Cell::new(Awaited::Nothing),
+            watched: Cell::new(None),
             is_patient: Cell::new(false),
             is_truncated: Cell::new(false),
             transfers: OnceCell::new(),
@@ -277,6 +281,7 @@ impl<'a> Call<'a> {
     #[inline(never)]
     fn failure_or_wait(&self, awaited: Awaited) -> Option<Failure> {
         self.awaited.set(awaited);
+        self.watched.set(None);
         // From here on, the owner has more to poll than one stamp.
         self.spins.set(0);
         let tag = mail::notice_tag(self.team.id);

@@ -176,6 +176,7 @@ impl Call<'_> {
         left.extend(transfers.sends.drain(..).map(|(_, to, it)| (to, it)));
         left.extend(transfers.receives.drain(..).map(|it| (it.from, it.ticket)));
         left.iter().for_each(|&(_, it)| self.mail.cancel(it));
+        self.watched.set(None);
         self.team.fail(failure);
         let (tag, topology) = (mail::notice_tag(self.team.id), self.topology());
         let is_known = self.mail.probe(None, tag, !LOW_BITS).is_some();

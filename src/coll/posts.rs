@@ -76,6 +76,15 @@ impl Call<'_> {
         }
     }
 
+    /// Whether the call waits for a post whose cell has not changed since it last looked. Only a
+    /// message or a failure could then move it.
+    #[inline(always)]
+    pub fn sees_no_new_post(&self) -> bool {
+        self.watched.get().is_some_and(|(writer, cell, stamp)| {
+            (self.topology().board(writer.into())).is_some_and(|it| it.stamp(cell) == stamp)
+        })
+    }
+
     fn post_tag(&self, is_shared: bool) -> u64 {
         let flag = if is_shared { FLAG } else { 0 };
         self.tag() | IS_POST | flag | u64::from(self.round()) & LOW_BITS
@@ -184,7 +193,7 @@ impl Call<'_> {
             }
         }
         let (next, after) = (cell.after(STRIDE), cell.after(2 * STRIDE));
-        writer.prepare(next, after, readers, topology.index);
+        writer.prepare(next, after, len, &self.origin);
         self.process.count_post_or_read(len);
     }
 
@@ -249,17 +258,19 @@ impl Call<'_> {
             board.prefetch_to_sign(cell, index);
             let (name, mut spins) = (self.name.get(), self.spins.get());
             loop {
+                board.prefetch_to_read(cell);
+                let stamp = board.stamp(cell);
                 if let Some(found) = board.find((cell, name), index) {
                     return Poll::Ready(self.accept(board, cell, found).ok_or(Failure::Length));
                 }
                 if spins == 0 {
-                    break;
+                    return self.poll_read_by_mail(writer, audience, Some((cell, stamp)));
                 }
                 spins -= 1;
                 std::hint::spin_loop();
             }
         }
-        self.poll_read_by_mail(writer, audience)
+        self.poll_read_by_mail(writer, audience, None)
     }
 
     #[inline(always)]
@@ -278,14 +289,22 @@ impl Call<'_> {
 
     /// The board has been looked at first, as a message with this tag may be from a later start.
     #[inline(never)]
-    fn poll_read_by_mail(&self, writer: usize, audience: Audience) -> Poll<Outcome<Post<'_>>> {
+    fn poll_read_by_mail(
+        &self,
+        writer: usize,
+        audience: Audience,
+        seen: Option<(CellId, u64)>,
+    ) -> Poll<Outcome<Post<'_>>> {
         let rank = self.topology().local_rank(writer);
         let (expected, message) = match self.incoming_post() {
             Some(incoming) => incoming,
             None => {
                 let tag = self.post_tag(audience == Audience::Shared);
                 let Some(arrival) = self.mail.probe(Some(rank), tag, !0) else {
-                    return self.give_way(Awaited::Data(rank));
+                    let state = self.give_way(Awaited::Data(rank));
+                    self.watched
+                        .set(seen.map(|(cell, stamp)| (writer as u8, cell, stamp)));
+                    return state;
                 };
                 let message = self.scratch(arrival.len);
                 let expected = self.expect_tag(rank, tag, !0, message);

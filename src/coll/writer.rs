@@ -153,18 +153,23 @@ impl Writer {
         Ok((address, payload.expect("the place lies within a board")))
     }
 
-    /// Call after a post, with the cells of the next two calls. Both misses then overlap the wait.
+    /// Call after a post, with the cells of the next two calls. The misses then overlap the wait.
     #[inline(always)]
-    pub fn prepare(&self, next: CellId, after: CellId, readers: Readers, writer: usize) {
-        let busy = self.row(next).busy.get();
-        // Nobody polls that one yet, so it will still be ours when we come to write it.
-        if busy >> after.slot() & 1 == 0 {
-            self.board.prefetch_to_write(after);
+    pub fn prepare(&self, next: CellId, after: CellId, len: usize, origin: &Origin) {
+        let busy = &self.row(next).busy;
+        if busy.get() & (1 << next.slot() | 1 << after.slot()) != 0 {
+            let _ = self.reclaim(
+                if busy.get() >> next.slot() & 1 != 0 {
+                    next
+                } else {
+                    after
+                },
+                origin,
+            );
         }
-        if busy >> next.slot() & 1 != 0 {
-            for reader in readers.range().take(SLOTS).filter(|&it| it != writer) {
-                self.board.prefetch_receipt(next, reader as u8);
-            }
+        // Nobody polls that one yet, so it will still be ours when we come to write it.
+        if busy.get() >> after.slot() & 1 == 0 {
+            self.board.prefetch_to_write(after, len);
         }
     }
 

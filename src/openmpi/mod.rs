@@ -14,10 +14,6 @@
 
 mod abi;
 mod check;
-#[allow(
-    dead_code,
-    reason = "diagnosis has yet to ask what the collectives wait for"
-)]
 mod coll;
 #[cfg(test)]
 mod fake;

@@ -20,6 +20,9 @@ use crate::openmpi::p2p::{completion, progress, wait};
 use crate::openmpi::plugin::Plugin;
 use crate::worker::wait::CollectiveLimits;
 
+/// A wait for a post looks only at its stamp, but for once in so many times, and before a sleep.
+const LOOKS_PER_STEP: u32 = 16;
+
 /// # Safety
 /// The arguments must be those that MPI has passed for the group's communicator.
 // Each entry has its own copy, in which the kind of call and the shapes are constants.
@@ -119,11 +122,21 @@ fn keep_waiting(
             Step::Awaits(Awaited::Data(rank) | Awaited::Room(rank)) => {
                 // Each wait is for one thing, so that it sleeps only if nothing moves.
                 let (member, moves) = (rank as c_int, process.moves());
+                let (mut events, mut looks) = (plugin.events, 0_u32);
                 plugin = account::waiting_for(comm.peer(member), || {
                     wait::until(
                         plugin,
                         wait::Awaited::Collective { comm, member },
                         |plugin| {
+                            // The helper takes in messages without counting an event.
+                            looks = looks.wrapping_add(1);
+                            if std::mem::replace(&mut events, plugin.events) == plugin.events
+                                && running.call.sees_no_new_post()
+                                && !looks.is_multiple_of(LOOKS_PER_STEP)
+                                && !plugin.worker.presence().waiters.is_armed()
+                            {
+                                return false;
+                            }
                             step = running.step(&mut plugin.worker, &plugin.losses);
                             process.moves() != moves
                                 || !matches!(step, Step::Awaits(Awaited::Data(it) | Awaited::Room(it)) if it == rank)

@@ -22,7 +22,7 @@ pub fn explain(plugin: &mut Plugin, group: &Group, call: &str, failure: Failure)
             if gone.is_empty() && !group.has_explained.replace(true) {
                 // Another member noticed first, and the launcher should get to see the cause.
                 plugin.worker.client_mut().owe_head_start();
-                let text = format!("{call} fails, as another member of {name} has lost one");
+                let text = format!("{call} fails, as another rank has lost a member of {name}");
                 say::line(&plugin.names, &text);
             }
             (gone.into_iter()).for_each(|peer| plugin.explain_failure(Some(peer)));
