@@ -198,6 +198,16 @@ fn threads_rule_out_a_proof_but_not_the_cause() {
 }
 
 #[test]
+fn a_rank_that_gets_no_processor_rules_out_a_proof_but_not_the_cause() {
+    let survey = survey(2, |rank| RankState {
+        is_unconfirmed: rank == 0,
+        ..receiving(1 - rank, 1)
+    });
+    let headline = "Waiting, and probably stuck: ranks 0 and 1 wait for each other.";
+    assert_cause(&survey, headline, &[0, 1]);
+}
+
+#[test]
 fn any_size_of_job_fits_a_screen() {
     let survey = survey(10_000, |rank| {
         let state = blocked("MPI_Recv", rank, (rank + 1) % 4, rank as i32);

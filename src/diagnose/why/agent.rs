@@ -278,7 +278,7 @@ impl Agent {
                 continue;
             }
             let mut state = host.state();
-            state.is_moving |= self.turns < turn;
+            state.is_unconfirmed = self.turns < turn;
             self.answer(now, asker, question, state, host);
         }
     }

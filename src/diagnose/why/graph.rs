@@ -13,7 +13,7 @@ const CYCLE_SEARCHES: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standard {
     Proof,
-    /// Supposes that no test loop gives up, and that no other thread sends.
+    /// Supposes that no test loop gives up, no other thread sends, and no wait is over unseen.
     Likelihood,
 }
 
@@ -181,7 +181,7 @@ fn at_rest(survey: &Survey, rank: Rank, standard: Standard) -> Option<&RankState
             (is_lenient || !state.has_active_threads) && !wait.needs.is_empty()
         }
     };
-    is_at_rest.then_some(state)
+    (is_at_rest && (is_lenient || !state.is_unconfirmed)).then_some(state)
 }
 
 /// Whether no message, and no answer to one, is on its way between the two.

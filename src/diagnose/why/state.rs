@@ -15,6 +15,8 @@ pub struct RankState {
     pub stamp: u64,
     /// It has work that needs no new act of any program: a matched transfer, or a queued record.
     pub is_moving: bool,
+    /// Its thread did not look again in time, so its wait may be over without our knowing.
+    pub is_unconfirmed: bool,
     /// A thread other than the one that waits could still call MPI.
     pub has_active_threads: bool,
     /// Its standard sends wait for their match.

@@ -22,6 +22,9 @@ pub struct Watch {
     /// The count of ticks when it began, or at its last turn once it is long.
     ticks: u32,
     id: Option<u64>,
+    /// An answer waits for its next turns, so it must make them without any pause. On a crowded
+    /// core, the yields between them would outlast the asker's patience.
+    pub is_hurried: bool,
 }
 
 impl Watch {
@@ -30,7 +33,11 @@ impl Watch {
         plugin.why.waits = plugin.why.waits.wrapping_add(1);
         Self::paused(plugin);
         let ticks = plugin.why.ticks;
-        Self { ticks, id: None }
+        Self {
+            ticks,
+            id: None,
+            is_hurried: false,
+        }
     }
 
     /// Call after each pause, and before the poll that follows it.
@@ -70,9 +77,7 @@ impl Watch {
             let (why, mut rank) = plugin.for_diagnosis();
             why.turn(&mut rank, id, until, wanted);
         }
-        if plugin.why.wants_turns() {
-            plugin.note_event();
-        }
+        self.is_hurried = plugin.why.wants_turns();
         follow_up(guard)
     }
 

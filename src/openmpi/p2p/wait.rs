@@ -134,6 +134,9 @@ struct Wait {
 impl Wait {
     #[inline(always)]
     fn pause(&mut self, mut plugin: Guard, awaited: &Awaited<'_>) -> Guard {
+        if self.watch.is_hurried {
+            return self.round(plugin, awaited);
+        }
         let has_moved = std::mem::replace(&mut self.events, plugin.events) != plugin.events;
         let pause = (self.waiter).next_in_host(&mut plugin.worker, has_moved, &mut self.rounds);
         let is_round_due = self.rounds.is_round_due(pause.is_sleep());
