@@ -27,7 +27,7 @@ pub const ABI: Abi = Abi {
         ompi_hook_base_component_t { hookm_mpi_init_bottom }
         ompi_osc_base_component_t { osc_query, osc_select }
         mca_coll_base_module_t { coll_module_enable }
-        ompi_op_t { op_type, o_flags }
+        ompi_op_t { op_type, o_flags, o_name }
         ompi_proc_t { super_.proc_name }
         ompi_group_t { grp_proc_count, grp_proc_pointers, grp_flags, grp_parent_group_ptr }
         ompi_request_t {
@@ -37,6 +37,8 @@ pub const ABI: Abi = Abi {
         ompi_wait_sync_t { count, status, condition, lock, signaling }
         ompi_message_t { m_f_to_c_index, comm, req_ptr, peer, count }
         opal_datatype_t { flags, size, true_lb, true_ub, lb, ub, opt_desc.used, opt_desc.desc }
+        opal_datatype_t { name, desc.used, desc.desc }
+        ompi_datatype_t { args, pml_data, name }
         ddt_elem_desc { count, blocklen, extent, disp }
         ddt_loop_desc { loops, extent };
         size_of::<ffi::ompi_request_t>(),

@@ -17,8 +17,6 @@ use crate::openmpi::objects::framework;
 const MOST_BLOCKS: usize = 1 << 20;
 /// A program may make new datatypes for ever.
 const MOST_LAYOUTS: usize = 1 << 16;
-/// `OMPI_DATATYPE_FLAG_PREDEFINED`, which every series has here.
-const PREDEFINED: u32 = 0x200;
 
 /// `Datatypes` remembers those that it has read, by a hash of their layout.
 ///
@@ -73,14 +71,15 @@ impl Datatypes {
 fn describe(data: Data, nodes: &[Node]) -> Datatype {
     let raw = data.datatype().cast::<ompi_datatype_t>();
     // SAFETY: it is alive. From 6.0 on the name's place holds its address. Either is terminated.
-    let (name, flags, size) = unsafe {
+    let (name, is_predefined, size) = unsafe {
         let place = (&raw const (*raw).name).cast::<c_char>();
         let name = match abi().series[0] {
             ..6 => place,
             _ => *place.cast(),
         };
-        let (flags, size) = ((*raw).super_.flags, (*raw).super_.size);
-        (framework::text(name), u32::from(flags), size as u64)
+        // Only a derived one has the arguments that it was made from. The flag's bit differs by series.
+        let (is_predefined, size) = ((*raw).args.is_null(), (*raw).super_.size);
+        (framework::text(name), is_predefined, size as u64)
     };
     let mut signature = signature(nodes);
     if signature.size() != size {
@@ -89,7 +88,7 @@ fn describe(data: Data, nodes: &[Node]) -> Datatype {
     }
     Datatype {
         name: name.into(),
-        is_predefined: flags & PREDEFINED != 0,
+        is_predefined,
         signature,
     }
 }
