@@ -4,6 +4,7 @@
 #include <mpi-ext.h>
 #define MPI_Allreduce_init MPIX_Allreduce_init
 #define MPI_Bcast_init MPIX_Bcast_init
+#define MPI_Neighbor_alltoall_init MPIX_Neighbor_alltoall_init
 #endif
 
 static void finish(MPI_Request *request) { MPI_Wait(request, MPI_STATUS_IGNORE); }
@@ -118,6 +119,32 @@ static void spare_room_is_allowed(void) {
     MPI_Bcast(rank == 0 ? sent : got, rank == 0 ? 5 : 8, MPI_INT, 0, WORLD);
     CHECK(rank == 0 || (got[4] == 5 && got[5] == 0));
     free(counts), free(places);
+}
+
+/* Open MPI keeps some neighbour calls from a rank whose counts are 0. Later calls must still meet. */
+static void ranks_without_neighbours_keep_in_step(void) {
+    int degree = rank < 2, other = 1 - rank, one = 1, got = -1, sum;
+    MPI_Comm comm;
+    MPI_Request request;
+    MPI_Dist_graph_create_adjacent(WORLD, degree, &other, &one, degree, &other, &one, MPI_INFO_NULL, 0, &comm);
+    for (int call = 0; call < 6; call++, got = -1) {
+        request = MPI_REQUEST_NULL;
+        if (call == 0) MPI_Neighbor_allgather(&rank, degree, MPI_INT, &got, degree, MPI_INT, comm);
+        if (call == 1) MPI_Neighbor_alltoall(&rank, degree, MPI_INT, &got, degree, MPI_INT, comm);
+        if (call == 2) MPI_Ineighbor_allgather(&rank, degree, MPI_INT, &got, degree, MPI_INT, comm, &request);
+        if (call == 3) MPI_Ineighbor_alltoall(&rank, degree, MPI_INT, &got, degree, MPI_INT, comm, &request);
+        if (call >= 4) MPI_Neighbor_alltoall_init(&rank, degree, MPI_INT, &got, degree, MPI_INT, comm, MPI_INFO_NULL, &request);
+        if (call >= 4) MPI_Start(&request);
+        finish(&request);
+        CHECK(got == (degree ? other : -1));
+        if (call < 2) MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, comm);
+        else if (call < 4) MPI_Iallreduce(&one, &sum, 1, MPI_INT, MPI_SUM, comm, &request);
+        else MPI_Request_free(&request), MPI_Allreduce_init(&one, &sum, 1, MPI_INT, MPI_SUM, comm, MPI_INFO_NULL, &request), MPI_Start(&request);
+        finish(&request);
+        CHECK(sum == ranks);
+        if (call >= 4) MPI_Request_free(&request);
+    }
+    MPI_Comm_free(&comm);
 }
 
 /* The counters then show who did them. */
@@ -260,7 +287,7 @@ static void different_calls(void) {
 /* One launch for those that hold on any hosts. */
 static void promises(void) {
     sums_have_the_same_bits(), a_root_runs_ahead(), nonblocking_calls_overlap(), persistent_calls_start_in_any_order();
-    spare_room_is_allowed(), waiting_ranks_sleep(), memory_is_bounded();
+    spare_room_is_allowed(), ranks_without_neighbours_keep_in_step(), waiting_ranks_sleep(), memory_is_bounded();
 }
 
 #define CASE(name) {#name, name, MPI_THREAD_SINGLE}
@@ -271,6 +298,7 @@ static const struct test_case CASES[] = {
     CASE(persistent_calls_start_in_any_order),
     CASE(a_barrier_brings_in_earlier_messages),
     CASE(spare_room_is_allowed),
+    CASE(ranks_without_neighbours_keep_in_step),
     CASE(a_thousand_of_each),
     CASE(other_traffic_moves),
     CASE(waiting_ranks_sleep),

@@ -54,9 +54,13 @@ fn the_counters_show_who_does_them(#[case] line: &str, #[case] are_ours: bool) {
     let outcome = run(&job, "a_thousand_of_each");
     let count = |line: &str| line.split_once("shm_received_messages ")?.1.parse().ok();
     let counts: Vec<u64> = outcome.stderr.lines().filter_map(count).collect();
-    let is_right = |&count: &u64| if are_ours { count < 10 } else { count > 4000 };
+    // A transport that has carried nothing is not listed.
+    let is_right = match are_ours {
+        true => counts.iter().all(|&count| count < 10),
+        false => counts.len() == 2 && counts.iter().all(|&count| count > 4000),
+    };
     assert!(
-        counts.len() == 2 && counts.iter().all(is_right),
+        is_right && outcome.stderr.contains("rank 1: stats"),
         "{outcome}"
     );
 }
@@ -128,8 +132,10 @@ fn open_mpi_5_has_them_too() {
 
 #[track_caller]
 fn assert_quiet(outcome: &Outcome) {
-    outcome.assert_succeeded();
-    assert_eq!(outcome.output(), "case passed\n", "{outcome}");
+    outcome
+        .assert_succeeded()
+        .assert_says(&["case passed"])
+        .assert_never_says("tagmq:");
 }
 
 #[track_caller]
