@@ -18,7 +18,7 @@ use crate::openmpi::observe::waits::{Probed, Wanted};
 use crate::openmpi::observe::watch::{self, Watch};
 use crate::openmpi::plugin::Plugin;
 use crate::worker::Waiter;
-use crate::worker::wait::{HostRounds, HostWork, WaitSource as Source};
+use crate::worker::wait::{HostRounds, HostWork, WaitSource};
 
 /// This is what a blocking call waits for.
 #[derive(Clone, Copy)]
@@ -40,19 +40,23 @@ pub enum Awaited<'a> {
 
 impl Awaited<'_> {
     #[inline(always)]
-    fn source(self) -> Source {
+    fn source(self) -> WaitSource {
         let Self::Requests { requests, .. } = self else {
-            return Source::Engine;
+            return WaitSource::Engine;
         };
         let source = |request: &AnyRequest| match request.class().0 {
-            ffi::OMPI_REQUEST_PML => Source::Engine,
-            _ if request.is_complete() => Source::Engine,
-            ffi::OMPI_REQUEST_COLL if coll::requests::is_ours(*request) => Source::Engine,
-            ffi::OMPI_REQUEST_COLL => Source::Collective,
-            ffi::OMPI_REQUEST_COMM => Source::Schedule,
-            _ => Source::Foreign,
+            ffi::OMPI_REQUEST_PML => WaitSource::Engine,
+            _ if request.is_complete() => WaitSource::Engine,
+            ffi::OMPI_REQUEST_COLL if coll::requests::is_ours(*request) => WaitSource::Engine,
+            ffi::OMPI_REQUEST_COLL => WaitSource::Collective,
+            ffi::OMPI_REQUEST_COMM => WaitSource::Schedule,
+            _ => WaitSource::Foreign,
         };
-        requests.iter().map(source).max().unwrap_or(Source::Engine)
+        requests
+            .iter()
+            .map(source)
+            .max()
+            .unwrap_or(WaitSource::Engine)
     }
 
     fn describe(self) -> (Until, Vec<Wanted>) {
