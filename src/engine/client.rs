@@ -24,7 +24,7 @@ pub trait Sink {
     /// Called once, when it has matched and before anything else is asked of it. `number` is the
     /// message's place among those from its sender.
     #[inline(always)]
-    fn matched(&mut self, _envelope: Envelope, _number: u64) {}
+    fn matched(&mut self, _envelope: Envelope, _number: impl FnOnce() -> u64) {}
 
     fn capacity(&self) -> usize;
 

@@ -66,7 +66,7 @@ impl<C: Client> Engine<C> {
         else {
             return self.receive_any_unexpected(handle, request);
         };
-        request.matched(Envelope { key, len }, arrival.number);
+        request.matched(Envelope { key, len }, || arrival.number);
         request.write(0, &bytes[..len.min(request.capacity())]);
         self.release_held(len);
         self.client
@@ -157,9 +157,9 @@ impl<C: Client> Engine<C> {
     #[inline(always)]
     pub(super) fn take_posted(&mut self, from: PeerId, envelope: Envelope) -> Option<C::Receive> {
         let mut request = self.posted.take(envelope.key)?;
-        // Without indexing, so that a client which ignores the number pays for no bounds check.
-        let peer = self.peers.get(from.index());
-        request.matched(envelope, peer.map_or(0, |it| it.traffic.received_messages));
+        request.matched(envelope, || {
+            self.peers[from.index()].traffic.received_messages
+        });
         Some(request)
     }
 
@@ -193,7 +193,7 @@ impl<C: Client> Engine<C> {
             send,
             body,
         } = arrival;
-        request.matched(Envelope { key, len }, number);
+        request.matched(Envelope { key, len }, || number);
         let (envelope, wanted) = (Envelope { key, len }, len.min(request.capacity()));
         match body {
             Body::Small(Small(bytes)) => request.write(0, &bytes[..wanted]),

@@ -211,8 +211,11 @@ fn gather(parts: &[Vec<u8>], cursor: &mut (usize, usize), offset: usize, into: &
 
 impl Sink for Box<Incoming> {
     #[inline(always)]
-    fn matched(&mut self, envelope: Envelope, number: u64) {
-        self.message = Some(Message { envelope, number });
+    fn matched(&mut self, envelope: Envelope, number: impl FnOnce() -> u64) {
+        self.message = Some(Message {
+            envelope,
+            number: number(),
+        });
         if self.length == Length::OfMessage {
             self.room = zeroes(envelope.len).unwrap_or_default();
         }

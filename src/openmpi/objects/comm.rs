@@ -257,25 +257,11 @@ impl Comm {
 
     #[inline(always)]
     pub fn pattern(self, source: c_int, tag: c_int) -> Pattern {
-        if source | tag < 0 {
-            return self.general_pattern(source, tag);
-        }
-        Pattern {
-            key: Key::new(self.context(), source as u32, (tag as u32).into()),
-            mask: Key::new(u32::MAX, u32::MAX, u64::MAX),
-        }
-    }
-
-    #[inline(always)]
-    fn general_pattern(self, source: c_int, tag: c_int) -> Pattern {
-        let source_mask = match source {
-            ffi::MPI_ANY_SOURCE => 0,
-            _ => u32::MAX,
-        };
-        let (tag, tag_mask) = match tag {
-            ffi::MPI_ANY_TAG => (0, TAG_SIGN),
-            _ => ((tag as u32).into(), u64::MAX),
-        };
+        // Both wildcards are -1, and no other source is negative.
+        const _: () = assert!(ffi::MPI_ANY_SOURCE == -1 && ffi::MPI_ANY_TAG == -1);
+        let source_mask = !(source >> 31) as u32;
+        let named_bits = u64::from((tag as u32) < u32::MAX).wrapping_neg();
+        let (tag, tag_mask) = (u64::from(tag as u32) & named_bits, named_bits | TAG_SIGN);
         Pattern {
             key: Key::new(self.context(), source as u32, tag),
             mask: Key::new(u32::MAX, source_mask, tag_mask),

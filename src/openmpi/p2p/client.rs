@@ -249,9 +249,9 @@ impl Source for &'static Request {
 impl Sink for &'static Request {
     /// `write` makes the same test next, so a small message pays for only one.
     #[inline(always)]
-    fn matched(&mut self, envelope: Envelope, number: u64) {
+    fn matched(&mut self, Envelope { key, len }: Envelope, number: impl FnOnce() -> u64) {
         if self.is_walked.get() {
-            note_match(self, envelope, number);
+            note_match(self, key, len, number());
         }
     }
 
@@ -286,10 +286,15 @@ impl Sink for &'static Request {
 }
 
 #[cold]
-fn note_match(request: &Request, envelope: Envelope, number: u64) {
+#[inline(never)]
+fn note_match(request: &Request, key: Key, len: usize, number: u64) {
     if request.is_followed() {
         request.disarm();
-        trail::push(Event::Matched(request.raw().addr(), envelope, number));
+        trail::push(Event::Matched(
+            request.raw().addr(),
+            Envelope { key, len },
+            number,
+        ));
     }
 }
 

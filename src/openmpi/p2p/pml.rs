@@ -151,8 +151,8 @@ impl NewHandle {
 send_entry!(fn send(send, observer) {
     observer.sending(send);
     match send.kind {
-        Kind::Send => send.block(&mut observer),
-        _ => send.block_specially(&mut observer),
+        Kind::BufferedSend => send.buffer(&mut observer),
+        _ => send.block(&mut observer),
     }
 });
 

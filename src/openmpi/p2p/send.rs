@@ -19,6 +19,15 @@ const MOST_POLLS_FOR_ROOM: u32 = 1000;
 #[inline(always)]
 pub fn kind(mode: ffi::mca_pml_base_send_mode_t) -> Kind {
     match mode {
+        ffi::MCA_PML_BASE_SEND_STANDARD => Kind::Send,
+        _ => rare_kind(mode),
+    }
+}
+
+/// Out of line, so that a standard send pays for one comparison.
+#[inline(never)]
+fn rare_kind(mode: ffi::mca_pml_base_send_mode_t) -> Kind {
+    match mode {
         ffi::MCA_PML_BASE_SEND_SYNCHRONOUS => Kind::SynchronousSend,
         ffi::MCA_PML_BASE_SEND_BUFFERED => Kind::BufferedSend,
         _ => Kind::Send,
@@ -102,15 +111,6 @@ impl Send {
         match self.start(observer) {
             Some((plugin, request)) => wait_for(plugin, request, observer),
             None => SUCCESS,
-        }
-    }
-
-    /// The same for any kind. Apart from this, the entry need know only that a send is standard.
-    #[inline(never)]
-    pub fn block_specially(self, observer: &mut impl Observer) -> c_int {
-        match self.kind {
-            Kind::BufferedSend => self.buffer(observer),
-            _ => self.block(observer),
         }
     }
 

@@ -18,10 +18,10 @@ static LONG: Lazy<Copier> = Lazy::new(choose);
 pub fn copy(into: &mut [u8], from: &[u8]) {
     assert!(into.len() == from.len());
     match from.len() {
-        8..=16 => both_ends::<8>(into, from),
-        4..=7 => both_ends::<4>(into, from),
+        8..=16 => both_ends::<u64>(into, from),
+        4..=7 => both_ends::<u32>(into, from),
         0 => {}
-        17..=32 => both_ends::<16>(into, from),
+        17..=32 => both_ends::<u128>(into, from),
         1..=3 | 33..=LONGEST_PLAIN => into.copy_from_slice(from),
         // SAFETY: it was chosen for this processor, and the lengths are equal and above a line.
         _ => unsafe { (*LONG)(into, from) },
@@ -64,11 +64,19 @@ pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
     into.copy_from_slice(from);
 }
 
+/// `W` is an unsigned integer.
 #[inline(always)]
-fn both_ends<const N: usize>(into: &mut [u8], from: &[u8]) {
-    let tail = from.len() - N;
-    into[..N].copy_from_slice(&from[..N]);
-    into[tail..].copy_from_slice(&from[tail..]);
+fn both_ends<W>(into: &mut [u8], from: &[u8]) {
+    // As words: two short `memcpy`s in different arms may be merged into one real call.
+    assert!(into.len() == from.len() && from.len() >= size_of::<W>());
+    let tail = from.len() - size_of::<W>();
+    // SAFETY: each slice has a word's bytes at its start and at `tail`. Any bytes are a valid word.
+    unsafe {
+        for at in [0, tail] {
+            let word = from.as_ptr().add(at).cast::<W>().read_unaligned();
+            into.as_mut_ptr().add(at).cast::<W>().write_unaligned(word);
+        }
+    }
 }
 
 fn portable(into: &mut [u8], from: &[u8]) {
