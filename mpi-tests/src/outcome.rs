@@ -41,7 +41,10 @@ impl Outcome {
     #[track_caller]
     pub fn assert_passed_quietly(&self) -> &Self {
         self.assert_passed();
-        let is_quiet = self.output() == "cases passed\n";
+        // On a busy machine, mpirun 4.1 can lose a race with its own ssh, and says so.
+        let is_mpiruns = |line: &&str| line.contains("plm:rsh: Warning: setpgid(");
+        let output = self.output();
+        let is_quiet = (output.lines().filter(|it| !is_mpiruns(it))).eq(["cases passed"]);
         assert!(is_quiet, "a healthy job prints nothing\n{self}");
         self
     }
