@@ -60,9 +60,10 @@ fn shared_cores(report: &Report) -> Option<String> {
             sum(|it| it.queued_seconds),
             report.seconds() * cores.len() as f64,
         );
-        // Ranks that mostly sleep can share a core at no cost.
+        // Ranks that mostly sleep can share a core at no cost. If they hardly get it at all, it is
+        // other work that has it.
         let is_short = match queued > 0.0 {
-            true => queued > 1.5 * NOTABLE * whole && used + queued > room,
+            true => queued > 1.5 * NOTABLE * whole && used + queued > room && used > NOTABLE * room,
             false => used > (1.0 - NOTABLE) * room,
         };
         (ranks.len() > cores.len() && is_short).then(|| {

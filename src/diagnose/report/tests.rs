@@ -110,6 +110,7 @@ fn files_changing_stragglers_and_shared_cores_are_not_blamed_on_mpi() {
     };
     let crowded = "Ranks 2-3 share core 7 on node0, so each gets only 50% of a processor.";
     assert_eq!([share(5.0, 4.0), share(5.0, 0.0)], [crowded; 2]);
+    assert!(share(0.2, 6.0).starts_with("The load is uneven"));
     assert!(share(1.0, 0.2).starts_with("The load is uneven"));
 }
 
