@@ -247,7 +247,7 @@ static void reduce(struct member *m, struct call *c, int longest, int root) {
     case REDUCE_SCATTER: ISSUE(Reduce_scatter, Ireduce_scatter, m->comm, BUFFERS, counts, type, op);
     case REDUCE_SCATTER_BLOCK: ISSUE(Reduce_scatter_block, Ireduce_scatter_block, m->comm, BUFFERS, count, type, op);
     case SCAN: ISSUE(Scan, Iscan, m->comm, BUFFERS, count, type, op);
-    default: ISSUE(Exscan, Iexscan, m->comm, BUFFERS, count, type, op);
+    default: ISSUE(Exscan, Iexscan, m->comm, c->is_in_place ? MPI_IN_PLACE : c->input, me || c->is_in_place ? c->output : NULL, count, type, op);
     }
     if (!e.type) MPI_Type_free(&type);
     if (!e.op) MPI_Op_free(&op);

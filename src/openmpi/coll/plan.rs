@@ -41,7 +41,8 @@ impl Plan {
             Barrier => (sent, received, [0, 0]),
             Bcast => (sent, received, [0, 1]),
             Reduce => (sent, received, [1, is_root.into()]),
-            Allreduce | Scan | Exscan => (sent, received, [1, 1]),
+            Allreduce | Scan => (sent, received, [1, 1]),
+            Exscan => (sent, received, [1, (rank > 0).into()]),
             ReduceScatter | ReduceScatterBlock => {
                 let shape = match received.shape {
                     Shape::Adjacent(counts, datatype) => {
@@ -147,7 +148,7 @@ impl Plan {
     pub fn stage(&self) {
         self.sent.stage(true);
         // A block may be given in place, or be left as it is.
-        if self.reducer.is_none() || self.kind == Kind::Exscan {
+        if self.reducer.is_none() {
             self.received.stage(true);
         }
     }
