@@ -127,6 +127,8 @@ impl<'a> Call<'a> {
             Lane::Persistent => turn.number << 2 | Lane::Persistent as u32,
             lane => lane as u32,
         };
+        // An index means another member in the other topology, so its posts cannot be waited for.
+        let lane = lane ^ u32::from(!std::ptr::eq(topology, team.members.topology(false))) << 31;
         let label = Label {
             number: turn.number,
             // Members that name different roots then never take each other's data.

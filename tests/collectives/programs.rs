@@ -192,6 +192,36 @@ fn a_root_or_a_leaf_runs_ahead_of_a_member_that_has_not_begun() {
 }
 
 #[test]
+fn calls_that_group_the_ranks_differently_follow_each_other_while_a_member_is_late() {
+    let (world, rng) = (World::new(vec![0, 0, 1, 0, 1]), &mut Rng::with_seed(1));
+    world.network.borrow_mut().longest_eager = 64 << 10;
+    let comms = [world.everybody()];
+    let cases =
+        [(Kind::Bcast, 40), (Kind::Scan, 20)].map(|(kind, calls)| vec![Case::new(kind, 8); calls]);
+    let steps = Vec::from_iter(cases.concat().into_iter().map(blocking));
+    let (steps, comms, has_led) = (&steps, &comms, &std::cell::Cell::new(false));
+    let program = |process| -> Program<'_> {
+        Box::pin(async move {
+            let may_begin = || {
+                if process != 3 || has_led.get() {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
+            };
+            poll_fn(|_| may_begin()).await;
+            follow(steps, comms, process).await;
+            has_led.set(has_led.get() || process == 0);
+        })
+    };
+    assert!(
+        world
+            .run_at_random((0..5).map(program).collect(), rng)
+            .is_empty()
+    );
+}
+
+#[test]
 fn a_sum_has_the_same_bits_on_every_member_and_in_every_form() {
     let operation = Operation {
         kernel: Kernel::new(Operator::Sum, Element::Scalar(Scalar::F64)),
