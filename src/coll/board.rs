@@ -332,7 +332,9 @@ impl Board {
         }
         let (address, receipt) = (Address::from_word(address), self.receipt(cell, reader));
         if !(address.first..=address.last).contains(&reader)
-            || receipt.load(Ordering::Relaxed) == address.serial
+            || receipt.load(Ordering::Acquire) == address.serial
+            // The receipt may already be that of the cell's next post.
+            || header.stamp.load(Ordering::Relaxed) != found
         {
             return None;
         }
