@@ -90,6 +90,8 @@ struct Kernels {
     slots: [(usize, u8); Self::SLOTS],
     /// By the type of the operation.
     rows: Vec<[Option<Kernel>; 16]>,
+    /// The address of `MPI_INT`.
+    int: usize,
 }
 
 static KERNELS: OnceLock<Kernels> = OnceLock::new();
@@ -114,6 +116,7 @@ pub fn find_datatypes() {
         let mut kernels = Kernels {
             slots: [(0, 0); Kernels::SLOTS],
             rows: vec![[None; 16]],
+            int: symbols::address::<u8>(c"ompi_mpi_int").map_or(0, |it| it.addr().get()),
         };
         for (names, element_of) in DATATYPES {
             for name in names
@@ -185,8 +188,14 @@ impl Reducer {
         unsafe { (*self.op).o_flags & ffi::OMPI_OP_FLAGS_INTRINSIC == 0 }
     }
 
-    /// Whether it is a predefined minimum or maximum.
+    /// Whether it is a predefined minimum or maximum of `MPI_INT`.
     pub fn is_extreme(&self) -> bool {
+        if KERNELS
+            .get()
+            .is_none_or(|it| it.int != self.datatype.addr())
+        {
+            return false;
+        }
         // SAFETY: as for `is_users`.
         !self.is_users()
             && matches!(
