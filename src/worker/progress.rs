@@ -113,6 +113,14 @@ impl<C: Client> Worker<C> {
         // This clock is several times cheaper than `Instant::now`.
         let now = rustix::time::clock_gettime(ClockId::MonotonicCoarse);
         let due = self.pace.on_clock(now, self.router.presence.heartbeat());
+        if due.wakes_peers | due.upkeep {
+            self.do_duties(due);
+        }
+    }
+
+    /// Apart, so that a look at the clock saves few registers.
+    #[inline(never)]
+    fn do_duties(&mut self, due: Due) {
         if due.wakes_peers {
             self.wake_absent_peers();
         }

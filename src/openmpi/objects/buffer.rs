@@ -5,6 +5,7 @@ use std::{ptr, slice};
 
 use super::memory::Memory;
 use crate::openmpi::abi::ffi::{self, opal_datatype_t};
+use crate::sys::copy::copy;
 use crate::sys::region::Region;
 
 /// This names some instances of a datatype, in any memory.
@@ -119,6 +120,14 @@ impl Span {
     pub fn bytes<'a>(self) -> &'a [u8] {
         // SAFETY: the span's maker promised that they stay valid and unchanged.
         unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+
+    #[inline(always)]
+    pub fn write(self, offset: usize, bytes: &[u8]) {
+        self.fill(
+            #[inline(always)]
+            |room| copy(&mut room[offset..][..bytes.len()], bytes),
+        );
     }
 
     /// Lends the bytes for one write.

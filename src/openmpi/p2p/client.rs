@@ -263,7 +263,7 @@ impl Sink for &'static Request {
     #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         match self.is_walked.get() {
-            false => (self.span.get()).fill(|room| copy(&mut room[offset..][..bytes.len()], bytes)),
+            false => self.span.get().write(offset, bytes),
             true => unpack(self, offset, bytes),
         }
     }

@@ -41,26 +41,29 @@ impl Receive {
     /// A request for it, with its data, that has yet to start.
     #[inline(always)]
     pub fn prepare(self) -> (Guard, &'static Request) {
-        let operation = Operation::new(
-            Kind::Receive,
-            self.comm.source(self.source),
-            self.source,
-            self.tag,
-        );
-        let span = self.data.span();
-        let mut plugin = lock();
-        let request = plugin.pool().take(self.comm, operation);
-        match span {
-            Some(span) => request.span.set(span),
-            None => plugin = set_indirect(plugin, request, self.data),
-        }
+        let Some(span) = self.data.span() else {
+            return self.prepare_indirect();
+        };
+        let (plugin, request) = self.request();
+        request.span.set(span);
         (plugin, request)
     }
-}
 
-#[inline(never)]
-fn set_indirect(plugin: Guard, request: &Request, data: Data) -> Guard {
-    plugin.unlocked(|| request.set_data(data))
+    #[cold]
+    #[inline(never)]
+    fn prepare_indirect(self) -> (Guard, &'static Request) {
+        let (plugin, request) = self.request();
+        (plugin.unlocked(|| request.set_data(self.data)), request)
+    }
+
+    #[inline(always)]
+    fn request(self) -> (Guard, &'static Request) {
+        let peer = self.comm.source(self.source);
+        let operation = Operation::new(Kind::Receive, peer, self.source, self.tag);
+        let mut plugin = lock();
+        let request = plugin.pool().take(self.comm, operation);
+        (plugin, request)
+    }
 }
 
 /// Starts a request that has its data.
