@@ -117,6 +117,28 @@ static void disconnecting_finishes_a_freed_receive(void) {
     }
 }
 
+/* Open MPI agrees on the copy's context by this very call, which rank 0's waits start early. */
+static void a_maximum_is_not_mistaken_for_an_agreement(void) {
+    for (int round = 0; round < 50; round++) {
+        MPI_Comm copy;
+        MPI_Request requests[2];
+        int own = 1000 + rank, most;
+        MPI_Comm_idup(WORLD, &copy, &requests[0]);
+        requests[1] = MPI_REQUEST_NULL;
+        for (int i = 0; rank == 0 && i < 100; i++) MPI_Wait(&requests[1], MPI_STATUS_IGNORE);
+        MPI_Iallreduce(&own, &most, 1, MPI_INT, MPI_MAX, WORLD, &requests[1]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        CHECK(most == 999 + ranks);
+        MPI_Comm_free(&copy);
+    }
+}
+
+static void the_first_rank_of_an_exscan_needs_no_buffer(void) {
+    struct { double value; int index; } own[2] = {{rank, rank}, {-rank, rank}}, lower[2];
+    MPI_Exscan(own, rank ? lower : NULL, 2, MPI_DOUBLE_INT, MPI_MAXLOC, WORLD);
+    CHECK(rank == 0 || (lower[0].index == rank - 1 && lower[1].index == 0));
+}
+
 static double processor_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -147,7 +169,8 @@ static void waits_for_open_mpis_schedules_sleep(void) {
 static void progress_and_order(void) {
     void (*cases[])(void) = {open_mpi_advances_beside_ready_messages, a_file_is_written_while_its_rank_sleeps,
                              a_barrier_frees_the_attached_buffer, disconnecting_finishes_a_freed_receive,
-                             waits_for_open_mpis_schedules_sleep};
+                             a_maximum_is_not_mistaken_for_an_agreement,
+                             the_first_rank_of_an_exscan_needs_no_buffer, waits_for_open_mpis_schedules_sleep};
     for (size_t i = 0; i < COUNT(cases); i++) cases[i](), MPI_Barrier(WORLD);
 }
 

@@ -6,7 +6,7 @@ use rustix::time::ClockId;
 
 use super::Worker;
 use super::router::Route;
-use super::wait::{PollLoop, Turn, Unannounced, WaitKind};
+use super::wait::{Due, PollLoop, Turn, Unannounced, WaitKind};
 use crate::engine::{Client, PeerId};
 use crate::sys::sync::PresenceHandle;
 use crate::transport::network::Wakeup;

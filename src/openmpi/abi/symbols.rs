@@ -189,6 +189,23 @@ pub unsafe fn hidden_function<F: Copy>(name: &CStr) -> Option<F> {
     }
 }
 
+/// The addresses of a function's code.
+pub fn extent(name: &CStr) -> Option<std::ops::Range<usize>> {
+    const RTLD_DL_SYMENT: c_int = 1;
+    let (start, mut entry) = (address::<c_void>(name)?, ptr::null_mut());
+    // SAFETY: all zeroes are valid for the answer. With this flag the entry is an ELF symbol.
+    let len = unsafe {
+        libc::dladdr1(
+            start.as_ptr(),
+            &mut mem::zeroed(),
+            &mut entry,
+            RTLD_DL_SYMENT,
+        );
+        entry.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize
+    };
+    Some(start.addr().get()..start.addr().get() + len)
+}
+
 /// Opens one of Open MPI's libraries for good, and returns its handle.
 pub(super) fn open(path: &CStr, flags: c_int) -> Option<usize> {
     // SAFETY: the path is terminated, and Open MPI's libraries may be loaded at any time.

@@ -3,9 +3,11 @@
 use std::ffi::c_int;
 use std::ptr;
 
+use super::agreement;
 use super::entries::{Module, entries};
 use super::operation;
 use super::record::Record;
+use crate::coll::Kind;
 use crate::openmpi::abi::ffi::{
     self, mca_coll_base_component_t, mca_coll_base_module_t, ompi_communicator_t, opal_object_t,
 };
@@ -48,6 +50,7 @@ pub unsafe fn offer() -> bool {
         }
         MODULE_CLASS.cls_parent = base;
         operation::find_datatypes();
+        agreement::find_bindings();
         (*component).collm_version = framework::header("coll", abi().coll.version);
         (*component).collm_init_query = Some(init_query);
         (*component).collm_comm_query = Some(comm_query);
@@ -95,7 +98,13 @@ unsafe extern "C" fn comm_query(
 }
 
 fn slots() -> impl Iterator<Item = (Slot, *const ())> {
-    (abi().coll.slots.iter()).flat_map(|&(kind, slots)| slots.into_iter().zip(entries(kind)))
+    (abi().coll.slots.iter()).flat_map(|&(kind, slots)| {
+        let mut functions = entries(kind);
+        if kind == Kind::Allreduce {
+            functions[1] = agreement::entry as *const ();
+        }
+        slots.into_iter().zip(functions)
+    })
 }
 
 /// Before 6.0, Open MPI copies the module's functions to the communicator's table once this is over.

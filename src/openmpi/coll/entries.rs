@@ -7,7 +7,7 @@ use std::ptr;
 use super::arguments::{Arguments, Array, Buffer, Count, Datatype, Shape, Shape::*};
 use super::group::Group;
 use super::{blocking, requests};
-use crate::coll::Kind;
+use crate::coll::{Kind, Lane};
 use crate::openmpi::abi::SUCCESS;
 use crate::openmpi::abi::ffi::{ompi_communicator_t, ompi_op_t, ompi_request_t};
 
@@ -56,7 +56,7 @@ macro_rules! entries {
             module: *const Module,
         ) -> c_int {
             // SAFETY: as above. The request holds the communicator, which holds the module.
-            unsafe { *request = requests::create(&(*module).group, &gather($($name),*), false) };
+            unsafe { *request = requests::create(&(*module).group, &gather($($name),*), Lane::Nonblocking) };
             SUCCESS
         }
         unsafe extern "C" fn persistent(
@@ -67,7 +67,7 @@ macro_rules! entries {
             module: *const Module,
         ) -> c_int {
             // SAFETY: as above.
-            unsafe { *request = requests::create(&(*module).group, &gather($($name),*), true) };
+            unsafe { *request = requests::create(&(*module).group, &gather($($name),*), Lane::Persistent) };
             SUCCESS
         }
         [blocking as *const (), nonblocking as *const (), persistent as *const ()]

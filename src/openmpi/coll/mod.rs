@@ -4,6 +4,7 @@
 //! No call goes back to Open MPI, so nothing that differs between members, such as a datatype's
 //! layout or a buffer's being on a device, can lead them different ways.
 
+mod agreement;
 mod arguments;
 mod blocking;
 mod buffers;

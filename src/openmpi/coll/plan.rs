@@ -4,7 +4,7 @@ use super::arguments::{Arguments, Buffer, Shape};
 use super::buffers::{Side, Use};
 use super::group::Group;
 use super::operation::Reducer;
-use crate::coll::{Kind, Lane, Task};
+use crate::coll::{Kind, Task};
 
 /// A plan holds all that a call needs, so the program may free its datatypes and its operation.
 /// Make it and drop it with the lock free.
@@ -120,17 +120,10 @@ impl Plan {
         }
     }
 
-    /// The lane of its nonblocking form.
-    #[inline(always)]
-    pub fn lane(&self) -> Lane {
-        let is_agreement = self.kind == Kind::Allreduce
-            && self.sent.span().len() == size_of::<std::ffi::c_int>()
-            && self.reducer.as_ref().is_some_and(Reducer::is_extreme);
-        if is_agreement {
-            Lane::Agreement
-        } else {
-            Lane::Nonblocking
-        }
+    /// Whether it is like the allreduce by which Open MPI agrees on a context.
+    pub fn may_be_agreement(&self) -> bool {
+        self.sent.span().len() == size_of::<std::ffi::c_int>()
+            && self.reducer.as_ref().is_some_and(Reducer::is_extreme)
     }
 
     /// The bytes that this member gives, or gets from a broadcast.

@@ -52,14 +52,15 @@ fn timer(plan: &Plan, group: &Group) -> Timer {
 pub(super) unsafe fn create(
     group: &'static Group,
     arguments: &Arguments,
-    is_persistent: bool,
+    lane: Lane,
 ) -> *mut ompi_request_t {
     // SAFETY: the caller's promise is the same.
     let plan = unsafe { Plan::new(arguments, group) };
-    let lane = if is_persistent {
-        Lane::Persistent
-    } else {
-        plan.lane()
+    let is_persistent = lane == Lane::Persistent;
+    // A layer such as monitoring hides the caller, and only the arguments are left to go by.
+    let lane = match lane {
+        Lane::Agreement if !plan.may_be_agreement() => Lane::Nonblocking,
+        _ => lane,
     };
     let _timer = timer(&plan, group);
     // SAFETY: as above.

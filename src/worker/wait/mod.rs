@@ -18,7 +18,7 @@ pub use crowding::{Cores, Crowding};
 pub use helper::Helper;
 pub use host::{HostInterval, HostRounds, HostWork, WaitSource};
 pub use limits::{CollectiveLimits, WaitKind, WaitLimits};
-pub(super) use pace::Pace;
+pub(super) use pace::{Due, Pace};
 pub use policy::{Observation, PollBudget, Step, Unannounced, WaitPolicy};
 pub use schedule::{Awakening, HelperSchedule, Turn};
 pub use waiter::{Pause, PollLoop, Waiter};
