@@ -85,6 +85,7 @@ fn fold<R: Rule>(left: &[u8], into: &mut [u8]) {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn join<R: Rule>(left: &[u8], right: &[u8], into: &mut [u8]) {
     let count = left.len().min(right.len()).min(into.len()) / size_of::<R::Element>();
