@@ -4,13 +4,12 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::scheduling::ask_for_short_slices;
 use super::thread::{Stack, Thread};
@@ -166,13 +165,19 @@ impl EventQueue {
     /// Returns the task whose descriptor is readable, if that is what ended the wait.
     fn wait(&self, until: Option<Instant>) -> Option<u64> {
         let left = until.map(|until| until.saturating_duration_since(Instant::now()));
-        let left = left.and_then(|left| Timespec::try_from(left).ok());
-        let mut events = [MaybeUninit::uninit(); 1];
-        let id = match epoll::wait(&self.epoll, &mut events, left.as_ref()) {
-            Ok((&mut [event], _)) => event.data.u64(),
-            Ok(_) | Err(rustix::io::Errno::INTR) => return None,
+        let millis = left.map(|left| left.as_nanos().div_ceil(1_000_000));
+        let timeout = millis.map_or(-1, |millis| millis.try_into().unwrap_or(i32::MAX));
+        let mut event = libc::epoll_event { events: 0, u64: 0 };
+        // rustix leaves an unused argument of this call unset, which valgrind reports to the user.
+        // SAFETY: the descriptor is ours, and there is room for the one event.
+        let id = match unsafe { libc::epoll_wait(self.epoll.as_raw_fd(), &mut event, 1, timeout) } {
+            1 => event.u64,
+            0 => return None,
+            _ if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => {
+                return None;
+            }
             // The program has closed our descriptor. Ending the thread would look like its death.
-            Err(_) => {
+            _ => {
                 std::thread::sleep(RETRY);
                 return None;
             }
