@@ -22,7 +22,10 @@ pub fn builder(wanted: &str) -> Outcome<bindgen::Builder> {
     let row = STORED.iter().find(|row| name(row) == wanted);
     let (root, remedy) = match row.ok_or("there are no bindings of this name")?.headers {
         "debian12" => ("/".into(), "install Debian 12's libopenmpi-dev".into()),
-        other => (system(other)?, format!("run `DEBIAN={other} rigs/in-debian13 true`")),
+        other => (
+            system(other)?,
+            format!("run `DEBIAN={other} rigs/in-debian13 true`"),
+        ),
     };
     let libraries = root.join(format!("usr/lib/{}-linux-gnu", env::consts::ARCH));
     let folders = ["openmpi/include", "pmix2/include"].map(|folder| libraries.join(folder));
