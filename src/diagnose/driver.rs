@@ -188,7 +188,7 @@ impl Driver {
             worker.withdraw_notes();
         }
         let has_notes = worker.flush_notes();
-        if agent.wants_turns() || agent.must_abort() {
+        if agent.wants_turns() || agent.is_job_ending() {
             worker.wake_waiters();
         }
         let is_busy = has_notes || agent.is_busy() || collector.is_busy();

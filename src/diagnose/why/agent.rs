@@ -65,7 +65,8 @@ pub struct Agent {
     asking: Option<Gather>,
     answer: Option<Survey>,
     is_told: bool,
-    must_abort: bool,
+    /// The rank that is to end the job.
+    aborter: Option<Rank>,
 }
 
 impl Agent {
@@ -89,7 +90,7 @@ impl Agent {
             asking: None,
             answer: None,
             is_told: false,
-            must_abort: false,
+            aborter: None,
         }
     }
 
@@ -113,7 +114,12 @@ impl Agent {
 
     /// Whether this rank, which is waiting, is to end the job.
     pub fn must_abort(&self) -> bool {
-        self.must_abort
+        self.aborter == Some(self.us)
+    }
+
+    /// Whether some rank is about to end the job.
+    pub fn is_job_ending(&self) -> bool {
+        self.aborter.is_some()
     }
 
     /// Starts a gather for the user, unless one is under way. `take_answer` gives its result.
@@ -246,7 +252,9 @@ impl Agent {
                 };
                 self.quiet.put_off_stall(rest);
                 self.is_told |= is_deadlock;
-                self.must_abort |= aborter == Some(self.us);
+                if !self.must_abort() {
+                    self.aborter = aborter.or(self.aborter);
+                }
                 let is_open = |reason| reason == Reason::Deadlock && !self.is_told;
                 self.alarm = self.alarm.filter(|&(reason, _)| is_open(reason));
             }

@@ -1,14 +1,17 @@
 //! Makes a long blocking call known, so that the rank can say what it waits for.
 
-use super::account;
+use std::time::Duration;
+
 use super::calls::Observed;
 use super::waits::Wanted;
+use super::{account, state};
 use crate::diagnose::why::Until;
 use crate::openmpi::abi::ffi;
 use crate::openmpi::coll;
 use crate::openmpi::lock::Guard;
 use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::comm;
+use crate::openmpi::output::log;
 use crate::openmpi::p2p::observer::Unobserved;
 use crate::openmpi::p2p::pool::Pool;
 use crate::openmpi::plugin::Plugin;
@@ -95,9 +98,25 @@ pub fn follow_up(mut plugin: Guard) -> Guard {
     if let Some(is_observed) = plugin.why.take_switch() {
         install(is_observed, plugin.pool());
     }
-    match plugin.why.must_abort() {
-        true => plugin.unlocked(|| comm::abort_job()),
+    let is_aborter = plugin.why.must_abort();
+    match plugin.why.is_job_ending() {
+        true => plugin.unlocked(|| end_with_the_job(is_aborter)),
         false => plugin,
+    }
+}
+
+/// PMIx 4.2 frees a fence twice if it loses the ranks inside it together with the last one outside
+/// it, and mpirun then crashes or never ends. So those in `MPI_Finalize` go first, once the others
+/// have stopped polling and cannot take that for a death.
+fn end_with_the_job(is_aborter: bool) {
+    std::thread::sleep(Duration::from_millis(match is_aborter {
+        _ if state::is_finalizing() => 250,
+        true => 600,
+        false => 10_000,
+    }));
+    match is_aborter {
+        true => comm::abort_job(),
+        false => log::exit(""),
     }
 }
 

@@ -123,6 +123,10 @@ impl Why {
         (self.driver.as_ref()).is_some_and(|driver| driver.agent().must_abort())
     }
 
+    pub fn is_job_ending(&self) -> bool {
+        (self.driver.as_ref()).is_some_and(|driver| driver.agent().is_job_ending())
+    }
+
     /// Whether the tables need the observed entries, if that has changed.
     pub fn take_switch(&mut self) -> Option<bool> {
         self.switch.take()

@@ -21,7 +21,7 @@ pub fn print(text: &str) {
     let _ = io::Write::write_all(&mut io::stderr(), lines.collect::<String>().as_bytes());
 }
 
-/// Ends this rank, for a fault in its start that Open MPI would hide or carry on past.
+/// Ends this rank with a failure, and without Open MPI, which might hide it or carry on.
 pub fn exit(text: &str) -> ! {
     print(text);
     // SAFETY: flushing all streams and leaving have no conditions.
