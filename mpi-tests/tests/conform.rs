@@ -3,22 +3,22 @@
 use rstest::rstest;
 use tagmq_mpi_tests::{Job, Route};
 
-/// These move gigabytes, so they run on few routes.
+/// These move gigabytes, so `long_conform.rs` has them.
 const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 
 #[rstest]
-#[case::shm(Route::Shm, 2, &[])]
-#[case::shm_oversubscribed(Route::Shm, 5, HEAVY)]
-#[case::psm2(Route::Psm2, 2, &["flood_stays_bounded"])]
-#[case::psm(Route::Psm, 2, HEAVY)]
-#[case::ofi_net(Route::Ofi("net"), 2, HEAVY)]
-#[case::ofi_tcp(Route::Ofi("tcp"), 2, HEAVY)]
-#[case::ofi_udp(Route::Ofi("udp"), 2, HEAVY)]
-#[case::ucx(Route::Ucx, 2, HEAVY)]
-#[case::two_hosts(Route::TwoHosts, 4, HEAVY)]
-fn conforms(#[case] route: Route, #[case] ranks: usize, #[case] left_out: &[&str]) {
+#[case::shm(Route::Shm, 2)]
+#[case::shm_oversubscribed(Route::Shm, 5)]
+#[case::psm2(Route::Psm2, 2)]
+#[case::psm(Route::Psm, 2)]
+#[case::ofi_net(Route::Ofi("net"), 2)]
+#[case::ofi_tcp(Route::Ofi("tcp"), 2)]
+#[case::ofi_udp(Route::Ofi("udp"), 2)]
+#[case::ucx(Route::Ucx, 2)]
+#[case::two_hosts(Route::TwoHosts, 4)]
+fn conforms(#[case] route: Route, #[case] ranks: usize) {
     let Some(job) = Job::on(route) else { return };
-    job.ranks(ranks).assert_conforms(left_out);
+    job.ranks(ranks).assert_conforms(HEAVY);
 }
 
 #[rstest]

@@ -1,11 +1,12 @@
 //! One program under conda-forge's Open MPIs, which have no internal headers, and its refusals.
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Outcome, compile_preload, has_conda, ranks_program, rig, tagmq};
+use tagmq_mpi_tests::{
+    Job, Outcome, compile_in_conda, compile_preload, has_conda, in_conda, rig, tagmq,
+};
 
 const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 
@@ -96,19 +97,8 @@ fn another_layout_is_declined(#[case] version: &str, #[case] complaint: &str) {
     unasked.assert_passed().assert_says(&[complaint]);
 }
 
-fn in_conda(name: &str) -> Option<Job> {
-    has_conda(name).then(|| Job::local().around([rig("in-conda").into_os_string(), name.into()]))
-}
-
 fn run_openmpi5(job: &Job, case: &str) -> Outcome {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    let program = PROGRAM.get_or_init(|| {
-        let program = ranks_program().with_file_name("c-openmpi5");
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/openmpi5.c");
-        let mut mpicc = Command::new(rig("in-conda"));
-        mpicc.args(["ompi5", "mpicc", "-pthread", source, "-o"]);
-        assert!(mpicc.arg(&program).status().unwrap().success());
-        program
-    });
+    let program = PROGRAM.get_or_init(|| compile_in_conda("ompi5", "openmpi5"));
     job.start_program(program, &[case]).finish()
 }
