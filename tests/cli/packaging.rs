@@ -21,7 +21,8 @@ fn the_plugin_exports_only_its_ways_in() {
 #[test]
 fn the_plugin_leaves_no_symbol_undefined() {
     let report = inspect_plugin("ldd -r");
-    assert!(report.contains("libmpi.so"), "{report}");
+    assert!(report.contains("libc.so"), "{report}");
+    assert!(!report.contains("libmpi"), "it must serve any: {report}");
     assert!(
         !report.contains("undefined") && !report.contains("not found"),
         "{report}"
