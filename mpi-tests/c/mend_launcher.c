@@ -1,4 +1,4 @@
-/* Preloaded into Open MPI 5.0.7's mpirun and prted, so that they survive a spawn across hosts.
+/* Preloaded into Open MPI 5's mpirun and prted, so that they survive a spawn across hosts.
  * Their connect_release corrupts their own heap, whichever layer the ranks use. */
 #define _GNU_SOURCE
 #include <dlfcn.h>

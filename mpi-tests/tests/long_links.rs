@@ -56,7 +56,15 @@ fn a_job_on_one_host_spawns_onto_another_that_was_listed(#[values("ompi4", "ompi
         && let Some(job) = Job::on(Route::TwoHosts)
     {
         let job = job.inside([rig("in-conda"), name.into()]);
-        assert_spawns(job, "\"$0\" run --host host1:2,host2:2");
+        // Open MPI 5's launcher cannot survive such a spawn by itself.
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/mend_launcher.c");
+        let mend = format!(
+            "cc -shared -fPIC $(/usr/bin/pkg-config --cflags pmix) '{source}' -o mend.so
+             export PRTE_MCA_prte_launch_agent=\"env LD_PRELOAD=$PWD/mend.so prted\"
+             LD_PRELOAD=$PWD/mend.so"
+        );
+        let mend = if name == "ompi5" { &mend } else { "" };
+        assert_spawns(job, &format!("{mend} \"$0\" run --host host1:2,host2:2"));
     }
 }
 

@@ -24,6 +24,8 @@ const CASES: &[&str] = &[
 #[rstest]
 fn an_older_release_conforms(#[values("4.1.1", "5.0.0", "5.0.6")] version: &str) {
     let Some(job) = in_conda(version) else { return };
+    // 5.0.0's btl/uct loads the system's UCX under any layer, and that takes several signals.
+    let job = job.mca("btl", "^uct");
     job.assert_conforms(HEAVY);
     job.run(CASES).assert_passed().assert_never_says("tagmq:");
 }
