@@ -172,20 +172,24 @@ impl CellId {
     }
 }
 
-/// A receipt is yet to be signed for a post that has been found.
+/// A receipt is yet to be signed for a post that has been found. It has the post's address.
 #[derive(Clone, Copy)]
-pub struct Receipt<'a>(&'a AtomicU32, u32);
+pub struct Receipt<'a>(&'a AtomicU32, u64);
 
 impl Receipt<'_> {
     #[inline(always)]
     pub fn sign(self) {
-        self.0.store(self.1, Ordering::Release);
+        (self.0).store(Address::from_word(self.1).serial, Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn place(self) -> Place {
+        Address::from_word(self.1).place
     }
 }
 
 /// This is what a reader finds behind a stamp.
 pub struct Found<'a> {
-    pub place: Place,
     pub len: usize,
     pub total: usize,
     pub receipt: Receipt<'a>,
@@ -339,10 +343,9 @@ impl Board {
             return None;
         }
         Some(Found {
-            place: address.place,
             len: header.len.load(Ordering::Relaxed) as u32 as usize,
             total: header.total.load(Ordering::Relaxed) as usize,
-            receipt: Receipt(receipt, address.serial),
+            receipt: Receipt(receipt, address.word()),
         })
     }
 

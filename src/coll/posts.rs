@@ -7,7 +7,7 @@
 
 use std::task::{Poll, ready};
 
-use super::board::{Address, Board, CellId, Found, Place, Receipt};
+use super::board::{Address, Board, CellId, Found, Receipt};
 use super::buffers::{LINE, Span};
 use super::call::{Awaited, Call, Outcome, STRIDE, polled};
 use super::mail::{FLAG, IS_POST, LOW_BITS};
@@ -37,31 +37,21 @@ pub struct Draft {
 }
 
 /// A post is a member's bytes, which it keeps for us until this is dropped.
+// Whole words with no padding stay in registers. Copies through the stack stall on every move.
 pub struct Post<'a> {
     pub bytes: Span,
     pub total: usize,
-    keeper: Keeper<'a>,
-}
-
-enum Keeper<'a> {
-    /// With the bounce buffer that passes to our own writer, if any.
-    Board(&'a Board, Receipt<'a>, Option<(&'a Writer, Place)>),
-    Message(&'a Call<'a>),
+    call: &'a Call<'a>,
+    /// `None` if it came as a message.
+    source: Option<(&'a Board, Receipt<'a>)>,
 }
 
 impl Drop for Post<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.keeper {
-            Keeper::Board(board, receipt, bounce) => {
-                if let Some((ours, place)) = bounce {
-                    ours.bounces.keep(board.owner(), place);
-                }
-                receipt.sign();
-                // It may be asleep for want of room.
-                board.presence().waiters.ring_unfenced();
-            }
-            Keeper::Message(call) => call.free_scratch(self.bytes.preceding(PREFIX)),
+        match self.source {
+            Some((board, receipt)) => self.call.sign(board, receipt),
+            None => self.call.free_message(self.bytes),
         }
     }
 }
@@ -83,6 +73,21 @@ impl Call<'_> {
         self.watched.get().is_some_and(|(writer, cell, stamp)| {
             (self.topology().board(writer.into())).is_some_and(|it| it.stamp(cell) == stamp)
         })
+    }
+
+    #[inline(never)]
+    fn sign(&self, board: &Board, receipt: Receipt<'_>) {
+        if let (true, Some(ours)) = (receipt.place().is_bounce(), &self.process.writer) {
+            ours.bounces.keep(board.owner(), receipt.place());
+        }
+        receipt.sign();
+        // It may be asleep for want of room.
+        board.presence().waiters.ring_unfenced();
+    }
+
+    #[cold]
+    fn free_message(&self, payload: Span) {
+        self.free_scratch(payload.preceding(PREFIX));
     }
 
     fn post_tag(&self, is_shared: bool) -> u64 {
@@ -254,6 +259,7 @@ impl Call<'_> {
             self.cell(audience == Audience::Shared, topology.index),
             topology.index as u8,
         );
+        let mut seen = None;
         if let Some(board) = topology.board(writer) {
             board.prefetch_to_sign(cell, index);
             let (name, mut spins) = (self.name.get(), self.spins.get());
@@ -261,32 +267,41 @@ impl Call<'_> {
                 board.prefetch_to_read(cell);
                 let stamp = board.stamp(cell);
                 if let Some(found) = board.find((cell, name), index) {
-                    return Poll::Ready(self.accept(board, cell, found).ok_or(Failure::Length));
+                    return Poll::Ready(self.accept(board, cell, found));
                 }
                 if spins == 0 {
-                    return self.poll_read_by_mail(writer, audience, Some((cell, stamp)));
+                    seen = Some((cell, stamp));
+                    break;
                 }
                 spins -= 1;
                 std::hint::spin_loop();
             }
         }
-        self.poll_read_by_mail(writer, audience, None)
+        let (bytes, total) = ready!(self.poll_read_by_mail(writer, audience, seen))?;
+        Poll::Ready(Ok(Post {
+            bytes,
+            total,
+            call: self,
+            source: None,
+        }))
     }
 
     #[inline(always)]
-    fn accept<'a>(&'a self, board: &'a Board, cell: CellId, found: Found<'a>) -> Option<Post<'a>> {
-        let ours = self.process.writer.as_ref();
-        let bytes = board.payload(cell, found.place, found.len, ours.map(Writer::board))?;
+    fn accept<'a>(&'a self, board: &'a Board, cell: CellId, found: Found<'a>) -> Outcome<Post<'a>> {
+        let ours = self.process.writer.as_ref().map(Writer::board);
+        let bytes = board.payload(cell, found.receipt.place(), found.len, ours);
+        let bytes = bytes.ok_or(Failure::Length)?;
         self.process.count_post_or_read(found.len);
-        let bounce = ours.filter(|_| found.place.is_bounce());
-        let keeper = Keeper::Board(board, found.receipt, bounce.map(|it| (it, found.place)));
-        Some(Post {
+        Ok(Post {
             bytes,
             total: found.total,
-            keeper,
+            call: self,
+            source: Some((board, found.receipt)),
         })
     }
 
+    /// Gives the post's bytes and its total.
+    ///
     /// The board has been looked at first, as a message with this tag may be from a later start.
     #[inline(never)]
     fn poll_read_by_mail(
@@ -294,7 +309,7 @@ impl Call<'_> {
         writer: usize,
         audience: Audience,
         seen: Option<(CellId, u64)>,
-    ) -> Poll<Outcome<Post<'_>>> {
+    ) -> Poll<Outcome<(Span, usize)>> {
         let rank = self.topology().local_rank(writer);
         let (expected, message) = match self.incoming_post() {
             Some(incoming) => incoming,
@@ -314,11 +329,8 @@ impl Call<'_> {
         ready!(self.poll_arrival(expected))?;
         self.transfers().incoming_post = None;
         let prefix: &[u8; PREFIX] = message.bytes().first_chunk().ok_or(Failure::Length)?;
-        Poll::Ready(Ok(Post {
-            bytes: message.part(PREFIX..message.len()),
-            total: u64::from_le_bytes(prefix.as_chunks().0[0]) as usize,
-            keeper: Keeper::Message(self),
-        }))
+        let total = u64::from_le_bytes(prefix.as_chunks().0[0]) as usize;
+        Poll::Ready(Ok((message.part(PREFIX..message.len()), total)))
     }
 
     /// This round's post by the member of that index, whatever its length.

@@ -59,7 +59,7 @@ struct Part {
 }
 
 impl Side {
-    const NONE: Self = Self::Even {
+    pub const NONE: Self = Self::Even {
         first: Span::EMPTY,
         stride: 0,
     };

@@ -76,34 +76,38 @@ impl Plan {
                 )
             }
         };
-        let reducer = match received.shape {
-            Shape::Single(_, datatype) if !arguments.op.is_null() => {
-                // SAFETY: MPI has checked that the two go together.
-                Some(unsafe { Reducer::new(arguments.op, datatype) })
-            }
-            _ => None,
+        // Each part is made in its place. One that was moved there would stall the first read of it.
+        let mut plan = Self {
+            kind: *kind,
+            root: arguments.root as usize,
+            sent: Side::NONE,
+            received: Side::NONE,
+            is_in_place,
+            reducer: None,
         };
-        let used = reducer.as_ref().map_or(Use::Blocks, |_| Use::Array);
+        let mut used = Use::Blocks;
+        if let (Shape::Single(_, datatype), false) = (received.shape, arguments.op.is_null()) {
+            // SAFETY: MPI has checked that the two go together.
+            fill(
+                &mut plan.reducer,
+                Some(unsafe { Reducer::new(arguments.op, datatype) }),
+            );
+            used = Use::Array;
+        }
         let base = if sent.is_in_place() {
             received.base
         } else {
             sent.base
         };
         // SAFETY: the buffers have that many blocks, and are the call's.
-        let (sent, received) = unsafe {
-            (
+        unsafe {
+            fill(
+                &mut plan.sent,
                 Side::new(&Buffer { base, ..*sent }, blocks[0], used),
-                Side::new(received, blocks[1], used),
-            )
-        };
-        Self {
-            kind: *kind,
-            root: arguments.root as usize,
-            sent,
-            received,
-            is_in_place,
-            reducer,
+            );
+            fill(&mut plan.received, Side::new(received, blocks[1], used));
         }
+        plan
     }
 
     /// Whether no member has anything to move. Open MPI passes such a call on in some members and
@@ -224,4 +228,10 @@ impl Plan {
             },
         }
     }
+}
+
+/// Assigns to a place that owns nothing yet, without the code that would drop it.
+#[inline(always)]
+fn fill<T>(empty: &mut T, value: T) {
+    std::mem::forget(std::mem::replace(empty, value));
 }
