@@ -242,10 +242,15 @@ impl<'a> Call<'a> {
     }
 
     /// It lasts until the call ends, or until `free_scratch`.
+    #[inline(always)]
     pub(super) fn scratch(&self, len: usize) -> Span {
-        if len == 0 {
-            return Span::EMPTY;
+        match len {
+            0 => Span::EMPTY,
+            _ => self.take_scratch(len),
         }
+    }
+
+    fn take_scratch(&self, len: usize) -> Span {
         let mut scratch = self.process.pool.borrow_mut().take(len);
         let span = scratch.span(len);
         self.transfers().scratch.push(scratch);

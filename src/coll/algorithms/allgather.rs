@@ -61,7 +61,7 @@ async fn directly(
     let (host, hosts) = (topology.host, topology.hosts);
     let own_span = own.0.span(own.1);
     let scratch = |is_needed: bool| call.scratch(if is_needed { POST_LEN.min(longest) } else { 0 });
-    let [staged, spare] = [own_span.is_none(), hosts > 1].map(scratch);
+    let (staged, spare) = (scratch(own_span.is_none()), scratch(hosts > 1));
     for piece in cuts(longest, POST_LEN) {
         let len_of = |rank: usize| received.len(rank).clamp(piece.start, piece.end) - piece.start;
         let ours = own_span.map_or(staged.at(0, len_of(rank)), |it| it.part(piece.clone()));
@@ -94,7 +94,8 @@ async fn directly(
                 if width > 2 {
                     call.prefetch(topology.others(), Audience::Shared);
                 }
-                for (agent, owner) in topology.others().filter_map(|it| Some((it, owner(it)?))) {
+                for agent in topology.others() {
+                    let Some(owner) = owner(agent) else { continue };
                     let post = call.read(agent, Audience::Shared, len_of(owner)).await?;
                     call.store(received, owner, piece.start, post.bytes);
                 }

@@ -39,7 +39,8 @@ pub async fn scan(
     let is_last = hosts > 1 && index == width - 1;
     let step = whole(POST_LEN, operation.element_len);
     let scratch = |is_needed: bool| call.scratch(if is_needed { step.min(len) } else { 0 });
-    let [window, before, spare] = [!is_flat || is_last, is_last, is_last].map(scratch);
+    let window = scratch(!is_flat || is_last);
+    let (before, spare) = (scratch(is_last), scratch(is_last));
     for piece in cuts(len, step) {
         let (own, len) = (input.part(piece.clone()), piece.len());
         // The window is our own part with all that we have added to it. Others read it.

@@ -24,6 +24,12 @@ fn lend(span: buffer::Span) -> Span {
     unsafe { Span::new(span.start(), span.len) }
 }
 
+/// Assigns to a place that owns nothing yet, without the code that would drop it.
+#[inline(always)]
+pub fn fill<T>(empty: &mut T, value: T) {
+    std::mem::forget(std::mem::replace(empty, value));
+}
+
 /// A use says what the algorithms need of a buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
@@ -64,12 +70,14 @@ impl Side {
         stride: 0,
     };
 
+    /// Fills in a side that is still `NONE`.
+    ///
     /// # Safety
     /// The buffer must have so many blocks, and be the call's until that has ended.
     #[inline(always)]
-    pub unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
+    pub unsafe fn fill(&mut self, buffer: &Buffer, blocks: usize, used: Use) {
         if blocks == 0 {
-            return Self::NONE;
+            return;
         }
         let even = match buffer.shape {
             Shape::Single(count, datatype) => Some((count, datatype, 1)),
@@ -82,17 +90,18 @@ impl Side {
                 && let Some(all) = Data::new(buffer.base, count * copies, datatype).span()
             {
                 let len = all.len.min(count * (*datatype).super_.size);
-                return Self::Even {
-                    first: Span::new(all.start(), len),
-                    stride: if copies > 1 { len } else { 0 },
-                };
+                let (first, stride) = (
+                    Span::new(all.start(), len),
+                    if copies > 1 { len } else { 0 },
+                );
+                return fill(self, Self::Even { first, stride });
             }
             if let Shape::Varied(counts, places, datatype) = buffer.shape
                 && let Some(spans) = spans(buffer.base, [counts, places], datatype, blocks)
             {
-                return Self::Spans(spans);
+                return fill(self, Self::Spans(spans));
             }
-            Self::Parts(Parts::new(buffer, blocks, used))
+            fill(self, Self::Parts(Parts::new(buffer, blocks, used)));
         }
     }
 
@@ -153,7 +162,7 @@ impl Side {
 /// The blocks of a `v` form, unless some are scattered or are not the host's.
 ///
 /// # Safety
-/// As for `Side::new`.
+/// As for `Side::fill`.
 #[inline(never)]
 unsafe fn spans(
     base: *const c_void,

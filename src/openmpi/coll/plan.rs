@@ -1,7 +1,7 @@
 //! A call's arguments, made ready for the algorithms. A persistent request keeps one for good.
 
 use super::arguments::{Arguments, Buffer, Shape};
-use super::buffers::{Side, Use};
+use super::buffers::{Side, Use, fill};
 use super::group::Group;
 use super::operation::Reducer;
 use crate::coll::{Kind, Task};
@@ -18,10 +18,22 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub const BLANK: Self = Self {
+        kind: Kind::Barrier,
+        root: 0,
+        sent: Side::NONE,
+        received: Side::NONE,
+        is_in_place: false,
+        reducer: None,
+    };
+
+    /// Fills in a blank plan where it lies. Moving one that has just been written stalls the
+    /// processor for a tenth of a short call's time.
+    ///
     /// # Safety
     /// The arguments must be those that MPI has passed for the group's communicator.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn new(arguments: &Arguments, group: &Group) -> Self {
+    pub unsafe fn fill(&mut self, arguments: &Arguments, group: &Group) {
         use Kind::*;
         let Arguments {
             kind,
@@ -76,22 +88,12 @@ impl Plan {
                 )
             }
         };
-        // Each part is made in its place. One that was moved there would stall the first read of it.
-        let mut plan = Self {
-            kind: *kind,
-            root: arguments.root as usize,
-            sent: Side::NONE,
-            received: Side::NONE,
-            is_in_place,
-            reducer: None,
-        };
+        (self.kind, self.root, self.is_in_place) = (*kind, arguments.root as usize, is_in_place);
         let mut used = Use::Blocks;
         if let (Shape::Single(_, datatype), false) = (received.shape, arguments.op.is_null()) {
             // SAFETY: MPI has checked that the two go together.
-            fill(
-                &mut plan.reducer,
-                Some(unsafe { Reducer::new(arguments.op, datatype) }),
-            );
+            let reducer = unsafe { Reducer::new(arguments.op, datatype) };
+            fill(&mut self.reducer, Some(reducer));
             used = Use::Array;
         }
         let base = if sent.is_in_place() {
@@ -101,13 +103,9 @@ impl Plan {
         };
         // SAFETY: the buffers have that many blocks, and are the call's.
         unsafe {
-            fill(
-                &mut plan.sent,
-                Side::new(&Buffer { base, ..*sent }, blocks[0], used),
-            );
-            fill(&mut plan.received, Side::new(received, blocks[1], used));
+            self.sent.fill(&Buffer { base, ..*sent }, blocks[0], used);
+            self.received.fill(received, blocks[1], used);
         }
-        plan
     }
 
     /// Whether no member has anything to move. Open MPI passes such a call on in some members and
@@ -228,10 +226,4 @@ impl Plan {
             },
         }
     }
-}
-
-/// Assigns to a place that owns nothing yet, without the code that would drop it.
-#[inline(always)]
-fn fill<T>(empty: &mut T, value: T) {
-    std::mem::forget(std::mem::replace(empty, value));
 }
