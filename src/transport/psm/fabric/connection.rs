@@ -8,7 +8,7 @@ use std::{fs, mem, ptr};
 
 use super::super::address::Address;
 use super::super::depth::Depth;
-use super::super::device::{Device, PACKET_SIZE};
+use super::super::device::{Chunking, Device, PACKET_SIZE};
 use super::super::envelope::CHUNK;
 use super::super::library::{
     Calls, Closing, Endpoint, Error, Generation, Library, Naming, Options, Queue, Tag, Trouble,
@@ -24,8 +24,8 @@ use crate::transport::{Fault, Opening};
 
 /// About where the libraries themselves turn to rendezvous on the wire.
 const EAGER: usize = 64 << 10;
-/// On the shm devices, a packet costs three copies and a transfer one or two.
-const SHM_EAGER: usize = 16 << 10;
+/// Through PSM's small shm slots, a chunk is quicker than packets from this size on.
+const STAGED_EAGER: usize = 16 << 10;
 
 /// One call connects a whole job, whose hosts start unevenly. Open MPI's own MTL allows as much.
 const TIME_FOR_EACH_PEER: Duration = Duration::from_millis(500);
@@ -72,9 +72,9 @@ impl<C: Calls> PsmFabric<C> {
             name: name(C::GENERATION, has_adapter, endpoint.id(), opening.job_key),
             priority: Priority::Native,
             packet_size: PACKET_SIZE,
-            eager: match has_adapter || !shm.has_room_for_chunks {
-                true => EAGER,
-                false => SHM_EAGER,
+            eager: match (has_adapter, shm.has_room_for_chunks, shm.chunking) {
+                (false, true, Chunking::Staged) => STAGED_EAGER,
+                _ => EAGER,
             },
             packing: Packing::Never,
             window: adapter.window as usize,
