@@ -28,9 +28,8 @@ const LOOKS_PER_STEP: u32 = 16;
 // Each entry has its own copy, in which the kind of call and the shapes are constants.
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
-    let mut plan = Plan::BLANK;
     // SAFETY: the caller's promise is the same.
-    unsafe { plan.fill(arguments, group) };
+    let plan = unsafe { Plan::new(arguments, group) };
     if plan.is_empty() {
         return SUCCESS;
     }

@@ -24,12 +24,6 @@ fn lend(span: buffer::Span) -> Span {
     unsafe { Span::new(span.start(), span.len) }
 }
 
-/// Assigns to a place that owns nothing yet, without the code that would drop it.
-#[inline(always)]
-pub fn fill<T>(empty: &mut T, value: T) {
-    std::mem::forget(std::mem::replace(empty, value));
-}
-
 /// A use says what the algorithms need of a buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
@@ -65,19 +59,17 @@ struct Part {
 }
 
 impl Side {
-    pub const NONE: Self = Self::Even {
+    const NONE: Self = Self::Even {
         first: Span::EMPTY,
         stride: 0,
     };
 
-    /// Fills in a side that is still `NONE`.
-    ///
     /// # Safety
     /// The buffer must have so many blocks, and be the call's until that has ended.
     #[inline(always)]
-    pub unsafe fn fill(&mut self, buffer: &Buffer, blocks: usize, used: Use) {
+    pub unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
         if blocks == 0 {
-            return;
+            return Self::NONE;
         }
         let even = match buffer.shape {
             Shape::Single(count, datatype) => Some((count, datatype, 1)),
@@ -90,18 +82,17 @@ impl Side {
                 && let Some(all) = Data::new(buffer.base, count * copies, datatype).span()
             {
                 let len = all.len.min(count * (*datatype).super_.size);
-                let (first, stride) = (
-                    Span::new(all.start(), len),
-                    if copies > 1 { len } else { 0 },
-                );
-                return fill(self, Self::Even { first, stride });
+                return Self::Even {
+                    first: Span::new(all.start(), len),
+                    stride: if copies > 1 { len } else { 0 },
+                };
             }
             if let Shape::Varied(counts, places, datatype) = buffer.shape
                 && let Some(spans) = spans(buffer.base, [counts, places], datatype, blocks)
             {
-                return fill(self, Self::Spans(spans));
+                return Self::Spans(spans);
             }
-            fill(self, Self::Parts(Parts::new(buffer, blocks, used)));
+            Self::Parts(Parts::new(buffer, blocks, used))
         }
     }
 
@@ -162,7 +153,7 @@ impl Side {
 /// The blocks of a `v` form, unless some are scattered or are not the host's.
 ///
 /// # Safety
-/// As for `Side::fill`.
+/// As for `Side::new`.
 #[inline(never)]
 unsafe fn spans(
     base: *const c_void,

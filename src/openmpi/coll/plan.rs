@@ -1,7 +1,7 @@
 //! A call's arguments, made ready for the algorithms. A persistent request keeps one for good.
 
 use super::arguments::{Arguments, Buffer, Shape};
-use super::buffers::{Side, Use, fill};
+use super::buffers::{Side, Use};
 use super::group::Group;
 use super::operation::Reducer;
 use crate::coll::{Kind, Task};
@@ -18,22 +18,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub const BLANK: Self = Self {
-        kind: Kind::Barrier,
-        root: 0,
-        sent: Side::NONE,
-        received: Side::NONE,
-        is_in_place: false,
-        reducer: None,
-    };
-
-    /// Fills in a blank plan where it lies. Moving one that has just been written stalls the
-    /// processor for a tenth of a short call's time.
-    ///
     /// # Safety
     /// The arguments must be those that MPI has passed for the group's communicator.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn fill(&mut self, arguments: &Arguments, group: &Group) {
+    pub unsafe fn new(arguments: &Arguments, group: &Group) -> Self {
         use Kind::*;
         let Arguments {
             kind,
@@ -88,23 +76,33 @@ impl Plan {
                 )
             }
         };
-        (self.kind, self.root, self.is_in_place) = (*kind, arguments.root as usize, is_in_place);
-        let mut used = Use::Blocks;
-        if let (Shape::Single(_, datatype), false) = (received.shape, arguments.op.is_null()) {
-            // SAFETY: MPI has checked that the two go together.
-            let reducer = unsafe { Reducer::new(arguments.op, datatype) };
-            fill(&mut self.reducer, Some(reducer));
-            used = Use::Array;
-        }
+        let reducer = match received.shape {
+            Shape::Single(_, datatype) if !arguments.op.is_null() => {
+                // SAFETY: MPI has checked that the two go together.
+                Some(unsafe { Reducer::new(arguments.op, datatype) })
+            }
+            _ => None,
+        };
+        let used = reducer.as_ref().map_or(Use::Blocks, |_| Use::Array);
         let base = if sent.is_in_place() {
             received.base
         } else {
             sent.base
         };
         // SAFETY: the buffers have that many blocks, and are the call's.
-        unsafe {
-            self.sent.fill(&Buffer { base, ..*sent }, blocks[0], used);
-            self.received.fill(received, blocks[1], used);
+        let (sent, received) = unsafe {
+            (
+                Side::new(&Buffer { base, ..*sent }, blocks[0], used),
+                Side::new(received, blocks[1], used),
+            )
+        };
+        Self {
+            kind: *kind,
+            root: arguments.root as usize,
+            sent,
+            received,
+            is_in_place,
+            reducer,
         }
     }
 

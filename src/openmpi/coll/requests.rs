@@ -54,9 +54,8 @@ pub(super) unsafe fn create(
     arguments: &Arguments,
     lane: Lane,
 ) -> *mut ompi_request_t {
-    let mut plan = Plan::BLANK;
     // SAFETY: the caller's promise is the same.
-    unsafe { plan.fill(arguments, group) };
+    let plan = unsafe { Plan::new(arguments, group) };
     let is_persistent = lane == Lane::Persistent;
     // A layer such as monitoring hides the caller, and only the arguments are left to go by.
     let lane = match lane {
