@@ -254,6 +254,21 @@ impl<const IS_PACKING: bool> Grid<IS_PACKING> {
     }
 }
 
+/// Copies one block of `LEN` bytes.
+///
+/// # Safety
+/// As for `copy_run`.
+#[inline(always)]
+pub unsafe fn move_block<const IS_PACKING: bool, const LEN: usize>(user: *mut u8, packed: *mut u8) {
+    // SAFETY: the caller vouches for both sides.
+    unsafe {
+        match IS_PACKING {
+            true => move_bytes::<LEN>(packed, user, 0),
+            false => move_bytes::<LEN>(user, packed, 0),
+        }
+    }
+}
+
 #[inline(always)]
 unsafe fn move_bytes<const N: usize>(target: *mut u8, source: *const u8, at: usize) {
     // SAFETY: our callers vouch for `N` bytes at `at` on both sides.

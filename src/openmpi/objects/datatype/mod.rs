@@ -6,13 +6,13 @@
 #[cfg(test)]
 mod tests;
 
-use std::slice;
+use std::{ptr, slice};
 
 use crate::openmpi::abi::ffi::{self, dt_elem_desc};
 use crate::openmpi::abi::symbols;
 use crate::openmpi::objects::buffer::Data;
 use crate::openmpi::objects::memory::Memory;
-use crate::sys::copy::blocks::{Repeats, Run, copy_repeats};
+use crate::sys::copy::blocks::{Repeats, Run, copy_repeats, move_block};
 
 /// The most entries in a loop, or in an instance, whose turns are copied together.
 const MOST_RUNS: usize = 12;
@@ -193,6 +193,9 @@ impl Cursor {
                         break;
                     }
                     (at, done) = (at + 1, 0);
+                    if memory == Memory::Host {
+                        at += fragment.copy_list(&entries[at..], origin);
+                    }
                     match entries
                         .get(at)
                         .map(|entry| decode(entry, fragment.basic_types))
@@ -263,6 +266,60 @@ impl<const IS_PACKING: bool> Fragment<IS_PACKING> {
         // has cut it to what is left of the fragment.
         unsafe { self.memory.copy::<IS_PACKING>(run, self.packed) };
         self.advance(run.len * run.count);
+    }
+
+    /// Copies the leading entries that are one or two short blocks of one type, as most of an
+    /// indexed type's are. Returns their number.
+    #[inline(always)]
+    fn copy_list(&mut self, entries: &[dt_elem_desc], origin: usize) -> usize {
+        let first = entries.first().filter(|_| entries.len() > MOST_RUNS);
+        match first.map(|entry| decode(entry, self.basic_types)) {
+            Some(Entry::Data(Run {
+                len, count: 1 | 2, ..
+            })) => match len {
+                4 => self.copy_like_first::<4>(entries, origin),
+                8 => self.copy_like_first::<8>(entries, origin),
+                12 => self.copy_like_first::<12>(entries, origin),
+                16 => self.copy_like_first::<16>(entries, origin),
+                24 => self.copy_like_first::<24>(entries, origin),
+                _ => 0,
+            },
+            _ => 0,
+        }
+    }
+
+    /// The first entry's blocks must have `LEN` bytes. It has no branch on their number, which no
+    /// processor could predict: a lone block is copied twice.
+    #[inline(never)]
+    fn copy_like_first<const LEN: usize>(
+        &mut self,
+        entries: &[dt_elem_desc],
+        origin: usize,
+    ) -> usize {
+        // SAFETY: every member of the union is plain numbers, and this one is the longest.
+        let element = |entry: &dt_elem_desc| unsafe { entry.elem };
+        let (first, mut packed) = (element(&entries[0]), self.packed);
+        let entries = &entries[..entries.len().min(self.left / (2 * LEN))];
+        let mut copied = 0;
+        for entry in entries.iter().map(element) {
+            let more = (entry.count as usize).wrapping_sub(1);
+            if (entry.common.type_, entry.blocklen) != (first.common.type_, first.blocklen)
+                || more > 1
+            {
+                break;
+            }
+            let user =
+                ptr::with_exposed_provenance_mut::<u8>(origin.wrapping_add_signed(entry.disp));
+            for block in [0, more] {
+                let user = user.wrapping_offset(block as isize * entry.extent);
+                // SAFETY: the block is part of the data, which is valid and on the host, and the
+                // fragment has room for two from each entry.
+                unsafe { move_block::<IS_PACKING, LEN>(user, packed.add(block * LEN)) };
+            }
+            (packed, copied) = (packed.wrapping_add((more + 1) * LEN), copied + 1);
+        }
+        self.advance(packed.addr() - self.packed.addr());
+        copied
     }
 
     /// Copies as many whole turns of a loop as the fragment allows, up to `most`. Its body begins
