@@ -32,6 +32,8 @@ const _: () = assert!(size_of::<Option<Arrival>>() <= 48);
 pub struct SendId(NonZeroU32);
 
 /// Where an arrival's payload is.
+// With a tag of one byte, it would move in unaligned pieces, each of which stalls.
+#[repr(u32)]
 pub enum Body {
     Small(Small),
     Buffered(Span),
@@ -40,8 +42,8 @@ pub enum Body {
     /// Still with its sender, at this address unless that is 0. `is_starved` if it would have been
     /// sent eagerly, had there been credit.
     AtSender {
-        address: u64,
         is_starved: bool,
+        address: u64,
         offer: Option<OfferKey>,
     },
     /// Its sender has gone, or been told that we are closing.

@@ -77,8 +77,7 @@ impl<C: Client> Engine<C> {
         let (key, len) = (C::localize(key, from), payload.len());
         self.admit_eager(from, len)?;
         let Some(mut request) = self.take_posted(from, Envelope { key, len }) else {
-            self.buffer(from, key, None, payload);
-            return Ok(Flow::Continue);
+            return Ok(self.buffer(from, key, None, payload));
         };
         request.write(0, &payload[..len.min(request.capacity())]);
         self.client
@@ -107,7 +106,7 @@ impl<C: Client> Engine<C> {
                 return self.on_data(from, receive, offset, payload);
             }
             Record::EagerSync { key, send } => {
-                self.on_synchronous(from, local(key), send, payload)?
+                return self.on_synchronous(from, local(key), send, payload);
             }
             Record::EagerFirst { key, len } => {
                 self.on_first(
@@ -192,14 +191,25 @@ impl<C: Client> Engine<C> {
         Ok(())
     }
 
+    /// A message that a probe is waiting for is enough, as one that ends a receive is.
     #[inline(never)]
-    pub(super) fn buffer(&mut self, from: PeerId, key: Key, send: Option<SendId>, payload: &[u8]) {
+    pub(super) fn buffer(
+        &mut self,
+        from: PeerId,
+        key: Key,
+        send: Option<SendId>,
+        payload: &[u8],
+    ) -> Flow {
         let len = payload.len();
+        let flow = match self.sought.take_if(|it| it.accepts(key)) {
+            Some(_) => Flow::Enough,
+            None => Flow::Continue,
+        };
         if len > SMALL_BODY {
             let span = self.allocate(len);
             self.store.write(span, 0, payload);
             self.keep(from, Envelope { key, len }, send, Body::Buffered(span));
-            return;
+            return flow;
         }
         self.count_held(len);
         // Filled in place: a word that is loaded just after its bytes were stored stalls.
@@ -210,6 +220,7 @@ impl<C: Client> Engine<C> {
         {
             crate::sys::copy::copy(&mut bytes[..len], payload);
         }
+        flow
     }
 
     /// Queues the latest message from a peer.
@@ -244,16 +255,15 @@ impl<C: Client> Engine<C> {
         key: Key,
         send: u32,
         payload: &[u8],
-    ) -> Result<(), Malformed> {
+    ) -> Result<Flow, Malformed> {
         let len = payload.len();
         self.admit_eager(from, len)?;
         let Some(mut request) = self.take_posted(from, Envelope { key, len }) else {
-            self.buffer(from, key, SendId::new(send), payload);
-            return Ok(());
+            return Ok(self.buffer(from, key, SendId::new(send), payload));
         };
         request.write(0, &payload[..len.min(request.capacity())]);
         self.deliver_synchronous(from, Envelope { key, len }, send, request);
-        Ok(())
+        Ok(Flow::Continue)
     }
 
     fn on_first(

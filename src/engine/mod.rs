@@ -42,7 +42,7 @@ pub use send::{Mode, Started};
 pub use survey::{Counters, Traffic, Unfinished, Unmatched, Waiting};
 pub use wire::*;
 
-use crate::matching::{Handle, Key, Posted, Unexpected};
+use crate::matching::{Handle, Key, Pattern, Posted, Unexpected};
 use arrival::{Arrival, Incoming};
 use credit::Budget;
 use flow::Shortage;
@@ -60,6 +60,8 @@ pub struct Engine<C: Client> {
     spare_peers: Vec<PeerId>,
     posted: Posted<C::Receive>,
     unexpected: Unexpected<Arrival>,
+    /// What the last probe looked for in vain, until that has come.
+    sought: Option<Pattern>,
     /// Messages taken by a matched probe.
     claimed: Slab<(Key, Arrival)>,
     sends: Slab<Sending<C::Send>>,
@@ -108,6 +110,7 @@ impl<C: Client> Engine<C> {
             spare_peers: Vec::new(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
+            sought: None,
             claimed: Slab::new(),
             sends: Slab::new(),
             receives: Slab::new(),

@@ -84,9 +84,17 @@ impl<C: Client> Engine<C> {
         }
     }
 
+    #[inline(always)]
+    fn seek(&mut self, pattern: Pattern) -> Option<Handle> {
+        let found = (!self.unexpected.is_empty()).then(|| self.unexpected.find(&pattern));
+        self.sought = found.flatten().is_none().then_some(pattern);
+        found.flatten()
+    }
+
     /// The message that a receive with this pattern would get.
+    #[inline]
     pub fn probe(&mut self, pattern: Pattern) -> Option<Envelope> {
-        let handle = self.unexpected.find(&pattern)?;
+        let handle = self.seek(pattern)?;
         let (key, arrival) = self.unexpected.get(handle)?;
         Some(Envelope {
             key,
@@ -101,8 +109,9 @@ impl<C: Client> Engine<C> {
     }
 
     /// Like `probe`, but keeps the message for `receive_claimed`.
+    #[inline]
     pub fn claim(&mut self, pattern: Pattern) -> Option<(Claim, Envelope)> {
-        let handle = self.unexpected.find(&pattern)?;
+        let handle = self.seek(pattern)?;
         let (key, arrival) = self.take_unexpected(handle)?;
         let claim = Claim(self.claimed.vacant_key() as u32);
         repoint(

@@ -88,6 +88,12 @@ impl<C: Client> Worker<C> {
         self.crowding.may_spin()
     }
 
+    /// As [`Crowding::quick_yields`](super::wait::Crowding::quick_yields).
+    #[inline(always)]
+    pub fn quick_yields(&self) -> u32 {
+        self.crowding.quick_yields()
+    }
+
     #[inline(never)]
     fn poll_shm(&mut self) -> bool {
         (self.router.shm.as_mut()).is_some_and(|shm| shm.poll(&mut self.engine))

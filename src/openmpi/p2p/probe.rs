@@ -65,17 +65,20 @@ impl Probe {
         (result.err().unwrap_or(SUCCESS), source)
     }
 
+    #[inline(always)]
+    pub fn pattern(self) -> Pattern {
+        self.comm.pattern(self.source, self.tag)
+    }
+
     /// With `claims`, it takes the message that it finds.
     #[inline(always)]
     pub fn search(self, claims: bool) -> (Guard, Result<Option<Found>, c_int>) {
-        let (pattern, peer) = (
-            self.comm.pattern(self.source, self.tag),
-            self.comm.source(self.source),
-        );
+        let peer = self.comm.source(self.source);
         let (mut found, mut has_failed) = (None, false);
+        // A copy of the pattern through the stack would wait for the stores of the last send.
         let mut is_over = |plugin: &mut Plugin| {
-            found = look(plugin, pattern, claims);
-            plugin.why.missed_probe = found.is_none().then_some((pattern, peer));
+            found = look(plugin, self.pattern(), claims);
+            plugin.why.missed_probe = found.is_none().then(|| (self.pattern(), peer));
             if let (None, Some(peer), true) = (found, peer, plugin.has_remote_peers) {
                 plugin.worker.watch(peer);
             }
@@ -87,7 +90,7 @@ impl Probe {
         progress::count_call();
         let mut plugin = lock();
         if self.is_blocking {
-            plugin = wait::until(plugin, Awaited::Probe((pattern, peer)), is_over);
+            plugin = wait::until(plugin, Awaited::Probe(&self), is_over);
         } else if !is_over(&mut plugin) {
             plugin = plugin.unlocked(progress::run_open_mpi);
             is_over(&mut plugin);

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ffi::c_int;
 
 use super::observer::Observer;
+use super::probe::Probe;
 use super::request::{Kind, Request};
 use super::{completion, progress};
 use crate::diagnose::why::Until;
@@ -14,7 +15,7 @@ use crate::openmpi::objects::any_request::AnyRequest;
 use crate::openmpi::objects::comm::Comm;
 use crate::openmpi::objects::handles::HandleTable;
 use crate::openmpi::objects::threads;
-use crate::openmpi::observe::waits::{Probed, Wanted};
+use crate::openmpi::observe::waits::Wanted;
 use crate::openmpi::observe::watch::{self, Watch};
 use crate::openmpi::plugin::Plugin;
 use crate::worker::Waiter;
@@ -30,7 +31,7 @@ pub enum Awaited<'a> {
         requests: &'a [AnyRequest],
         needs_all: bool,
     },
-    Probe(Probed),
+    Probe(&'a Probe),
     /// A member's part in a blocking collective, which rings this process or is a message.
     Collective {
         comm: Comm,
@@ -59,10 +60,15 @@ impl Awaited<'_> {
             .unwrap_or(WaitSource::Engine)
     }
 
+    #[inline(always)]
+    fn needs_only_the_engine(self) -> bool {
+        !HandleTable::windows().has_objects() && self.source() == WaitSource::Engine
+    }
+
     fn describe(self) -> (Until, Vec<Wanted>) {
         let only = match self {
             Self::Own(request) => Wanted::Request(request.raw().addr()),
-            Self::Probe(probe) => Wanted::Probe(probe),
+            Self::Probe(probe) => Wanted::Probe((probe.pattern(), probe.comm.source(probe.source))),
             Self::Collective { comm, member } => Wanted::Member {
                 context: comm.context(),
                 peer: comm.peer(member),
@@ -91,11 +97,30 @@ pub fn until(
         return plugin;
     }
     // Many waits end at their first poll, and need none of the state below.
-    plugin.poll();
-    if !plugin.has_news() && is_over(&mut plugin) {
-        return plugin;
+    let mut yields = 0;
+    loop {
+        plugin.poll();
+        if plugin.has_news() {
+            break;
+        }
+        if is_over(&mut plugin) {
+            return plugin;
+        }
+        if yields >= plugin.worker.quick_yields() || !awaited.needs_only_the_engine() {
+            break;
+        }
+        (plugin, yields) = (give_way(plugin), yields + 1);
     }
     keep_waiting(plugin, awaited, is_over)
+}
+
+/// In line, as after a switch of processes every return is mispredicted.
+#[inline(always)]
+fn give_way(mut plugin: Guard) -> Guard {
+    plugin.worker.presence().set_engaged(true);
+    plugin = plugin.unlocked(rustix::thread::sched_yield);
+    plugin.worker.presence().set_engaged(false);
+    plugin
 }
 
 #[inline(never)]

@@ -50,10 +50,17 @@ impl Presence {
 
     /// Runs something that stills the heartbeat, though the program will poll straight after it.
     pub fn engaged_in<R>(&self, pause: impl FnOnce() -> R) -> R {
-        self.activity.is_engaged.store(true, Ordering::Relaxed);
+        self.set_engaged(true);
         let result = pause();
-        self.activity.is_engaged.store(false, Ordering::Relaxed);
+        self.set_engaged(false);
         result
+    }
+
+    #[inline(always)]
+    pub fn set_engaged(&self, is_engaged: bool) {
+        self.activity
+            .is_engaged
+            .store(is_engaged, Ordering::Relaxed);
     }
 
     pub fn is_engaged(&self) -> bool {

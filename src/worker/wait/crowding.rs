@@ -14,6 +14,8 @@ const SPIN_BRIEFLY: Duration = Duration::from_micros(20);
 /// A yield this long went to a thread that computes. The scheduler favours a sleeper over that
 /// thread, and puts one that yields behind it.
 const LONG_YIELD: Duration = Duration::from_micros(700);
+/// Where ranks outnumber the cores, most waits are over once the others have had a few turns.
+const QUICK_YIELDS: u32 = 16;
 const YIELDS_PER_CHECK: u32 = 64;
 /// A preemption this soon after a probe is taken for the probe's own.
 const RECENT_PROBE: Duration = Duration::from_micros(500);
@@ -45,6 +47,7 @@ pub struct Cores {
 /// What a rank has learnt of the competition for its core, over all its waits.
 pub struct Crowding {
     may_spin: bool,
+    quick_yields: u32,
     cores: Cores,
     setting: Wait,
     is_core_shared: bool,
@@ -63,6 +66,13 @@ impl Crowding {
         let setting = settings.wait;
         Self {
             may_spin: !cores.is_oversubscribed && setting != Wait::Sleep,
+            quick_yields: match cores.is_oversubscribed
+                && !cores.is_throttled
+                && setting != Wait::Sleep
+            {
+                true => QUICK_YIELDS,
+                false => 0,
+            },
             cores,
             setting,
             is_core_shared: false,
@@ -78,6 +88,12 @@ impl Crowding {
     #[inline(always)]
     pub fn may_spin(&self) -> bool {
         self.may_spin
+    }
+
+    /// How often a wait may yield and poll again before it follows the policy, which needs a clock.
+    #[inline(always)]
+    pub fn quick_yields(&self) -> u32 {
+        self.quick_yields
     }
 
     /// Whether yields have found another thread on this core, where the launcher knew of none.
