@@ -53,6 +53,15 @@ pub fn is_amd() -> bool {
     return false;
 }
 
+/// Whether a copy from another core needs tens of KiB to reach its speed, as on a Zen 5. Between
+/// two of its dies, 64 KiB took a fifth less in two fragments than in eight.
+pub fn is_slow_to_start() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return x86::AMD_FAMILY.is_some_and(|family| family > x86::ZEN_3_AND_4);
+    #[cfg(not(target_arch = "x86_64"))]
+    return false;
+}
+
 /// Copies to memory, leaving the bytes in no cache. Later stores do not overtake it.
 #[inline(never)]
 pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
@@ -87,7 +96,7 @@ fn choose() -> Copier {
     #[cfg(target_arch = "x86_64")]
     // The C library ends up in `rep movsb`. Between two cores of a Zen 3, a plain loop measured
     // a tenth to a fifth faster. On a Zen 5 it is the slower one.
-    if x86::AMD_FAMILY.is_some_and(|family| family <= 0x19) {
+    if x86::AMD_FAMILY.is_some_and(|family| family <= x86::ZEN_3_AND_4) {
         return x86::vectors::<false, 0>;
     }
     #[cfg(target_arch = "x86_64")]
@@ -109,6 +118,7 @@ mod x86 {
     const LONGEST_UNFETCHED: usize = 4 << 10;
     const LONGEST_LOOP: usize = 256 << 10;
 
+    pub const ZEN_3_AND_4: u32 = 0x19;
     /// `None` unless this is an AMD processor with AVX2.
     pub static AMD_FAMILY: Lazy<Option<u32>> = Lazy::new(|| {
         let is_amd = cpuid(0).ebx.to_le_bytes() == *b"Auth";

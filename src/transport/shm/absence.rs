@@ -58,14 +58,19 @@ impl TransferStall {
     }
 
     /// Call when no fragment can pass. Returns whether to go on without the peer.
-    pub fn extend(&mut self, now: Instant, peer: &Presence) -> bool {
+    pub fn extend(&mut self, now: Instant, peer: &Presence, least: Duration) -> bool {
         let (start, looked_at) = self.times.get_or_insert((now, now));
         if now - *looked_at >= GAP {
             *looked_at = now;
             let is_still = self.activity.still_for(now, peer.heartbeat()).is_some();
             self.is_peer_away = is_still && !peer.is_engaged();
         }
-        self.is_peer_away || now - *start >= LONGEST_STALL
+        now - *start
+            >= least.max(if self.is_peer_away {
+                GAP
+            } else {
+                LONGEST_STALL
+            })
     }
 
     /// Whether it is more than a gap between two fragments.
@@ -101,7 +106,7 @@ mod tests {
             let mut stall = TransferStall::default();
             (0..).map(Duration::from_micros).find(|&now| {
                 polls.then(|| peer.beat());
-                stall.extend(start + now, &peer)
+                stall.extend(start + now, &peer, Duration::ZERO)
             })
         };
         assert_eq!(length(false), Some(2 * GAP));

@@ -55,12 +55,12 @@ pub struct PeerMailbox {
 }
 
 /// Tells layouts apart. The protocol's version includes it.
-pub const VERSION: u8 = 4;
+pub const VERSION: u8 = 5;
 
 // Change `VERSION` with any of these.
 const _: () = {
     use std::mem::offset_of;
-    assert!(VERSION == 4);
+    assert!(VERSION == 5);
     assert!(size_of::<Head>() == (4 << 20) + BOARD_LEN + (36 << 10));
     assert!(offset_of!(Head, presence) == (4 << 20) + BOARD_LEN + 256);
     assert!(offset_of!(Head, attention) == (4 << 20) + BOARD_LEN + 768);

@@ -14,6 +14,7 @@ use super::liveness::LivenessHold;
 use super::process::Process;
 use super::segment::{Segment, SegmentFile};
 use super::sharing;
+use super::slot::CopyMode;
 use super::staging::Destinations;
 use super::tuning::Tuning;
 use crate::engine::{Listener, Loss, PeerId};
@@ -153,7 +154,7 @@ impl Peers {
         let file = sharing::fetch(worker, at.process, at.descriptor, self.patience)?;
         let theirs = Segment::attach(file, worker, at.staging_len as usize)?;
         let mailbox = self.file.map_mailbox(id)?;
-        let may_copy = self.tuning.single_copy != Some(false);
+        let may_copy = self.tuning.mode != Some(CopyMode::StageOnly);
         let process = Process::new(worker, at.process, at.mapped_at, may_copy);
         // SAFETY: a spare mailbox is zeroed and has no reader, and our head gives this number.
         Ok(unsafe { LocalLink::new(id, peer, theirs, mailbox, self.tuning.cells, process) })

@@ -145,10 +145,7 @@ impl Transfers {
 
     /// The chooser decides, unless the setting or the situation leaves no choice.
     fn choose_mode(&mut self, id: usize, len: usize, can_copy: bool) -> CopyMode {
-        let set = self.tuning.single_copy.map(|is_on| match is_on {
-            true => CopyMode::Push,
-            false => CopyMode::StageOnly,
-        });
+        let set = self.tuning.mode;
         let forced = match duty(Situation {
             side: TransferSide::Receiver,
             caller: self.caller,
@@ -237,7 +234,9 @@ impl Transfers {
             return false;
         }
         let theirs = &link.segment.head().presence;
-        let is_alone = state.incoming_stall.extend(Instant::now(), theirs);
+        let is_alone = state
+            .incoming_stall
+            .extend(Instant::now(), theirs, self.tuning.least_stall);
         let is_shared = !self.tuning.is_oversubscribed;
         state.incoming.iter_mut().any(|incoming| {
             match duty(Situation {
@@ -287,7 +286,11 @@ impl Transfers {
                 match peers.get(id).filter(|_| !has_staged) {
                     Some(link) => {
                         let theirs = &link.segment.head().presence;
-                        outgoing.is_alone = state.outgoing_stall.extend(Instant::now(), theirs);
+                        outgoing.is_alone = state.outgoing_stall.extend(
+                            Instant::now(),
+                            theirs,
+                            self.tuning.least_stall,
+                        );
                     }
                     None => state.outgoing_stall.end(),
                 }
