@@ -1,7 +1,7 @@
 //! A board is the part of a process's shared segment on which it posts for the others on its host.
 //!
 //! ```text
-//! | flag | shared rows | pair rows | ring | bounce buffers |
+//! | flags, borrowers | shared rows | pair rows | ring | bounce buffers | bounce cells |
 //! ```
 //!
 //! A post is a cell, with longer payload in the ring or a bounce buffer. Its name gives its cell, so
@@ -10,8 +10,9 @@
 //!
 //! Two rules keep the sides apart. A reader reads only behind a stamp that names it, until it signs
 //! a receipt. The owner writes only to cells and parts of the ring for which it has every receipt.
-//! A bounce buffer instead passes to its one reader with the stamp.
+//! A bounce buffer or cell instead passes to its one reader with the stamp.
 
+use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -35,6 +36,9 @@ pub const UNIT: usize = 1 << 10;
 pub const RING_LEN: usize = 1 << 20;
 pub const BOUNCE_BUFFERS: usize = 8;
 pub const BOUNCE_LEN: usize = 64 << 10;
+pub const BOUNCE_CELLS: usize = 8;
+/// Far enough apart that fetching one does not bring the next.
+const BOUNCE_CELL_PITCH: usize = 2 << 10;
 
 /// A row's receipts follow its cells, so that a reader usually needs one page for both.
 const PAGE: usize = 4096;
@@ -44,16 +48,37 @@ const PAIR_ROW_LEN: usize = CELLS_LEN + CELL_LEN;
 const PAIR_ROWS: usize = PAGE + SHARED_ROWS * SHARED_ROW_LEN;
 const RING: usize = PAIR_ROWS + MOST_READERS * PAIR_ROW_LEN;
 const BOUNCES: usize = RING + RING_LEN;
+const FIRST_BOUNCE_CELL: usize = BOUNCES + BOUNCE_BUFFERS * BOUNCE_LEN;
+/// For each bounce cell, the owner of the board that it is shared with.
+const BORROWERS: usize = CELL_LEN;
+const LONG_FRAGMENTS: usize = BORROWERS + LINE;
 
 #[repr(C)]
 struct Header {
     /// Written last. It covers the next word too, so that a reader notices a cell being rewritten.
     stamp: AtomicU64,
-    /// The serial number, the first and last reader, and the payload's place.
+    /// The serial number, the first and last reader, and the payload's place. In a bounce cell it is
+    /// the team.
     address: AtomicU64,
     len: AtomicU64,
     /// The length of the whole that the post is a part of.
     total: AtomicU64,
+}
+
+impl Header {
+    #[inline(always)]
+    fn write(&self, stamp: u64, address: u64, len: usize, total: usize) {
+        self.address.store(address, Ordering::Relaxed);
+        self.len.store(len as u64, Ordering::Relaxed);
+        self.total.store(total as u64, Ordering::Relaxed);
+        self.stamp.store(stamp, Ordering::Release);
+    }
+
+    #[inline(always)]
+    fn lengths(&self) -> (usize, usize) {
+        let len = self.len.load(Ordering::Relaxed) as u32;
+        (len as usize, self.total.load(Ordering::Relaxed) as usize)
+    }
 }
 
 /// A place is where a post has its payload, if that is too long for the cell.
@@ -126,55 +151,78 @@ fn stamp(name: u64, address: u64) -> u64 {
     name ^ address.wrapping_mul(0xD6E8_FEB8_6659_FD93)
 }
 
-/// A cell's number on any board.
+/// A cell's place on any board.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct CellId(u16);
+pub struct CellId {
+    is_shared: bool,
+    /// Among the rows of its kind.
+    row: u8,
+    slot: u8,
+}
 
 impl CellId {
     #[inline(always)]
     pub fn shared(row: usize, slot: usize) -> Self {
-        Self::in_row(row % SHARED_ROWS, slot)
+        Self {
+            is_shared: true,
+            row: (row % SHARED_ROWS) as u8,
+            slot: (slot % SLOTS) as u8,
+        }
     }
 
     #[inline(always)]
     pub fn pair(row: usize, slot: usize) -> Self {
-        Self::in_row(SHARED_ROWS + row % MOST_READERS, slot)
+        Self {
+            is_shared: false,
+            row: (row % MOST_READERS) as u8,
+            slot: (slot % SLOTS) as u8,
+        }
     }
 
+    /// Given its place among all rows.
     #[inline(always)]
     pub fn in_row(row: usize, slot: usize) -> Self {
-        assert!(row < ROWS);
-        Self((row * SLOTS + slot % SLOTS) as u16)
+        match row.checked_sub(SHARED_ROWS) {
+            None => Self::shared(row, slot),
+            Some(pair) => Self::pair(pair, slot),
+        }
     }
 
+    /// Among all rows.
     #[inline(always)]
     pub fn row(self) -> usize {
-        usize::from(self.0) / SLOTS
+        usize::from(self.row) + if self.is_shared { 0 } else { SHARED_ROWS }
     }
 
     #[inline(always)]
     pub fn slot(self) -> usize {
-        usize::from(self.0) % SLOTS
+        usize::from(self.slot) % SLOTS
     }
 
     #[inline(always)]
     fn row_offset(self) -> usize {
-        match self.row().checked_sub(SHARED_ROWS) {
-            None => PAGE + self.row() * SHARED_ROW_LEN,
-            Some(pair) => PAIR_ROWS + pair * PAIR_ROW_LEN,
+        match self.is_shared {
+            true => PAGE + usize::from(self.row) * SHARED_ROW_LEN,
+            false => PAIR_ROWS + usize::from(self.row) * PAIR_ROW_LEN,
         }
+    }
+
+    #[inline(always)]
+    pub fn with_slot(self, slot: usize) -> Self {
+        let slot = (slot % SLOTS) as u8;
+        Self { slot, ..self }
     }
 
     /// The cell so many slots further round the row.
     #[inline(always)]
     pub fn after(self, slots: usize) -> Self {
-        Self((self.row() * SLOTS + (self.slot() + slots) % SLOTS) as u16)
+        self.with_slot(self.slot() + slots)
     }
 }
 
 /// A receipt is yet to be signed for a post that has been found. It has the post's address.
 #[derive(Clone, Copy)]
-pub struct Receipt<'a>(&'a AtomicU32, u64);
+pub struct Receipt<'a>(pub(super) &'a AtomicU32, pub(super) u64);
 
 impl Receipt<'_> {
     #[inline(always)]
@@ -195,6 +243,58 @@ pub struct Found<'a> {
     pub receipt: Receipt<'a>,
 }
 
+/// A bounce cell takes posts from either of two processes, so its stamp is just the post's name.
+#[derive(Clone, Copy)]
+pub struct BounceCell<'a>(*mut u8, PhantomData<&'a Board>);
+
+impl<'a> BounceCell<'a> {
+    #[inline(always)]
+    fn header(self) -> &'a Header {
+        // SAFETY: it lies within a board, and starts with a header of atomics.
+        unsafe { &*self.0.cast() }
+    }
+
+    /// As much of that length as it has room for.
+    #[inline(always)]
+    pub fn payload(self, len: usize) -> Span {
+        // SAFETY: it lies within a board, and only one side holds it.
+        unsafe { Span::new(self.0.add(size_of::<Header>()), len.min(INLINE)) }
+    }
+
+    /// Only for its holder, once that has written the payload.
+    #[inline(always)]
+    pub fn publish(self, (team, name): (u64, u64), len: usize, total: usize) {
+        self.header().write(name, team, len, total);
+    }
+
+    /// Whether it has that post. Its second line comes at the same time.
+    #[inline(always)]
+    pub fn has(self, name: u64) -> bool {
+        prefetch::to_read(self.0.wrapping_add(LINE));
+        self.name() == name
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> u64 {
+        self.header().stamp.load(Ordering::Acquire)
+    }
+
+    /// The payload, and the total.
+    #[inline(always)]
+    pub fn contents(self) -> (Span, usize) {
+        let (len, total) = self.header().lengths();
+        (self.payload(len), total)
+    }
+
+    /// Its holder may be writing another team's post meanwhile.
+    pub fn erase_if_of(self, team: u64) {
+        let (name, header) = (self.name(), self.header());
+        if header.address.load(Ordering::Relaxed) == team {
+            let _ = (header.stamp).compare_exchange(name, 0, Ordering::Relaxed, Ordering::Relaxed);
+        }
+    }
+}
+
 /// A handle on some process's board, which keeps it mapped.
 #[derive(Clone)]
 pub struct Board {
@@ -204,7 +304,7 @@ pub struct Board {
 }
 
 impl Board {
-    pub const LEN: usize = BOUNCES + BOUNCE_BUFFERS * BOUNCE_LEN;
+    pub const LEN: usize = FIRST_BOUNCE_CELL + BOUNCE_CELLS * BOUNCE_CELL_PITCH;
 
     /// # Safety
     /// `start` must lead to `LEN` bytes that are aligned to a page, began as zeroes, and are used
@@ -238,6 +338,15 @@ impl Board {
         self.word(0).store(has_calls.into(), Ordering::Relaxed);
     }
 
+    /// Only for the owner, before any other process knows of the board.
+    pub fn ask_for_long_fragments(&self) {
+        self.word(LONG_FRAGMENTS).store(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn wants_long_fragments(&self) -> bool {
+        self.word(LONG_FRAGMENTS).load(Ordering::Relaxed) != 0
+    }
+
     #[inline(always)]
     fn at(&self, offset: usize) -> *mut u8 {
         self.start.as_ptr().wrapping_add(offset)
@@ -245,8 +354,28 @@ impl Board {
 
     #[inline(always)]
     fn word(&self, offset: usize) -> &AtomicU32 {
-        // SAFETY: it is the flag or a receipt, which lie within the board and are only atomics.
+        // SAFETY: it is a flag or a receipt, which lie within the board and are only atomics.
         unsafe { AtomicU32::from_ptr(self.at(offset).cast()) }
+    }
+
+    fn borrowers(&self) -> &[AtomicU64; BOUNCE_CELLS] {
+        // SAFETY: they lie within the board's first page, and are only atomics.
+        unsafe { &*self.at(BORROWERS).cast() }
+    }
+
+    /// Only for the owner, and once for each of its bounce cells.
+    pub(super) fn lend(&self, index: usize, borrower: &Self) {
+        self.borrowers()[index].store(borrower.owner, Ordering::Release);
+    }
+
+    pub(super) fn lent_to(&self, borrower: &Self) -> Option<usize> {
+        (self.borrowers().iter()).position(|it| it.load(Ordering::Acquire) == borrower.owner)
+    }
+
+    #[inline(always)]
+    pub(super) fn bounce_cell(&self, index: usize) -> BounceCell<'_> {
+        let offset = FIRST_BOUNCE_CELL + index % BOUNCE_CELLS * BOUNCE_CELL_PITCH;
+        BounceCell(self.at(offset), PhantomData)
     }
 
     #[inline(always)]
@@ -262,11 +391,7 @@ impl Board {
 
     #[inline(always)]
     fn receipt(&self, cell: CellId, reader: u8) -> &AtomicU32 {
-        let line = if cell.row() < SHARED_ROWS {
-            reader.into()
-        } else {
-            0
-        };
+        let line = if cell.is_shared { reader.into() } else { 0 };
         self.word(cell.row_offset() + CELLS_LEN + line * LINE + cell.slot() * size_of::<u32>())
     }
 
@@ -310,11 +435,8 @@ impl Board {
         len: usize,
         total: usize,
     ) {
-        let (header, address) = (self.header(cell), address.word());
-        header.address.store(address, Ordering::Relaxed);
-        header.len.store(len as u64, Ordering::Relaxed);
-        header.total.store(total as u64, Ordering::Relaxed);
-        header.stamp.store(stamp(name, address), Ordering::Release);
+        let address = address.word();
+        (self.header(cell)).write(stamp(name, address), address, len, total);
     }
 
     /// Only for the owner, when it knows that no reader will come.
@@ -342,9 +464,10 @@ impl Board {
         {
             return None;
         }
+        let (len, total) = header.lengths();
         Some(Found {
-            len: header.len.load(Ordering::Relaxed) as u32 as usize,
-            total: header.total.load(Ordering::Relaxed) as usize,
+            len,
+            total,
             receipt: Receipt(receipt, address.word()),
         })
     }
@@ -352,12 +475,6 @@ impl Board {
     #[inline(always)]
     pub(super) fn is_signed(&self, cell: CellId, reader: u8, serial: u32) -> bool {
         self.receipt(cell, reader).load(Ordering::Acquire) == serial
-    }
-
-    /// Changes whenever the cell gets a new post.
-    #[inline(always)]
-    pub(super) fn stamp(&self, cell: CellId) -> u64 {
-        self.header(cell).stamp.load(Ordering::Acquire)
     }
 
     /// Both its lines, so that a payload in the second costs no miss of its own.

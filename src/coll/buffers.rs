@@ -65,14 +65,6 @@ impl Span {
         self.part(offset..offset + len)
     }
 
-    /// No bytes, at the place so far before its start.
-    pub(super) fn preceding(self, distance: usize) -> Self {
-        Self {
-            start: self.start.wrapping_sub(distance),
-            len: 0,
-        }
-    }
-
     #[inline(always)]
     pub(super) fn bytes<'a>(self) -> &'a [u8] {
         // SAFETY: its maker promised that the bytes are valid, and a call keeps a slice only for
@@ -162,22 +154,23 @@ impl Blocks<'_> {
     /// Stores as much as the block has room for, and returns whether that was all.
     #[inline(always)]
     pub(super) fn write(self, block: usize, offset: usize, from: Span) -> bool {
-        let Some(span) = self.span(block) else {
-            return self.unpack(block, offset, from);
+        let span = match (self.span(block), self) {
+            (None, Self::Other(layout)) => return unpack(layout, block, offset, from),
+            (span, _) => span.unwrap_or(Span::EMPTY),
         };
         let into = span.at(offset, from.len);
         into.copy_from(from.at(0, into.len));
         into.len == from.len
     }
+}
 
-    #[inline(never)]
-    fn unpack(self, block: usize, offset: usize, from: Span) -> bool {
-        let fitting = from.at(0, self.len(block).saturating_sub(offset));
-        if let (Self::Other(layout), 1..) = (self, fitting.len) {
-            layout.unpack(block, offset, fitting.bytes());
-        }
-        fitting.len == from.len
+#[inline(never)]
+fn unpack(layout: &dyn Layout, block: usize, offset: usize, from: Span) -> bool {
+    let fitting = from.at(0, layout.len(block).saturating_sub(offset));
+    if fitting.len > 0 {
+        layout.unpack(block, offset, fitting.bytes());
     }
+    fitting.len == from.len
 }
 
 #[repr(align(64))]

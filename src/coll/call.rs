@@ -2,12 +2,12 @@
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::VecDeque;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
-use super::board::CellId;
+use super::bounce_cells::Pair;
 use super::buffers::{Blocks, Scratch, Span};
 use super::mail::{self, LOW_BITS, Label, Mail, Ticket};
+use super::posts::Audience;
 use super::process::Process;
 use super::task::{Operation, Task};
 use super::team::{Failure, Kind, Lane, Team, Turn};
@@ -21,19 +21,10 @@ pub(super) const STRIDE: usize = 5;
 /// What each round adds to the name of a call's posts.
 const ROUND_NAME: u64 = 0xD1B5_4A32_D192_ED03;
 
-/// `poll_fn` without a context, and sure to be inlined.
-#[inline(always)]
-pub(super) fn polled<T>(poll: impl FnMut() -> Poll<T> + Unpin) -> impl Future<Output = T> {
-    struct Polled<F>(F);
-    impl<T, F: FnMut() -> Poll<T> + Unpin> Future for Polled<F> {
-        type Output = T;
-
-        #[inline(always)]
-        fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<T> {
-            self.get_mut().0()
-        }
-    }
-    Polled(poll)
+/// The owner of a blocking call waits on its behalf.
+pub trait Owner {
+    /// Does what the call has `awaited`, and makes attempts until one succeeds.
+    fn wait(&self, call: &Call<'_>, attempt: &mut dyn FnMut() -> bool);
 }
 
 /// What a call that has not ended is waiting for.
@@ -87,7 +78,7 @@ pub(super) struct Expected {
     pub room: usize,
 }
 
-/// A call is one member's part in one collective. [`run`](super::run) carries it out.
+/// A call is one member's part in one collective.
 pub struct Call<'a> {
     pub(super) process: &'a Process,
     pub(super) team: &'a Team,
@@ -95,8 +86,10 @@ pub struct Call<'a> {
     pub(super) turn: Turn,
     pub(super) kind: Kind,
     pub(super) spins: Cell<u32>,
-    pub(super) task: &'a Task<'a>,
+    pub(super) owner: Option<&'a dyn Owner>,
     topology: &'a Topology,
+    /// If the host has only one other member.
+    pub(super) pair: Option<&'a Pair>,
     pub(super) label: Cell<Label>,
     /// The length that all members must agree on.
     pub(super) total: Cell<usize>,
@@ -106,8 +99,8 @@ pub struct Call<'a> {
     pub(super) row: Cell<usize>,
     pub(super) slot: Cell<usize>,
     pub(super) awaited: Cell<Awaited>,
-    /// The writer and cell of the post that it waits for, and the stamp that was there.
-    pub(super) watched: Cell<Option<(u8, CellId, u64)>>,
+    /// The writer of the post that it waits for.
+    pub(super) watched: Cell<Option<(u8, Audience)>>,
     pub(super) is_patient: Cell<bool>,
     pub(super) is_truncated: Cell<bool>,
     transfers: OnceCell<Box<RefCell<Transfers>>>,
@@ -120,7 +113,8 @@ impl<'a> Call<'a> {
         team: &'a Team,
         mail: &'a dyn Mail,
         turn: Turn,
-        (kind, task): (Kind, &'a Task<'a>),
+        task: &Task<'_>,
+        owner: Option<&'a dyn Owner>,
     ) -> Self {
         let topology = team.members.topology(task.needs_order());
         let lane = match turn.lane {
@@ -132,17 +126,18 @@ impl<'a> Call<'a> {
         let label = Label {
             number: turn.number,
             // Members that name different roots then never take each other's data.
-            detail: task.root().unwrap_or(0) as u32,
+            detail: task.root as u32,
         };
         let call = Self {
             process,
             team,
             mail,
             turn,
-            kind,
+            kind: task.kind,
             spins: Cell::new(0),
-            task,
+            owner,
             topology,
+            pair: topology.pair(|partner| process.pair_with(partner)),
             label: Cell::new(label),
             total: Cell::new(0),
             origin: Origin {
@@ -259,8 +254,13 @@ impl<'a> Call<'a> {
 
     /// Takes back the scratch space of that span, which no transfer may still be using.
     pub(super) fn free_scratch(&self, span: Span) {
+        self.free_scratch_at(span.start());
+    }
+
+    #[inline(never)]
+    pub(super) fn free_scratch_at(&self, start: *mut u8) {
         let all = &mut self.transfers().scratch;
-        let is_it = |scratch: &mut Scratch| scratch.span(0).start() == span.start();
+        let is_it = |scratch: &mut Scratch| scratch.span(0).start() == start;
         if let Some(at) = all.iter_mut().rposition(is_it) {
             self.process.pool.borrow_mut().give(all.swap_remove(at));
         }
@@ -301,15 +301,15 @@ impl<'a> Call<'a> {
         self.team.failure.get()
     }
 
-    /// Leaves `left op right` in `into`. That may be `right`, but lies apart from `left`.
+    /// Without a kernel, it asks the owner.
     #[inline(always)]
-    pub(super) fn combine(
+    pub(super) fn begin_combining(
         &self,
         operation: &Operation,
         left: Span,
         right: Span,
         into: Span,
-    ) -> impl Future<Output = ()> {
+    ) {
         match operation.kernel {
             Some(kernel) if right.start() == into.start() => kernel.fold(left.bytes(), into.room()),
             Some(kernel) => kernel.join(left.bytes(), right.bytes(), into.room()),
@@ -319,13 +319,14 @@ impl<'a> Call<'a> {
                 self.awaited.set(Awaited::Operation { from: left, into });
             }
         }
-        polled(
-            #[inline(always)]
-            || match self.awaited.get() {
-                Awaited::Operation { .. } => Poll::Pending,
-                _ => Poll::Ready(()),
-            },
-        )
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_combined(&self) -> Poll<()> {
+        match self.awaited.get() {
+            Awaited::Operation { .. } => Poll::Pending,
+            _ => Poll::Ready(()),
+        }
     }
 
     /// `None` unless the call can end with no more ado.

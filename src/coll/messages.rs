@@ -3,7 +3,7 @@
 use std::task::{Poll, ready};
 
 use super::buffers::Span;
-use super::call::{Awaited, Call, Expected, Outcome, polled};
+use super::call::{Awaited, Call, Expected, Outcome};
 use super::mail::{self, Arrival, FLAG, LOW_BITS, Ticket};
 use super::team::Failure;
 use super::topology::mix;
@@ -34,12 +34,7 @@ impl Call<'_> {
         }
     }
 
-    /// Waits until the bytes of every send are ours again, but for the `latest` few.
-    pub(super) fn sent_but(&self, latest: usize) -> impl Future<Output = Outcome> {
-        polled(move || self.poll_sent(latest))
-    }
-
-    fn poll_sent(&self, latest: usize) -> Poll<Outcome> {
+    pub(super) fn poll_sent(&self, latest: usize) -> Poll<Outcome> {
         let mut transfers = self.transfers();
         while let Some(&(number, to, ticket)) = transfers.sends.front()
             && number + latest <= transfers.sends_begun
@@ -51,10 +46,6 @@ impl Call<'_> {
             ended?;
         }
         Poll::Ready(Ok(()))
-    }
-
-    pub(super) fn sent(&self) -> impl Future<Output = Outcome> {
-        self.sent_but(0)
     }
 
     pub(super) fn expect(&self, from: usize, room: Span) -> Expected {
@@ -80,7 +71,7 @@ impl Call<'_> {
         Poll::Ready(ended)
     }
 
-    fn poll_checked(&self, expected: Expected) -> Poll<Outcome<(usize, bool)>> {
+    pub(super) fn poll_checked(&self, expected: Expected) -> Poll<Outcome<(usize, bool)>> {
         let Arrival { tag, len } = ready!(self.poll_arrival(expected))?;
         Poll::Ready(match (u64::from(tag) ^ self.check()) & LOW_BITS {
             0 => Ok((len, u64::from(tag) & FLAG != 0)),
@@ -88,7 +79,7 @@ impl Call<'_> {
         })
     }
 
-    fn poll_filled(&self, expected: Expected) -> Poll<Outcome> {
+    pub(super) fn poll_filled(&self, expected: Expected) -> Poll<Outcome> {
         Poll::Ready(
             match ready!(self.poll_checked(expected))?.0 == expected.room {
                 true => Ok(()),
@@ -97,31 +88,11 @@ impl Call<'_> {
         )
     }
 
-    /// Gives the message's length, which may be any, and its flag.
-    pub(super) fn any_arrival(
-        &self,
-        expected: Expected,
-    ) -> impl Future<Output = Outcome<(usize, bool)>> {
-        polled(move || self.poll_checked(expected))
-    }
-
-    /// The message must fill its room exactly.
-    pub(super) fn arrival(&self, expected: Expected) -> impl Future<Output = Outcome> {
-        polled(move || self.poll_filled(expected))
-    }
-
-    /// The same for every message that is expected.
-    pub(super) fn arrivals(&self) -> impl Future<Output = Outcome> {
-        polled(|| {
-            while let Some(expected) = { self.transfers().receives.first().copied() } {
-                ready!(self.poll_filled(expected))?;
-            }
-            Poll::Ready(Ok(()))
-        })
-    }
-
-    pub(super) fn receive(&self, from: usize, room: Span) -> impl Future<Output = Outcome> {
-        self.arrival(self.expect(from, room))
+    pub(super) fn poll_all_filled(&self) -> Poll<Outcome> {
+        while let Some(expected) = { self.transfers().receives.first().copied() } {
+            ready!(self.poll_filled(expected))?;
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// Waits for the sends of the posts that found no room.
@@ -139,26 +110,18 @@ impl Call<'_> {
         Poll::Ready(Ok(()))
     }
 
-    /// Returns once no transfer can touch the call's memory again.
-    pub(super) async fn end(&self, mut outcome: Outcome) -> Outcome {
-        if outcome.is_ok() {
-            outcome = self.sent().await;
-        }
-        if outcome.is_ok() {
-            outcome = polled(|| self.poll_diverted()).await;
-        }
-        if let Err(failure) = outcome {
-            let mut left = self.give_up(failure);
-            polled(|| {
-                left.retain(|&(_, ticket)| self.mail.test(ticket).is_none());
-                let Some(&(rank, _)) = left.first() else {
-                    return Poll::Ready(());
-                };
-                self.awaited.set(Awaited::Room(rank));
-                Poll::Pending
-            })
-            .await;
-        }
+    /// Waits for the transfers that `give_up` has returned.
+    pub(super) fn poll_abandoned(&self, left: &mut Vec<(usize, Ticket)>) -> Poll<()> {
+        left.retain(|&(_, ticket)| self.mail.test(ticket).is_none());
+        let Some(&(rank, _)) = left.first() else {
+            return Poll::Ready(());
+        };
+        self.awaited.set(Awaited::Room(rank));
+        Poll::Pending
+    }
+
+    /// Call once no transfer is left. Returns the call's last word.
+    pub(super) fn clear_away(&self, outcome: Outcome) -> Outcome {
         let mut pool = self.process.pool.borrow_mut();
         (self.transfers().scratch.drain(..)).for_each(|scratch| pool.give(scratch));
         match self.is_truncated.get() {
@@ -170,7 +133,7 @@ impl Call<'_> {
     /// Cancels our transfers, tells the others if nobody has told us, and returns what is still
     /// under way.
     #[cold]
-    fn give_up(&self, failure: Failure) -> Vec<(usize, Ticket)> {
+    pub(super) fn give_up(&self, failure: Failure) -> Vec<(usize, Ticket)> {
         let transfers = &mut *self.transfers();
         let mut left = std::mem::take(&mut transfers.diverted);
         left.extend(transfers.sends.drain(..).map(|(_, to, it)| (to, it)));

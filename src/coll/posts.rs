@@ -2,14 +2,15 @@
 //!
 //! The writer alone chooses the medium. Where its board has no room, it sends the post to each
 //! reader as a message, and a reader that finds no stamp looks for one.
-//!
-//! These futures keep no state of their own, so that the usual case compiles to straight code.
 
+use std::mem;
+use std::sync::atomic::AtomicU32;
 use std::task::{Poll, ready};
 
-use super::board::{Address, Board, CellId, Found, Receipt};
+use super::board::{Address, Board, CellId, INLINE, Receipt};
+use super::bounce_cells::{Pair, Side};
 use super::buffers::{LINE, Span};
-use super::call::{Awaited, Call, Outcome, STRIDE, polled};
+use super::call::{Awaited, Call, Outcome, STRIDE};
 use super::mail::{FLAG, IS_POST, LOW_BITS};
 use super::team::Failure;
 use super::writer::{Readers, Refusal, Writer};
@@ -18,6 +19,8 @@ use super::writer::{Readers, Refusal, Writer};
 const LONGEST_BUFFERED: usize = 32 << 10;
 /// A post in a message starts with its total, and has its payload this far in.
 const PREFIX: usize = LINE / 2;
+/// Tells a round's two posts apart in the bounce cells.
+const SHARED_NAME: u64 = 0x2545_F491_4F6C_DD1D;
 
 /// An audience says whether a post is for its reader alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,12 +31,18 @@ pub enum Audience {
 
 /// A draft is the room for a post, which is to be filled and then published.
 #[must_use]
-pub struct Draft {
+pub struct Draft<'a> {
     pub room: Span,
     readers: Readers,
     total: usize,
-    /// `None` if the room is a message's.
-    address: Option<Address>,
+    medium: Medium<'a>,
+}
+
+#[repr(usize)]
+enum Medium<'a> {
+    BounceCell(&'a Pair, Side),
+    Row(Address),
+    Message,
 }
 
 /// A post is a member's bytes, which it keeps for us until this is dropped.
@@ -42,17 +51,20 @@ pub struct Post<'a> {
     pub bytes: Span,
     pub total: usize,
     call: &'a Call<'a>,
-    /// `None` if it came as a message.
-    source: Option<(&'a Board, Receipt<'a>)>,
+    /// Of the writer if there is a receipt, and otherwise a bounce cell's side, or `IN_MESSAGE`.
+    index: usize,
+    receipt: Option<&'a AtomicU32>,
+    address: u64,
 }
+
+const IN_MESSAGE: usize = usize::MAX;
 
 impl Drop for Post<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.source {
-            Some((board, receipt)) => self.call.sign(board, receipt),
-            None => self.call.free_message(self.bytes),
-        }
+        let receipt = self.receipt.map(|word| Receipt(word, self.address));
+        self.call
+            .finish_reading(self.index, receipt, self.bytes.start());
     }
 }
 
@@ -66,28 +78,40 @@ impl Call<'_> {
         }
     }
 
-    /// Whether the call waits for a post whose cell has not changed since it last looked. Only a
-    /// message or a failure could then move it.
+    #[inline(always)]
+    fn bounced_name(&self, is_shared: bool) -> u64 {
+        self.name.get() ^ if is_shared { SHARED_NAME } else { 0 }
+    }
+
+    /// Whether the call waits for a post that is still not on any board. Only a message or a
+    /// failure could then move it.
     #[inline(always)]
     pub fn sees_no_new_post(&self) -> bool {
-        self.watched.get().is_some_and(|(writer, cell, stamp)| {
-            (self.topology().board(writer.into())).is_some_and(|it| it.stamp(cell) == stamp)
-        })
+        // A post that is dropped counts as read.
+        let find = |(it, audience)| self.find(usize::from(it), audience).map(mem::forget);
+        self.watched.get().is_some_and(|it| find(it).is_none())
     }
 
     #[inline(never)]
-    fn sign(&self, board: &Board, receipt: Receipt<'_>) {
+    fn finish_reading(&self, index: usize, receipt: Option<Receipt<'_>>, payload: *mut u8) {
+        match (receipt, self.pair) {
+            (Some(receipt), _) => self.sign(index, receipt),
+            (None, Some(pair)) if index != IN_MESSAGE => pair.note_read(Side(index)),
+            (None, _) => self.free_scratch_at(payload.wrapping_sub(PREFIX)),
+        }
+    }
+
+    #[inline(never)]
+    fn sign(&self, writer: usize, receipt: Receipt<'_>) {
+        let Some(board) = self.topology().board(writer) else {
+            return;
+        };
         if let (true, Some(ours)) = (receipt.place().is_bounce(), &self.process.writer) {
             ours.bounces.keep(board.owner(), receipt.place());
         }
         receipt.sign();
         // It may be asleep for want of room.
         board.presence().waiters.ring_unfenced();
-    }
-
-    #[cold]
-    fn free_message(&self, payload: Span) {
-        self.free_scratch(payload.preceding(PREFIX));
     }
 
     fn post_tag(&self, is_shared: bool) -> u64 {
@@ -109,7 +133,25 @@ impl Call<'_> {
     }
 
     #[inline(always)]
-    fn reserve(&self, readers: Readers, len: usize, total: usize) -> Result<Draft, Refusal> {
+    fn draft_in_bounce_cell(
+        &self,
+        readers: Readers,
+        len: usize,
+        total: usize,
+    ) -> Option<Draft<'_>> {
+        let pair = self.pair.filter(|_| len <= INLINE)?;
+        let side = pair.free_side(self.bounced_name(readers.is_shared))?;
+        pair.note_draft(side);
+        Some(Draft {
+            room: pair.cell(side).payload(len),
+            readers,
+            total,
+            medium: Medium::BounceCell(pair, side),
+        })
+    }
+
+    #[inline(always)]
+    fn reserve(&self, readers: Readers, len: usize, total: usize) -> Result<Draft<'_>, Refusal> {
         let writer = self.process.writer.as_ref().ok_or(Refusal::Full)?;
         let cell = self.cell(readers.is_shared, readers.range().start);
         let (address, room) = writer.reserve(cell, readers, len, &self.origin, || {
@@ -119,35 +161,33 @@ impl Call<'_> {
             room,
             readers,
             total,
-            address: Some(address),
+            medium: Medium::Row(address),
         })
     }
 
-    /// Room for `len` bytes, as a part of a whole of `total`.
     #[inline(always)]
-    pub(super) fn draft(
+    pub(super) fn poll_draft(
         &self,
         readers: Readers,
         len: usize,
         total: usize,
-    ) -> impl Future<Output = Outcome<Draft>> {
-        polled(
-            #[inline(always)]
-            move || match self.reserve(readers, len, total) {
-                Ok(draft) => Poll::Ready(Ok(draft)),
-                Err(refusal) => self.draft_elsewhere(refusal, readers, len, total),
+    ) -> Poll<Outcome<Draft<'_>>> {
+        if let Some(draft) = self.draft_in_bounce_cell(readers, len, total) {
+            return Poll::Ready(Ok(draft));
+        }
+        Poll::Ready(Ok(match self.reserve(readers, len, total) {
+            Ok(draft) => draft,
+            Err(refusal) => Draft {
+                room: ready!(self.room_in_message(refusal, len, total))?,
+                readers,
+                total,
+                medium: Medium::Message,
             },
-        )
+        }))
     }
 
     #[cold]
-    fn draft_elsewhere(
-        &self,
-        refusal: Refusal,
-        readers: Readers,
-        len: usize,
-        total: usize,
-    ) -> Poll<Outcome<Draft>> {
+    fn room_in_message(&self, refusal: Refusal, len: usize, total: usize) -> Poll<Outcome<Span>> {
         if let Refusal::Behind { reader, order } = refusal {
             let (rank, given_up) = (self.topology().local_rank(reader), &self.process.given_up);
             if total > LONGEST_BUFFERED {
@@ -166,20 +206,22 @@ impl Call<'_> {
         let mut scratch = self.process.pool.borrow_mut().take(PREFIX + len);
         let room = scratch.span(PREFIX + len).at(PREFIX, len);
         self.transfers().diverted_scratch.push(scratch);
-        Poll::Ready(Ok(Draft {
-            room,
-            readers,
-            total,
-            address: None,
-        }))
+        Poll::Ready(Ok(room))
     }
 
     /// No other draft may have been made since this one.
     #[inline(always)]
-    pub(super) fn publish(&self, draft: Draft) {
+    pub(super) fn publish(&self, draft: Draft<'_>) {
         let (readers, len) = (draft.readers, draft.room.len());
-        match (draft.address, &self.process.writer) {
-            (Some(address), Some(writer)) => {
+        match (draft.medium, &self.process.writer) {
+            (Medium::BounceCell(pair, side), _) => {
+                let name = self.bounced_name(readers.is_shared);
+                (pair.cell(side)).publish((self.origin.team, name), len, draft.total);
+                pair.note_post(side, name);
+                pair.partner().presence().waiters.ring_unfenced();
+                self.process.count_post_or_read(len);
+            }
+            (Medium::Row(address), Some(writer)) => {
                 let cell = self.cell(readers.is_shared, readers.range().start);
                 (writer.board()).publish((cell, self.name.get()), address, len, draft.total);
                 self.announce(writer, cell, readers, len);
@@ -224,19 +266,9 @@ impl Call<'_> {
         }
     }
 
-    /// Posts a copy, as a part of the call's total.
     #[inline(always)]
-    pub(super) fn post(&self, readers: Readers, bytes: Span) -> impl Future<Output = Outcome> {
-        polled(move || self.poll_post(readers, bytes))
-    }
-
-    #[inline(never)]
-    fn poll_post(&self, readers: Readers, bytes: Span) -> Poll<Outcome> {
-        let (len, total) = (bytes.len(), self.total.get());
-        let draft = match self.reserve(readers, len, total) {
-            Ok(draft) => draft,
-            Err(refusal) => ready!(self.draft_elsewhere(refusal, readers, len, total))?,
-        };
+    pub(super) fn poll_post(&self, readers: Readers, bytes: Span) -> Poll<Outcome> {
+        let draft = ready!(self.poll_draft(readers, bytes.len(), self.total.get()))?;
         draft.room.copy_from(bytes);
         self.publish(draft);
         Poll::Ready(Ok(()))
@@ -252,64 +284,67 @@ impl Call<'_> {
         }
     }
 
+    /// Looks once for this round's post. `Err` if its header is damaged.
     #[inline(always)]
-    fn poll_read(&self, writer: usize, audience: Audience) -> Poll<Outcome<Post<'_>>> {
-        let topology = self.topology();
-        let (cell, index) = (
-            self.cell(audience == Audience::Shared, topology.index),
-            topology.index as u8,
-        );
-        let mut seen = None;
-        if let Some(board) = topology.board(writer) {
-            board.prefetch_to_sign(cell, index);
-            let (name, mut spins) = (self.name.get(), self.spins.get());
-            loop {
-                board.prefetch_to_read(cell);
-                let stamp = board.stamp(cell);
-                if let Some(found) = board.find((cell, name), index) {
-                    return Poll::Ready(self.accept(board, cell, found));
-                }
-                if spins == 0 {
-                    seen = Some((cell, stamp));
-                    break;
-                }
-                spins -= 1;
-                std::hint::spin_loop();
-            }
+    fn find(&self, writer: usize, audience: Audience) -> Option<Outcome<Post<'_>>> {
+        let is_shared = audience == Audience::Shared;
+        if let Some(pair) = self.pair
+            && let Some(side) = pair.find(self.bounced_name(is_shared))
+        {
+            return Some(Ok(self.post_from(side.0, None, pair.cell(side).contents())));
         }
-        let (bytes, total) = ready!(self.poll_read_by_mail(writer, audience, seen))?;
-        Poll::Ready(Ok(Post {
-            bytes,
-            total,
-            call: self,
-            source: None,
-        }))
+        let (board, index) = (self.topology().board(writer)?, self.topology().index);
+        let cell = self.cell(is_shared, index);
+        board.prefetch_to_read(cell);
+        board.prefetch_to_sign(cell, index as u8);
+        let found = board.find((cell, self.name.get()), index as u8)?;
+        let bytes = board.payload(cell, found.receipt.place(), found.len, self.process.board());
+        Some(match bytes {
+            Some(bytes) => Ok(self.post_from(writer, Some(found.receipt), (bytes, found.total))),
+            None => Err(Failure::Length),
+        })
     }
 
     #[inline(always)]
-    fn accept<'a>(&'a self, board: &'a Board, cell: CellId, found: Found<'a>) -> Outcome<Post<'a>> {
-        let ours = self.process.writer.as_ref().map(Writer::board);
-        let bytes = board.payload(cell, found.receipt.place(), found.len, ours);
-        let bytes = bytes.ok_or(Failure::Length)?;
-        self.process.count_post_or_read(found.len);
-        Ok(Post {
+    fn post_from<'a>(
+        &'a self,
+        index: usize,
+        receipt: Option<Receipt<'a>>,
+        (bytes, total): (Span, usize),
+    ) -> Post<'a> {
+        Post {
             bytes,
-            total: found.total,
+            total,
             call: self,
-            source: Some((board, found.receipt)),
-        })
+            index,
+            receipt: receipt.map(|it| it.0),
+            address: receipt.map_or(0, |it| it.1),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_read(&self, writer: usize, audience: Audience) -> Poll<Outcome<Post<'_>>> {
+        let mut spins = self.spins.get();
+        loop {
+            if let Some(post) = self.find(writer, audience) {
+                let post = post?;
+                self.process.count_post_or_read(post.bytes.len());
+                return Poll::Ready(Ok(post));
+            }
+            if spins == 0 {
+                let contents = ready!(self.poll_read_by_mail(writer, audience))?;
+                return Poll::Ready(Ok(self.post_from(IN_MESSAGE, None, contents)));
+            }
+            spins -= 1;
+            std::hint::spin_loop();
+        }
     }
 
     /// Gives the post's bytes and its total.
     ///
     /// The board has been looked at first, as a message with this tag may be from a later start.
     #[inline(never)]
-    fn poll_read_by_mail(
-        &self,
-        writer: usize,
-        audience: Audience,
-        seen: Option<(CellId, u64)>,
-    ) -> Poll<Outcome<(Span, usize)>> {
+    fn poll_read_by_mail(&self, writer: usize, audience: Audience) -> Poll<Outcome<(Span, usize)>> {
         let rank = self.topology().local_rank(writer);
         let (expected, message) = match self.incoming_post() {
             Some(incoming) => incoming,
@@ -317,8 +352,7 @@ impl Call<'_> {
                 let tag = self.post_tag(audience == Audience::Shared);
                 let Some(arrival) = self.mail.probe(Some(rank), tag, !0) else {
                     let state = self.give_way(Awaited::Data(rank));
-                    self.watched
-                        .set(seen.map(|(cell, stamp)| (writer as u8, cell, stamp)));
+                    self.watched.set(Some((writer as u8, audience)));
                     return state;
                 };
                 let message = self.scratch(arrival.len);
@@ -333,21 +367,13 @@ impl Call<'_> {
         Poll::Ready(Ok((message.part(PREFIX..message.len()), total)))
     }
 
-    /// This round's post by the member of that index, whatever its length.
     #[inline(always)]
-    pub(super) fn read_any(
+    pub(super) fn poll_exact(
         &self,
         writer: usize,
         audience: Audience,
-    ) -> impl Future<Output = Outcome<Post<'_>>> {
-        polled(
-            #[inline(always)]
-            move || self.poll_read(writer, audience),
-        )
-    }
-
-    #[inline(always)]
-    fn poll_exact(&self, writer: usize, audience: Audience, len: usize) -> Poll<Outcome<Post<'_>>> {
+        len: usize,
+    ) -> Poll<Outcome<Post<'_>>> {
         let post = ready!(self.poll_read(writer, audience))?;
         Poll::Ready(
             match (post.bytes.len(), post.total) == (len, self.total.get()) {
@@ -357,33 +383,13 @@ impl Call<'_> {
         )
     }
 
-    /// The same, for a post that must have this length, and the call's total.
-    #[inline(always)]
-    pub(super) fn read(
-        &self,
-        writer: usize,
-        audience: Audience,
-        len: usize,
-    ) -> impl Future<Output = Outcome<Post<'_>>> {
-        polled(
-            #[inline(always)]
-            move || self.poll_exact(writer, audience, len),
-        )
-    }
-
-    /// Copies out a post that must be just as long.
-    #[inline(always)]
-    pub(super) fn fetch(
+    #[inline(never)]
+    pub(super) fn poll_fetch(
         &self,
         writer: usize,
         audience: Audience,
         into: Span,
-    ) -> impl Future<Output = Outcome> {
-        polled(move || self.poll_fetch(writer, audience, into))
-    }
-
-    #[inline(never)]
-    fn poll_fetch(&self, writer: usize, audience: Audience, into: Span) -> Poll<Outcome> {
+    ) -> Poll<Outcome> {
         into.copy_from(ready!(self.poll_exact(writer, audience, into.len()))?.bytes);
         Poll::Ready(Ok(()))
     }

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use super::board::Board;
+use super::bounce_cells::{Pair, Partners};
 use super::buffers::{Pool, Span};
 use super::mail::{self, LOW_BITS, Mail};
 use super::writer::Writer;
@@ -19,6 +20,7 @@ pub struct Traffic {
 #[derive(Default)]
 pub struct Process {
     pub(super) writer: Option<Writer>,
+    partners: Partners,
     pub(super) pool: RefCell<Pool>,
     /// Short posts no longer wait for posts that came before this, as their readers are far behind.
     pub(super) given_up: Cell<u64>,
@@ -40,6 +42,11 @@ impl Process {
     #[inline(always)]
     pub fn board(&self) -> Option<&Board> {
         self.writer.as_ref().map(Writer::board)
+    }
+
+    #[cold]
+    pub(super) fn pair_with(&self, partner: &Board) -> Option<Pair> {
+        self.partners.pair(self.board()?, partner)
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -78,6 +85,7 @@ impl Process {
     pub fn make_way_for(&self, team: u64, mail: &dyn Mail) {
         if let Some(writer) = &self.writer {
             writer.withdraw(team);
+            self.partners.withdraw(writer.board(), team);
         }
         let tag = mail::notice_tag(team);
         while mail.probe(None, tag, !LOW_BITS).is_some() {

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use crate::coll::board::{BOUNCE_LEN, RING_LEN};
-use crate::coll::buffers::LINE;
+use super::board::{BOUNCE_LEN, RING_LEN};
+use super::buffers::LINE;
+use super::topology::Topology;
 
 /// Up to this many members all read each other's posts. More form a tree of this radix.
 pub const FLAT: usize = 16;
@@ -19,8 +20,12 @@ pub const CHUNK_LEN: usize = RING_LEN / 8;
 /// The length of a fragment in a stream of `len` bytes. There are several, so that the writer and
 /// the reader work at once, but none so short that its stamp costs much.
 #[inline(always)]
-pub fn fragment_len(len: usize) -> usize {
-    (len / 8).clamp(4 << 10, 32 << 10).next_multiple_of(LINE)
+pub fn fragment_len(len: usize, topology: &Topology) -> usize {
+    let len = match topology.has_long_fragments {
+        true => (len / 2).clamp(32 << 10, POST_LEN),
+        false => (len / 8).clamp(4 << 10, 32 << 10),
+    };
+    len.next_multiple_of(LINE)
 }
 
 /// The least length from `len` up that is whole elements, and whole lines if they fit those.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::buffers::{Blocks, Span};
 use super::kernels::Kernel;
+use super::team::Kind;
 
 /// An operation combines arrays of packed elements.
 #[derive(Clone, Copy)]
@@ -12,6 +13,15 @@ pub struct Operation {
     pub kernel: Option<Kernel>,
     pub element_len: usize,
     pub commutes: bool,
+}
+
+impl Operation {
+    /// For a call that combines nothing.
+    pub const NONE: Self = Self {
+        kernel: None,
+        element_len: 1,
+        commutes: true,
+    };
 }
 
 /// An edge joins a member to a neighbour, in one direction.
@@ -37,85 +47,49 @@ impl Edge {
 
 /// A task is what a call is to do, with this member's buffers.
 ///
-/// A reduction's input and output are the same span if it is in place. A member that gets no result
-/// gives an empty output. A buffer with a block for each member is indexed by rank, and any other
-/// has only block 0.
+/// A buffer with a block for each member is indexed by rank, one for neighbours by their edges, and
+/// any other has only block 0. A reduction's blocks are spans that lie end to end.
 #[derive(Clone, Copy)]
-pub enum Task<'a> {
-    Barrier,
-    Bcast {
-        data: Blocks<'a>,
-        root: usize,
-    },
-    /// For all members, if there is no root.
-    Reduce {
-        input: Span,
-        output: Span,
-        operation: Operation,
-        root: Option<usize>,
-    },
-    /// The input's blocks are spans that lie end to end.
-    ReduceScatter {
-        input: Blocks<'a>,
-        output: Span,
-        operation: Operation,
-    },
-    Scan {
-        input: Span,
-        output: Span,
-        operation: Operation,
-    },
-    /// With nothing `sent`, the member's block is in place already.
-    Gather {
-        sent: Option<Blocks<'a>>,
-        received: Blocks<'a>,
-        root: usize,
-    },
-    Scatter {
-        sent: Blocks<'a>,
-        received: Option<Blocks<'a>>,
-        root: usize,
-    },
-    Allgather {
-        sent: Option<Blocks<'a>>,
-        received: Blocks<'a>,
-    },
-    /// In place, the two describe the same memory, but each has a layout of its own.
-    Alltoall {
-        sent: Blocks<'a>,
-        received: Blocks<'a>,
-        is_in_place: bool,
-    },
-    /// Each edge names its block.
-    Neighbours {
-        sent: Blocks<'a>,
-        received: Blocks<'a>,
-        outgoing: &'a [Edge],
-        incoming: &'a [Edge],
-    },
+pub struct Task<'a> {
+    pub kind: Kind,
+    pub sent: Blocks<'a>,
+    /// A broadcast's only buffer. It is empty in a member that gets no result from a reduction.
+    pub received: Blocks<'a>,
+    /// In a reduction or an all-to-all, both buffers then describe the same memory. In other calls,
+    /// the member's own block need not move.
+    pub is_in_place: bool,
+    /// 0 in a call that has none.
+    pub root: usize,
+    pub operation: Operation,
+    /// Outgoing, and incoming.
+    pub edges: [&'a [Edge]; 2],
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
+    /// With no root, operation or neighbours.
     #[inline(always)]
-    pub fn root(&self) -> Option<usize> {
-        match *self {
-            Self::Bcast { root, .. } | Self::Gather { root, .. } | Self::Scatter { root, .. } => {
-                Some(root)
-            }
-            Self::Reduce { root, .. } => root,
-            _ => None,
+    pub fn new(kind: Kind, sent: Blocks<'a>, received: Blocks<'a>) -> Self {
+        Self {
+            kind,
+            sent,
+            received,
+            is_in_place: false,
+            root: 0,
+            operation: Operation::NONE,
+            edges: [&[]; 2],
         }
+    }
+
+    /// A reduction's input and output.
+    #[inline(always)]
+    pub(super) fn arrays(&self) -> (Span, Span) {
+        let array = |blocks: Blocks<'_>| blocks.span(0).unwrap_or(Span::EMPTY);
+        (array(self.sent), array(self.received))
     }
 
     /// Whether only adjacent ranks may be grouped.
     #[inline(always)]
     pub(super) fn needs_order(&self) -> bool {
-        match self {
-            Self::Reduce { operation, .. } | Self::ReduceScatter { operation, .. } => {
-                !operation.commutes
-            }
-            Self::Scan { .. } => true,
-            _ => false,
-        }
+        matches!(self.kind, Kind::Scan | Kind::Exscan) || !self.operation.commutes
     }
 }

@@ -34,6 +34,17 @@ pub enum Kind {
 
 impl Kind {
     #[inline(always)]
+    pub fn has_root(self) -> bool {
+        use Kind::*;
+        matches!(self, Bcast | Reduce | Gather | Gatherv | Scatter | Scatterv)
+    }
+
+    #[inline(always)]
+    pub fn is_reduction(self) -> bool {
+        (Self::Reduce as u8..=Self::Exscan as u8).contains(&(self as u8))
+    }
+
+    #[inline(always)]
     pub fn is_among_neighbours(self) -> bool {
         self as u8 >= Self::NeighborAllgather as u8
     }
@@ -63,7 +74,9 @@ pub struct Turn {
 }
 
 /// A failure is the way in which a call went wrong.
+// A whole word, or a result that might hold one is moved through the stack in odd pieces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub enum Failure {
     /// More arrived than a block had room for. The call has otherwise run its course.
     Truncated,

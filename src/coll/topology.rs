@@ -1,8 +1,10 @@
 //! Which members of a communicator share a host. Each works this out alone, and all get the same.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use super::board::{Board, MOST_READERS};
+use super::bounce_cells::Pair;
 
 /// A member is a process of a communicator, as every other one knows it from its address.
 #[derive(Clone, Copy)]
@@ -71,6 +73,8 @@ pub struct Topology {
     pub hosts: usize,
     /// The most members that any host has.
     pub widest: usize,
+    /// The members of a host must cut data alike, so they go by the first one's board.
+    pub has_long_fragments: bool,
     /// Host by host, with the place at which each host starts, and the end.
     ranks: Vec<u32>,
     starts: Vec<u32>,
@@ -78,6 +82,7 @@ pub struct Topology {
     places: Vec<(u32, u32)>,
     /// By index.
     boards: Vec<Option<Board>>,
+    pair: OnceCell<Option<Pair>>,
 }
 
 impl Topology {
@@ -114,6 +119,7 @@ impl Topology {
         }
         let (host, index) = (places[rank].0 as usize, places[rank].1 as usize);
         let ours = &ranks[starts[host] as usize..starts[host + 1] as usize];
+        let boards = Vec::from_iter(ours.iter().map(|&rank| board_of(rank as usize)));
         Self {
             rank,
             size: members.len(),
@@ -122,11 +128,20 @@ impl Topology {
             width: ours.len(),
             hosts: widths.len(),
             widest: widths.iter().copied().max().unwrap_or(1) as usize,
-            boards: Vec::from_iter(ours.iter().map(|&rank| board_of(rank as usize))),
+            has_long_fragments: boards[0].as_ref().is_some_and(Board::wants_long_fragments),
+            boards,
             ranks,
             starts,
             places,
+            pair: OnceCell::new(),
         }
+    }
+
+    /// If our host has just one other member, its board is given to `make`, once.
+    #[inline(always)]
+    pub fn pair(&self, make: impl FnOnce(&Board) -> Option<Pair>) -> Option<&Pair> {
+        let partner = || (self.width == 2).then(|| self.board(1 - self.index))?;
+        self.pair.get_or_init(|| make(partner()?)).as_ref()
     }
 
     #[inline(always)]

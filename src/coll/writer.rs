@@ -231,10 +231,7 @@ impl Writer {
             });
         }
         for slot in slots(row.busy.get()) {
-            if self
-                .laggard(row, CellId::in_row(cell.row(), slot))
-                .is_none()
-            {
+            if self.laggard(row, cell.with_slot(slot)).is_none() {
                 self.release(row, slot);
             }
         }

@@ -283,37 +283,19 @@ impl Case {
         let buffers = [&sent, &before].map(|it| Buffer::new(it, self.has_layouts && rng.bool()));
         let views = [&buffers[0], &buffers[1], &buffers[1]].map(Buffer::view);
         let [from, into, again] = views.each_ref().map(|view| view.blocks(self.is_even()));
-        let unless_in_place = |blocks| (!is_in_place).then_some(blocks);
-        let task = match self.kind {
-            Bcast => Task::Bcast { data: into, root },
-            Gather | Gatherv => Task::Gather {
-                sent: unless_in_place(from),
-                received: into,
-                root,
-            },
-            Scatter | Scatterv => Task::Scatter {
-                sent: from,
-                received: unless_in_place(into),
-                root,
-            },
-            Allgather | Allgatherv => Task::Allgather {
-                sent: unless_in_place(from),
-                received: into,
-            },
-            Alltoall | Alltoallv => Task::Alltoall {
-                sent: if is_in_place { again } else { from },
-                received: into,
-                is_in_place,
-            },
-            NeighborAlltoallv => Task::Neighbours {
-                sent: from,
-                received: into,
-                outgoing: &edges[0],
-                incoming: &edges[1],
-            },
-            _ => Task::Barrier,
+        let is_alltoall = matches!(self.kind, Alltoall | Alltoallv);
+        let from = if is_in_place && is_alltoall {
+            again
+        } else {
+            from
         };
-        (comm.call(rank, turn, (self.kind, &task))).await?;
+        let task = Task {
+            is_in_place,
+            root: if self.kind.has_root() { root } else { 0 },
+            edges: [&edges[0], &edges[1]],
+            ..Task::new(self.kind, from, into)
+        };
+        comm.call(rank, turn, &task).await?;
         let is_right = [(&buffers[0], sent), (&buffers[1], expected)]
             .map(|(buffer, blocks)| *buffer.bytes.borrow() == blocks.concat());
         assert!(is_right == [true; 2], "rank {rank} of {size}: {self:?}");
@@ -355,26 +337,17 @@ impl Case {
             true => span(&mut input.bytes.borrow_mut()[..len]),
             false => span(&mut apart),
         };
-        let (whole, root) = (input.whole(), (self.kind == Reduce).then_some(self.root));
-        let task = match self.kind {
-            Reduce | Allreduce => Task::Reduce {
-                input: whole,
-                output,
-                operation,
-                root,
-            },
-            Scan | Exscan => Task::Scan {
-                input: whole,
-                output,
-                operation,
-            },
-            _ => Task::ReduceScatter {
-                input: view.blocks(self.is_even()),
-                output,
-                operation,
-            },
+        let from = match self.kind {
+            ReduceScatter | ReduceScatterBlock => view.blocks(self.is_even()),
+            _ => Blocks::single(input.whole()),
         };
-        (comm.call(rank, turn, (self.kind, &task))).await?;
+        let task = Task {
+            is_in_place: self.is_in_place,
+            root: if self.kind == Reduce { self.root } else { 0 },
+            operation,
+            ..Task::new(self.kind, from, Blocks::single(output))
+        };
+        comm.call(rank, turn, &task).await?;
         let operands = (0..operands).rev().filter(|_| self.is_checked);
         let expected = operands
             .map(|from| part(from, ours))

@@ -5,7 +5,9 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use fastrand::Rng;
-use tagmq::internals::coll::{Element, Kernel, Kind, Lane, Operation, Operator, Scalar, Task};
+use tagmq::internals::coll::{
+    Blocks, Element, Kernel, Kind, Lane, Operation, Operator, Scalar, Task,
+};
 
 use crate::cases::{Case, KINDS, edges};
 use crate::network::span;
@@ -248,14 +250,13 @@ fn a_sum_has_the_same_bits_on_every_member_and_in_every_form() {
                     } else {
                         span(&mut part)
                     };
-                    let task = Task::Reduce {
-                        input,
-                        output,
+                    let [input, output] = [input, output].map(Blocks::single);
+                    let task = Task {
                         operation,
-                        root: None,
+                        ..Task::new(Kind::Allreduce, input, output)
                     };
                     let turn = comm.teams[rank].take_turn(lane);
-                    (comm.call(rank, turn, (Kind::Allreduce, &task)).await).unwrap();
+                    (comm.call(rank, turn, &task).await).unwrap();
                     sums.borrow_mut().push(sum);
                 }
             })

@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker};
 use fastrand::Rng;
 use memmap2::{MmapMut, MmapOptions};
 use tagmq::internals::coll::{
-    Awaited, Board, Call, Failure, Kind, Lane, Member, Members, Process, Task, Team, Turn, run,
+    Awaited, Board, Call, Failure, Lane, Member, Members, Process, Task, Team, Turn, nonblocking,
 };
 use tagmq::internals::sync::{Presence, PresenceHandle};
 
@@ -54,13 +54,16 @@ impl World {
                 .map_anon()
         };
         let mut memory = Vec::from_iter(host_of.iter().map(map).map(Result::unwrap));
-        let processes = memory.iter_mut().map(|memory| {
+        let processes = memory.iter_mut().enumerate().map(|(at, memory)| {
             let start = NonNull::new(memory.as_mut_ptr()).unwrap();
             let presence = PresenceHandle::new(Arc::new(Presence::default()));
             // SAFETY: the mapping is new, and lasts as long as the world.
-            Process::new(Some(unsafe {
-                Board::new(start, presence, start.addr().get() as u64)
-            }))
+            let board = unsafe { Board::new(start, presence, start.addr().get() as u64) };
+            // Members need not want the same.
+            if at % 3 == 1 {
+                board.ask_for_long_fragments();
+            }
+            Process::new(Some(board))
         });
         Self {
             processes: processes.collect(),
@@ -170,18 +173,13 @@ impl Comm<'_> {
         }
     }
 
-    pub async fn call(
-        &self,
-        rank: usize,
-        turn: Turn,
-        work: (Kind, &Task<'_>),
-    ) -> Result<(), Failure> {
+    pub async fn call(&self, rank: usize, turn: Turn, task: &Task<'_>) -> Result<(), Failure> {
         let (world, port) = (self.world, self.port(rank));
         let process = &world.processes[self.processes[rank]];
-        let call = Call::new(process, &self.teams[rank], &port, turn, work);
+        let call = Call::new(process, &self.teams[rank], &port, turn, task, None);
         call.set_patient(turn.lane == Lane::Blocking);
         let mut patience = 0..20;
-        let mut future = pin!(run(&call));
+        let mut future = pin!(nonblocking::run(&call, task));
         poll_fn(|_| {
             let state = poll(future.as_mut());
             match call.awaited() {

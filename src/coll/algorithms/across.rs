@@ -3,9 +3,11 @@
 //! Partners at doubling distances exchange what they have. While a slice is long, each keeps only
 //! half of it, and the halves are collected again at the end. Only adjacent hosts are ever combined.
 
-use super::shapes::cuts;
+use super::in_each_form;
+use super::verbs::Call;
 use crate::coll::buffers::Span;
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
+use crate::coll::shapes::cuts;
 use crate::coll::task::Operation;
 
 /// Less than this goes whole, as halving it would cost another flight.
@@ -25,9 +27,11 @@ type Choice<'a> = &'a dyn Fn(Span) -> Span;
 
 impl Slices<'_> {
     /// Sends one part of each slice to that host, and receives another into its place in `room`.
+    #[in_each_form]
+    #[inline(never)]
     async fn swap(
         &self,
-        call: &Call<'_>,
+        call: Call<'_>,
         host: usize,
         sent: Option<Choice<'_>>,
         received: Option<(Span, Choice<'_>)>,
@@ -46,9 +50,11 @@ impl Slices<'_> {
     }
 
     /// With `goes_first` our part is the left side. Otherwise theirs is, which saves a copy.
+    #[in_each_form]
+    #[inline(never)]
     async fn merge(
         &self,
-        call: &Call<'_>,
+        call: Call<'_>,
         operation: &Operation,
         (spare, part): (Span, Choice<'_>),
         goes_first: bool,
@@ -66,9 +72,11 @@ impl Slices<'_> {
     }
 
     /// Leaves the result in place on the root's host, or on all.
+    #[in_each_form]
+    #[inline(always)]
     pub async fn reduce(
         &self,
-        call: &Call<'_>,
+        call: Call<'_>,
         operation: &Operation,
         root: Option<usize>,
     ) -> Outcome {

@@ -1,10 +1,12 @@
 //! Allgather, with blocks of one length or of many. Every member knows them all.
 
+use super::in_each_form;
 use super::pairs::copy_own;
-use super::shapes::{FLAT, Node, POST_LEN, cuts};
+use super::verbs::Call;
 use crate::coll::buffers::{Blocks, LINE, Span};
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
+use crate::coll::shapes::{FLAT, Node, POST_LEN, cuts};
 use crate::coll::topology::wrap;
 use crate::coll::writer::Readers;
 
@@ -16,7 +18,9 @@ const LONGEST_BUNDLED: usize = 4 << 10;
 /// A member's own block, wherever it is best read from.
 type Own<'a> = (Blocks<'a>, usize);
 
-pub async fn allgather(call: &Call<'_>, sent: Option<Blocks<'_>>, received: Blocks<'_>) -> Outcome {
+#[in_each_form]
+#[inline(always)]
+pub async fn allgather(call: Call<'_>, sent: Option<Blocks<'_>>, received: Blocks<'_>) -> Outcome {
     let topology = call.topology();
     let (rank, size) = (topology.rank, topology.size);
     let (total, longest) = match received {
@@ -48,70 +52,114 @@ pub async fn allgather(call: &Call<'_>, sent: Option<Blocks<'_>>, received: Bloc
 
 /// Each member posts its block, and sends it to one member of every other host, which posts it
 /// there.
-#[inline]
+#[in_each_form]
+#[inline(always)]
 async fn directly(
-    call: &Call<'_>,
+    call: Call<'_>,
     own: Own<'_>,
     must_copy: bool,
     received: Blocks<'_>,
     longest: usize,
 ) -> Outcome {
     let topology = call.topology();
-    let (rank, index, width) = (topology.rank, topology.index, topology.width);
-    let (host, hosts) = (topology.host, topology.hosts);
     let own_span = own.0.span(own.1);
     let scratch = |is_needed: bool| call.scratch(if is_needed { POST_LEN.min(longest) } else { 0 });
-    let (staged, spare) = (scratch(own_span.is_none()), scratch(hosts > 1));
+    let (staged, spare) = (scratch(own_span.is_none()), scratch(topology.hosts > 1));
     for piece in cuts(longest, POST_LEN) {
-        let len_of = |rank: usize| received.len(rank).clamp(piece.start, piece.end) - piece.start;
-        let ours = own_span.map_or(staged.at(0, len_of(rank)), |it| it.part(piece.clone()));
-        own.0.read(own.1, piece.start, ours);
-        for distance in 0..hosts {
-            if distance > 0 && !ours.is_empty() {
-                call.send(topology.rank_at(wrap(host + distance, hosts), index), ours);
+        let piece = Piece {
+            received,
+            start: piece.start,
+            end: piece.end,
+        };
+        let ours = match own_span {
+            Some(span) => span.part(piece.start..piece.end),
+            None => {
+                let ours = staged.at(0, piece.len_of(topology.rank));
+                own.0.read(own.1, piece.start, ours);
+                ours
             }
-            for owners in (topology.ranks_on(wrap(host + hosts - distance, hosts))).chunks(width) {
-                let owner = |agent: usize| {
-                    let owner = *owners.get(agent)? as usize;
-                    (len_of(owner) > 0).then_some(owner)
-                };
-                if let Some(owner) = owner(index) {
-                    let bytes = match (distance, received.span(owner)) {
-                        (0, _) => ours,
-                        (_, Some(span)) => span.part(piece.clone()),
-                        (_, None) => spare.at(0, len_of(owner)),
-                    };
-                    if distance > 0 {
-                        call.receive(owner, bytes).await?;
-                    }
-                    if width > 1 {
-                        call.post(call.everybody(), bytes).await?;
-                    }
-                    if distance > 0 || must_copy {
-                        call.store(received, owner, piece.start, bytes);
-                    }
-                }
-                if width > 2 {
-                    call.prefetch(topology.others(), Audience::Shared);
-                }
-                for agent in topology.others() {
-                    let Some(owner) = owner(agent) else { continue };
-                    let post = call.read(agent, Audience::Shared, len_of(owner)).await?;
-                    call.store(received, owner, piece.start, post.bytes);
-                }
-                call.next_round();
-            }
-            if distance > 0 {
-                call.sent().await?;
-            }
+        };
+        (piece.share(call, topology.ranks_on(topology.host), ours, must_copy)).await?;
+        if topology.hosts > 1 {
+            piece.swap_with_other_hosts(call, ours, spare).await?;
         }
     }
     Ok(())
 }
 
+/// A piece is the same range of every block.
+#[derive(Clone, Copy)]
+struct Piece<'a> {
+    received: Blocks<'a>,
+    start: usize,
+    end: usize,
+}
+
+impl Piece<'_> {
+    #[inline(always)]
+    fn len_of(self, rank: usize) -> usize {
+        (self.received.len(rank).min(self.end)).saturating_sub(self.start)
+    }
+
+    /// Each member posts the piece of the owner at its index, which for us is `ours`.
+    #[in_each_form]
+    #[inline(always)]
+    async fn share(self, call: Call<'_>, owners: &[u32], ours: Span, must_copy: bool) -> Outcome {
+        let topology = call.topology();
+        if !ours.is_empty() && topology.width > 1 {
+            call.post(call.everybody(), ours).await?;
+        }
+        if !ours.is_empty() && must_copy {
+            let owner = owners[topology.index] as usize;
+            call.store(self.received, owner, self.start, ours);
+        }
+        if topology.width > 2 {
+            call.prefetch(topology.others(), Audience::Shared);
+        }
+        for agent in topology.others() {
+            if let Some(&owner) = owners.get(agent)
+                && let len @ 1.. = self.len_of(owner as usize)
+            {
+                let post = call.read(agent, Audience::Shared, len).await?;
+                call.store(self.received, owner as usize, self.start, post.bytes);
+            }
+        }
+        call.next_round();
+        Ok(())
+    }
+
+    #[in_each_form]
+    #[inline(never)]
+    async fn swap_with_other_hosts(self, call: Call<'_>, ours: Span, spare: Span) -> Outcome {
+        let topology = call.topology();
+        let (index, host, hosts) = (topology.index, topology.host, topology.hosts);
+        for distance in 1..hosts {
+            if !ours.is_empty() {
+                call.send(topology.rank_at(wrap(host + distance, hosts), index), ours);
+            }
+            let source = wrap(host + hosts - distance, hosts);
+            for owners in topology.ranks_on(source).chunks(topology.width) {
+                let mut bytes = Span::EMPTY;
+                if let Some(owner) = owners.get(index).map(|&it| it as usize)
+                    && let len @ 1.. = self.len_of(owner)
+                {
+                    let span = self.received.span(owner);
+                    bytes = span.map_or(spare.at(0, len), |it| it.at(self.start, len));
+                    call.receive(owner, bytes).await?;
+                }
+                self.share(call, owners, bytes, true).await?;
+            }
+            call.sent().await?;
+        }
+        Ok(())
+    }
+}
+
 /// Blocks go up a tree on each host. The tops exchange all that they have at doubling distances,
 /// as in Bruck's algorithm, and post the whole.
-async fn packed(call: &Call<'_>, own: Own<'_>, received: Blocks<'_>) -> Outcome {
+#[in_each_form]
+#[inline(never)]
+async fn packed(call: Call<'_>, own: Own<'_>, received: Blocks<'_>) -> Outcome {
     let (topology, total) = (call.topology(), call.total.get());
     let (host, hosts) = (topology.host, topology.hosts);
     // Blocks lie host by host, from ours round.

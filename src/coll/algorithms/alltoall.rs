@@ -1,9 +1,11 @@
 //! All-to-all, in its three forms. Long blocks, and those on a host, go straight to their readers.
 //! Short ones cross the network in one message for each pair of hosts.
 
+use super::in_each_form;
 use super::pairs::{Exchange, Partners, Side};
+use super::verbs::Call;
 use crate::coll::buffers::{Blocks, Span};
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
 use crate::coll::team::{Failure, Kind};
 use crate::coll::topology::wrap;
@@ -21,42 +23,68 @@ const HEADER_LEN: usize = 2;
 /// In place of the length of a block that goes by itself.
 const LONG: u16 = u16::MAX;
 
-#[inline]
+#[in_each_form]
+#[inline(always)]
 pub async fn alltoall(
-    call: &Call<'_>,
+    call: Call<'_>,
     sent: Blocks<'_>,
     received: Blocks<'_>,
     is_in_place: bool,
 ) -> Outcome {
     let topology = call.topology();
-    let mut done = [Vec::new(), Vec::new()];
-    if topology.hosts > 1 {
-        let (widest, even_len) = (
-            topology.widest,
-            (call.kind == Kind::Alltoall).then(|| sent.len(0)),
-        );
-        let relays = widest * topology.size.next_power_of_two().ilog2() as usize;
-        let longest = (BUNDLE_LEN / widest / widest).min(LONGEST_BUNDLED);
-        match even_len {
-            Some(len) if len <= LONGEST_RELAYED && topology.hosts > 2 * relays => {
-                return relayed(call, sent, received, len).await;
-            }
-            Some(len) if len > longest => {}
-            _ if widest == 1 => {}
-            _ => done = bundled(call, sent, received, even_len.unwrap_or(longest)).await?,
-        }
+    match topology.hosts {
+        1 => directly(call, [sent, received], [&[], &[]], is_in_place).await,
+        _ => across_hosts(call, sent, received, is_in_place).await,
     }
+}
+
+/// Leaves out the ranks whose blocks are `done`, in each direction.
+#[in_each_form]
+#[inline(always)]
+async fn directly(
+    call: Call<'_>,
+    [sent, received]: [Blocks<'_>; 2],
+    done: [&[bool]; 2],
+    is_in_place: bool,
+) -> Outcome {
+    let rank = call.topology().rank;
     let exchange = Exchange {
-        sent: Side(sent, Partners::AllBut(&done[0])),
-        received: Side(received, Partners::AllBut(&done[1])),
-        own: (!is_in_place).then_some((topology.rank, topology.rank)),
+        sent: Side(sent, Partners::AllBut(done[0])),
+        received: Side(received, Partners::AllBut(done[1])),
+        own: (!is_in_place).then_some((rank, rank)),
         is_in_place,
     };
     exchange.run(call).await
 }
 
+#[in_each_form]
+#[inline(never)]
+async fn across_hosts(
+    call: Call<'_>,
+    sent: Blocks<'_>,
+    received: Blocks<'_>,
+    is_in_place: bool,
+) -> Outcome {
+    let topology = call.topology();
+    let widest = topology.widest;
+    let even_len = (call.kind == Kind::Alltoall).then(|| sent.len(0));
+    let relays = widest * topology.size.next_power_of_two().ilog2() as usize;
+    let longest = (BUNDLE_LEN / widest / widest).min(LONGEST_BUNDLED);
+    let done = match even_len {
+        Some(len) if len <= LONGEST_RELAYED && topology.hosts > 2 * relays => {
+            return relayed(call, sent, received, len).await;
+        }
+        Some(len) if len > longest => Default::default(),
+        _ if widest == 1 => Default::default(),
+        _ => bundled(call, sent, received, even_len.unwrap_or(longest)).await?,
+    };
+    directly(call, [sent, received], [&done[0], &done[1]], is_in_place).await
+}
+
 /// Bruck's algorithm: a block moves by each bit of the distance that it has to go.
-async fn relayed(call: &Call<'_>, sent: Blocks<'_>, received: Blocks<'_>, len: usize) -> Outcome {
+#[in_each_form]
+#[inline(never)]
+async fn relayed(call: Call<'_>, sent: Blocks<'_>, received: Blocks<'_>, len: usize) -> Outcome {
     call.total.set(len);
     let (rank, size) = (call.topology().rank, call.topology().size);
     let [held, outgoing, incoming] = [size, size / 2, size / 2].map(|it| call.scratch(it * len));
@@ -89,7 +117,7 @@ struct Bin {
 
 impl Bin {
     /// A bin with room for each of these lengths.
-    fn several(call: &Call<'_>, lens: impl Iterator<Item = usize> + Clone) -> Vec<Self> {
+    fn several(call: Call<'_>, lens: impl Iterator<Item = usize> + Clone) -> Vec<Self> {
         let (all, mut end) = (call.scratch(lens.clone().sum()), 0);
         Vec::from_iter(lens.map(|len| {
             end += len;
@@ -130,8 +158,10 @@ fn take_records(records: &mut Span, count: usize) -> Outcome<Span> {
 /// there, and hands out those that come from there.
 ///
 /// Returns the ranks whose blocks have been sent, and those whose blocks have been received.
+#[in_each_form]
+#[inline(never)]
 async fn bundled(
-    call: &Call<'_>,
+    call: Call<'_>,
     sent: Blocks<'_>,
     received: Blocks<'_>,
     longest: usize,

@@ -1,9 +1,11 @@
 //! Broadcast. As with a message, the root's length counts, and a member takes what it has room for.
 
-use super::shapes::{Binomial, CHUNK_LEN, cuts, fragment_len};
+use super::in_each_form;
+use super::verbs::Call;
 use crate::coll::buffers::Blocks;
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
+use crate::coll::shapes::{Binomial, CHUNK_LEN, cuts, fragment_len};
 use crate::coll::team::Failure;
 use crate::coll::topology::wrap;
 
@@ -12,8 +14,9 @@ const LONGEST_WHOLE: usize = 32 << 10;
 /// The chunks that the root has on their way at one time.
 const DEPTH: usize = 4;
 
-#[inline]
-pub async fn bcast(call: &Call<'_>, data: Blocks<'_>, root: usize) -> Outcome {
+#[in_each_form]
+#[inline(always)]
+pub async fn bcast(call: Call<'_>, data: Blocks<'_>, root: usize) -> Outcome {
     let topology = call.topology();
     let (root_host, root_index) = topology.place(root);
     let head = if root_host == topology.host {
@@ -32,9 +35,12 @@ pub async fn bcast(call: &Call<'_>, data: Blocks<'_>, root: usize) -> Outcome {
     }
 }
 
-#[inline]
-async fn share(call: &Call<'_>, data: Blocks<'_>, total: usize) -> Outcome {
-    for piece in cuts(total, fragment_len(total)).filter(|_| call.topology().width > 1) {
+#[in_each_form]
+#[inline(always)]
+async fn share(call: Call<'_>, data: Blocks<'_>, total: usize) -> Outcome {
+    for piece in
+        cuts(total, fragment_len(total, call.topology())).filter(|_| call.topology().width > 1)
+    {
         let draft = call.draft(call.everybody(), piece.len(), total).await?;
         data.read(0, piece.start, draft.room);
         call.publish(draft);
@@ -44,8 +50,9 @@ async fn share(call: &Call<'_>, data: Blocks<'_>, total: usize) -> Outcome {
 }
 
 /// Returns the length if the head only announces it.
-#[inline]
-async fn take(call: &Call<'_>, data: Blocks<'_>, head: usize) -> Outcome<Option<usize>> {
+#[in_each_form]
+#[inline(always)]
+async fn take(call: Call<'_>, data: Blocks<'_>, head: usize) -> Outcome<Option<usize>> {
     let mut offset = 0;
     loop {
         let post = call.read_any(head, Audience::Shared).await?;
@@ -59,7 +66,9 @@ async fn take(call: &Call<'_>, data: Blocks<'_>, head: usize) -> Outcome<Option<
 }
 
 /// The part of each host's head: the data, or else its length, goes down a tree of the hosts.
-async fn pass_on(call: &Call<'_>, data: Blocks<'_>, root: usize) -> Outcome<Option<usize>> {
+#[in_each_form]
+#[inline(never)]
+async fn pass_on(call: Call<'_>, data: Blocks<'_>, root: usize) -> Outcome<Option<usize>> {
     let topology = call.topology();
     let (root_host, size) = (topology.place(root).0, topology.hosts);
     let place = wrap(topology.host + size - root_host, size);
@@ -104,7 +113,9 @@ async fn pass_on(call: &Call<'_>, data: Blocks<'_>, root: usize) -> Outcome<Opti
 
 /// The root sends each chunk to the top of a binary tree of the other hosts. There the members
 /// take turns to receive a chunk, pass it on and post it.
-async fn in_chunks(call: &Call<'_>, data: Blocks<'_>, root: usize, total: usize) -> Outcome {
+#[in_each_form]
+#[inline(never)]
+async fn in_chunks(call: Call<'_>, data: Blocks<'_>, root: usize, total: usize) -> Outcome {
     call.total.set(total);
     let topology = call.topology();
     let ((root_host, root_index), hosts) = (topology.place(root), topology.hosts);

@@ -1,8 +1,10 @@
 //! Combining this round's posts with a member's own part, in a fixed order.
 
+use super::in_each_form;
+use super::verbs::Call;
 use crate::coll::board::INLINE;
 use crate::coll::buffers::Span;
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
 use crate::coll::task::Operation;
 use crate::coll::topology::wrap;
@@ -24,7 +26,7 @@ pub struct Operands {
 impl Operands {
     /// All members in the order of their indexes, so that each of them gets the same bits.
     #[inline(always)]
-    pub fn in_order(call: &Call<'_>, audience: Audience) -> Self {
+    pub fn in_order(call: Call<'_>, audience: Audience) -> Self {
         let (ours, width) = (call.topology().index, call.topology().width);
         Self {
             next: width - 1,
@@ -39,7 +41,7 @@ impl Operands {
 
     /// All members, for a result that we alone work out.
     #[inline(always)]
-    pub fn all(call: &Call<'_>, operation: &Operation) -> Self {
+    pub fn all(call: Call<'_>, operation: &Operation) -> Self {
         let in_order = Self::in_order(call, Audience::One);
         match operation.commutes {
             true => Self {
@@ -53,7 +55,7 @@ impl Operands {
 
     /// So many members after us, the first of them next to us and the rest `step` apart.
     #[inline(always)]
-    pub fn children(call: &Call<'_>, operation: &Operation, count: usize, step: usize) -> Self {
+    pub fn children(call: Call<'_>, operation: &Operation, count: usize, step: usize) -> Self {
         let all = Self::in_order(call, Audience::One);
         Self {
             next: wrap(all.ours + 1 + count.saturating_sub(1) * step, all.width),
@@ -85,9 +87,10 @@ impl Iterator for Operands {
 struct Saved([u8; INLINE]);
 
 /// Leaves the result in `into`, which is `own` or lies apart from it.
-#[inline]
+#[in_each_form]
+#[inline(always)]
 pub async fn fold(
-    call: &Call<'_>,
+    call: Call<'_>,
     operation: &Operation,
     mut operands: Operands,
     mut own: Span,

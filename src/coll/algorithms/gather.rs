@@ -3,11 +3,13 @@
 
 use std::ops::Range;
 
+use super::in_each_form;
 use super::pairs::{Exchange, Partners, Side};
-use super::shapes::Binomial;
+use super::verbs::Call;
 use crate::coll::buffers::{Blocks, Span};
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
+use crate::coll::shapes::Binomial;
 use crate::coll::team::Kind;
 use crate::coll::topology::{Topology, wrap};
 use crate::coll::writer::Readers;
@@ -26,7 +28,7 @@ struct Bundle<'a> {
 
 impl<'a> Bundle<'a> {
     /// `Err` gives the head's index, if that is not ours.
-    fn new(call: &Call<'a>, root: usize, block_len: usize) -> Result<Self, usize> {
+    fn new(call: Call<'a>, root: usize, block_len: usize) -> Result<Self, usize> {
         call.total.set(block_len);
         let topology = call.topology();
         let size = topology.hosts;
@@ -72,14 +74,17 @@ impl<'a> Bundle<'a> {
     }
 }
 
-fn is_bundled(call: &Call<'_>, len: usize) -> bool {
+#[inline(always)]
+fn is_bundled(call: Call<'_>, len: usize) -> bool {
     matches!(call.kind, Kind::Gather | Kind::Scatter)
         && call.topology().hosts > 1
         && len <= LONGEST_BUNDLED
 }
 
+#[in_each_form]
+#[inline(always)]
 pub async fn gather(
-    call: &Call<'_>,
+    call: Call<'_>,
     sent: Option<Blocks<'_>>,
     received: Blocks<'_>,
     root: usize,
@@ -106,6 +111,19 @@ pub async fn gather(
         };
         return exchange.run(call).await;
     }
+    gather_bundles(call, sent, received, root, len).await
+}
+
+#[in_each_form]
+#[inline(never)]
+async fn gather_bundles(
+    call: Call<'_>,
+    sent: Option<Blocks<'_>>,
+    received: Blocks<'_>,
+    root: usize,
+    len: usize,
+) -> Outcome {
+    let (topology, own) = (call.topology(), sent.unwrap_or(Blocks::NONE));
     let bundle = match Bundle::new(call, root, len) {
         Ok(bundle) => bundle,
         Err(head) => {
@@ -136,8 +154,10 @@ pub async fn gather(
     Ok(())
 }
 
+#[in_each_form]
+#[inline(always)]
 pub async fn scatter(
-    call: &Call<'_>,
+    call: Call<'_>,
     sent: Blocks<'_>,
     received: Option<Blocks<'_>>,
     root: usize,
@@ -164,6 +184,19 @@ pub async fn scatter(
         };
         return exchange.run(call).await;
     }
+    scatter_bundles(call, sent, received, root, len).await
+}
+
+#[in_each_form]
+#[inline(never)]
+async fn scatter_bundles(
+    call: Call<'_>,
+    sent: Blocks<'_>,
+    received: Option<Blocks<'_>>,
+    root: usize,
+    len: usize,
+) -> Outcome {
+    let (topology, own) = (call.topology(), received.unwrap_or(Blocks::NONE));
     let bundle = match Bundle::new(call, root, len) {
         Ok(bundle) => bundle,
         Err(head) => {

@@ -13,57 +13,57 @@ mod pairs;
 mod reduce;
 mod reduce_scatter;
 mod scan;
-mod shapes;
+mod verbs;
 
-use super::call::{Call, Outcome};
-use super::task::Task;
-use super::team::Kind;
+use self::verbs::Call;
+use super::{awaited, in_each_form, until};
+use crate::coll::call::{self, Outcome};
+use crate::coll::task::Task;
+use crate::coll::team::Kind;
 
-/// Carries out the call. Poll it to its end, since until then a transport may hold its memory.
-pub async fn run(call: &Call<'_>) -> Outcome {
+/// Carries out the call. Poll a future to its end, since until then a transport may hold its memory.
+#[in_each_form]
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub async fn run(call: &call::Call<'_>, task: &Task<'_>) -> Outcome {
+    use Kind::*;
+    let Task {
+        kind,
+        sent,
+        received,
+        is_in_place,
+        root,
+        operation,
+        edges,
+    } = *task;
+    let (call, unless_in_place) = (Call(call), |blocks| (!is_in_place).then_some(blocks));
     let outcome = match call.team.failure.get() {
         Some(failure) => Err(failure),
-        None => match *call.task {
-            Task::Barrier => reduce::barrier(call).await,
-            Task::Bcast { data, root } => bcast::bcast(call, data, root).await,
-            Task::Reduce {
-                input,
-                output,
-                ref operation,
-                root,
-            } => reduce::reduce(call, operation, input, output, root).await,
-            Task::ReduceScatter {
-                input,
-                output,
-                ref operation,
-            } => reduce_scatter::reduce_scatter(call, operation, input, output).await,
-            Task::Scan {
-                input,
-                output,
-                ref operation,
-            } => scan::scan(call, operation, input, output, call.kind == Kind::Scan).await,
-            Task::Gather {
-                sent,
-                received,
-                root,
-            } => gather::gather(call, sent, received, root).await,
-            Task::Scatter {
-                sent,
-                received,
-                root,
-            } => gather::scatter(call, sent, received, root).await,
-            Task::Allgather { sent, received } => allgather::allgather(call, sent, received).await,
-            Task::Alltoall {
-                sent,
-                received,
-                is_in_place,
-            } => alltoall::alltoall(call, sent, received, is_in_place).await,
-            Task::Neighbours {
-                sent,
-                received,
-                outgoing,
-                incoming,
-            } => pairs::among_neighbours(call, [sent, received], outgoing, incoming).await,
+        None => match kind {
+            Barrier => reduce::barrier(call).await,
+            Bcast => bcast::bcast(call, received, root).await,
+            Reduce | Allreduce => {
+                let ((input, output), root) = (task.arrays(), (kind == Reduce).then_some(root));
+                reduce::reduce(call, &operation, input, output, root).await
+            }
+            ReduceScatter | ReduceScatterBlock => {
+                reduce_scatter::reduce_scatter(call, &operation, sent, task.arrays().1).await
+            }
+            Scan | Exscan => {
+                let (input, output) = task.arrays();
+                scan::scan(call, &operation, input, output, kind == Scan).await
+            }
+            Gather | Gatherv => gather::gather(call, unless_in_place(sent), received, root).await,
+            Scatter | Scatterv => {
+                gather::scatter(call, sent, unless_in_place(received), root).await
+            }
+            Allgather | Allgatherv => {
+                allgather::allgather(call, unless_in_place(sent), received).await
+            }
+            Alltoall | Alltoallv | Alltoallw => {
+                alltoall::alltoall(call, sent, received, is_in_place).await
+            }
+            NeighborAllgather | NeighborAllgatherv | NeighborAlltoall | NeighborAlltoallv
+            | NeighborAlltoallw => pairs::among_neighbours(call, [sent, received], edges).await,
         },
     };
     match call.end_at_once(outcome) {

@@ -2,13 +2,15 @@
 
 use super::across::Slices;
 use super::fold::{Operands, fold};
-use super::shapes::{
-    CHUNK_LEN, FLAT, Node, POST_LEN, ROUND_LEN, WORTH_A_ROUND, cuts, fragment_len, whole,
-};
+use super::in_each_form;
+use super::verbs::Call;
 use crate::coll::board::INLINE;
 use crate::coll::buffers::{LINE, Span};
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
+use crate::coll::shapes::{
+    CHUNK_LEN, FLAT, Node, POST_LEN, ROUND_LEN, WORTH_A_ROUND, cuts, fragment_len, whole,
+};
 use crate::coll::task::Operation;
 use crate::coll::topology::wrap;
 use crate::coll::writer::Readers;
@@ -18,16 +20,12 @@ const SHARE_LEN: usize = 32 << 10;
 /// The most that goes between hosts in one piece, which bounds the scratch space.
 const LONGEST_PIECE: usize = 2 << 20;
 
-#[inline]
-pub async fn barrier(call: &Call<'_>) -> Outcome {
-    const NOTHING: Operation = Operation {
-        kernel: None,
-        element_len: 1,
-        commutes: true,
-    };
+#[in_each_form]
+#[inline(always)]
+pub async fn barrier(call: Call<'_>) -> Outcome {
     let topology = call.topology();
     if topology.hosts > 1 || topology.width > FLAT {
-        return by_tree(call, &NOTHING, Span::EMPTY, Span::EMPTY, None, 1).await;
+        return by_tree(call, &Operation::NONE, Span::EMPTY, Span::EMPTY, None, 1).await;
     }
     if topology.width > 1 {
         call.post(call.everybody(), Span::EMPTY).await?;
@@ -41,9 +39,10 @@ pub async fn barrier(call: &Call<'_>) -> Outcome {
     Ok(())
 }
 
-#[inline]
+#[in_each_form]
+#[inline(always)]
 pub async fn reduce(
-    call: &Call<'_>,
+    call: Call<'_>,
     operation: &Operation,
     input: Span,
     output: Span,
@@ -62,13 +61,11 @@ pub async fn reduce(
         {
             let operands = Operands::in_order(call, Audience::Shared);
             call.post(call.everybody(), input).await?;
-            // This does not wait for our own post to leave, as the copying of arguments may.
-            call.prefetch(topology.others().take(1), Audience::Shared);
             return fold(call, operation, operands, input, output).await;
         }
         (1, None) if width > FLAT && len <= (width * LINE / 4).max(2 << 10) => (1, len),
         (1, None) => (width, LONGEST_PIECE),
-        (1, Some(_)) => (1, fragment_len(len)),
+        (1, Some(_)) => (1, fragment_len(len, topology)),
         _ => (
             (widest * len).div_ceil(SHARE_LEN).min(widest),
             LONGEST_PIECE,
@@ -81,8 +78,10 @@ pub async fn reduce(
 }
 
 /// Each piece goes up a tree on each host, and from its top across the network.
+#[in_each_form]
+#[inline(never)]
 async fn by_tree(
-    call: &Call<'_>,
+    call: Call<'_>,
     operation: &Operation,
     input: Span,
     output: Span,
@@ -145,8 +144,10 @@ async fn by_tree(
 }
 
 /// Each slice has an owner on each host, which reduces it there and then with the other owners.
+#[in_each_form]
+#[inline(never)]
 async fn in_slices(
-    call: &Call<'_>,
+    call: Call<'_>,
     operation: &Operation,
     input: Span,
     output: Span,

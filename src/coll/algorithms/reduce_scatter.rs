@@ -1,10 +1,12 @@
 //! Reduce-scatter.
 
 use super::fold::{Operands, fold};
+use super::in_each_form;
 use super::reduce::reduce;
-use super::shapes::{FLAT, POST_LEN, ROUND_LEN, cuts, whole};
+use super::verbs::Call;
 use crate::coll::buffers::{Blocks, Span};
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
+use crate::coll::shapes::{FLAT, POST_LEN, ROUND_LEN, cuts, whole};
 use crate::coll::task::Operation;
 use crate::coll::topology::wrap;
 use crate::coll::writer::Readers;
@@ -14,8 +16,10 @@ use crate::coll::writer::Readers;
 const SHORTEST_POSTED: usize = 16;
 const SHORTEST_SENT: usize = 2 << 10;
 
+#[in_each_form]
+#[inline(never)]
 pub async fn reduce_scatter(
-    call: &Call<'_>,
+    call: Call<'_>,
     operation: &Operation,
     input: Blocks<'_>,
     output: Span,
@@ -39,7 +43,7 @@ pub async fn reduce_scatter(
             unsafe { Span::new(first.start(), total) },
             call.scratch(total),
         );
-        Box::pin(reduce(call, operation, all, sum, None)).await?;
+        reduce(call, operation, all, sum, None).await?;
         output.copy_from(sum.at(lens().take(rank).sum(), output.len()));
         return Ok(());
     }

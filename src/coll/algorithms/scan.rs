@@ -1,9 +1,11 @@
 //! Scan and exscan.
 
-use super::shapes::{FLAT, POST_LEN, WORTH_A_ROUND, cuts, whole};
+use super::in_each_form;
+use super::verbs::Call;
 use crate::coll::buffers::Span;
-use crate::coll::call::{Call, Outcome};
+use crate::coll::call::Outcome;
 use crate::coll::posts::Audience;
+use crate::coll::shapes::{FLAT, POST_LEN, WORTH_A_ROUND, cuts, whole};
 use crate::coll::task::Operation;
 use crate::coll::writer::Readers;
 
@@ -14,7 +16,9 @@ struct Prefix {
 }
 
 impl Prefix {
-    async fn extend(&mut self, call: &Call<'_>, operation: &Operation, lower: Span) {
+    #[in_each_form]
+    #[inline(always)]
+    async fn extend(&mut self, call: Call<'_>, operation: &Operation, lower: Span) {
         match std::mem::take(&mut self.is_empty) {
             true => self.sum.copy_from(lower),
             false => call.combine(operation, lower, self.sum, self.sum).await,
@@ -23,8 +27,10 @@ impl Prefix {
 }
 
 /// Each host scans its own members. Their last ones scan the hosts, and share what comes before.
+#[in_each_form]
+#[inline(always)]
 pub async fn scan(
-    call: &Call<'_>,
+    call: Call<'_>,
     operation: &Operation,
     input: Span,
     output: Span,
@@ -34,18 +40,17 @@ pub async fn scan(
     call.total.set(len);
     let topology = call.topology();
     let (index, width) = (topology.index, topology.width);
-    let (host, hosts) = (topology.host, topology.hosts);
     let is_flat = width <= FLAT && width.saturating_sub(2) * len <= WORTH_A_ROUND;
-    let is_last = hosts > 1 && index == width - 1;
     let step = whole(POST_LEN, operation.element_len);
-    let scratch = |is_needed: bool| call.scratch(if is_needed { step.min(len) } else { 0 });
-    let window = scratch(!is_flat || is_last);
-    let (before, spare) = (scratch(is_last), scratch(is_last));
+    let has_window = !is_flat || topology.hosts > 1 && index == width - 1;
+    let window = call.scratch(if has_window { step.min(len) } else { 0 });
     for piece in cuts(len, step) {
         let (own, len) = (input.part(piece.clone()), piece.len());
         // The window is our own part with all that we have added to it. Others read it.
-        let [window, before, spare] = [window, before, spare].map(|span| span.at(0, len));
-        window.copy_from(own.at(0, window.len()));
+        let window = window.at(0, len);
+        if has_window {
+            window.copy_from(own);
+        }
         if is_flat && index + 1 < width {
             call.post(Readers::all(index + 1..width), own).await?;
         }
@@ -56,57 +61,96 @@ pub async fn scan(
         if is_inclusive {
             result.extend(call, operation, own).await;
         }
-        let next = |&distance: &usize| Some(if is_flat { distance + 1 } else { 2 * distance });
-        for distance in std::iter::successors(Some(1), next).take_while(|&it| it < width) {
-            if !is_flat && index + distance < width {
-                call.post(Readers::one(index + distance), window).await?;
-            }
-            if let Some(lower) = index.checked_sub(distance) {
-                let audience = match is_flat {
-                    true => Audience::Shared,
-                    false => Audience::One,
-                };
-                let post = call.read(lower, audience, len).await?;
+        if is_flat {
+            for lower in (0..index).rev() {
+                let post = call.read(lower, Audience::Shared, len).await?;
                 result.extend(call, operation, post.bytes).await;
-                if !window.is_empty() {
+                if has_window {
                     call.combine(operation, post.bytes, window, window).await;
                 }
             }
-            if !is_flat {
-                call.next_round();
-            }
+        } else {
+            result = by_doubling(call, operation, result, window).await?;
         }
         call.next_round();
-        if is_last {
-            let last_on = |host| topology.rank_at(host, topology.ranks_on(host).len() - 1);
-            let mut before = Prefix {
-                sum: before,
-                is_empty: true,
-            };
-            for distance in (0..hosts.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
-                let expected =
-                    (host >= distance).then(|| call.expect(last_on(host - distance), spare));
-                if host + distance < hosts {
-                    call.send(last_on(host + distance), window);
-                }
-                call.sent().await?;
-                if let Some(expected) = expected {
-                    call.arrival(expected).await?;
-                    before.extend(call, operation, spare).await;
-                    call.combine(operation, spare, window, window).await;
-                }
-            }
-            if host > 0 {
-                if width > 1 {
-                    call.post(call.everybody(), before.sum).await?;
-                }
-                result.extend(call, operation, before.sum).await;
-            }
-        } else if host > 0 {
-            let post = call.read(width - 1, Audience::Shared, len).await?;
+        if topology.hosts > 1 {
+            across_hosts(call, operation, result, window, len).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The distances at which each of so many places comes to hear from all below it.
+fn distances(places: usize) -> impl Iterator<Item = usize> {
+    (0..places.next_power_of_two().ilog2()).map(|bit| 1 << bit)
+}
+
+#[in_each_form]
+#[inline(never)]
+async fn by_doubling(
+    call: Call<'_>,
+    operation: &Operation,
+    mut result: Prefix,
+    window: Span,
+) -> Outcome<Prefix> {
+    let (index, width) = (call.topology().index, call.topology().width);
+    for distance in distances(width) {
+        if index + distance < width {
+            call.post(Readers::one(index + distance), window).await?;
+        }
+        if let Some(lower) = index.checked_sub(distance) {
+            let post = call.read(lower, Audience::One, window.len()).await?;
             result.extend(call, operation, post.bytes).await;
+            call.combine(operation, post.bytes, window, window).await;
         }
         call.next_round();
     }
+    Ok(result)
+}
+
+#[in_each_form]
+#[inline(never)]
+async fn across_hosts(
+    call: Call<'_>,
+    operation: &Operation,
+    mut result: Prefix,
+    window: Span,
+    len: usize,
+) -> Outcome {
+    let topology = call.topology();
+    let (host, hosts, width) = (topology.host, topology.hosts, topology.width);
+    if topology.index == width - 1 {
+        let last_on = |host| topology.rank_at(host, topology.ranks_on(host).len() - 1);
+        let [sum, spare] = [len; 2].map(|len| call.scratch(len));
+        let mut before = Prefix {
+            sum,
+            is_empty: true,
+        };
+        for distance in distances(hosts) {
+            let expected = (host >= distance).then(|| call.expect(last_on(host - distance), spare));
+            if host + distance < hosts {
+                call.send(last_on(host + distance), window);
+            }
+            call.sent().await?;
+            if let Some(expected) = expected {
+                call.arrival(expected).await?;
+                before.extend(call, operation, spare).await;
+                call.combine(operation, spare, window, window).await;
+            }
+        }
+        if host > 0 {
+            if width > 1 {
+                call.post(call.everybody(), sum).await?;
+            }
+            result.extend(call, operation, sum).await;
+        }
+        [sum, spare]
+            .into_iter()
+            .for_each(|it| call.free_scratch(it));
+    } else if host > 0 {
+        let post = call.read(width - 1, Audience::Shared, len).await?;
+        result.extend(call, operation, post.bytes).await;
+    }
+    call.next_round();
     Ok(())
 }

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 
 use super::arguments::{Arguments, Buffer, Count, Datatype, Shape};
 use super::entries::Module;
-use super::requests;
+use super::{operation, requests};
 use crate::coll::{Kind, Lane};
 use crate::openmpi::abi::ffi::{ompi_op_t, ompi_request_t};
 use crate::openmpi::abi::{SUCCESS, symbols};
@@ -57,9 +57,12 @@ unsafe extern "C" fn iallreduce(
         root: -1,
     };
     let mut bindings = BINDINGS.get().into_iter().flatten();
-    let lane = match bindings.any(|code| code.contains(&caller)) {
-        true => Lane::Nonblocking,
-        false => Lane::Agreement,
+    // A layer such as monitoring hides the caller, and only the arguments are left to go by.
+    // SAFETY: MPI has checked the operation.
+    let may_be_agreement = count.get() == 1 && unsafe { operation::is_extreme(op, datatype) };
+    let lane = match may_be_agreement && !bindings.any(|code| code.contains(&caller)) {
+        true => Lane::Agreement,
+        false => Lane::Nonblocking,
     };
     // SAFETY: Open MPI passes the communicator's module, and arguments that it has checked.
     unsafe { *request = requests::create(&(*module).group, &arguments, lane) };

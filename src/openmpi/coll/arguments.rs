@@ -100,6 +100,7 @@ impl Buffer {
 }
 
 /// Arguments are what MPI has checked and passed on. The last two mean nothing to some calls.
+#[derive(Clone, Copy)]
 pub struct Arguments {
     pub kind: Kind,
     pub sent: Buffer,

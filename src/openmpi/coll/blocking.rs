@@ -1,16 +1,19 @@
-//! The blocking form, which polls its call on the stack.
+//! The blocking form, which runs its algorithm as a plain function, and waits inside it.
 
+use std::cell::Cell;
 use std::ffi::c_int;
-use std::pin::pin;
+use std::mem::ManuallyDrop;
 use std::time::Instant;
 
 use super::arguments::Arguments;
 use super::group::{Entry, Group};
 use super::names::name;
+use super::operation::Function;
 use super::plan::Plan;
-use super::step::{Outcome, Running, Step};
+use super::step::{Outcome, Running};
 use super::{checking, trouble};
-use crate::coll::{Awaited, Call, Kind, Lane, Task, run};
+use crate::coll::blocking::run;
+use crate::coll::{Awaited, Call, Kind, Lane, Owner};
 use crate::diagnose::report::Activity;
 use crate::openmpi::abi::SUCCESS;
 use crate::openmpi::lock::{Guard, lock};
@@ -29,22 +32,29 @@ const LOOKS_PER_STEP: u32 = 16;
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub unsafe fn block(group: &Group, arguments: &Arguments) -> c_int {
     // SAFETY: the caller's promise is the same.
-    let plan = unsafe { Plan::new(arguments, group) };
-    if plan.is_empty() {
-        return SUCCESS;
+    let plan = ManuallyDrop::new(unsafe { Plan::new(arguments, group) });
+    let mut code = SUCCESS;
+    if !plan.is_empty() {
+        let _timer = Timer::start(
+            Activity::Collective,
+            #[inline(always)]
+            || plan.sent_len(group),
+        );
+        // SAFETY: as above.
+        let _check = unsafe { checking::begin(group, arguments, &plan, Lane::Blocking) };
+        plan.stage();
+        code = carry_out(group, &plan);
+        plan.unstage(group);
     }
-    let _timer = Timer::start(Activity::Collective, || plan.sent_len(group));
-    // SAFETY: as above.
-    let _check = unsafe { checking::begin(group, arguments, &plan, Lane::Blocking) };
-    plan.stage();
-    let code = carry_out(group, &plan, &plan.task(group));
-    plan.unstage(group);
+    if plan.holds_anything() {
+        drop(ManuallyDrop::into_inner(plan));
+    }
     code
 }
 
-#[inline(never)]
-fn carry_out(group: &Group, plan: &Plan, task: &Task<'_>) -> c_int {
-    let kind = plan.kind;
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn carry_out(group: &Group, plan: &Plan) -> c_int {
+    let (kind, task) = (plan.kind, plan.task(group));
     progress::count_call();
     let mut plugin = lock();
     plugin.advance_collectives();
@@ -53,52 +63,46 @@ fn carry_out(group: &Group, plan: &Plan, task: &Task<'_>) -> c_int {
         group.remember(Entry {
             number: group.team.take_turn(Lane::Blocking).number,
             kind,
-            root: task.root().map(|root| root as u32),
+            root: kind.has_root().then_some(task.root as u32),
         });
     }
+    let (shared, spins) = (&group.port.shared, spins(&plugin));
+    // SAFETY: the caller keeps the lock, and uses the worker only in waits, which lend it again.
+    unsafe { shared.lend(&mut plugin.worker) };
+    let caller = Caller {
+        plugin: Cell::new(Some(plugin)),
+        group,
+        function: plan.function(),
+    };
     let call = Call::new(
-        &group.port.shared.process,
+        &shared.process,
         &group.team,
         &group.port,
         turn,
-        (kind, task),
+        &task,
+        Some(&caller),
     );
-    call.set_spins(spins(&plugin));
+    call.set_spins(spins);
     call.set_patient(true);
-    let mut future = pin!(run(&call));
-    let mut running = Running {
-        group,
-        plan,
-        call: &call,
-        future: future.as_mut(),
-    };
-    let locked = &mut *plugin;
-    let outcome = match running.step(&mut locked.worker, &locked.losses) {
-        Step::Ended(outcome) => outcome,
-        Step::Awaits(awaited) => {
-            let outcome;
-            let running = Running::<dyn Future<Output = Outcome>> {
-                group,
-                plan,
-                call: &call,
-                future,
-            };
-            (plugin, outcome) = keep_waiting(plugin, running, awaited);
-            outcome
-        }
-    };
+    let outcome = run(&call, &task);
+    let plugin = caller.take_lock();
+    if kind != Kind::Barrier && outcome.is_ok() {
+        return SUCCESS;
+    }
+    conclude(plugin, group, kind, outcome)
+}
+
+#[inline(never)]
+fn conclude(mut plugin: Guard, group: &Group, kind: Kind, outcome: Outcome) -> c_int {
     let code = match outcome {
         Ok(()) => SUCCESS,
         Err(failure) => trouble::explain(&mut plugin, group, name(kind, Lane::Blocking), failure),
     };
     // Open MPI's own code counts on a barrier to bring in the messages that were sent before it.
-    if kind == Kind::Barrier || code != SUCCESS {
-        plugin = completion::take_arrivals(plugin);
-    }
+    plugin = completion::take_arrivals(plugin);
     if code != SUCCESS {
-        plugin = completion::report(plugin);
+        completion::report(plugin);
     }
-    drop(plugin);
     code
 }
 
@@ -108,44 +112,74 @@ fn spins(plugin: &Plugin) -> u32 {
     CollectiveLimits::new(plugin.worker.may_spin() && !threads::is_threaded()).quick_looks
 }
 
-#[inline(never)]
+/// The caller is the thread that makes a blocking call. It holds the lock except while it waits.
+struct Caller<'a> {
+    plugin: Cell<Option<Guard>>,
+    group: &'a Group,
+    function: Option<Function>,
+}
+
+impl Caller<'_> {
+    #[inline(always)]
+    fn take_lock(&self) -> Guard {
+        self.plugin.take().expect("each wait puts it back")
+    }
+}
+
+impl Owner for Caller<'_> {
+    fn wait(&self, call: &Call<'_>, attempt: &mut dyn FnMut() -> bool) {
+        let running = Running {
+            group: self.group,
+            function: self.function,
+            call,
+        };
+        let mut plugin = keep_waiting(self.take_lock(), running, attempt);
+        // SAFETY: as in `carry_out`.
+        unsafe { self.group.port.shared.lend(&mut plugin.worker) };
+        call.set_spins(spins(&plugin));
+        self.plugin.set(Some(plugin));
+    }
+}
+
+#[inline(always)]
 fn keep_waiting(
     mut plugin: Guard,
-    mut running: Running<'_, dyn Future<Output = Outcome> + '_>,
-    awaited: Awaited,
-) -> (Guard, Outcome) {
+    running: Running<'_>,
+    attempt: &mut dyn FnMut() -> bool,
+) -> Guard {
     let (comm, process) = (running.group.port.comm, &running.group.port.shared.process);
-    let (mut step, mut full_since) = (Step::Awaits(awaited), None);
-    loop {
-        match step {
-            Step::Ended(outcome) => return (plugin, outcome),
-            Step::Awaits(Awaited::Data(rank) | Awaited::Room(rank)) => {
+    let mut step =
+        |plugin: &mut Plugin| running.attempt(&mut plugin.worker, &plugin.losses, &mut *attempt);
+    let mut next = running
+        .must_wait(&plugin.losses)
+        .or_else(|| step(&mut plugin));
+    let mut full_since = None;
+    while let Some(awaited) = next {
+        match awaited {
+            Awaited::Data(rank) | Awaited::Room(rank) => {
                 // Each wait is for one thing, so that it sleeps only if nothing moves.
                 let (member, moves) = (rank as c_int, process.moves());
                 let (mut events, mut looks) = (plugin.events, 0_u32);
+                let is_over = |plugin: &mut Plugin| {
+                    // The helper takes in messages without counting an event.
+                    looks = looks.wrapping_add(1);
+                    if std::mem::replace(&mut events, plugin.events) == plugin.events
+                        && running.call.sees_no_new_post()
+                        && !looks.is_multiple_of(LOOKS_PER_STEP)
+                        && !plugin.worker.presence().waiters.is_armed()
+                    {
+                        return false;
+                    }
+                    next = step(plugin);
+                    process.moves() != moves
+                        || !matches!(next, Some(Awaited::Data(it) | Awaited::Room(it)) if it == rank)
+                };
                 plugin = account::waiting_for(comm.peer(member), || {
-                    wait::until(
-                        plugin,
-                        wait::Awaited::Collective { comm, member },
-                        |plugin| {
-                            // The helper takes in messages without counting an event.
-                            looks = looks.wrapping_add(1);
-                            if std::mem::replace(&mut events, plugin.events) == plugin.events
-                                && running.call.sees_no_new_post()
-                                && !looks.is_multiple_of(LOOKS_PER_STEP)
-                                && !plugin.worker.presence().waiters.is_armed()
-                            {
-                                return false;
-                            }
-                            step = running.step(&mut plugin.worker, &plugin.losses);
-                            process.moves() != moves
-                                || !matches!(step, Step::Awaits(Awaited::Data(it) | Awaited::Room(it)) if it == rank)
-                        },
-                    )
+                    wait::until(plugin, wait::Awaited::Collective { comm, member }, is_over)
                 });
                 continue;
             }
-            Step::Awaits(Awaited::RoomBriefly(_)) => {
+            Awaited::RoomBriefly(_) => {
                 let may_spin = plugin.worker.may_spin();
                 let patience = CollectiveLimits::new(may_spin).room;
                 let waited = full_since.get_or_insert_with(Instant::now).elapsed();
@@ -156,16 +190,14 @@ fn keep_waiting(
                 });
                 plugin.poll();
             }
-            Step::Awaits(awaited) => {
-                if let (Awaited::Operation { from, into }, Some(reducer)) =
-                    (awaited, &running.plan.reducer)
-                {
-                    plugin = plugin.unlocked(|| reducer.apply(from, into));
+            _ => {
+                if let (Awaited::Operation { from, into }, Some(it)) = (awaited, running.function) {
+                    plugin = plugin.unlocked(|| it.apply(from, into));
                 }
                 running.call.resume();
             }
         }
-        let locked = &mut *plugin;
-        step = running.step(&mut locked.worker, &locked.losses);
+        next = step(&mut plugin);
     }
+    plugin
 }

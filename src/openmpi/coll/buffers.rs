@@ -67,7 +67,7 @@ impl Side {
     /// # Safety
     /// The buffer must have so many blocks, and be the call's until that has ended.
     #[inline(always)]
-    pub unsafe fn new(buffer: &Buffer, blocks: usize, used: Use) -> Self {
+    pub unsafe fn new(buffer: Buffer, blocks: usize, used: Use) -> Self {
         if blocks == 0 {
             return Self::NONE;
         }
@@ -92,7 +92,7 @@ impl Side {
             {
                 return Self::Spans(spans);
             }
-            Self::Parts(Parts::new(buffer, blocks, used))
+            Self::Parts(Parts::new(&{ buffer }, blocks, used))
         }
     }
 
@@ -102,16 +102,6 @@ impl Side {
             Self::Even { first, stride } => Blocks::Even { first, stride },
             Self::Spans(ref spans) => Blocks::Spans(spans),
             Self::Parts(ref parts) => Blocks::Other(&**parts),
-        }
-    }
-
-    /// The first block of an array.
-    #[inline(always)]
-    pub fn span(&self) -> Span {
-        match self {
-            Self::Even { first, .. } => *first,
-            Self::Spans(spans) => spans[0],
-            Self::Parts(parts) => parts.span(0).unwrap_or(Span::EMPTY),
         }
     }
 
@@ -126,6 +116,7 @@ impl Side {
     }
 
     /// The bytes in so many blocks.
+    #[inline(always)]
     pub fn len(&self, blocks: usize) -> usize {
         match self {
             Self::Even { first, stride: 0 } => first.len(),
@@ -154,7 +145,7 @@ impl Side {
 ///
 /// # Safety
 /// As for `Side::new`.
-#[inline(never)]
+#[inline(always)]
 unsafe fn spans(
     base: *const c_void,
     [counts, places]: [Numbers; 2],

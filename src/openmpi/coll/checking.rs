@@ -21,9 +21,11 @@ pub unsafe fn begin(
     plan: &Plan,
     lane: Lane,
 ) -> Option<Box<Checked>> {
-    // Open MPI passes an empty call on in some members only.
+    // Open MPI passes an empty call on in some members only. The copy leaves the entry its own
+    // arguments in registers.
     // SAFETY: the caller's promise is the same.
-    (Checked::is_on() && !plan.is_empty()).then(|| unsafe { describe(group, arguments, lane) })
+    (Checked::is_on() && !plan.is_empty())
+        .then(|| unsafe { describe(group, &{ *arguments }, lane) })
 }
 
 /// # Safety

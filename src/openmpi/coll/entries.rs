@@ -67,7 +67,7 @@ macro_rules! entries {
             module: *const Module,
         ) -> c_int {
             // SAFETY: as above.
-            unsafe { *request = requests::create(&(*module).group, &gather($($name),*), Lane::Persistent) };
+            unsafe { *request = requests::create_persistent(&(*module).group, &gather($($name),*)) };
             SUCCESS
         }
         [blocking as *const (), nonblocking as *const (), persistent as *const ()]

@@ -2,6 +2,7 @@
 //! the user's function or of its own.
 
 use std::ffi::{CString, c_int, c_void};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
@@ -144,11 +145,27 @@ pub fn find_datatypes() {
 /// A reducer is an operation with its datatype. Drop it with the lock free.
 pub struct Reducer {
     pub operation: Operation,
-    op: *mut ompi_op_t,
+    /// If the operation has no kernel.
+    pub function: Option<Function>,
+}
+
+/// A function is Open MPI's or the user's, for one datatype. It is valid while its reducer lasts.
+#[derive(Clone, Copy)]
+pub struct Function {
+    op: NonNull<ompi_op_t>,
     datatype: Datatype,
 }
 
 impl Reducer {
+    /// For a call that combines nothing.
+    #[inline(always)]
+    pub fn none() -> Self {
+        Self {
+            operation: Operation::NONE,
+            function: None,
+        }
+    }
+
     /// # Safety
     /// Both must be alive, and go together.
     #[inline(always)]
@@ -177,41 +194,41 @@ impl Reducer {
         };
         Self {
             operation,
-            op,
-            datatype,
+            function: NonNull::new(op)
+                .filter(|_| kernel.is_none())
+                .map(|op| Function { op, datatype }),
         }
     }
+}
 
+/// Whether it is a predefined minimum or maximum of `MPI_INT`.
+///
+/// # Safety
+/// The operation must be alive.
+pub unsafe fn is_extreme(op: *mut ompi_op_t, datatype: Datatype) -> bool {
+    // SAFETY: these fields do not change.
+    let (flags, op_type) = unsafe { ((*op).o_flags, (*op).op_type) };
+    KERNELS.get().is_some_and(|it| it.int == datatype.addr())
+        && flags & ffi::OMPI_OP_FLAGS_INTRINSIC != 0
+        && matches!(op_type, ffi::OMPI_OP_MIN | ffi::OMPI_OP_MAX)
+}
+
+impl Function {
     /// Such a function may call MPI, so it runs only on the program's threads, with the lock free.
-    pub fn is_users(&self) -> bool {
+    pub fn is_users(self) -> bool {
         // SAFETY: a predefined operation lasts, and we hold any other.
-        unsafe { (*self.op).o_flags & ffi::OMPI_OP_FLAGS_INTRINSIC == 0 }
-    }
-
-    /// Whether it is a predefined minimum or maximum of `MPI_INT`.
-    pub fn is_extreme(&self) -> bool {
-        if KERNELS
-            .get()
-            .is_none_or(|it| it.int != self.datatype.addr())
-        {
-            return false;
-        }
-        // SAFETY: as for `is_users`.
-        !self.is_users()
-            && matches!(
-                unsafe { (*self.op).op_type },
-                ffi::OMPI_OP_MIN | ffi::OMPI_OP_MAX
-            )
+        unsafe { (*self.op.as_ptr()).o_flags & ffi::OMPI_OP_FLAGS_INTRINSIC == 0 }
     }
 
     /// Leaves `from op into` in `into`. Both are packed, and the call that asked is waiting.
-    pub fn apply(&self, from: Span, into: Span) {
-        let count = into.len() / self.operation.element_len;
+    pub fn apply(self, from: Span, into: Span) {
         // SAFETY: we hold the datatype, whose description does not change.
         let (datatype, extent) = unsafe { (&(*self.datatype).super_, extent(self.datatype)) };
+        let len = into.len();
         let has_no_gaps = u32::from(datatype.flags) & ffi::OPAL_DATATYPE_FLAG_NO_GAPS != 0;
         if has_no_gaps && extent == datatype.size as isize {
             let [from, into] = [from, into].map(|it| it.start().wrapping_offset(-datatype.true_lb));
+            let count = len / datatype.size;
             // SAFETY: packed, those instances lie just as the datatype has them.
             return unsafe { self.call(from, into, count) };
         }
@@ -224,7 +241,9 @@ impl Reducer {
         let highest = datatype
             .ub
             .clamp(datatype.true_ub, datatype.true_ub + PADDING);
-        let batch = count.min((256 << 10) / extent.unsigned_abs().max(1)).max(1);
+        let batch = (len / datatype.size)
+            .min((256 << 10) / extent.unsigned_abs().max(1))
+            .max(1);
         // Instances that overlap are done one at a time.
         let batch = if extent >= datatype.true_ub - datatype.true_lb {
             batch
@@ -259,7 +278,7 @@ impl Reducer {
 
     /// # Safety
     /// Each side must have so many instances.
-    unsafe fn call(&self, from: *mut u8, into: *mut u8, count: usize) {
+    unsafe fn call(self, from: *mut u8, into: *mut u8, count: usize) {
         type ReduceLocal = unsafe extern "C" fn(
             *mut u8,
             *mut u8,
@@ -273,7 +292,14 @@ impl Reducer {
         unsafe {
             let reduce =
                 mem::transmute::<*mut c_void, ReduceLocal>(symbols().mca_coll_base_reduce_local);
-            reduce(from, into, count, self.datatype, self.op, ptr::null_mut());
+            reduce(
+                from,
+                into,
+                count,
+                self.datatype,
+                self.op.as_ptr(),
+                ptr::null_mut(),
+            );
         }
     }
 }
@@ -281,11 +307,11 @@ impl Reducer {
 impl Drop for Reducer {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.operation.kernel.is_none() {
+        if let Some(Function { op, datatype }) = self.function {
             // SAFETY: `new` retained both.
             unsafe {
-                object::release(self.op.cast());
-                object::release(self.datatype.cast());
+                object::release(op.as_ptr().cast());
+                object::release(datatype.cast());
             }
         }
     }

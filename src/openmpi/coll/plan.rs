@@ -3,7 +3,7 @@
 use super::arguments::{Arguments, Buffer, Shape};
 use super::buffers::{Side, Use};
 use super::group::Group;
-use super::operation::Reducer;
+use super::operation::{Function, Reducer};
 use crate::coll::{Kind, Task};
 
 /// A plan holds all that a call needs, so the program may free its datatypes and its operation.
@@ -14,7 +14,7 @@ pub struct Plan {
     sent: Side,
     received: Side,
     is_in_place: bool,
-    pub reducer: Option<Reducer>,
+    reducer: Reducer,
 }
 
 impl Plan {
@@ -77,13 +77,17 @@ impl Plan {
             }
         };
         let reducer = match received.shape {
-            Shape::Single(_, datatype) if !arguments.op.is_null() => {
-                // SAFETY: MPI has checked that the two go together.
-                Some(unsafe { Reducer::new(arguments.op, datatype) })
+            Shape::Single(_, datatype) if kind.is_reduction() => {
+                // SAFETY: MPI has checked that there is an operation, and that the two go together.
+                unsafe { Reducer::new(arguments.op, datatype) }
             }
-            _ => None,
+            _ => Reducer::none(),
         };
-        let used = reducer.as_ref().map_or(Use::Blocks, |_| Use::Array);
+        let used = if kind.is_reduction() {
+            Use::Array
+        } else {
+            Use::Blocks
+        };
         let base = if sent.is_in_place() {
             received.base
         } else {
@@ -92,13 +96,17 @@ impl Plan {
         // SAFETY: the buffers have that many blocks, and are the call's.
         let (sent, received) = unsafe {
             (
-                Side::new(&Buffer { base, ..*sent }, blocks[0], used),
-                Side::new(received, blocks[1], used),
+                Side::new(Buffer { base, ..*sent }, blocks[0], used),
+                Side::new(*received, blocks[1], used),
             )
         };
         Self {
             kind: *kind,
-            root: arguments.root as usize,
+            root: if kind.has_root() {
+                arguments.root as usize
+            } else {
+                0
+            },
             sent,
             received,
             is_in_place,
@@ -120,13 +128,20 @@ impl Plan {
         }
     }
 
-    /// Whether it is like the allreduce by which Open MPI agrees on a context.
-    pub fn may_be_agreement(&self) -> bool {
-        self.sent.span().len() == size_of::<std::ffi::c_int>()
-            && self.reducer.as_ref().is_some_and(Reducer::is_extreme)
+    #[inline(always)]
+    pub fn function(&self) -> Option<Function> {
+        self.reducer.function
+    }
+
+    /// Whether dropping it would do anything. That would also keep it out of registers.
+    #[inline(always)]
+    pub fn holds_anything(&self) -> bool {
+        let is_held = |side: &Side| !matches!(side, Side::Even { .. });
+        is_held(&self.sent) || is_held(&self.received) || self.function().is_some()
     }
 
     /// The bytes that this member gives, or gets from a broadcast.
+    #[inline(always)]
     pub fn sent_len(&self, group: &Group) -> usize {
         let comm = group.port.comm;
         match self.kind {
@@ -141,7 +156,7 @@ impl Plan {
     pub fn stage(&self) {
         self.sent.stage(true);
         // A block may be given in place, or be left as it is.
-        if self.reducer.is_none() {
+        if !self.kind.is_reduction() {
             self.received.stage(true);
         }
     }
@@ -163,65 +178,19 @@ impl Plan {
 
     #[inline(always)]
     pub fn task<'a>(&'a self, group: &'a Group) -> Task<'a> {
-        use Kind::*;
-        let (sent, received, root) = (self.sent.blocks(), self.received.blocks(), self.root);
-        let unless_in_place = |blocks| (!self.is_in_place).then_some(blocks);
-        if let Some(reducer) = &self.reducer {
-            let (input, output, operation) =
-                (self.sent.span(), self.received.span(), reducer.operation);
-            return match self.kind {
-                Scan | Exscan => Task::Scan {
-                    input,
-                    output,
-                    operation,
-                },
-                Reduce | Allreduce => {
-                    let root = (self.kind == Reduce).then_some(root);
-                    Task::Reduce {
-                        input,
-                        output,
-                        operation,
-                        root,
-                    }
-                }
-                _ => Task::ReduceScatter {
-                    input: sent,
-                    output,
-                    operation,
-                },
-            };
+        let mut edges = [&[][..]; 2];
+        if self.kind.is_among_neighbours() {
+            let neighbours = group.neighbours();
+            edges = [&neighbours.outgoing.edges, &neighbours.incoming.edges];
         }
-        match self.kind {
-            Barrier => Task::Barrier,
-            Bcast => Task::Bcast {
-                data: received,
-                root,
-            },
-            Gather | Gatherv => Task::Gather {
-                sent: unless_in_place(sent),
-                received,
-                root,
-            },
-            Scatter | Scatterv => Task::Scatter {
-                sent,
-                received: unless_in_place(received),
-                root,
-            },
-            Allgather | Allgatherv => Task::Allgather {
-                sent: unless_in_place(sent),
-                received,
-            },
-            Alltoall | Alltoallv | Alltoallw => Task::Alltoall {
-                sent,
-                received,
-                is_in_place: self.is_in_place,
-            },
-            _ => Task::Neighbours {
-                sent,
-                received,
-                outgoing: &group.neighbours().outgoing.edges,
-                incoming: &group.neighbours().incoming.edges,
-            },
+        Task {
+            kind: self.kind,
+            sent: self.sent.blocks(),
+            received: self.received.blocks(),
+            is_in_place: self.is_in_place,
+            root: self.root,
+            operation: self.reducer.operation,
+            edges,
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::worker::Worker;
 pub struct Shared {
     pub process: Process,
     pool: RefCell<Pool>,
-    /// Lent while a call is polled.
+    /// Lent to the call that is running.
     worker: Cell<*mut Worker<Completions>>,
 }
 
@@ -33,13 +33,13 @@ impl Shared {
         }
     }
 
-    /// Only inside this may a port be used.
+    /// Call after taking the lock, before a port is used.
+    ///
+    /// # Safety
+    /// Whenever a port is used from now on, the lock must be held and the worker not be in use.
     #[inline(always)]
-    pub fn lend<T>(&self, worker: &mut Worker<Completions>, work: impl FnOnce() -> T) -> T {
+    pub unsafe fn lend(&self, worker: &mut Worker<Completions>) {
         self.worker.set(worker);
-        let result = work();
-        self.worker.set(ptr::null_mut());
-        result
     }
 }
 

@@ -4,13 +4,14 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
 use std::mem;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::group::Group;
 use super::plan::Plan;
 use super::step::{Outcome, Running, Step};
-use crate::coll::{Awaited, Call, Task, Turn, run};
+use crate::coll::nonblocking::run;
+use crate::coll::{Awaited, Call, Task, Turn};
 use crate::openmpi::abi::ffi::{self, ompi_request_t};
 use crate::openmpi::abi::{SUCCESS, symbols};
 use crate::openmpi::objects::any_request::{AnyRequest, COMPLETED, PENDING};
@@ -50,7 +51,7 @@ pub struct Record {
     base: UnsafeCell<ompi_request_t>,
     tail: UnsafeCell<Tail>,
     job: UnsafeCell<Option<Job>>,
-    /// From a start to its end, each of these three borrows the one before.
+    /// From a start to its end, the future borrows these two.
     task: UnsafeCell<Option<Task<'static>>>,
     call: UnsafeCell<Option<Call<'static>>>,
     future: UnsafeCell<Pin<Box<dyn Restart>>>,
@@ -58,9 +59,11 @@ pub struct Record {
     pub watch: Cell<Option<Watch>>,
 }
 
+type Work = (&'static Call<'static>, &'static Task<'static>);
+
 /// Room for the future of `run`, whose type has no name, so that a start allocates nothing.
 trait Restart: Future<Output = Outcome> {
-    fn restart(self: Pin<&mut Self>, call: Option<&'static Call<'static>>);
+    fn restart(self: Pin<&mut Self>, work: Option<Work>);
 }
 
 struct Room<M, F> {
@@ -78,14 +81,14 @@ impl<M, F: Future<Output = Outcome>> Future for Room<M, F> {
     }
 }
 
-impl<M: Fn(&'static Call<'static>) -> F, F: Future<Output = Outcome>> Restart for Room<M, F> {
-    fn restart(self: Pin<&mut Self>, call: Option<&'static Call<'static>>) {
+impl<M: Fn(Work) -> F, F: Future<Output = Outcome>> Restart for Room<M, F> {
+    fn restart(self: Pin<&mut Self>, work: Option<Work>) {
         // SAFETY: the old future is dropped where it lies.
         let room = unsafe { self.get_unchecked_mut() };
         room.future = None;
-        if let Some(call) = call {
+        if let Some(work) = work {
             // SAFETY: the place is ours. An assignment would build the future elsewhere and copy it.
-            unsafe { (&raw mut room.future).write(Some((room.make)(call))) };
+            unsafe { (&raw mut room.future).write(Some((room.make)(work))) };
         }
     }
 }
@@ -107,7 +110,7 @@ impl Record {
             task: None.into(),
             call: None.into(),
             future: UnsafeCell::new(Box::pin(Room {
-                make: run,
+                make: |(call, task): Work| run(call, task),
                 future: None,
             })),
             last_step: Cell::new(Step::Ended(Ok(()))),
@@ -152,7 +155,7 @@ impl Record {
                 (methods.start, methods.free, methods.cancel);
             base.req_mpi_object.comm = job.group.port.comm.raw();
             *self.tail.get() = Tail::default();
-            *self.job.get() = Some(job);
+            self.job.get().write(Some(job));
         }
         self.set_error(SUCCESS);
     }
@@ -209,12 +212,11 @@ impl Record {
         self.watch.set(None);
         // SAFETY: the job stays until the request is freed, and that is refused while it runs.
         unsafe {
-            let work = (plan.kind, &*(*self.task.get()).insert(plan.task(group)));
+            let task = &*(*self.task.get()).insert(plan.task(group));
             let process = &group.port.shared.process;
-            let call = Call::new(process, &group.team, &group.port, turn.get(), work);
-            (*self.future.get())
-                .as_mut()
-                .restart(Some((*self.call.get()).insert(call)));
+            let call = Call::new(process, &group.team, &group.port, turn.get(), task, None);
+            let call = (*self.call.get()).insert(call);
+            (*self.future.get()).as_mut().restart(Some((call, task)));
         }
     }
 
@@ -226,13 +228,17 @@ impl Record {
         // SAFETY: the lock is ours, and nothing that a step calls comes back to this record.
         unsafe {
             let (call, future) = (self.call(), &mut *self.future.get());
-            let step = Running {
+            let running = Running {
                 group,
-                plan,
+                function: plan.function(),
                 call,
-                future: future.as_mut(),
-            }
-            .step(worker, losses);
+            };
+            let mut outcome = Ok(());
+            let awaited = running.attempt(worker, losses, || {
+                let state = (future.as_mut()).poll(&mut Context::from_waker(Waker::noop()));
+                state.map(|it| outcome = it).is_ready()
+            });
+            let step = awaited.map_or(Step::Ended(outcome), Step::Awaits);
             if let Step::Ended(_) = step {
                 future.as_mut().restart(None);
                 *self.call.get() = None;

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 
 use super::arguments::Arguments;
 use super::group::Group;
@@ -41,27 +42,39 @@ pub fn is_ours(request: AnyRequest) -> bool {
 
 #[inline(always)]
 fn timer(plan: &Plan, group: &Group) -> Timer {
-    Timer::start(Activity::Collective, || plan.sent_len(group))
+    Timer::start(
+        Activity::Collective,
+        #[inline(always)]
+        || plan.sent_len(group),
+    )
+}
+
+/// Such a request is made once and used often, so all collectives share one copy of this.
+///
+/// # Safety
+/// As for `create`.
+#[inline(never)]
+pub(super) unsafe fn create_persistent(
+    group: &'static Group,
+    arguments: &Arguments,
+) -> *mut ompi_request_t {
+    // SAFETY: the caller's promise is the same.
+    unsafe { create(group, arguments, Lane::Persistent) }
 }
 
 /// Makes a request, and starts it unless it is persistent. It may be called inside progress.
 ///
 /// # Safety
 /// The arguments must be those that MPI has passed for the group's communicator.
-#[inline(never)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) unsafe fn create(
     group: &'static Group,
     arguments: &Arguments,
     lane: Lane,
 ) -> *mut ompi_request_t {
     // SAFETY: the caller's promise is the same.
-    let plan = unsafe { Plan::new(arguments, group) };
+    let plan = ManuallyDrop::new(unsafe { Plan::new(arguments, group) });
     let is_persistent = lane == Lane::Persistent;
-    // A layer such as monitoring hides the caller, and only the arguments are left to go by.
-    let lane = match lane {
-        Lane::Agreement if !plan.may_be_agreement() => Lane::Nonblocking,
-        _ => lane,
-    };
     let _timer = timer(&plan, group);
     // SAFETY: as above.
     let check = unsafe { checking::begin(group, arguments, &plan, lane) };
@@ -73,13 +86,13 @@ pub(super) unsafe fn create(
         true => group.team.next_turn(lane),
         false => group.team.take_turn(lane),
     };
+    let record = plugin.coll.idle.pop().unwrap_or_else(Record::create);
     let job = Job {
         group,
-        plan,
-        turn: Cell::new(turn),
         holds_comm: group.port.comm.retain(),
+        plan: ManuallyDrop::into_inner(plan),
+        turn: Cell::new(turn),
     };
-    let record = plugin.coll.idle.pop().unwrap_or_else(Record::create);
     // SAFETY: it was idle.
     unsafe { record.assign(job, is_persistent, METHODS) };
     if is_persistent {
@@ -92,7 +105,7 @@ pub(super) unsafe fn create(
     record.raw()
 }
 
-#[inline(always)]
+#[inline(never)]
 fn start(mut guard: Guard, record: &'static Record) {
     let plugin = &mut *guard;
     // SAFETY: the lock is held, and MPI starts only a request that is not active.
@@ -147,9 +160,9 @@ pub fn report_one(mut plugin: Guard) -> Guard {
     let Job {
         group, plan, turn, ..
     } = record.job();
-    match (record.last_step.get(), &plan.reducer) {
-        (Step::Awaits(Awaited::Operation { from, into }), Some(reducer)) => {
-            plugin = plugin.unlocked(|| reducer.apply(from, into));
+    match (record.last_step.get(), plan.function()) {
+        (Step::Awaits(Awaited::Operation { from, into }), Some(function)) => {
+            plugin = plugin.unlocked(|| function.apply(from, into));
             let locked = &mut *plugin;
             // SAFETY: the lock is held. It is running, and was in no list that another thread polls.
             unsafe {

@@ -15,6 +15,7 @@ use crate::engine::PeerId;
 use crate::openmpi::objects::comm::Comm;
 use crate::openmpi::p2p::client::Completions;
 use crate::openmpi::p2p::losses::Losses;
+use crate::sys::copy;
 use crate::transport::shm::BOARD_LEN;
 use crate::worker::wait::CollectiveLimits;
 use crate::worker::{Turn, Worker};
@@ -61,8 +62,13 @@ fn board_of(worker: &Worker<Completions>, peer: PeerId) -> Option<Board> {
 
 impl Collectives {
     pub fn new(worker: &Worker<Completions>) -> Self {
+        let board = board_of(worker, PeerId::SELF);
+        // Ranks that share a core cannot work at once.
+        if copy::is_slow_to_start() || !worker.may_spin() {
+            board.iter().for_each(Board::ask_for_long_fragments);
+        }
         Self {
-            shared: Rc::new(Shared::new(Process::new(board_of(worker, PeerId::SELF)))),
+            shared: Rc::new(Shared::new(Process::new(board))),
             peers: HashSet::from([PeerId::SELF]),
             members: HashMap::new(),
             groups: HashMap::new(),
@@ -129,7 +135,9 @@ impl Collectives {
         let shared = Rc::clone(&self.shared);
         let port = Port { shared, comm };
         worker.take_local_arrivals();
-        (self.shared).lend(worker, || self.shared.process.make_way_for(team, &port));
+        // SAFETY: it is not used again before the port is dropped.
+        unsafe { self.shared.lend(worker) };
+        self.shared.process.make_way_for(team, &port);
     }
 
     /// Whether any nonblocking collective waits for another member.

@@ -1,11 +1,9 @@
 //! Polling a call of any form, under the lock, on any thread.
 
 use std::ffi::c_int;
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
 
 use super::group::Group;
-use super::plan::Plan;
+use super::operation::Function;
 use crate::coll::{Awaited, Call, Failure};
 use crate::openmpi::p2p::client::Completions;
 use crate::openmpi::p2p::losses::Losses;
@@ -22,30 +20,43 @@ pub enum Step {
 }
 
 /// A running call is one that has started and not ended.
-pub struct Running<'a, F: ?Sized> {
+#[derive(Clone, Copy)]
+pub struct Running<'a> {
     pub group: &'a Group,
-    pub plan: &'a Plan,
+    pub function: Option<Function>,
     pub call: &'a Call<'a>,
-    pub future: Pin<&'a mut F>,
 }
 
-impl<F: Future<Output = Outcome> + ?Sized> Running<'_, F> {
-    /// Takes the call as far as it will go without waiting.
+impl Running<'_> {
+    /// Makes attempts for as long as that needs no waiting. Returns what the call then awaits.
     #[inline(always)]
-    pub fn step(&mut self, worker: &mut Worker<Completions>, losses: &Losses) -> Step {
-        loop {
-            let poll = || (self.future.as_mut()).poll(&mut Context::from_waker(Waker::noop()));
-            if let Poll::Ready(outcome) = self.group.port.shared.lend(worker, poll) {
-                return Step::Ended(outcome);
+    pub fn attempt(
+        self,
+        worker: &mut Worker<Completions>,
+        losses: &Losses,
+        mut attempt: impl FnMut() -> bool,
+    ) -> Option<Awaited> {
+        // SAFETY: we hold it, and leave it alone, while the call runs.
+        unsafe { self.group.port.shared.lend(worker) };
+        while !attempt() {
+            if let Some(awaited) = self.must_wait(losses) {
+                return Some(awaited);
             }
-            match (self.call.awaited(), &self.plan.reducer) {
-                (Awaited::Operation { from, into }, Some(reducer)) if !reducer.is_users() => {
-                    reducer.apply(from, into);
-                    self.call.resume();
-                }
-                (awaited, _) if losses.has_any() && give_up(self.group, awaited, losses) => {}
-                (awaited, _) => return Step::Awaits(awaited),
+        }
+        None
+    }
+
+    /// Call after an attempt has failed. `None` means that another is worth making at once.
+    #[inline(always)]
+    pub fn must_wait(self, losses: &Losses) -> Option<Awaited> {
+        match (self.call.awaited(), self.function) {
+            (Awaited::Operation { from, into }, Some(function)) if !function.is_users() => {
+                function.apply(from, into);
+                self.call.resume();
+                None
             }
+            (awaited, _) if losses.has_any() && give_up(self.group, awaited, losses) => None,
+            (awaited, _) => Some(awaited),
         }
     }
 }
