@@ -42,6 +42,12 @@ pub async fn scan(
     let (index, width) = (topology.index, topology.width);
     let is_flat = width <= FLAT && width.saturating_sub(2) * len <= WORTH_A_ROUND;
     let step = whole(POST_LEN, operation.element_len);
+    // In a chain all members work at once on different pieces, and each does the least.
+    let (pieces, rounds) = (
+        len.div_ceil(POST_LEN),
+        width.next_power_of_two().ilog2() as usize,
+    );
+    let is_chain = pieces + width <= 2 * pieces * rounds;
     let has_window = !is_flat || topology.hosts > 1 && index == width - 1;
     let window = call.scratch(if has_window { step.min(len) } else { 0 });
     for piece in cuts(len, step) {
@@ -69,6 +75,8 @@ pub async fn scan(
                     call.combine(operation, post.bytes, window, window).await;
                 }
             }
+        } else if is_chain {
+            result = along_chain(call, operation, result, window).await?;
         } else {
             result = by_doubling(call, operation, result, window).await?;
         }
@@ -78,6 +86,26 @@ pub async fn scan(
         }
     }
     Ok(())
+}
+
+#[in_each_form]
+#[inline(never)]
+async fn along_chain(
+    call: Call<'_>,
+    operation: &Operation,
+    mut result: Prefix,
+    window: Span,
+) -> Outcome<Prefix> {
+    let (index, width) = (call.topology().index, call.topology().width);
+    if index > 0 {
+        let post = call.read(index - 1, Audience::One, window.len()).await?;
+        result.extend(call, operation, post.bytes).await;
+        call.combine(operation, post.bytes, window, window).await;
+    }
+    if index + 1 < width {
+        call.post(Readers::one(index + 1), window).await?;
+    }
+    Ok(result)
 }
 
 /// The distances at which each of so many places comes to hear from all below it.
