@@ -212,12 +212,6 @@ impl CellId {
         let slot = (slot % SLOTS) as u8;
         Self { slot, ..self }
     }
-
-    /// The cell so many slots further round the row.
-    #[inline(always)]
-    pub fn after(self, slots: usize) -> Self {
-        self.with_slot(self.slot() + slots)
-    }
 }
 
 /// A receipt is yet to be signed for a post that has been found. It has the post's address.

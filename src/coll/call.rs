@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::task::Poll;
 
+use super::board::{CellId, SLOTS};
 use super::bounce_cells::Pair;
 use super::buffers::{Blocks, Scratch, Span};
 use super::mail::{self, LOW_BITS, Label, Mail, Ticket};
@@ -17,7 +18,10 @@ use super::writer::Origin;
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 /// The slots between the first posts of two calls. It is odd, so that calls use the whole row.
-pub(super) const STRIDE: usize = 5;
+const STRIDE: usize = 5;
+/// Calls in which a writer can run ahead take turns in this many rows, which lie so far apart.
+const ONE_WAY_ROWS: usize = 4;
+const ROW_STRIDE: usize = 68;
 /// What each round adds to the name of a call's posts.
 const ROUND_NAME: u64 = 0xD1B5_4A32_D192_ED03;
 
@@ -96,8 +100,9 @@ pub struct Call<'a> {
     pub(super) origin: Origin,
     /// Of this round's posts.
     pub(super) name: Cell<u64>,
-    pub(super) row: Cell<usize>,
-    pub(super) slot: Cell<usize>,
+    number: Cell<u32>,
+    row: Cell<usize>,
+    slot: Cell<usize>,
     pub(super) awaited: Cell<Awaited>,
     /// The writer of the post that it waits for.
     pub(super) watched: Cell<Option<(u8, Audience)>>,
@@ -147,6 +152,7 @@ impl<'a> Call<'a> {
                 order: Cell::new(process.count_call() << 24),
             },
             name: Cell::new(0),
+            number: Cell::new(0),
             row: Cell::new(0),
             slot: Cell::new(0),
             awaited: Cell::new(Awaited::Nothing),
@@ -167,6 +173,7 @@ impl<'a> Call<'a> {
             label.number.wrapping_add(self.turn.starts),
             self.origin.lane,
         );
+        self.number.set(number);
         (self.row).set((self.origin.team >> 48) as usize + lane as usize * 7 + edge * 61);
         (self.slot).set(number as usize * STRIDE + round as usize + edge * 3);
         let step = u64::from(number) << 8 | self.kind as u64;
@@ -176,6 +183,20 @@ impl<'a> Call<'a> {
             .wrapping_add(series.wrapping_mul(0xBF58_476D_1CE4_E5B9))
             .wrapping_add(u64::from(round).wrapping_mul(ROUND_NAME));
         self.name.set(name);
+    }
+
+    /// The cell of this round's post for several readers, or else for that one. With `later`, it is
+    /// that of a like call which comes so many after this one.
+    #[inline(always)]
+    pub(super) fn cell(&self, is_shared: bool, reader: usize, later: usize) -> CellId {
+        let (mut row, slot) = (self.row.get(), self.slot.get() + later * STRIDE);
+        if self.kind.is_one_way() {
+            row += (self.number.get() as usize + later) / SLOTS % ONE_WAY_ROWS * ROW_STRIDE;
+        }
+        match is_shared {
+            true => CellId::shared(row, slot),
+            false => CellId::pair(row + reader, slot),
+        }
     }
 
     /// Has the next posts, reads and messages be those of one edge between neighbours.

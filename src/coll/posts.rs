@@ -4,13 +4,14 @@
 //! reader as a message, and a reader that finds no stamp looks for one.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::task::{Poll, ready};
 
-use super::board::{Address, Board, CellId, INLINE, Receipt};
+use super::board::{Address, Board, INLINE, Receipt};
 use super::bounce_cells::{Pair, Side};
 use super::buffers::{LINE, Span};
-use super::call::{Awaited, Call, Outcome, STRIDE};
+use super::call::{Awaited, Call, Outcome};
 use super::mail::{FLAG, IS_POST, LOW_BITS};
 use super::team::Failure;
 use super::writer::{Readers, Refusal, Writer};
@@ -19,6 +20,8 @@ use super::writer::{Readers, Refusal, Writer};
 const LONGEST_BUFFERED: usize = 32 << 10;
 /// A post in a message starts with its total, and has its payload this far in.
 const PREFIX: usize = LINE / 2;
+/// The calls whose posts a reader fetches early. Nearer ones may be just what the writer is at.
+const CALLS_AHEAD: Range<usize> = 6..8;
 /// Tells a round's two posts apart in the bounce cells.
 const SHARED_NAME: u64 = 0x2545_F491_4F6C_DD1D;
 
@@ -69,15 +72,6 @@ impl Drop for Post<'_> {
 }
 
 impl Call<'_> {
-    /// The cell of this round's post for several readers, or else for that one.
-    #[inline(always)]
-    fn cell(&self, is_shared: bool, reader: usize) -> CellId {
-        match is_shared {
-            true => CellId::shared(self.row.get(), self.slot.get()),
-            false => CellId::pair(self.row.get() + reader, self.slot.get()),
-        }
-    }
-
     #[inline(always)]
     fn bounced_name(&self, is_shared: bool) -> u64 {
         self.name.get() ^ if is_shared { SHARED_NAME } else { 0 }
@@ -153,7 +147,7 @@ impl Call<'_> {
     #[inline(always)]
     fn reserve(&self, readers: Readers, len: usize, total: usize) -> Result<Draft<'_>, Refusal> {
         let writer = self.process.writer.as_ref().ok_or(Refusal::Full)?;
-        let cell = self.cell(readers.is_shared, readers.range().start);
+        let cell = self.cell(readers.is_shared, readers.range().start, 0);
         let (address, room) = writer.reserve(cell, readers, len, &self.origin, || {
             self.sole_reader(readers)
         })?;
@@ -222,9 +216,9 @@ impl Call<'_> {
                 self.process.count_post_or_read(len);
             }
             (Medium::Row(address), Some(writer)) => {
-                let cell = self.cell(readers.is_shared, readers.range().start);
+                let cell = self.cell(readers.is_shared, readers.range().start, 0);
                 (writer.board()).publish((cell, self.name.get()), address, len, draft.total);
-                self.announce(writer, cell, readers, len);
+                self.announce(writer, readers, len);
             }
             _ => self.publish_by_mail(readers, len, draft.total),
         }
@@ -232,15 +226,15 @@ impl Call<'_> {
 
     /// What follows a post, while its readers are fetching it.
     #[inline(never)]
-    fn announce(&self, writer: &Writer, cell: CellId, readers: Readers, len: usize) {
+    fn announce(&self, writer: &Writer, readers: Readers, len: usize) {
         let topology = self.topology();
         for reader in readers.range() {
             if let Some(board) = topology.board(reader).filter(|_| reader != topology.index) {
                 board.presence().waiters.ring_unfenced();
             }
         }
-        let (next, after) = (cell.after(STRIDE), cell.after(2 * STRIDE));
-        writer.prepare(next, after, len, &self.origin);
+        let cell = |later| self.cell(readers.is_shared, readers.range().start, later);
+        writer.prepare(cell(1), cell(2), len, &self.origin);
         self.process.count_post_or_read(len);
     }
 
@@ -278,7 +272,7 @@ impl Call<'_> {
     #[inline(always)]
     pub(super) fn prefetch(&self, writers: impl Iterator<Item = usize>, audience: Audience) {
         let topology = self.topology();
-        let cell = self.cell(audience == Audience::Shared, topology.index);
+        let cell = self.cell(audience == Audience::Shared, topology.index, 0);
         for board in writers.filter_map(|writer| topology.board(writer)) {
             board.prefetch_to_read(cell);
         }
@@ -294,7 +288,7 @@ impl Call<'_> {
             return Some(Ok(self.post_from(side.0, None, pair.cell(side).contents())));
         }
         let (board, index) = (self.topology().board(writer)?, self.topology().index);
-        let cell = self.cell(is_shared, index);
+        let cell = self.cell(is_shared, index, 0);
         board.prefetch_to_read(cell);
         board.prefetch_to_sign(cell, index as u8);
         let found = board.find((cell, self.name.get()), index as u8)?;
@@ -329,6 +323,9 @@ impl Call<'_> {
             if let Some(post) = self.find(writer, audience) {
                 let post = post?;
                 self.process.count_post_or_read(post.bytes.len());
+                if post.receipt.is_some() && spins == self.spins.get() && self.kind.is_one_way() {
+                    self.fetch_ahead(writer, audience);
+                }
                 return Poll::Ready(Ok(post));
             }
             if spins == 0 {
@@ -337,6 +334,17 @@ impl Call<'_> {
             }
             spins -= 1;
             std::hint::spin_loop();
+        }
+    }
+
+    /// A writer that has not kept us waiting may be several calls ahead.
+    #[inline(never)]
+    fn fetch_ahead(&self, writer: usize, audience: Audience) {
+        let (is_shared, index) = (audience == Audience::Shared, self.topology().index);
+        if let Some(board) = self.topology().board(writer) {
+            for calls in CALLS_AHEAD {
+                board.prefetch_to_read(self.cell(is_shared, index, calls));
+            }
         }
     }
 

@@ -33,6 +33,12 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Whether some members wait for nobody, and so may run ahead.
+    #[inline(always)]
+    pub fn is_one_way(self) -> bool {
+        self.has_root() || matches!(self, Self::Scan | Self::Exscan)
+    }
+
     #[inline(always)]
     pub fn has_root(self) -> bool {
         use Kind::*;

@@ -49,6 +49,9 @@ impl Readers {
 }
 
 /// An origin is the call and the round that a post comes from.
+// Side by side, `team` and `order` would be loaded as one vector. That cannot be forwarded from their
+// stores, and so would wait for the previous post to leave the core.
+#[repr(C)]
 pub struct Origin {
     pub team: u64,
     /// The calls of one lane are started in the same order by every member.
@@ -156,19 +159,12 @@ impl Writer {
     /// Call after a post, with the cells of the next two calls. The misses then overlap the wait.
     #[inline(always)]
     pub fn prepare(&self, next: CellId, after: CellId, len: usize, origin: &Origin) {
-        let busy = &self.row(next).busy;
-        if busy.get() & (1 << next.slot() | 1 << after.slot()) != 0 {
-            let _ = self.reclaim(
-                if busy.get() >> next.slot() & 1 != 0 {
-                    next
-                } else {
-                    after
-                },
-                origin,
-            );
+        let is_busy = |cell: CellId| self.row(cell).busy.get() >> cell.slot() & 1 != 0;
+        if let Some(cell) = [next, after].into_iter().find(|&it| is_busy(it)) {
+            let _ = self.reclaim(cell, origin);
         }
         // Nobody polls that one yet, so it will still be ours when we come to write it.
-        if busy.get() >> after.slot() & 1 == 0 {
+        if !is_busy(after) {
             self.board.prefetch_to_write(after, len);
         }
     }
