@@ -31,10 +31,6 @@ const PSM2: Traits = Traits {
     offers: Offers::Sent,
     ..Traits::RDMA
 };
-const PSM: Traits = Traits {
-    offers: Offers::Never,
-    ..PSM2
-};
 const UCX: Traits = Traits {
     packing: Packing::WhenBlocked,
     window: 64,
@@ -68,8 +64,7 @@ const TCP: Traits = Traits {
 type Cost = (u32, usize, usize, usize);
 
 #[rstest]
-#[case::psm2(PSM2, [(1, 1, 0, 100), (1, 1, 0, 100), (1, 9, 40, 111), (3, 1, 64, 0)])]
-#[case::psm(PSM, [(1, 1, 0, 100), (1, 1, 0, 100), (1, 9, 40, 111), (5, 1, 64, 0)])]
+#[case::psm_and_psm2(PSM2, [(1, 1, 0, 100), (1, 1, 0, 100), (1, 9, 40, 111), (3, 1, 64, 0)])]
 #[case::ucx(UCX, [(1, 1, 40, 200), (1, 1, 40, 200), (1, 9, 360, 200), (3, 1, 64, 0)])]
 #[case::verbs(VERBS, [(1, 1, 40, 200), (1, 1, 40, 200), (1, 5, 200, 200), (3, 1, 64, 0)])]
 #[case::efa(EFA, [(1, 1, 40, 200), (1, 1, 40, 200), (1, 5, 200, 200), (3, 1, 64, 0)])]

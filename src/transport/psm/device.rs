@@ -108,8 +108,6 @@ pub const CHUNK_ROOM: usize = 16;
 const STAGING_SLOT: usize = 8128;
 /// Two chunks of this length can be on their way at once.
 const HALF_ROOM: usize = CHUNK_ROOM / 2 * STAGING_SLOT;
-/// PSM sends up to this much at once, in a slot of another kind.
-const TAIL: usize = 2048;
 
 /// How a transfer is cut up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +124,7 @@ impl Chunking {
         let len = match (self, remaining) {
             (Self::Large, _) => 1 << 30,
             (Self::Staged, 0x10_0000..) => 1 << 20,
-            (Self::Staged, size) if size > HALF_ROOM + TAIL && size <= 2 * HALF_ROOM => size,
+            (Self::Staged, size) if size <= 2 * HALF_ROOM => size,
             (Self::Staged, _) => HALF_ROOM,
         };
         remaining.min(len)
@@ -159,12 +157,11 @@ mod tests {
     }
 
     #[test]
-    fn staged_chunks_fit_the_room_and_only_a_short_tail_is_split_off() {
+    fn staged_chunks_fit_the_room_and_are_cut_only_if_they_must_be() {
         for (mut remaining, expected) in [
             (SMALLEST_TRANSFER, &[SMALLEST_TRANSFER][..]),
-            (64 << 10, &[HALF_ROOM, 512]),
-            (HALF_ROOM + TAIL + 1, &[HALF_ROOM + TAIL + 1]),
-            (2 * HALF_ROOM + 1, &[HALF_ROOM, HALF_ROOM, 1]),
+            (64 << 10, &[64 << 10]),
+            (2 * HALF_ROOM + 1, &[HALF_ROOM, HALF_ROOM + 1]),
             ((1 << 20) + 100_000, &[1 << 20, 100_000]),
         ] {
             for &len in expected {

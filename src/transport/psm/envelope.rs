@@ -6,7 +6,7 @@
 //!
 //! | Message | The tag's low 64 bits, from the top | Bytes |
 //! |---|---|---|
-//! | Offer | `11`, the sender's name | the user's |
+//! | Offer | `11`, alias, the channel's tag | the user's |
 //! | Chunk | `10`, the channel's tag | the user's |
 //! | Plain record | `01`, word, context, source, alias, sequence | payload |
 //! | The same, with a collective's tag | `001`, and as above | payload |
@@ -245,9 +245,9 @@ pub fn chunk_tag(tag: u64) -> Tag {
     Tag::new(CHUNK | tag, 0)
 }
 
-/// The tag of an offer, which needs PSM2's length. The channel's own tags never reach `OFFER`.
-pub fn offer_tag(sender: Name, tag: u64) -> Tag {
-    Tag::new(CHUNK | OFFER | sender.0, tag as u32)
+/// What stands for the channel's tag in the chunk of an offer. Its other tags never reach `OFFER`.
+pub fn of_offer(alias: u32, tag: u64) -> u64 {
+    OFFER | u64::from(alias) << 32 | u64::from(tag as u32)
 }
 
 #[inline(always)]

@@ -8,8 +8,8 @@ use std::time::Instant;
 use self::connection::Connector;
 use super::address::Address;
 use super::depth::Depth;
-use super::device::{Chunking, Device, MOST_CHUNKS, SMALLEST_TRANSFER};
-use super::envelope::{Credit, Name, chunk_tag, offer_tag};
+use super::device::{Device, MOST_CHUNKS, SMALLEST_TRANSFER};
+use super::envelope::{Credit, Name, chunk_tag, of_offer};
 use super::library::{Calls, Error, Event, Finished, Queue};
 use super::link::PsmLinks;
 use crate::engine::{Flow, Header, Offer, OfferKey, PeerId, Taking};
@@ -156,17 +156,11 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let len = chunk.region.size();
         let is_small = matches!(chunk.token, Token::Chunk(.., 0)) && len < SMALLEST_TRANSFER;
         let is_able = !is_small && !self.connector.is_busy();
-        let link = self
-            .links
-            .get_mut(chunk.peer)
-            .filter(|it| is_able && it.takes_chunks);
-        let link = link.ok_or(Refusal::CannotRegister)?;
-        if link.device.chunking == Chunking::Staged && len >= SMALLEST_TRANSFER {
-            link.staging.push(chunk);
-            self.post_staged(chunk.peer, 0);
-            return Ok(());
-        }
-        self.post_now(chunk, 0).map_err(|_| Refusal::CannotRegister)
+        let link = self.links.get(chunk.peer);
+        link.filter(|it| is_able && it.takes_chunks)
+            .ok_or(Refusal::CannotRegister)?;
+        self.post_or_stage(chunk)
+            .map_err(|_| Refusal::CannotRegister)
     }
 
     fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
@@ -181,12 +175,12 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         Ok(())
     }
 
-    /// Only PSM2's tags have room for the sender's name. The key is the time.
+    /// The key is the time.
     fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
-        let is_able = C::GENERATION.has_long_tags && !self.connector.is_busy();
-        let remote = is_able.then(|| self.links.spend_on_offer(chunk.peer))??;
+        let is_able = !self.connector.is_busy();
+        let (remote, alias) = is_able.then(|| self.links.spend_on_offer(chunk.peer))??;
         let (tag, key) = (
-            offer_tag(Name::of(*self.worker), chunk.tag),
+            chunk_tag(of_offer(alias, chunk.tag)),
             OfferKey::new(milliseconds())?,
         );
         let (token, task) = (chunk.token, Task::Offer);
@@ -199,16 +193,12 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let link = link.filter(|link| link.takes_chunks && !self.connector.is_busy())?;
         // The shm device aborts if it cannot read the sender, which may have left since.
         let is_stale = milliseconds().wrapping_sub(offer.key.get()) > FRESH_MILLISECONDS;
-        if is_stale && !link.device.is_acknowledged && !link.address.is_readable(link.worker) {
+        let reads_sender = !link.device.is_acknowledged && C::GENERATION.shm_reads_sender;
+        if is_stale && reads_sender && !link.address.is_readable(link.worker) {
             return None;
         }
-        let (tag, len) = (
-            offer_tag(Name::of(link.worker), chunk.tag),
-            chunk.region.size(),
-        );
-        let (token, task) = (chunk.token, Task::ReceiveChunk { len, slots: 0 });
-        let posted = (self.queue).receive_region(tag, chunk.region, Note { token, task });
-        posted.ok().map(|()| Taking::WithSender)
+        let tag = of_offer(chunk.peer.0, chunk.tag);
+        (self.post_or_stage(Chunk { tag, ..chunk }).ok()).map(|()| Taking::WithSender)
     }
 
     fn refuse(&mut self, peer: PeerId, tag: u64) {

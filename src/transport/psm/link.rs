@@ -161,17 +161,18 @@ impl<C: Calls> PsmLinks<C> {
         link.spend::<C>(peer, len, &mut self.pool)
     }
 
-    /// Takes the room for the library's own announcement of an offer.
-    pub fn spend_on_offer(&mut self, peer: PeerId) -> Option<Remote> {
+    /// Takes the room for the library's own announcement of an offer. Also gives our alias.
+    pub fn spend_on_offer(&mut self, peer: PeerId) -> Option<(Remote, u32)> {
         let link = self.all.get_mut(peer.index())?.as_mut()?;
         let (remote, device) = (link.remote?, &link.device);
         let has_room = link.takes_chunks
+            && link.alias != NO_ALIAS
             && link
                 .allowance
                 .has_room_for_offer(device.cost::<C>(PACKET_SIZE))
             && (!device.is_acknowledged || self.pool.take(peer, &mut link.holding, 1, false));
         has_room.then(|| link.allowance.note_offer())?;
-        Some(remote)
+        Some((remote, link.alias))
     }
 
     /// Takes the credit for a record that the blocking call can send bare, and gives its tag.

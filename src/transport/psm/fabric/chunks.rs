@@ -2,14 +2,26 @@
 
 use std::mem;
 
-use super::super::envelope::{Name, chunk_tag, offer_tag};
+use super::super::device::{Chunking, SMALLEST_TRANSFER};
+use super::super::envelope::{chunk_tag, of_offer};
 use super::super::library::{Calls, Error};
 use super::{Note, PsmFabric, Task};
 use crate::engine::PeerId;
 use crate::transport::network::{Chunk, Token};
 
 impl<C: Calls> PsmFabric<C> {
-    pub(super) fn post_now(&mut self, chunk: Chunk, slots: usize) -> Result<(), Error> {
+    pub(super) fn post_or_stage(&mut self, chunk: Chunk) -> Result<(), Error> {
+        let link =
+            (self.links.get_mut(chunk.peer)).filter(|it| it.device.chunking == Chunking::Staged);
+        let Some(link) = link.filter(|_| chunk.region.size() >= SMALLEST_TRANSFER) else {
+            return self.post_now(chunk, 0);
+        };
+        link.staging.push(chunk);
+        self.post_staged(chunk.peer, 0);
+        Ok(())
+    }
+
+    fn post_now(&mut self, chunk: Chunk, slots: usize) -> Result<(), Error> {
         let (token, len) = (chunk.token, chunk.region.size());
         let task = Task::ReceiveChunk { len, slots };
         (self.queue).receive_region(chunk_tag(chunk.tag), chunk.region, Note { token, task })
@@ -53,11 +65,9 @@ impl<C: Calls> PsmFabric<C> {
     pub(super) fn discard_refused(&mut self) {
         while !self.connector.is_busy()
             && let Some((peer, tag)) = self.refused.pop()
-            && let Some(link) = self.links.get(peer)
         {
             let (token, task) = (Token::Packet(peer, 0), Task::Discard);
-            match (self.queue).discard(offer_tag(Name::of(link.worker), tag), Note { token, task })
-            {
+            match (self.queue).discard(chunk_tag(of_offer(peer.0, tag)), Note { token, task }) {
                 // As for a chunk, the word to the sender waits for a poll.
                 Ok(()) => self.queue.poll(),
                 Err(error) => self.break_link(peer, error),
