@@ -14,6 +14,7 @@ const AHEAD: usize = 2048;
 const LONG: usize = 4096;
 /// Repeats are copied in tiles that stay in the first-level cache from one run to the next.
 const TILE_LEN: usize = 4096;
+/// More are allowed only if they lie close together.
 const MOST_IN_TILE: usize = 64;
 
 /// Evenly spaced blocks of one length in the user's memory.
@@ -72,7 +73,11 @@ pub unsafe fn copy_repeats<const IS_PACKING: bool>(
     let per_line = LINE / repeats.step.unsigned_abs().max(1);
     let tile = match (runs.len(), per_line) {
         (1, 0) => repeats.count.max(1),
-        _ => (TILE_LEN / repeats.len.max(1)).clamp(per_line.max(1), MOST_IN_TILE),
+        _ => {
+            let in_two_tiles = 2 * TILE_LEN / repeats.step.unsigned_abs().max(LINE);
+            let most = MOST_IN_TILE.max(in_two_tiles);
+            (TILE_LEN / repeats.len.max(1)).clamp(per_line.max(1), most)
+        }
     };
     for done in (0..repeats.count).step_by(tile) {
         let across = Axis {

@@ -22,7 +22,8 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
         4..=7 => both_ends::<u32>(into, from),
         0 => {}
         17..=32 => both_ends::<u128>(into, from),
-        1..=3 | 33..=LONGEST_PLAIN => into.copy_from_slice(from),
+        33..=64 => both_ends::<[u128; 2]>(into, from),
+        1..=3 | 65..=LONGEST_PLAIN => into.copy_from_slice(from),
         // SAFETY: it was chosen for this processor, and the lengths are equal and above a line.
         _ => unsafe { (*LONG)(into, from) },
     }
@@ -73,7 +74,7 @@ pub fn copy_past_cache(into: &mut [u8], from: &[u8]) {
     into.copy_from_slice(from);
 }
 
-/// `W` is an unsigned integer.
+/// `W` is made of unsigned integers.
 #[inline(always)]
 fn both_ends<W>(into: &mut [u8], from: &[u8]) {
     // As words: two short `memcpy`s in different arms may be merged into one real call.

@@ -58,6 +58,27 @@ fn describe(
     places
 }
 
+/// The same for an indexed type, whose entries are mostly one or two blocks of one length.
+fn describe_list(rng: &mut Rng, entries: &mut Vec<dt_elem_desc>, end: &mut isize) -> Vec<isize> {
+    let (mut places, usual) = (Vec::new(), *rng.choice(&[4, 8, 12, 16, 24]).unwrap());
+    for _ in 0..rng.usize(13..200) {
+        let (len, count) = match rng.u8(..30) {
+            0 => (rng.isize(1..30), rng.isize(1..5)),
+            _ => (usual, rng.isize(1..3)),
+        };
+        let (start, step) = (*end + rng.isize(0..9), len + rng.isize(0..9));
+        *end = start + step * count;
+        let (start, step) = if rng.bool() {
+            (start, step)
+        } else {
+            (*end - step, -step)
+        };
+        entries.push(fake::blocks(start, len as usize, count as u32, step));
+        places.extend((0..count).flat_map(|it| start + it * step..start + it * step + len));
+    }
+    places
+}
+
 /// Calls `copy` with the bounds of each fragment, in order.
 fn in_fragments(rng: &mut Rng, len: usize, mut copy: impl FnMut(usize, usize)) {
     let (mut at, longest) = (0, *rng.choice(&[3, 64, 1000, usize::MAX]).unwrap());
@@ -70,10 +91,13 @@ fn in_fragments(rng: &mut Rng, len: usize, mut copy: impl FnMut(usize, usize)) {
 #[test]
 fn any_description_packs_and_unpacks_in_any_fragments() {
     fake::load();
-    for seed in 0..300 {
+    for seed in 0..400 {
         let (mut rng, mut entries, mut extent) = (Rng::with_seed(seed), Vec::new(), 0);
         let (depth, count) = (rng.u32(0..3), rng.isize(1..5));
-        let once = describe(&mut rng, depth, &mut entries, &mut extent);
+        let once = match seed % 4 {
+            0 => describe_list(&mut rng, &mut entries, &mut extent),
+            _ => describe(&mut rng, depth, &mut entries, &mut extent),
+        };
         let datatype = fake::datatype(entries, once.len(), extent);
         let instance = |index| {
             once.iter()
