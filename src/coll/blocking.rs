@@ -1,6 +1,6 @@
 //! The algorithms as plain functions, in which each wait is a call of the owner.
 //!
-//! A future keeps its variables in memory, and a short call then takes twice the instructions.
+//! A future keeps its variables in memory, which costs a short call half as many instructions again.
 
 #[allow(clippy::duplicate_mod, reason = "the macros below make it other code")]
 #[path = "algorithms/mod.rs"]

@@ -57,8 +57,7 @@ const LONG_FRAGMENTS: usize = BORROWERS + LINE;
 struct Header {
     /// Written last. It covers the next word too, so that a reader notices a cell being rewritten.
     stamp: AtomicU64,
-    /// The serial number, the first and last reader, and the payload's place. In a bounce cell it is
-    /// the team.
+    /// The serial number, the first and last reader, and the payload's place. A bounce cell has none.
     address: AtomicU64,
     len: AtomicU64,
     /// The length of the whole that the post is a part of.
@@ -257,8 +256,8 @@ impl<'a> BounceCell<'a> {
 
     /// Only for its holder, once that has written the payload.
     #[inline(always)]
-    pub fn publish(self, (team, name): (u64, u64), len: usize, total: usize) {
-        self.header().write(name, team, len, total);
+    pub fn publish(self, name: u64, len: usize, total: usize) {
+        self.header().write(name, 0, len, total);
     }
 
     /// Whether it has that post. Its second line comes at the same time.
@@ -280,12 +279,10 @@ impl<'a> BounceCell<'a> {
         (self.payload(len), total)
     }
 
-    /// Its holder may be writing another team's post meanwhile.
-    pub fn erase_if_of(self, team: u64) {
-        let (name, header) = (self.name(), self.header());
-        if header.address.load(Ordering::Relaxed) == team {
-            let _ = (header.stamp).compare_exchange(name, 0, Ordering::Relaxed, Ordering::Relaxed);
-        }
+    /// Erases that post, unless it has been read and another has taken its place.
+    pub fn erase(self, name: u64) {
+        let _ =
+            (self.header().stamp).compare_exchange(name, 0, Ordering::Relaxed, Ordering::Relaxed);
     }
 }
 

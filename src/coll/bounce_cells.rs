@@ -40,6 +40,8 @@ struct Lent {
     /// The name of its latest post, in either direction. No cell carries one name twice in a row.
     /// So a member need not poll the cell that it has just written, which would take the line back.
     name: Cell<u64>,
+    /// Of our latest post in it.
+    team: Cell<u64>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -76,9 +78,17 @@ impl Partners {
         })
     }
 
-    /// Erases the team's posts from our board, whoever wrote them. Nobody will read them.
-    pub fn withdraw(&self, ours: &Board, team: u64) {
-        (0..self.0.borrow().len()).for_each(|index| ours.bounce_cell(index).erase_if_of(team));
+    /// Erases our posts for the team, which nobody will read. `board_of` takes a board's owner.
+    pub fn withdraw(&self, team: u64, board_of: &dyn Fn(u64) -> Option<Board>, ours: &Board) {
+        for (partner, shared) in self.0.borrow().iter() {
+            for (cell, owner) in shared.cells.iter().zip([ours.owner(), *partner]) {
+                if (cell.state.get(), cell.team.get()) == (State::Away, team)
+                    && let Some(board) = board_of(owner)
+                {
+                    board.bounce_cell(cell.index.get()).erase(cell.name.get());
+                }
+            }
+        }
     }
 }
 
@@ -123,7 +133,8 @@ impl Pair {
     }
 
     #[inline(always)]
-    pub fn note_post(&self, Side(side): Side, name: u64) {
+    pub fn note_post(&self, Side(side): Side, team: u64, name: u64) {
+        self.shared.cells[side & 1].team.set(team);
         self.shared.cells[side & 1].state.set(State::Away);
         self.shared.cells[side & 1].name.set(name);
     }

@@ -210,8 +210,8 @@ impl Call<'_> {
         match (draft.medium, &self.process.writer) {
             (Medium::BounceCell(pair, side), _) => {
                 let name = self.bounced_name(readers.is_shared);
-                (pair.cell(side)).publish((self.origin.team, name), len, draft.total);
-                pair.note_post(side, name);
+                pair.cell(side).publish(name, len, draft.total);
+                pair.note_post(side, self.origin.team, name);
                 pair.partner().presence().waiters.ring_unfenced();
                 self.process.count_post_or_read(len);
             }

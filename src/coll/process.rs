@@ -80,13 +80,18 @@ impl Process {
         self.messages.update(|count| count + 1);
     }
 
-    /// Clears away what a failed call may have left under a new team's name. Call it once every
-    /// member has freed the last team of that name, and before any has used the new one.
-    pub fn make_way_for(&self, team: u64, mail: &dyn Mail) {
+    /// Withdraws the posts that a failed call may have left under a new team's name. Call it once
+    /// every member has freed the last team of that name, and before any has used the new one.
+    /// `board_of` gives the board of a member, by its `id`.
+    pub fn withdraw_posts(&self, team: u64, board_of: &dyn Fn(u64) -> Option<Board>) {
         if let Some(writer) = &self.writer {
             writer.withdraw(team);
-            self.partners.withdraw(writer.board(), team);
+            self.partners.withdraw(team, board_of, writer.board());
         }
+    }
+
+    /// The same for the notices of its failure.
+    pub fn discard_notices(team: u64, mail: &dyn Mail) {
         let tag = mail::notice_tag(team);
         while mail.probe(None, tag, !LOW_BITS).is_some() {
             // An empty message that has arrived is received at once.

@@ -69,6 +69,28 @@ fn a_wrong_length_fails_every_member_and_spares_the_next_communicator() {
 }
 
 #[test]
+fn a_short_post_that_nobody_read_is_not_taken_on_the_next_communicator() {
+    for (root, barriers) in [0, 1]
+        .into_iter()
+        .flat_map(|it| [(it, 1), (it, 2), (it, 3)])
+    {
+        let world = World::of(&[2]);
+        let bcast = |seed| Case {
+            root,
+            seed,
+            ..Case::new(Kind::Bcast, 8)
+        };
+        for _ in 0..barriers {
+            run(&world.comm(1, vec![0, 1]), &|_| Some(bcast(0)));
+        }
+        run(&world.everybody(), &|rank| (rank == root).then(|| bcast(1)));
+        let (comm, case) = (world.everybody(), bcast(2));
+        let (failures, hanging) = run(&comm, &|rank| (rank != root).then_some(case));
+        assert_eq!((failures, hanging), (vec![], vec![1 - root]));
+    }
+}
+
+#[test]
 fn a_member_that_names_another_root_or_call_takes_no_data() {
     for (widths, len) in SHAPES.into_iter().flat_map(|it| [(it, 8), (it, 200)]) {
         let right = Case::new(Kind::Bcast, len);

@@ -127,13 +127,55 @@ fn random_programs_get_right_answers() {
     }
 }
 
+/// Two members alone on a host post in each other's cells, of which there are too few for all.
+#[test]
+fn short_calls_in_pairs() {
+    for (seed, size) in [2, 2, 2, 3, 4, 11].into_iter().enumerate() {
+        let (world, rng) = (World::of(&[size]), &mut Rng::with_seed(seed as u64));
+        let pairs = (0..size).flat_map(|one| (0..size).map(move |other| vec![one, other]));
+        let pairs = Vec::from_iter(pairs.filter(|pair| pair[0] != pair[1]));
+        for _ in 0..3 {
+            let comms = (0..)
+                .zip(&pairs)
+                .map(|(at, pair)| world.comm(at, pair.clone()));
+            let comms = Vec::from_iter(comms);
+            let steps = Vec::from_iter((0..400).map(|_| Step {
+                comm: rng.usize(..comms.len()),
+                case: Case {
+                    len: rng.usize(1..120),
+                    ..Case::random(rng, 2, 120)
+                },
+                lane: [Lane::Blocking, Lane::Nonblocking, Lane::Persistent][rng.usize(..5) % 3],
+                waits: rng.u8(..3) == 0,
+            }));
+            run(&steps, &comms, rng);
+        }
+    }
+}
+
+#[test]
+fn sixty_short_calls_ahead_need_no_message() {
+    for (kind, root) in [(Kind::Bcast, 0), (Kind::Reduce, 1), (Kind::Scan, 0)] {
+        let (world, rng) = (World::of(&[3]), &mut Rng::with_seed(1));
+        let comms = [world.everybody()];
+        let steps = [blocking(Case {
+            root,
+            ..Case::new(kind, 8)
+        }); 60];
+        let mut programs = Vec::from_iter((0..3).map(|_| Box::pin(async {}) as Program<'_>));
+        programs[0] = Box::pin(follow(&steps, &comms, 0));
+        assert!(world.run_at_random(programs, rng).is_empty());
+        assert_eq!(world.network.borrow().local_messages, 0);
+    }
+}
+
 #[test]
 fn long_data_goes_round_the_ring() {
     for widths in [&[3][..], &[2, 1, 1, 2]] {
         let (world, rng) = (World::of(widths), &mut Rng::with_seed(7));
         let steps = KINDS.map(|kind| {
             let len = match kind {
-                Kind::Bcast | Kind::Allreduce | Kind::Gather => 1_300_000,
+                Kind::Bcast | Kind::Allreduce | Kind::Gather | Kind::Scan => 1_300_000,
                 _ => 150_000,
             };
             let case = Case::random(rng, 3, 3);

@@ -58,7 +58,7 @@ impl World {
             let start = NonNull::new(memory.as_mut_ptr()).unwrap();
             let presence = PresenceHandle::new(Arc::new(Presence::default()));
             // SAFETY: the mapping is new, and lasts as long as the world.
-            let board = unsafe { Board::new(start, presence, start.addr().get() as u64) };
+            let board = unsafe { Board::new(start, presence, id_of(at)) };
             // Members need not want the same.
             if at % 3 == 1 {
                 board.ask_for_long_fragments();
@@ -76,7 +76,7 @@ impl World {
 
     pub fn comm(&self, context: u32, processes: Vec<usize>) -> Comm<'_> {
         let members = Vec::from_iter(processes.iter().map(|&process| Member {
-            id: process as u64,
+            id: id_of(process),
             host: self.host_of[process] as u64,
         }));
         let board_of = |rank: usize| self.processes[processes[rank]].board().cloned();
@@ -88,8 +88,10 @@ impl World {
             context,
         };
         for (rank, team) in comm.teams.iter().enumerate() {
-            self.processes[comm.processes[rank]]
-                .make_way_for(Team::id_of(team.members().id(), context), &comm.port(rank));
+            let team = Team::id_of(team.members().id(), context);
+            let board_of = |id: u64| self.processes[id as usize - 1].board().cloned();
+            self.processes[comm.processes[rank]].withdraw_posts(team, &board_of);
+            Process::discard_notices(team, &comm.port(rank));
         }
         comm
     }
@@ -157,6 +159,10 @@ impl World {
         }
         unreachable!()
     }
+}
+
+fn id_of(process: usize) -> u64 {
+    process as u64 + 1
 }
 
 pub fn poll<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {

@@ -132,12 +132,19 @@ impl Collectives {
             .iter()
             .map(|&peer| worker.identity_of(peer).0.0);
         let team = Team::id_of(Members::id_of(ids), comm.context());
+        self.shared.process.withdraw_posts(team, &|id| {
+            let mut peers = comm.peers().iter();
+            board_of(
+                worker,
+                *peers.find(|&&it| worker.identity_of(it).0.0 == id)?,
+            )
+        });
         let shared = Rc::clone(&self.shared);
         let port = Port { shared, comm };
         worker.take_local_arrivals();
         // SAFETY: it is not used again before the port is dropped.
         unsafe { self.shared.lend(worker) };
-        self.shared.process.make_way_for(team, &port);
+        Process::discard_notices(team, &port);
     }
 
     /// Whether any nonblocking collective waits for another member.
