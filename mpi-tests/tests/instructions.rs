@@ -11,12 +11,20 @@ const CEILING: f64 = 660.0;
 /// The same over PSM2. In a ping-pong, Debian 12's libpsm2 and libmpi take about 1,020 more.
 const PSM2_CEILING: f64 = 880.0;
 
+/// For a broadcast and a reduction. It holds while each entry keeps its plan in registers.
+const COLLECTIVE_CEILING: f64 = 1700.0;
+
 /// For each receive and send. It allows for what happens once in a batch of a hundred.
 const RARE: f64 = 0.05;
 
 #[test]
 fn a_small_receive_and_send_stay_under_their_ceiling() {
-    assert_under(CEILING, Job::local());
+    assert_under(CEILING, Job::local(), "echoes");
+}
+
+#[test]
+fn short_collectives_stay_under_theirs() {
+    assert_under(COLLECTIVE_CEILING, Job::local(), "collective_echoes");
 }
 
 #[test]
@@ -24,11 +32,11 @@ fn over_psm2_they_stay_under_theirs() {
     if let Some(job) = Job::on(Route::Psm2) {
         // Otherwise the helper would take the messages in between the batches.
         let job = job.set("helper", "0");
-        assert_under(PSM2_CEILING, job);
+        assert_under(PSM2_CEILING, job, "echoes");
     }
 }
 
-fn assert_under(ceiling: f64, job: Job) {
+fn assert_under(ceiling: f64, job: Job, case: &str) {
     let has_valgrind = Command::new("valgrind").arg("--version").output().is_ok();
     if !require(
         has_valgrind && cfg!(target_arch = "x86_64"),
@@ -43,7 +51,7 @@ fn assert_under(ceiling: f64, job: Job) {
          --collect-bus=yes \
          --compress-strings=no --compress-pos=no --callgrind-out-file={folder}/profile \"$@\""
     ));
-    let outcome = job.run(&[&format!("socket={folder}/socket"), "echoes"]);
+    let outcome = job.run(&[&format!("socket={folder}/socket"), case]);
     let echoes = outcome.assert_passed().figure("echoes");
     let profile = fs::read_to_string(scratch.path().join("profile")).unwrap();
     let each = own_events(&profile, "Ir") / echoes;
