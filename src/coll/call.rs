@@ -8,12 +8,11 @@ use super::board::{CellId, SLOTS};
 use super::bounce_cells::Pair;
 use super::buffers::{Blocks, Scratch, Span};
 use super::mail::{self, LOW_BITS, Label, Mail, Ticket};
-use super::posts::Audience;
 use super::process::Process;
 use super::task::{Operation, Task};
 use super::team::{Failure, Kind, Lane, Team, Turn};
 use super::topology::Topology;
-use super::writer::Origin;
+use super::writer::{Audience, Origin};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 

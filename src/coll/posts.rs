@@ -14,7 +14,7 @@ use super::buffers::{LINE, Span};
 use super::call::{Awaited, Call, Outcome};
 use super::mail::{FLAG, IS_POST, LOW_BITS};
 use super::team::Failure;
-use super::writer::{Readers, Refusal, Writer};
+use super::writer::{Audience, Readers, Refusal, Writer};
 
 /// A call with no more data than this need not wait for its readers, as a short message need not.
 const LONGEST_BUFFERED: usize = 32 << 10;
@@ -24,13 +24,6 @@ const PREFIX: usize = LINE / 2;
 const CALLS_AHEAD: Range<usize> = 6..8;
 /// Tells a round's two posts apart in the bounce cells.
 const SHARED_NAME: u64 = 0x2545_F491_4F6C_DD1D;
-
-/// An audience says whether a post is for its reader alone.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Audience {
-    One,
-    Shared,
-}
 
 /// A draft is the room for a post, which is to be filled and then published.
 #[must_use]

@@ -13,6 +13,13 @@ const UNITS: usize = RING_LEN / UNIT;
 /// Two such posts fit the ring wherever the first one lies.
 const LONGEST_POST: usize = RING_LEN / 3;
 
+/// An audience says whether a post is for its reader alone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    One,
+    Shared,
+}
+
 /// Readers are a range of the members on a host. The writer is never one, even if it lies within.
 #[derive(Clone, Copy)]
 pub struct Readers {

@@ -5,10 +5,9 @@ use super::pairs::copy_own;
 use super::verbs::Call;
 use crate::coll::buffers::{Blocks, LINE, Span};
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::shapes::{FLAT, Node, POST_LEN, cuts};
 use crate::coll::topology::wrap;
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// Up to these average lengths, blocks are first packed together. On a host each would otherwise
 /// waste most of a line, and between hosts it would need a message.

@@ -6,10 +6,9 @@ use super::pairs::{Exchange, Partners, Side};
 use super::verbs::Call;
 use crate::coll::buffers::{Blocks, Span};
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::team::{Failure, Kind};
 use crate::coll::topology::wrap;
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// A longer block costs more to copy twice over than to send by itself.
 const LONGEST_BUNDLED: usize = 1 << 10;

@@ -4,10 +4,10 @@ use super::in_each_form;
 use super::verbs::Call;
 use crate::coll::buffers::Blocks;
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::shapes::{Binomial, CHUNK_LEN, cuts, fragment_len};
 use crate::coll::team::Failure;
 use crate::coll::topology::wrap;
+use crate::coll::writer::Audience;
 
 /// More than this is announced, and then follows in chunks.
 const LONGEST_WHOLE: usize = 32 << 10;

@@ -5,9 +5,9 @@ use super::verbs::Call;
 use crate::coll::board::INLINE;
 use crate::coll::buffers::Span;
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::task::Operation;
 use crate::coll::topology::wrap;
+use crate::coll::writer::Audience;
 
 /// Operands are the members whose posts are combined. They go down from the highest, round the
 /// host's indexes and past our own, since each new one becomes the left side.

@@ -8,11 +8,10 @@ use super::pairs::{Exchange, Partners, Side};
 use super::verbs::Call;
 use crate::coll::buffers::{Blocks, Span};
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::shapes::Binomial;
 use crate::coll::team::Kind;
 use crate::coll::topology::{Topology, wrap};
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// Copying a longer block at each level of the tree costs more than a message of its own.
 const LONGEST_BUNDLED: usize = 2 << 10;

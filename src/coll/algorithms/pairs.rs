@@ -10,12 +10,11 @@ use super::verbs::Call;
 use crate::coll::buffers::{Blocks, LINE, Span};
 use crate::coll::call::{Expected, Outcome};
 use crate::coll::mail::Label;
-use crate::coll::posts::Audience;
 use crate::coll::shapes::{POST_LEN, ROUND_LEN, cuts, fragment_len};
 use crate::coll::task::Edge;
 use crate::coll::team::Lane;
 use crate::coll::topology::{Topology, wrap};
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// The most members on other hosts, and bytes of scratch space, that a member works with at once.
 const WINDOW: usize = 32;
@@ -191,7 +190,7 @@ impl Exchange<'_> {
             self.run_later_rounds(call, *rest).await?;
         }
         match window {
-            Some(window) => self.run_windows(call, window).await,
+            Some(window) => self.run_windows(call, *window).await,
             None => Ok(()),
         }
     }
@@ -261,7 +260,7 @@ impl Exchange<'_> {
 
     #[in_each_form]
     #[inline(never)]
-    async fn run_windows(self, call: Call<'_>, mut window: Box<Window>) -> Outcome {
+    async fn run_windows(self, call: Call<'_>, mut window: Window) -> Outcome {
         loop {
             for &(message, block, room) in &window.expected {
                 let (len, _) = call.any_arrival(message).await?;
@@ -276,7 +275,7 @@ impl Exchange<'_> {
                 .iter()
                 .for_each(|&span| call.free_scratch(span));
             match window.next_step {
-                Some(step) => window = Window::open(self, call, step),
+                Some(step) => window = *Window::open(self, call, step),
                 None => return Ok(()),
             }
         }

@@ -7,13 +7,12 @@ use super::verbs::Call;
 use crate::coll::board::INLINE;
 use crate::coll::buffers::{LINE, Span};
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::shapes::{
     CHUNK_LEN, FLAT, Node, POST_LEN, ROUND_LEN, WORTH_A_ROUND, cuts, fragment_len, whole,
 };
 use crate::coll::task::Operation;
 use crate::coll::topology::wrap;
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// Before it crosses the network, data is shared out until no member has more than this to read.
 const SHARE_LEN: usize = 32 << 10;

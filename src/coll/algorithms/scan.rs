@@ -4,10 +4,9 @@ use super::in_each_form;
 use super::verbs::Call;
 use crate::coll::buffers::Span;
 use crate::coll::call::Outcome;
-use crate::coll::posts::Audience;
 use crate::coll::shapes::{FLAT, POST_LEN, WORTH_A_ROUND, cuts, whole};
 use crate::coll::task::Operation;
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// A prefix is the reduction of a range of ranks that grows downwards.
 struct Prefix {

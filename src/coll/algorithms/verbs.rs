@@ -6,9 +6,9 @@ use std::ops::Deref;
 use super::{awaited, in_each_form, until};
 use crate::coll::buffers::Span;
 use crate::coll::call::{self, Expected, Outcome};
-use crate::coll::posts::{Audience, Draft, Post};
+use crate::coll::posts::{Draft, Post};
 use crate::coll::task::Operation;
-use crate::coll::writer::Readers;
+use crate::coll::writer::{Audience, Readers};
 
 /// A call, as the algorithms of one form see it.
 #[derive(Clone, Copy)]
@@ -76,6 +76,7 @@ impl<'a> Call<'a> {
 
     /// Leaves `left op right` in `into`. That may be `right`, but lies apart from `left`.
     #[inline(always)]
+    #[allow(clippy::unused_unit, reason = "it is a future in the other form")]
     pub fn combine(
         self,
         operation: &Operation,

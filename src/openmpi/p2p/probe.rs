@@ -66,7 +66,7 @@ impl Probe {
     }
 
     #[inline(always)]
-    pub fn pattern(self) -> Pattern {
+    fn pattern(self) -> Pattern {
         self.comm.pattern(self.source, self.tag)
     }
 
@@ -90,7 +90,8 @@ impl Probe {
         progress::count_call();
         let mut plugin = lock();
         if self.is_blocking {
-            plugin = wait::until(plugin, Awaited::Probe(&self), is_over);
+            let (comm, source, tag) = (self.comm, self.source, self.tag);
+            plugin = wait::until(plugin, Awaited::Probe { comm, source, tag }, is_over);
         } else if !is_over(&mut plugin) {
             plugin = plugin.unlocked(progress::run_open_mpi);
             is_over(&mut plugin);

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::ffi::c_int;
 
 use super::observer::Observer;
-use super::probe::Probe;
 use super::request::{Kind, Request};
 use super::{completion, progress};
 use crate::diagnose::why::Until;
@@ -31,12 +30,13 @@ pub enum Awaited<'a> {
         requests: &'a [AnyRequest],
         needs_all: bool,
     },
-    Probe(&'a Probe),
-    /// A member's part in a blocking collective, which rings this process or is a message.
-    Collective {
+    Probe {
         comm: Comm,
-        member: c_int,
+        source: c_int,
+        tag: c_int,
     },
+    /// A member's part in a blocking collective, which rings this process or is a message.
+    Collective { comm: Comm, member: c_int },
 }
 
 impl Awaited<'_> {
@@ -68,7 +68,9 @@ impl Awaited<'_> {
     fn describe(self) -> (Until, Vec<Wanted>) {
         let only = match self {
             Self::Own(request) => Wanted::Request(request.raw().addr()),
-            Self::Probe(probe) => Wanted::Probe((probe.pattern(), probe.comm.source(probe.source))),
+            Self::Probe { comm, source, tag } => {
+                Wanted::Probe((comm.pattern(source, tag), comm.source(source)))
+            }
             Self::Collective { comm, member } => Wanted::Member {
                 context: comm.context(),
                 peer: comm.peer(member),
