@@ -26,8 +26,20 @@ const ROUND_NAME: u64 = 0xD1B5_4A32_D192_ED03;
 
 /// The owner of a blocking call waits on its behalf.
 pub trait Owner {
+    /// Lets the others on this core have a turn.
+    fn yield_core(&self);
+
     /// Does what the call has `awaited`, and makes attempts until one succeeds.
     fn wait(&self, call: &Call<'_>, attempt: &mut dyn FnMut() -> bool);
+}
+
+/// Looks are the tries for a post that a call makes before it asks for messages and gives way.
+#[derive(Clone, Copy, Default)]
+pub struct Looks {
+    /// Beside the first.
+    pub count: u32,
+    /// Whether the owner yields the core before each. Otherwise the call spins.
+    pub yields: bool,
 }
 
 /// What a call that has not ended is waiting for.
@@ -88,7 +100,7 @@ pub struct Call<'a> {
     pub(super) mail: &'a dyn Mail,
     pub(super) turn: Turn,
     pub(super) kind: Kind,
-    pub(super) spins: Cell<u32>,
+    pub(super) looks: Cell<Looks>,
     pub(super) owner: Option<&'a dyn Owner>,
     topology: &'a Topology,
     /// If the host has only one other member.
@@ -138,7 +150,7 @@ impl<'a> Call<'a> {
             mail,
             turn,
             kind: task.kind,
-            spins: Cell::new(0),
+            looks: Cell::default(),
             owner,
             topology,
             pair: topology.pair(|partner| process.pair_with(partner)),
@@ -205,10 +217,12 @@ impl<'a> Call<'a> {
         self.locate(label, label.detail as usize, self.round());
     }
 
-    /// How often to look for each post before giving way, until the call next does so.
+    /// It holds until the call next gives way.
     #[inline(always)]
-    pub fn set_spins(&self, spins: u32) {
-        self.spins.set(spins);
+    pub fn set_looks(&self, looks: Looks) {
+        if !self.process.expects_posts_by_mail() {
+            self.looks.set(looks);
+        }
     }
 
     /// As of the last poll.
@@ -310,7 +324,7 @@ impl<'a> Call<'a> {
         self.awaited.set(awaited);
         self.watched.set(None);
         // From here on, the owner has more to poll than one stamp.
-        self.spins.set(0);
+        self.looks.take();
         let tag = mail::notice_tag(self.team.id);
         if let Some(notice) = self.mail.probe(None, tag, !LOW_BITS) {
             self.team.fail(match u64::from(notice.tag) & LOW_BITS {

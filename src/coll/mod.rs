@@ -26,7 +26,7 @@ mod writer;
 
 pub use board::Board;
 pub use buffers::{Blocks, Layout, Span};
-pub use call::{Awaited, Call, Owner};
+pub use call::{Awaited, Call, Looks, Owner};
 pub use kernels::{Element, Kernel, Operator, Scalar};
 pub use mail::{Arrival, Mail, TAG_MARK, Ticket, is_notice};
 pub use process::{Process, Traffic};

@@ -311,22 +311,25 @@ impl Call<'_> {
 
     #[inline(always)]
     pub(super) fn poll_read(&self, writer: usize, audience: Audience) -> Poll<Outcome<Post<'_>>> {
-        let mut spins = self.spins.get();
+        let mut tries = 0;
         loop {
             if let Some(post) = self.find(writer, audience) {
                 let post = post?;
                 self.process.count_post_or_read(post.bytes.len());
-                if post.receipt.is_some() && spins == self.spins.get() && self.kind.is_one_way() {
+                if post.receipt.is_some() && tries == 0 && self.kind.is_one_way() {
                     self.fetch_ahead(writer, audience);
                 }
                 return Poll::Ready(Ok(post));
             }
-            if spins == 0 {
+            if tries == self.looks.get().count {
                 let contents = ready!(self.poll_read_by_mail(writer, audience))?;
                 return Poll::Ready(Ok(self.post_from(IN_MESSAGE, None, contents)));
             }
-            spins -= 1;
-            std::hint::spin_loop();
+            tries += 1;
+            match self.owner.filter(|_| self.looks.get().yields) {
+                Some(owner) => owner.yield_core(),
+                None => std::hint::spin_loop(),
+            }
         }
     }
 
@@ -363,6 +366,7 @@ impl Call<'_> {
         };
         ready!(self.poll_arrival(expected))?;
         self.transfers().incoming_post = None;
+        self.process.note_post_by_mail();
         let prefix: &[u8; PREFIX] = message.bytes().first_chunk().ok_or(Failure::Length)?;
         let total = u64::from_le_bytes(prefix.as_chunks().0[0]) as usize;
         Poll::Ready(Ok((message.part(PREFIX..message.len()), total)))

@@ -8,6 +8,9 @@ use super::buffers::{Pool, Span};
 use super::mail::{self, LOW_BITS, Mail};
 use super::writer::Writer;
 
+/// A writer that has found its board full may stay ahead for this many calls.
+const CALLS_AFTER_MAIL: u64 = 64;
+
 /// Traffic is what a process has put on its board and taken from others.
 #[derive(Clone, Copy, Debug)]
 pub struct Traffic {
@@ -25,6 +28,8 @@ pub struct Process {
     /// Short posts no longer wait for posts that came before this, as their readers are far behind.
     pub(super) given_up: Cell<u64>,
     calls: Cell<u64>,
+    /// Until this call, a post that is not on its board is likely to be in a message.
+    mail_until: Cell<u64>,
     posts_and_reads: Cell<u64>,
     bytes: Cell<u64>,
     messages: Cell<u64>,
@@ -73,6 +78,15 @@ impl Process {
     pub(super) fn count_post_or_read(&self, len: usize) {
         self.posts_and_reads.update(|count| count + 1);
         self.bytes.update(|bytes| bytes + len as u64);
+    }
+
+    pub(super) fn note_post_by_mail(&self) {
+        self.mail_until.set(self.calls.get() + CALLS_AFTER_MAIL);
+    }
+
+    #[inline(always)]
+    pub(super) fn expects_posts_by_mail(&self) -> bool {
+        self.calls.get() < self.mail_until.get()
     }
 
     #[inline(always)]

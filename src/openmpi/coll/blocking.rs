@@ -13,10 +13,11 @@ use super::plan::Plan;
 use super::step::{Outcome, Running};
 use super::{checking, trouble};
 use crate::coll::blocking::run;
-use crate::coll::{Awaited, Call, Kind, Lane, Owner};
+use crate::coll::{Awaited, Call, Kind, Lane, Looks, Owner};
 use crate::diagnose::report::Activity;
 use crate::openmpi::abi::SUCCESS;
 use crate::openmpi::lock::{Guard, lock};
+use crate::openmpi::objects::handles::HandleTable;
 use crate::openmpi::objects::threads;
 use crate::openmpi::observe::account::{self, Timer};
 use crate::openmpi::p2p::{completion, progress, wait};
@@ -66,7 +67,7 @@ fn carry_out(group: &Group, plan: &Plan) -> c_int {
             root: kind.has_root().then_some(task.root as u32),
         });
     }
-    let (shared, spins) = (&group.port.shared, spins(&plugin));
+    let (shared, looks) = (&group.port.shared, looks(&plugin));
     // SAFETY: the caller keeps the lock, and uses the worker only in waits, which lend it again.
     unsafe { shared.lend(&mut plugin.worker) };
     let caller = Caller {
@@ -82,7 +83,7 @@ fn carry_out(group: &Group, plan: &Plan) -> c_int {
         &task,
         Some(&caller),
     );
-    call.set_spins(spins);
+    call.set_looks(looks);
     call.set_patient(true);
     let outcome = run(&call, &task);
     let plugin = caller.take_lock();
@@ -106,10 +107,17 @@ fn conclude(mut plugin: Guard, group: &Group, kind: Kind, outcome: Outcome) -> c
     code
 }
 
-/// Spinning under the lock would hold up other threads, and ranks that share the core.
+/// Spinning under the lock would hold up other threads, and ranks that share the core. A rank that
+/// has a window must poll for others before it yields.
 #[inline(always)]
-fn spins(plugin: &Plugin) -> u32 {
-    CollectiveLimits::new(plugin.worker.may_spin() && !threads::is_threaded()).quick_looks
+fn looks(plugin: &Plugin) -> Looks {
+    let yields = plugin.worker.quick_yields() > 0 && !HandleTable::windows().has_objects();
+    let may_spin = plugin.worker.may_spin() && !threads::is_threaded();
+    let count = match yields {
+        true => CollectiveLimits::YIELDING_LOOKS,
+        false => CollectiveLimits::new(may_spin).quick_looks,
+    };
+    Looks { count, yields }
 }
 
 /// The caller is the thread that makes a blocking call. It holds the lock except while it waits.
@@ -124,20 +132,29 @@ impl Caller<'_> {
     fn take_lock(&self) -> Guard {
         self.plugin.take().expect("each wait puts it back")
     }
+
+    #[inline(always)]
+    fn put_back(&self, mut plugin: Guard) {
+        // SAFETY: as in `carry_out`.
+        unsafe { self.group.port.shared.lend(&mut plugin.worker) };
+        self.plugin.set(Some(plugin));
+    }
 }
 
 impl Owner for Caller<'_> {
+    fn yield_core(&self) {
+        self.put_back(wait::give_way(self.take_lock()));
+    }
+
     fn wait(&self, call: &Call<'_>, attempt: &mut dyn FnMut() -> bool) {
         let running = Running {
             group: self.group,
             function: self.function,
             call,
         };
-        let mut plugin = keep_waiting(self.take_lock(), running, attempt);
-        // SAFETY: as in `carry_out`.
-        unsafe { self.group.port.shared.lend(&mut plugin.worker) };
-        call.set_spins(spins(&plugin));
-        self.plugin.set(Some(plugin));
+        let plugin = keep_waiting(self.take_lock(), running, attempt);
+        call.set_looks(looks(&plugin));
+        self.put_back(plugin);
     }
 }
 

@@ -118,7 +118,7 @@ pub fn until(
 
 /// In line, as after a switch of processes every return is mispredicted.
 #[inline(always)]
-fn give_way(mut plugin: Guard) -> Guard {
+pub fn give_way(mut plugin: Guard) -> Guard {
     plugin.worker.presence().set_engaged(true);
     plugin = plugin.unlocked(rustix::thread::sched_yield);
     plugin.worker.presence().set_engaged(false);

@@ -57,6 +57,9 @@ pub struct CollectiveLimits {
 }
 
 impl CollectiveLimits {
+    /// In place of `quick_looks` where ranks outnumber the cores, with a yield after each.
+    pub const YIELDING_LOOKS: u32 = 4;
+
     /// Where a rank may not spin, a member that seems away may only be waiting for the core.
     #[inline(always)]
     pub fn new(may_spin: bool) -> Self {
