@@ -263,6 +263,7 @@ impl<const IS_PACKING: bool> Grid<IS_PACKING> {
 ///
 /// # Safety
 /// As for `copy_run`.
+#[cfg(feature = "mtl")]
 #[inline(always)]
 pub unsafe fn move_block<const IS_PACKING: bool, const LEN: usize>(user: *mut u8, packed: *mut u8) {
     // SAFETY: the caller vouches for both sides.
