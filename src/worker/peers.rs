@@ -1,6 +1,7 @@
 //! What the worker knows of each peer beside its route: who it is, where, and its board.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 
 use super::Worker;
@@ -9,6 +10,9 @@ use super::router::Route;
 use crate::engine::{Client, PeerId};
 use crate::sys::sync::PresenceHandle;
 use crate::transport::{Kind, WorkerId};
+
+/// Less is sent eagerly, and more is not worth the memory.
+const PACKED_WHOLE: RangeInclusive<usize> = (64 << 10) + 1..=64 << 20;
 
 /// What is kept of a peer's address.
 pub(super) struct PeerInfo {
@@ -43,6 +47,12 @@ impl<C: Client> Worker<C> {
     /// `None` for this process.
     pub fn transport_to(&self, peer: PeerId) -> Option<Kind> {
         self.router.kind(peer)
+    }
+
+    /// Whether a scattered message of this length does best as one packed copy. PSM's packets hold
+    /// only 2 KiB, and take up to five times as long as its rendezvous.
+    pub fn packs_whole(&self, peer: PeerId, len: usize) -> bool {
+        PACKED_WHOLE.contains(&len) && self.router.kind(peer) == Some(Kind::Psm)
     }
 
     /// The peer's name, and a number that is equal only in workers that share memory. Both come

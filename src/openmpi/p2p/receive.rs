@@ -53,7 +53,12 @@ impl Receive {
     #[inline(never)]
     fn prepare_indirect(self) -> (Guard, &'static Request) {
         let (plugin, request) = self.request();
-        (plugin.unlocked(|| request.set_data(self.data)), request)
+        let is_packed_whole = (self.comm.source(self.source))
+            .is_some_and(|peer| plugin.worker.packs_whole(peer, self.data.len()));
+        (
+            plugin.unlocked(|| request.set_data(self.data, is_packed_whole)),
+            request,
+        )
     }
 
     #[inline(always)]

@@ -51,7 +51,7 @@ pub struct Request {
     owner: Cell<Owner>,
     /// It holds a reference to its datatype.
     pub cursor: RefCell<Option<Cursor>>,
-    /// The host's copy of data that the engine may not touch. `span` points into it.
+    /// A packed copy, on the host, that the engine moves in place of the data. `span` points into it.
     staging: Cell<Vec<u8>>,
 }
 
@@ -207,8 +207,9 @@ impl Request {
         }
     }
 
-    /// Takes data of any shape, in any memory. A device's is staged through the host.
-    pub fn set_data(&self, data: Data) {
+    /// Takes data of any shape, in any memory. A device's is staged through the host, and so is
+    /// scattered data that `is_packed_whole`.
+    pub fn set_data(&self, data: Data, is_packed_whole: bool) {
         if let Some(span) = data.span() {
             return self.span.set(span);
         }
@@ -216,7 +217,8 @@ impl Request {
         span.len = data.len();
         self.span.set(span);
         self.is_walked.set(true);
-        if self.keep(data) == Memory::Device {
+        let memory = self.keep(data);
+        if memory == Memory::Device || memory == Memory::Host && is_packed_whole {
             self.set_staging(vec![0; span.len]);
         }
     }
@@ -254,21 +256,21 @@ impl Request {
         self.needs_finishing.set(true);
     }
 
-    /// Copies a device's data to the host, before a send starts.
+    /// Fills the staging, if there is one, before a send starts.
     #[inline(always)]
     pub fn stage(&self) {
         if self.needs_finishing.get() {
-            self.with_device(|cursor, span| span.fill(|room| cursor.pack(0, room)));
+            self.with_staging(|cursor, span| span.fill(|room| cursor.pack(0, room)));
         }
     }
 
-    /// Copies what a receive has stored to its device.
+    /// Unpacks what a receive has stored in its staging.
     pub fn unstage(&self) {
         let stored = self.view().status()._ucount;
-        self.with_device(|cursor, span| cursor.unpack(0, &span.bytes()[..stored]));
+        self.with_staging(|cursor, span| cursor.unpack(0, &span.bytes()[..stored]));
     }
 
-    fn with_device(&self, copy: impl FnOnce(&mut Cursor, Span)) {
+    fn with_staging(&self, copy: impl FnOnce(&mut Cursor, Span)) {
         if let (Some(cursor), false) = (&mut *self.cursor.borrow_mut(), self.is_walked.get()) {
             copy(cursor, self.span.get());
         }

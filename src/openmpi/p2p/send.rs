@@ -91,8 +91,11 @@ impl Send {
 
     /// A request for it, with its data, that has yet to start.
     pub fn prepare(self) -> &'static Request {
-        let request = self.request();
-        request.set_data(self.data);
+        let (peer, mut plugin) = (self.comm.peer(self.rank), lock());
+        let request = plugin.pool().take(self.comm, self.operation(peer));
+        let is_packed_whole = plugin.worker.packs_whole(peer, self.data.len());
+        drop(plugin);
+        request.set_data(self.data, is_packed_whole);
         request
     }
 
