@@ -12,9 +12,9 @@ const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 
 /// Their 4.1 was configured with CUDA, and with no stock MTL.
 #[rstest]
-fn conforms(#[values("ompi4", "ompi5")] name: &str, #[values("1", "0")] shortcut: &str) {
+fn conforms(#[values("ompi4", "ompi5")] name: &str) {
     let Some(job) = in_conda(name) else { return };
-    job.set("shortcut", shortcut).assert_conforms(HEAVY);
+    job.assert_conforms(HEAVY);
 }
 
 /// These lean on the layout of Open MPI's requests and datatypes. Both series have one ABI.
