@@ -6,7 +6,7 @@
 //!
 //! | Message | The tag's low 64 bits, from the top | Bytes |
 //! |---|---|---|
-//! | Offer | `11`, alias, the channel's tag | the user's |
+//! | Offer | `11`, the sender's name; on PSM its alias, and the channel's tag | the user's |
 //! | Chunk | `10`, the channel's tag | the user's |
 //! | Plain record | `01`, word, context, source, alias, sequence | payload |
 //! | The same, with a collective's tag | `001`, and as above | payload |
@@ -15,7 +15,7 @@
 //! | Packet | `00000`, the sender's name | the channel's |
 //!
 //! A plain record's word is the low half of its key's tag. PSM2's tags have 32 more bits, which
-//! carry the whole word, or the high half of a collective's tag.
+//! carry the whole word, the high half of a collective's tag, or the channel's tag for an offer.
 
 use super::library::{Generation, Tag};
 use crate::engine::Header;
@@ -245,9 +245,21 @@ pub fn chunk_tag(tag: u64) -> Tag {
     Tag::new(CHUNK | tag, 0)
 }
 
-/// What stands for the channel's tag in the chunk of an offer. Its other tags never reach `OFFER`.
-pub fn of_offer(alias: u32, tag: u64) -> u64 {
-    OFFER | u64::from(alias) << 32 | u64::from(tag as u32)
+/// Marks the channel's tag as an offer's. Its other tags never reach `OFFER`.
+pub fn of_offer(tag: u64) -> u64 {
+    OFFER | tag
+}
+
+pub fn is_offer(tag: u64) -> bool {
+    tag & OFFER != 0
+}
+
+/// An alias comes with the receiver's first credit, so the name is better where it fits.
+pub fn offer_tag(generation: &Generation, sender: Name, alias: u32, tag: u64) -> Tag {
+    match generation.has_long_tags {
+        true => Tag::new(CHUNK | OFFER | sender.0, tag as u32),
+        false => chunk_tag(OFFER | u64::from(alias) << 32 | u64::from(tag as u32)),
+    }
 }
 
 #[inline(always)]

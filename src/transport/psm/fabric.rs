@@ -9,7 +9,7 @@ use self::connection::Connector;
 use super::address::Address;
 use super::depth::Depth;
 use super::device::{Device, MOST_CHUNKS, SMALLEST_TRANSFER};
-use super::envelope::{Credit, Name, chunk_tag, of_offer};
+use super::envelope::{Credit, Name, chunk_tag, of_offer, offer_tag};
 use super::library::{Calls, Error, Event, Finished, Queue};
 use super::link::PsmLinks;
 use crate::engine::{Flow, Header, Offer, OfferKey, PeerId, Taking};
@@ -180,7 +180,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let is_able = !self.connector.is_busy();
         let (remote, alias) = is_able.then(|| self.links.spend_on_offer(chunk.peer))??;
         let (tag, key) = (
-            chunk_tag(of_offer(alias, chunk.tag)),
+            offer_tag(C::GENERATION, Name::of(*self.worker), alias, chunk.tag),
             OfferKey::new(milliseconds())?,
         );
         let (token, task) = (chunk.token, Task::Offer);
@@ -197,7 +197,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         if is_stale && reads_sender && !link.address.is_readable(link.worker) {
             return None;
         }
-        let tag = of_offer(chunk.peer.0, chunk.tag);
+        let tag = of_offer(chunk.tag);
         (self.post_or_stage(Chunk { tag, ..chunk }).ok()).map(|()| Taking::WithSender)
     }
 

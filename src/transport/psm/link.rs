@@ -166,7 +166,7 @@ impl<C: Calls> PsmLinks<C> {
         let link = self.all.get_mut(peer.index())?.as_mut()?;
         let (remote, device) = (link.remote?, &link.device);
         let has_room = link.takes_chunks
-            && link.alias != NO_ALIAS
+            && (C::GENERATION.has_long_tags || link.alias != NO_ALIAS)
             && link
                 .allowance
                 .has_room_for_offer(device.cost::<C>(PACKET_SIZE))

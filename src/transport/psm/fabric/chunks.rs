@@ -3,8 +3,8 @@
 use std::mem;
 
 use super::super::device::{Chunking, SMALLEST_TRANSFER};
-use super::super::envelope::{chunk_tag, of_offer};
-use super::super::library::{Calls, Error};
+use super::super::envelope::{Name, chunk_tag, is_offer, of_offer, offer_tag};
+use super::super::library::{Calls, Error, Tag};
 use super::{Note, PsmFabric, Task};
 use crate::engine::PeerId;
 use crate::transport::network::{Chunk, Token};
@@ -24,7 +24,15 @@ impl<C: Calls> PsmFabric<C> {
     fn post_now(&mut self, chunk: Chunk, slots: usize) -> Result<(), Error> {
         let (token, len) = (chunk.token, chunk.region.size());
         let task = Task::ReceiveChunk { len, slots };
-        (self.queue).receive_region(chunk_tag(chunk.tag), chunk.region, Note { token, task })
+        let tag = self.tag_from(chunk.peer, chunk.tag);
+        (self.queue).receive_region(tag, chunk.region, Note { token, task })
+    }
+
+    fn tag_from(&self, peer: PeerId, tag: u64) -> Tag {
+        match self.links.get(peer).filter(|_| is_offer(tag)) {
+            Some(link) => offer_tag(C::GENERATION, Name::of(link.worker), peer.0, tag),
+            None => chunk_tag(tag),
+        }
     }
 
     /// Posts the chunks from `peer` for which there is room, now that `freed` slots are free again.
@@ -65,9 +73,11 @@ impl<C: Calls> PsmFabric<C> {
     pub(super) fn discard_refused(&mut self) {
         while !self.connector.is_busy()
             && let Some((peer, tag)) = self.refused.pop()
+            && self.links.get(peer).is_some()
         {
+            let tag = self.tag_from(peer, of_offer(tag));
             let (token, task) = (Token::Packet(peer, 0), Task::Discard);
-            match (self.queue).discard(chunk_tag(of_offer(peer.0, tag)), Note { token, task }) {
+            match (self.queue).discard(tag, Note { token, task }) {
                 // As for a chunk, the word to the sender waits for a poll.
                 Ok(()) => self.queue.poll(),
                 Err(error) => self.break_link(peer, error),
