@@ -8,7 +8,7 @@ mod algorithms;
 
 use std::task::Poll;
 
-use maybe_async::must_be_sync as in_each_form;
+use bisync2::synchronous::bisync as in_each_form;
 
 pub use self::algorithms::run;
 use super::call::Call;

@@ -7,7 +7,7 @@ mod algorithms;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use maybe_async::must_be_async as in_each_form;
+use bisync2::asynchronous::bisync as in_each_form;
 
 pub use self::algorithms::run;
 use super::call::Call;
