@@ -1,8 +1,9 @@
 //! Collectives, on one host or many, apart from MPI.
 //!
 //! Each algorithm is an `async fn`, which [`blocking`] compiles again as a plain function. So one
-//! text serves all three forms. On a host a member *posts* bytes on its own [`Board`], where the others *read* them.
-//! Between hosts, and when a board is full, the bytes travel as messages through [`Mail`].
+//! text serves all three forms. On a host a member *posts* bytes on its own [`Board`], where the
+//! others *read* them. Between hosts, and when a board is full, the bytes travel as messages
+//! through [`Mail`].
 //!
 //! Nothing here has a clock, a waker or a lock. Whoever owns the calls polls them one at a time.
 

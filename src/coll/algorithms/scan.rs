@@ -23,6 +23,22 @@ impl Prefix {
             false => call.combine(operation, lower, self.sum, self.sum).await,
         }
     }
+
+    /// Adds the window that a lower member has posted for us, here and to our own window.
+    #[in_each_form]
+    #[inline(always)]
+    async fn take_in(
+        &mut self,
+        call: Call<'_>,
+        operation: &Operation,
+        lower: usize,
+        window: Span,
+    ) -> Outcome {
+        let post = call.read(lower, Audience::One, window.len()).await?;
+        self.extend(call, operation, post.bytes).await;
+        call.combine(operation, post.bytes, window, window).await;
+        Ok(())
+    }
 }
 
 /// Each host scans its own members. Their last ones scan the hosts, and share what comes before.
@@ -97,9 +113,7 @@ async fn along_chain(
 ) -> Outcome<Prefix> {
     let (index, width) = (call.topology().index, call.topology().width);
     if index > 0 {
-        let post = call.read(index - 1, Audience::One, window.len()).await?;
-        result.extend(call, operation, post.bytes).await;
-        call.combine(operation, post.bytes, window, window).await;
+        result.take_in(call, operation, index - 1, window).await?;
     }
     if index + 1 < width {
         call.post(Readers::one(index + 1), window).await?;
@@ -126,9 +140,7 @@ async fn by_doubling(
             call.post(Readers::one(index + distance), window).await?;
         }
         if let Some(lower) = index.checked_sub(distance) {
-            let post = call.read(lower, Audience::One, window.len()).await?;
-            result.extend(call, operation, post.bytes).await;
-            call.combine(operation, post.bytes, window, window).await;
+            result.take_in(call, operation, lower, window).await?;
         }
         call.next_round();
     }
