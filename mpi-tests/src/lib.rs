@@ -31,3 +31,6 @@ pub use machine::{
 pub use outcome::Outcome;
 pub use route::{Route, in_conda};
 pub use running::Running;
+
+/// The cases of `rigs/conform` that move gigabytes.
+pub const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];

@@ -1,10 +1,7 @@
 //! The one conformance suite, `rigs/conform`, on every transport.
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route};
-
-/// These move gigabytes, so `long_conform.rs` has them.
-const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
+use tagmq_mpi_tests::{HEAVY, Job, Route};
 
 #[rstest]
 #[case::shm(Route::Shm, 2)]

@@ -1,7 +1,7 @@
 //! A stopped rank delays only its own messages. Each case hangs if it delays any other.
 
 use rstest::rstest;
-use tagmq_mpi_tests::Job;
+use tagmq_mpi_tests::{HEAVY, Job};
 
 #[rstest]
 #[case::sender(3, "stopped_sender_blocks_no_other")]
@@ -17,5 +17,5 @@ fn passes_quietly(#[case] ranks: usize, #[case] case: &str) {
 #[test]
 fn conforms_on_more_ranks_than_rings_are_polled() {
     let job = Job::local().ranks(24);
-    job.assert_conforms(&["over_4_gib", "flood_stays_bounded"]);
+    job.assert_conforms(HEAVY);
 }

@@ -5,10 +5,8 @@ use std::sync::OnceLock;
 
 use rstest::rstest;
 use tagmq_mpi_tests::{
-    Job, Outcome, compile_in_conda, compile_preload, has_conda, in_conda, rig, tagmq,
+    HEAVY, Job, Outcome, compile_in_conda, compile_preload, has_conda, in_conda, rig, tagmq,
 };
-
-const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
 
 /// Their 4.1 was configured with CUDA, and with no stock MTL.
 #[rstest]

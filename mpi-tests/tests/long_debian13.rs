@@ -3,12 +3,12 @@
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Debian, Job, Outcome, Route};
+use tagmq_mpi_tests::{Debian, HEAVY, Job, Outcome, Route};
 
 #[rstest]
 fn conforms(#[values(Route::Shm, Route::TwoHosts)] route: Route) {
     let Some(job) = job(route) else { return };
-    job.assert_conforms(&["flood_stays_bounded", "over_4_gib"]);
+    job.assert_conforms(HEAVY);
 }
 
 #[rstest]

@@ -4,9 +4,7 @@ use std::fs;
 use std::sync::OnceLock;
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Debian, Job, Outcome, Route, compile_in_conda, in_conda};
-
-const HEAVY: &[&str] = &["flood_stays_bounded", "over_4_gib"];
+use tagmq_mpi_tests::{Debian, HEAVY, Job, Outcome, Route, compile_in_conda, in_conda};
 
 /// These lean on the layout of Open MPI's requests, datatypes and communicators.
 const CASES: &[&str] = &[

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::{env, fs};
 
 use rstest::rstest;
-use tagmq_mpi_tests::{Job, Route, require, rig, scratch_folder, succeeds, tagmq};
+use tagmq_mpi_tests::{HEAVY, Job, Route, require, rig, scratch_folder, succeeds, tagmq};
 
 /// Says whether the program's own preloads and children are as they would be without tagmq.
 const PROGRAM: &str = r#"
@@ -27,7 +27,7 @@ fn conforms() {
     let Some(job) = in_wheel(Route::Shm) else {
         return;
     };
-    job.assert_conforms(&["flood_stays_bounded", "over_4_gib"]);
+    job.assert_conforms(HEAVY);
 }
 
 #[rstest]
