@@ -8,8 +8,8 @@ use tagmq::internals::Region;
 use tagmq::internals::engine::{Header, Offer, OfferKey, PeerId, Taking};
 use tagmq::internals::transport::Fault;
 use tagmq::internals::transport::network::{
-    Abilities, Access, Answer, Chunk, Contact, Events, FRAME_LEN, Fabric, Host, Injected, Offering,
-    Priority, Refusal, Sent, Token, Wakeup, Wiring,
+    Abilities, Access, Answer, Chunk, Contact, Credit, CreditTerms, Events, FRAME_LEN, Fabric,
+    Host, Injected, Offering, PoolSizes, Priority, Refusal, Sent, Token, Wakeup, Wiring,
 };
 
 use crate::world::{
@@ -132,6 +132,7 @@ impl Fabric for Process {
         if world.is_unconnected || world.happens(traits.chance_of_again) {
             return Injected::No;
         }
+        world.assert_room(self.rank, to, bytes.len());
         let counts = &mut world.node(self.rank).counts;
         counts.injects += 1;
         counts.bytes += frame + bytes.len();
@@ -156,6 +157,7 @@ impl Fabric for Process {
         if world.is_unconnected || world.happens(traits.chance_of_again) {
             return Err(Refusal::Again);
         }
+        world.assert_room(self.rank, to, len);
         world.node(self.rank).counts.packets += 1;
         world.node(self.rank).counts.bytes += len;
         let is_done = len <= traits.inject_size;
@@ -179,6 +181,27 @@ impl Fabric for Process {
 
     fn sure_room(&self, _: PeerId) -> Option<usize> {
         self.enter().traits.sure_room
+    }
+
+    fn credit_terms(&self, _: PeerId) -> Option<CreditTerms> {
+        self.enter().traits.credit
+    }
+
+    fn pool_sizes(&self) -> PoolSizes {
+        self.enter().traits.pools
+    }
+
+    fn send_credit(&mut self, to: PeerId, credit: Credit) -> Result<(), Refusal> {
+        let (mut world, to) = (self.enter(), rank(to));
+        let chance = world.traits.chance_of_again;
+        if world.is_unconnected || world.happens(chance) {
+            return Err(Refusal::Again);
+        }
+        world.node(self.rank).counts.credits += 1;
+        if world.is_path_open(self.rank, to) {
+            world.post(to, Item::Credit(self.rank, credit));
+        }
+        Ok(())
     }
 
     fn chunk_len(&self, _: PeerId, remaining: usize) -> usize {
@@ -293,6 +316,7 @@ impl Fabric for Process {
                 Item::Record(from, sequence, header, bytes) => {
                     events.record(peer(from), sequence, u32::BITS, header, &bytes);
                 }
+                Item::Credit(from, credit) => events.credit(peer(from), credit),
                 Item::Garbled => events.dropped(),
                 Item::Chunk(from, chunk) => self.land(&mut self.world.lock(), from, chunk),
                 Item::Fetched(from, into) => self.fetch(&mut self.world.lock(), from, into),

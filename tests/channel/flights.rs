@@ -11,7 +11,7 @@ use tagmq::internals::engine::{
     PeerId, Sink, Source, Started, Taking, TransferId, Wire,
 };
 use tagmq::internals::matching::{Key, Pattern};
-use tagmq::internals::transport::network::{Contact, Network, Packing};
+use tagmq::internals::transport::network::{Contact, CreditTerms, Network, Packing, PoolSizes};
 
 use crate::job::{Rank, pattern, worker};
 use crate::world::{Injects, Offers, Shared, Traits, peer};
@@ -29,9 +29,22 @@ const PSM2: Traits = Traits {
     chunk_size: 1 << 30,
     has_rendezvous: true,
     offers: Offers::Sent,
+    credit: Some(CreditTerms {
+        outgoing: 48,
+        incoming: 48,
+        inline: 128,
+        slot_bits: 13,
+        slot_cost: 1,
+        is_pooled: true,
+    }),
+    pools: PoolSizes {
+        descriptors: 3072,
+        buffers: 896,
+    },
     ..Traits::RDMA
 };
 const UCX: Traits = Traits {
+    credit: None,
     packing: Packing::WhenBlocked,
     window: 64,
     injects: Injects::Copied(256),

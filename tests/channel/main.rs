@@ -3,6 +3,7 @@
 
 mod chaos;
 mod costs;
+mod credit;
 mod fabric;
 mod flights;
 mod job;

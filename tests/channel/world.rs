@@ -8,7 +8,9 @@ use fastrand::Rng;
 use tagmq::internals::Region;
 use tagmq::internals::engine::{Header, PeerId};
 use tagmq::internals::transport::Fault;
-use tagmq::internals::transport::network::{Answer, Chunk, Packing, Token};
+use tagmq::internals::transport::network::{
+    Answer, Chunk, Credit, CreditTerms, Packing, PoolSizes, Token,
+};
 
 const PACKET_SIZE: usize = 1024;
 
@@ -31,6 +33,9 @@ pub struct Traits {
     pub has_wait_object: bool,
     /// With more unread bytes than this, it keeps its last message until its next poll or send.
     pub sure_room: Option<usize>,
+    /// The queues that a send would block on, which the world then checks are never overrun.
+    pub credit: Option<CreditTerms>,
+    pub pools: PoolSizes,
     /// Each packet and completion is late by a random part of this, which reorders them.
     pub delay: Duration,
     /// Whether a send completes only once the receiver has polled.
@@ -135,6 +140,7 @@ pub struct Counts {
     pub bytes: usize,
     /// The payload that the fabric has copied in order to inject it.
     pub copied: usize,
+    pub credits: usize,
     pub chunks: usize,
     pub probes: usize,
 }
@@ -143,6 +149,7 @@ pub enum Item {
     /// With the sender, and the token that is completed on arrival.
     Packet(usize, Vec<u8>, Option<Token>),
     Record(usize, u32, Header, Vec<u8>),
+    Credit(usize, Credit),
     Garbled,
     Chunk(usize, Chunk),
     /// The payload of that rank's offer, with where it goes.
@@ -167,6 +174,11 @@ impl Traits {
         offers: Offers::Never,
         has_wait_object: true,
         sure_room: None,
+        credit: None,
+        pools: PoolSizes {
+            descriptors: 64,
+            buffers: 32,
+        },
         chunk_size: 4096,
         delay: Duration::ZERO,
         acknowledges_when_polled: true,
@@ -188,7 +200,39 @@ impl Traits {
         ..Self::RDMA
     };
 
+    /// As PSM is, with small limits.
+    pub const fn blocking(window: u32, is_pooled: bool) -> Self {
+        Self {
+            packing: Packing::Never,
+            inject_size: PACKET_SIZE,
+            injects: Injects::Bare,
+            credit: Some(CreditTerms {
+                outgoing: window,
+                incoming: window,
+                inline: 64,
+                slot_bits: 8,
+                slot_cost: 1,
+                is_pooled,
+            }),
+            ..Self::RDMA
+        }
+    }
+
     pub fn any(random: &mut Rng) -> Self {
+        let any = Self::any_without_credit(random);
+        let blocking = Self::blocking([4, 16, 48][random.usize(..3)], random.bool());
+        match random.u8(..4) {
+            0 => Self {
+                packing: Packing::Never,
+                sure_room: None,
+                credit: blocking.credit,
+                ..any
+            },
+            _ => any,
+        }
+    }
+
+    fn any_without_credit(random: &mut Rng) -> Self {
         let injects = [Injects::None, Injects::Bare, Injects::Copied(104)][random.usize(..3)];
         Self {
             injects,
@@ -252,6 +296,38 @@ impl World {
         let delay = self.random.u64(..=self.traits.delay.as_nanos() as u64);
         let due = self.now + flights * self.latency + Duration::from_nanos(delay);
         self.node(to).inbox.push((due, item));
+    }
+
+    /// Fails where a library with [`CreditTerms`] would block on a message of `len` bytes.
+    pub fn assert_room(&self, from: usize, to: usize, len: usize) {
+        let Some(terms) = self.traits.credit else {
+            return;
+        };
+        let unread = |node: &Node| -> Vec<usize> {
+            let lengths = node.inbox.iter().filter_map(|(_, item)| match item {
+                Item::Packet(it, bytes, _) | Item::Record(it, .., bytes) => {
+                    (*it == from).then_some(bytes.len())
+                }
+                _ => None,
+            });
+            lengths.collect()
+        };
+        let cost = |all: &[usize]| all.iter().map(|&len| terms.cost(len)).sum::<u32>();
+        let queued = self.nodes.get(&to).map(unread).unwrap_or_default();
+        let fits = cost(&queued) + terms.cost(len) <= terms.outgoing;
+        assert!(fits || queued.is_empty(), "it would block on the queue");
+        if terms.is_pooled {
+            let mut all = Vec::from_iter(self.nodes.values().flat_map(unread).chain([len]));
+            assert!(
+                cost(&all) <= self.traits.pools.descriptors,
+                "it would block for a descriptor"
+            );
+            all.retain(|&len| len > terms.inline);
+            assert!(
+                cost(&all) <= self.traits.pools.buffers,
+                "it would block for a buffer"
+            );
+        }
     }
 
     /// As `post`, for a message that the fabric may hold back.

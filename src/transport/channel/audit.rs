@@ -15,7 +15,7 @@ use crate::transport::network::{Fabric, Host};
 /// The most links that one tick sweeps, which spreads a large job's pings over some seconds.
 const SWEPT_PER_TICK: usize = 256;
 /// A library's own rendezvous may take this many round trips to move its first byte.
-const FEWEST_ROUNDS: u32 = 4;
+pub const FEWEST_ROUNDS: u32 = 4;
 /// Pings can pass the chunks on an adapter, so those get as long as they would need at this many
 /// bytes a second, on top of the timeout.
 const SLOWEST_RATE: f64 = 10e6;
@@ -142,6 +142,11 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     /// could have sent what is missing.
     pub(super) fn audit(&mut self, peer: PeerId, is_heard: bool) {
         let (pace, timeout) = (self.timers.pace, self.timers.timeout);
+        if self.audit_credit(peer, timeout.div_duration_f32(pace) as u32 + FEWEST_ROUNDS) {
+            // They would take the room that telling the peer needs.
+            self.state.discard_packets(peer);
+            return self.state.fail_as_gap(peer);
+        }
         let mut asks = self.state.abilities.hides_resets && self.audit_transfers(peer);
         let link = &mut self.state.links[peer];
         if !link.has_gap() || link.audit.gap.0 != link.next_in {

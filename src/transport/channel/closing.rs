@@ -22,8 +22,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         if self.state.abilities.needs_goodbye {
             self.say_goodbye(left().min(COURTESY));
         }
+        // A library may wait in vain for a peer that outlives us, as a spawned job's parent does.
+        let has_lost_nothing = self.state.have_all_kept_up();
         let Self { fabric, host, .. } = self;
-        let is_released = fabric.close(deadline);
+        let is_released = fabric.close(deadline) || has_lost_nothing;
         drop(host);
         is_drained && is_released
     }

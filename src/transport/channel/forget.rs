@@ -35,6 +35,7 @@ impl State {
             || !link.outbox.is_empty()
             || !link.transfers.is_empty()
             || self.opened.contains(&peer)
+            || self.owed.contains(&peer)
             || self.to_remind.contains(&peer)
             || self.to_cancel.iter().any(|token| token.peer() == peer)
     }

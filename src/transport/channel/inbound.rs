@@ -6,8 +6,7 @@ use super::link::{Cause, Life};
 use super::strangers::cost;
 use crate::engine::{Flow, Header, Listener, PeerId};
 use crate::transport::Fault;
-use crate::transport::network::Frame;
-use crate::transport::network::{Events, Token};
+use crate::transport::network::{Credit, Events, FRAME_LEN, Frame, Token};
 
 /// The most that may wait behind a missing record: far more than a window.
 const EARLY_LIMIT: usize = 64 << 20;
@@ -25,7 +24,8 @@ impl Events for Inbound<'_> {
         while let Some((frame, payload, rest)) = Frame::decode_first(bytes) {
             match self.state.links.peer_of(frame.sender) {
                 Some(peer) => {
-                    flow = self.record(peer, frame.sequence, u32::BITS, frame.header, payload)
+                    let sequence = (frame.sequence, u32::BITS);
+                    flow = self.take(peer, sequence, frame.header, payload, FRAME_LEN);
                 }
                 None => self.state.strangers.keep(frame, payload),
             }
@@ -46,17 +46,11 @@ impl Events for Inbound<'_> {
         header: Header,
         bytes: &[u8],
     ) -> Flow {
-        let Some(link) = self.state.links.get_mut(from) else {
-            return Flow::Continue;
-        };
-        let ahead = sequence.wrapping_sub(link.next_in) & u32::MAX >> (u32::BITS - bits);
-        if ahead == 0 && link.is_clear && !Control::is_one(header) {
-            link.next_in = link.next_in.wrapping_add(1);
-            link.health.hear();
-            return deliver(self.listener, from, header, bytes);
-        }
-        let sequence = link.next_in.wrapping_add(ahead);
-        self.sort(from, sequence, header, bytes)
+        self.take(from, (sequence, bits), header, bytes, 0)
+    }
+
+    fn credit(&mut self, from: PeerId, credit: Credit) {
+        self.state.note_credit(from, credit);
     }
 
     fn has_reached(&self, peer: PeerId) -> bool {
@@ -103,6 +97,37 @@ impl Events for Inbound<'_> {
 }
 
 impl Inbound<'_> {
+    /// Takes a record that came with `framing` bytes, and with only some bits of its number.
+    #[inline(always)]
+    fn take(
+        &mut self,
+        from: PeerId,
+        (sequence, bits): (u32, u32),
+        header: Header,
+        bytes: &[u8],
+        framing: usize,
+    ) -> Flow {
+        let Some(link) = self.state.links.get_mut(from) else {
+            self.dropped();
+            return Flow::Continue;
+        };
+        let ahead = sequence.wrapping_sub(link.next_in) & u32::MAX >> (u32::BITS - bits);
+        let is_owed = (link.account.as_mut()).is_some_and(|it| it.consume(framing + bytes.len()));
+        if ahead == 0 && !is_owed && link.is_clear && !Control::is_one(header) {
+            link.next_in = link.next_in.wrapping_add(1);
+            link.health.hear();
+            return deliver(self.listener, from, header, bytes);
+        }
+        let sequence = link.next_in.wrapping_add(ahead);
+        let flow = self.sort(from, sequence, header, bytes);
+        if !is_owed {
+            return flow;
+        }
+        // Credit leaves once the poll has ended, and its sender may be about to run out.
+        self.state.owe_credit(from);
+        Flow::Enough
+    }
+
     /// Takes any record of a known peer.
     #[inline(never)]
     fn sort(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow {
@@ -217,7 +242,8 @@ impl State {
                 listener,
             };
             for (frame, payload) in &waiting.records {
-                inbound.sort(peer, frame.sequence, frame.header, payload);
+                let sequence = (frame.sequence, u32::BITS);
+                inbound.take(peer, sequence, frame.header, payload, FRAME_LEN);
             }
             if waiting.has_overflowed {
                 let mebibytes = super::strangers::LIMIT >> 20;

@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use super::audit::Audit;
+use super::credit::Account;
 use super::liveness::Health;
 use super::outbox::Outbox;
 use super::tail::Tail;
@@ -26,6 +27,8 @@ pub struct Link {
     pub next_out: u32,
     pub next_in: u32,
     pub outbox: Outbox,
+    /// `None` if the fabric refuses a send for which it has no room.
+    pub account: Option<Account>,
     /// Records that have settled, which the listener has yet to hear.
     pub settled: usize,
     /// Records that have overtaken one that is still missing.
@@ -167,6 +170,7 @@ impl Links {
             next_out: 0,
             next_in: 0,
             outbox: Outbox::default(),
+            account: None,
             settled: 0,
             early: HashMap::new(),
             early_bytes: 0,

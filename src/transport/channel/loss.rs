@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::audit::FEWEST_ROUNDS;
 use super::control::Control;
 use super::link::{Cause, End, Failure, Life};
 use super::{Channel, State};
@@ -157,6 +158,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 continue;
             };
             self.send_reset(peer, &cause);
+            self.audit_credit(peer, FEWEST_ROUNDS);
             let link = &mut self.state.links[peer];
             if let Life::Lost(end) = &mut link.life {
                 end.is_asked = link.outbox.unposted() > 0 && end.refusals < MOST_REFUSALS;

@@ -9,6 +9,7 @@ mod audit;
 mod bulk;
 mod closing;
 mod control;
+mod credit;
 mod forget;
 mod inbound;
 mod link;
@@ -17,6 +18,7 @@ mod loss;
 mod offers;
 mod outbound;
 mod outbox;
+mod pool;
 mod strangers;
 mod tail;
 mod timers;
@@ -32,9 +34,11 @@ use slab::Slab;
 use self::audit::Sweep;
 use self::bulk::SlotQueue;
 use self::control::Control;
+use self::credit::Account;
 use self::inbound::Inbound;
 use self::link::Links;
 use self::outbox::{Burst, Spares};
+use self::pool::Pool;
 use self::strangers::Strangers;
 use self::tail::Tail;
 use self::timers::Timers;
@@ -83,6 +87,9 @@ struct State {
     links: Links,
     strangers: Strangers,
     spares: Spares,
+    pool: Pool,
+    /// Links whose peers are due their credit.
+    owed: Vec<PeerId>,
     /// Links that have something to give the fabric, or to tell the listener.
     ready: VecDeque<PeerId>,
     /// Links whose last attempt was refused.
@@ -132,6 +139,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 links: Links::default(),
                 strangers: Strangers::default(),
                 spares: Spares::default(),
+                pool: Pool::new(fabric.pool_sizes()),
+                owed: Vec::new(),
                 ready: VecDeque::new(),
                 blocked: VecDeque::new(),
                 opened: Vec::new(),
@@ -190,6 +199,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 self.greet(peer);
             }
         }
+        if !self.state.owed.is_empty() {
+            self.give_owed_credit();
+        }
         while let Some(token) = self.state.to_cancel.pop() {
             self.fabric.cancel(token);
         }
@@ -201,8 +213,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             has_moved |= self.report_losses(listener);
         }
         let state = &mut self.state;
-        state.has_chores |=
-            !state.blocked.is_empty() || !state.failing.is_empty() || !self.slots.is_empty();
+        state.has_chores |= !state.blocked.is_empty()
+            || !state.failing.is_empty()
+            || !state.owed.is_empty()
+            || !self.slots.is_empty();
         has_moved
     }
 
@@ -269,8 +283,9 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         self.fabric.add_peers(&inner)?;
         for (contact, port) in contacts.iter().zip(ports) {
             self.state.links.insert(contact.worker, contact.peer, port);
-            let room = self.fabric.sure_room(contact.peer);
-            self.state.links[contact.peer].tail = room.map(|room| Box::new(Tail::new(room)));
+            let link = &mut self.state.links[contact.peer];
+            link.tail = (self.fabric.sure_room(contact.peer)).map(|it| Box::new(Tail::new(it)));
+            link.account = self.fabric.credit_terms(contact.peer).map(Account::new);
             self.state.strangers.introduce(contact.worker, contact.peer);
             self.greet_early(contact.peer);
         }
@@ -386,7 +401,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
             return Wakeup::Busy;
         }
         // Nothing says that a wait object wakes when a refused send could be taken.
-        if self.is_shut_down || !state.blocked.is_empty() {
+        if self.is_shut_down || !state.blocked.is_empty() || !state.owed.is_empty() {
             return Wakeup::None;
         }
         match self.fabric.arm() {
@@ -400,6 +415,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         state.unsettled > 0
             || state.transfers.len() > state.written_off + state.open_offers
             || !state.ready.is_empty()
+            || !state.owed.is_empty()
             || (!self.is_shut_down && self.fabric.has_unfinished())
     }
 

@@ -22,11 +22,12 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         from: Region,
     ) -> Option<OfferKey> {
         let (state, len) = (&self.state, from.size());
-        let link = &state.links[peer];
+        let (link, packet_size) = (&state.links[peer], state.abilities.packet_size);
         // A peer that has written to us knows who we are.
         let may_offer = link.is_open()
             && link.next_in != 0
             && link.outbox.has_room(&state.abilities)
+            && (link.account.iter()).all(|it| it.admits_offer(packet_size, &state.pool))
             && link.offers.len() < MOST_TO_ONE_PEER
             && state.open_offers < MOST_IN_ALL;
         if !may_offer || len == 0 || self.fabric.chunk_len(peer, len) < len {
@@ -39,8 +40,12 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         };
         let state = &mut self.state;
         let key = state.add_transfer(Transfer::new(peer, id, from, NO_TICKET, side), 1);
-        state.links[peer].offers.push(key);
-        state.links[peer].note_rendezvous();
+        let link = &mut state.links[peer];
+        link.offers.push(key);
+        link.note_rendezvous();
+        if let (Some(account), Offering::Sent(_)) = (&mut link.account, offering) {
+            account.spend_on_offer(peer, &mut state.pool);
+        }
         state.open_offers += 1;
         let (Offering::Sent(key) | Offering::Exposed(key)) = offering;
         Some(key)

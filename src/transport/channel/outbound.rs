@@ -21,15 +21,29 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     #[inline(always)]
     pub(super) fn try_inject(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> Injection {
         // A link's first record goes the long way, which opens it.
-        if let Some(link) = self.state.links.get_mut(peer)
-            && link.is_clear
-            && link.outbox.is_empty()
-            && self.fabric.inject(peer, link.next_out, header, bytes) == Injected::Yes
+        let link = self.state.links.get(peer);
+        let is_clear = link.is_some_and(|link| link.is_clear && link.outbox.is_empty());
+        (is_clear && self.inject_next(peer, header, bytes)).into()
+    }
+
+    /// Returns whether the fabric took the record, for a link whose outbox is empty.
+    #[inline(always)]
+    fn inject_next(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> bool {
+        let (link, pool) = (&mut self.state.links[peer], &mut self.state.pool);
+        let len = bytes.len();
+        if link
+            .account
+            .as_ref()
+            .is_some_and(|it| !it.admits(len, pool))
+            || self.fabric.inject(peer, link.next_out, header, bytes) == Injected::No
         {
-            link.take_sequence();
-            return Injection::Sent;
+            return false;
         }
-        Injection::Declined
+        link.take_sequence();
+        if (link.account.as_mut()).is_some_and(|it| it.spend(peer, len, pool)) {
+            self.ask_for_credit(None);
+        }
+        true
     }
 
     #[inline]
@@ -47,16 +61,19 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     #[inline]
     pub(super) fn send_lent(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
-        let state = &mut self.state;
-        state.use_link(peer);
-        let link = &mut state.links[peer];
-        let (sequence, is_alone) = (link.take_sequence(), link.outbox.is_empty());
+        self.state.use_link(peer);
+        let is_alone = self.state.links[peer].outbox.is_empty();
         if is_alone {
-            let payload = &self.draft[FRAME_LEN..][..len];
-            if self.fabric.inject(peer, sequence, header, payload) == Injected::Yes {
+            let draft = std::mem::take(&mut self.draft);
+            let is_sent = self.inject_next(peer, header, &draft[FRAME_LEN..][..len]);
+            self.draft = draft;
+            if is_sent {
                 return Handoff::Inline;
             }
         }
+        let state = &mut self.state;
+        let link = &mut state.links[peer];
+        let sequence = link.take_sequence();
         let frame = Frame {
             sender: state.worker,
             sequence,
@@ -125,8 +142,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     /// Leaves the newest `kept` packets open for more records.
     #[inline]
     fn post_all_but(&mut self, kept: usize, peer: PeerId) -> bool {
-        let (state, mut has_moved) = (&mut self.state, false);
+        let mut has_moved = false;
         loop {
+            let state = &mut self.state;
             let link = &mut state.links[peer];
             let is_due = link.outbox.unposted() > kept;
             if is_due && link.tail.is_some() {
@@ -138,6 +156,15 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 return has_moved;
             };
             let (token, len, numbered) = (Token::Packet(peer, number), packet.len, packet.numbered);
+            if link
+                .account
+                .as_ref()
+                .is_some_and(|it| !it.admits(len, &state.pool))
+            {
+                state.make_blocked(peer);
+                self.ask_for_credit(Some(peer));
+                return has_moved;
+            }
             match self
                 .fabric
                 .send(peer, &mut packet.buffer, packet.len, token)
@@ -148,8 +175,13 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                     link.tail
                         .iter_mut()
                         .for_each(|it| it.note_posted(len, numbered));
+                    let is_pool_low = (link.account.as_mut())
+                        .is_some_and(|it| it.spend(peer, len, &mut state.pool));
                     if sent == Sent::Done {
                         state.packet_sent(peer, number);
+                    }
+                    if is_pool_low {
+                        self.ask_for_credit(None);
                     }
                 }
                 Err(Refusal::Again | Refusal::CannotRegister) => {

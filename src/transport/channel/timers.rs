@@ -147,6 +147,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             // Whose packet it was shows as a gap before that peer's answer.
             for peer in self.state.links.peers_where(|link| link.is_used) {
                 self.state.demand_answer(peer);
+                self.state.repeat_credit(peer);
             }
         }
         self.sweep(listener);

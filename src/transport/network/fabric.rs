@@ -6,6 +6,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
+use super::credit::{Credit, CreditTerms, PoolSizes};
 use super::interface::{Contact, Priority, Wakeup};
 use crate::engine::{Flow, Header, Offer, OfferKey, PeerId, Taking};
 use crate::sys::region::Region;
@@ -155,6 +156,22 @@ pub trait Fabric: Send + 'static {
         None
     }
 
+    /// For a fabric whose sends block while the peer's queue is full. The channel then sends only
+    /// what it has credit for. It is asked once for each peer, and needs [`Packing::Never`].
+    fn credit_terms(&self, _peer: PeerId) -> Option<CreditTerms> {
+        None
+    }
+
+    /// For the links whose terms are pooled. It is asked once.
+    fn pool_sizes(&self) -> PoolSizes {
+        PoolSizes::default()
+    }
+
+    /// Sends in room that is kept for credit. The other end reports it with [`Events::credit`].
+    fn send_credit(&mut self, _to: PeerId, _credit: Credit) -> Result<(), Refusal> {
+        Ok(())
+    }
+
     /// The length of a transfer's next chunk, from 1 to `remaining`. Both ends must agree.
     fn chunk_len(&self, _peer: PeerId, remaining: usize) -> usize {
         remaining
@@ -243,6 +260,7 @@ pub trait Events {
         header: Header,
         bytes: &[u8],
     ) -> Flow;
+    fn credit(&mut self, _from: PeerId, _credit: Credit) {}
     /// Whether anything has ever got through to or from this peer, which helps explain an error.
     fn has_reached(&self, _peer: PeerId) -> bool {
         false

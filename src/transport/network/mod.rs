@@ -1,6 +1,7 @@
 //! What every fabric library's transport provides, and the parts that they share.
 
 pub(super) mod adapters;
+mod credit;
 mod fabric;
 pub(super) mod frame;
 mod host;
@@ -9,6 +10,7 @@ mod selection;
 mod sockets;
 pub(super) mod system;
 
+pub use credit::{Credit, CreditTerms, PoolSizes};
 pub use fabric::{
     Abilities, Chunk, Events, Fabric, Injected, Offering, Packing, Refusal, Sent, Token, Wiring,
 };

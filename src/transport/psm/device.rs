@@ -4,13 +4,24 @@
 use std::env;
 
 use super::envelope::SEQUENCE_BITS;
-use super::library::{Calls, Generation};
+use super::library::{Generation, SendPools};
+use crate::transport::network::CreditTerms;
 
 /// With its frame, a fragment fits one slot of PSM2's shm device and one Omni-Path packet.
 pub const PACKET_SIZE: usize = 8104;
 
 /// A flow allows 64 unacknowledged packets. The rest are kept for credit and for chunks.
 const ADAPTER_WINDOW: u32 = 48;
+
+/// The libraries' defaults, which a small job keeps.
+const DEFAULT_POOLS: SendPools = SendPools {
+    descriptors: 4096,
+    buffers: 1024,
+    immediate: 128,
+};
+/// About 14 MiB of them.
+const MOST_DESCRIPTORS: u32 = 32_768;
+const MOST_BUFFER_BYTES: u32 = 16 << 20;
 
 /// On the shm device a rank has 1,024 short slots and 256 long ones for all its local peers. Every
 /// message takes a short slot, and all but the smallest take long ones too.
@@ -29,15 +40,9 @@ const _: () = assert!(SHORT_SLOTS <= 1 << SEQUENCE_BITS);
 /// What one of the library's devices allows a link.
 #[derive(Clone, Copy, Debug)]
 pub struct Device {
-    /// The credit that a receiver gives each peer.
-    pub window: u32,
-    /// A message of up to `inline` bytes costs 1, and a longer one `slot_cost` for each MTU.
-    pub inline: usize,
-    slot_cost: u32,
+    pub terms: CreditTerms,
     /// The longest message that the blocking call sends without waiting for the peer.
     pub eager: u16,
-    /// Whether messages stay in the sender's bounce buffers until they are acknowledged.
-    pub is_acknowledged: bool,
     pub has_room_for_chunks: bool,
     pub chunking: Chunking,
 }
@@ -46,12 +51,16 @@ impl Device {
     /// A message of up to `immediate` bytes needs no bounce buffer.
     pub fn adapter(generation: &Generation, immediate: u32) -> Self {
         Self {
-            window: ADAPTER_WINDOW,
-            // PSM pads a message to a whole cache line.
-            inline: (immediate as usize / 64 * 64).clamp(8, generation.mtu),
-            slot_cost: 1,
+            terms: CreditTerms {
+                outgoing: ADAPTER_WINDOW,
+                incoming: ADAPTER_WINDOW,
+                // PSM pads a message to a whole cache line.
+                inline: (immediate as usize / 64 * 64).clamp(8, generation.mtu),
+                slot_bits: generation.mtu.ilog2(),
+                slot_cost: 1,
+                is_pooled: true,
+            },
             eager: eager_limit(generation.adapter_rendezvous_variable),
-            is_acknowledged: true,
             has_room_for_chunks: true,
             chunking: Chunking::Large,
         }
@@ -63,15 +72,20 @@ impl Device {
         let local_peers = local_ranks.saturating_sub(1).max(1);
         let share = (SHORT_SLOTS / local_peers).saturating_sub(FOR_CREDIT);
         let has_room_for_chunks = share >= ROOMY_SHM_WINDOW + FOR_CHUNKS;
+        let window = match has_room_for_chunks {
+            true => share - FOR_CHUNKS,
+            false => share.max(LONG_SLOT_COST),
+        };
         Self {
-            window: match has_room_for_chunks {
-                true => share - FOR_CHUNKS,
-                false => share.max(LONG_SLOT_COST),
+            terms: CreditTerms {
+                outgoing: window,
+                incoming: window,
+                inline: SHM_INLINE,
+                slot_bits: generation.mtu.ilog2(),
+                slot_cost: LONG_SLOT_COST,
+                is_pooled: false,
             },
-            inline: SHM_INLINE,
-            slot_cost: LONG_SLOT_COST,
             eager: eager_limit(generation.shm_rendezvous_variable),
-            is_acknowledged: false,
             has_room_for_chunks,
             chunking: match generation.shm_reads_sender {
                 true => Chunking::Large,
@@ -79,15 +93,24 @@ impl Device {
             },
         }
     }
+}
 
-    /// The credit that a message of `len` bytes takes.
-    #[inline(always)]
-    pub fn cost<C: Calls>(&self, len: usize) -> u32 {
-        match len <= self.inline {
-            true => 1,
-            false if C::GENERATION.mtu >= PACKET_SIZE => self.slot_cost,
-            false => len.div_ceil(C::GENERATION.mtu) as u32 * self.slot_cost,
-        }
+/// The pools to ask the library for. Each quiet peer withholds the credit for a few packets.
+pub fn send_pools(generation: &Generation, remote_ranks: u32) -> SendPools {
+    let grown = |base: u32, each: u32, most: u32| {
+        base.saturating_add(remote_ranks.saturating_mul(each))
+            .min(most)
+    };
+    let most_buffers = MOST_BUFFER_BYTES / generation.mtu as u32;
+    let [descriptors, buffers, immediate] = (generation.pool_variables).map(|name| {
+        env::var(name)
+            .ok()
+            .and_then(|text| text.trim().parse().ok())
+    });
+    SendPools {
+        descriptors: descriptors.unwrap_or(grown(DEFAULT_POOLS.descriptors, 32, MOST_DESCRIPTORS)),
+        buffers: buffers.unwrap_or(grown(DEFAULT_POOLS.buffers, 8, most_buffers)),
+        immediate: immediate.unwrap_or(DEFAULT_POOLS.immediate),
     }
 }
 
@@ -141,7 +164,7 @@ impl Chunking {
 
 #[cfg(test)]
 mod tests {
-    use super::super::library::Psm;
+    use super::super::library::{Calls, Psm};
     use super::*;
 
     #[test]
@@ -149,8 +172,8 @@ mod tests {
         for peers in 1..=64 {
             let device = Device::shm(Psm::GENERATION, peers + 1);
             let uncounted = FOR_CREDIT + FOR_CHUNKS * u32::from(device.has_room_for_chunks);
-            let dearest = device.window.max(device.cost::<Psm>(PACKET_SIZE));
-            let short = device.window.max(dearest / LONG_SLOT_COST);
+            let dearest = device.terms.incoming.max(device.terms.cost(PACKET_SIZE));
+            let short = device.terms.incoming.max(dearest / LONG_SLOT_COST);
             assert!(peers * (short + uncounted) <= SHORT_SLOTS, "{peers}");
             assert!(peers * (dearest / LONG_SLOT_COST) <= 256, "{peers}");
         }

@@ -12,7 +12,7 @@
 //! | The same, with a collective's tag | `001`, and as above | payload |
 //! | Record whose header has only a kind | `0001`, kind, alias, sequence | payload |
 //! | Credit | `00001`, asks for credit, alias, consumed | the giver's name |
-//! | Packet | `00000`, the sender's name | the channel's |
+//! | Packet | 0 | the channel's |
 //!
 //! A plain record's word is the low half of its key's tag. PSM2's tags have 32 more bits, which
 //! carry the whole word, the high half of a collective's tag, or the channel's tag for an offer.
@@ -20,9 +20,11 @@
 use super::library::{Generation, Tag};
 use crate::engine::Header;
 use crate::transport::WorkerId;
+use crate::transport::network::Credit;
 
 /// The bit that keeps chunks out of the receives kept posted.
 pub const CHUNK: u64 = 1 << 63;
+pub const PACKET: Tag = Tag::new(0, 0);
 const OFFER: u64 = 1 << 62;
 const PLAIN: u64 = 1 << 62;
 const COLLECTIVE: u64 = 1 << 61;
@@ -74,9 +76,9 @@ pub struct Name(u64);
 /// A message that is not a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Envelope {
-    Packet(Name),
+    Packet,
     Record(Bare),
-    Credit(Credit),
+    Grant(Grant),
 }
 
 /// A record whose header was in its tag.
@@ -88,16 +90,13 @@ pub struct Bare {
     pub header: Header,
 }
 
-/// A receiver's word on how much it has taken out of the library.
+/// Credit, with what its taker needs in order to send bare records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Credit {
+pub struct Grant {
     pub giver: Name,
     /// The giver's number for the taker.
     pub alias: u32,
-    /// The cost of all messages received so far. It wraps.
-    pub consumed: u32,
-    /// Whether the giver wants its own credit back at once.
-    pub asks: bool,
+    pub credit: Credit,
 }
 
 impl Layout {
@@ -160,10 +159,9 @@ impl Layout {
     #[inline(always)]
     pub fn open(self, tag: Tag, bytes: &[u8]) -> Option<Envelope> {
         let Some(form) = tag.low.checked_ilog2().map(|bit| 1 << bit) else {
-            return Some(Envelope::Packet(Name(0)));
+            return Some(Envelope::Packet);
         };
         Some(match form {
-            CHUNK => return None,
             PLAIN => Envelope::Record(self.unpack(tag)),
             COLLECTIVE => Envelope::Record(OF_COLLECTIVE.unpack(tag)),
             KIND_ONLY => {
@@ -173,13 +171,15 @@ impl Layout {
                 };
                 Envelope::Record(self.bare(tag, header))
             }
-            CREDIT => Envelope::Credit(Credit {
+            CREDIT => Envelope::Grant(Grant {
                 giver: Name(u64::from_le_bytes(bytes.try_into().ok()?)),
                 alias: (tag.low >> 32) as u32 & NO_ALIAS,
-                consumed: tag.low as u32,
-                asks: tag.low & ASKS != 0,
+                credit: Credit {
+                    consumed: tag.low as u32,
+                    asks: tag.low & ASKS != 0,
+                },
             }),
-            _ => Envelope::Packet(Name(tag.low)),
+            _ => return None,
         })
     }
 
@@ -225,17 +225,18 @@ impl Name {
     pub fn of(worker: WorkerId) -> Self {
         Self(worker.0 & (CREDIT - 1))
     }
-
-    pub fn packet_tag(self) -> Tag {
-        Tag::new(self.0, 0)
-    }
 }
 
-impl Credit {
+impl Grant {
     /// The tag and the bytes to send.
     pub fn seal(self) -> (Tag, [u8; 8]) {
-        let form = if self.asks { CREDIT | ASKS } else { CREDIT };
-        let low = form | u64::from(self.alias.min(NO_ALIAS)) << 32 | u64::from(self.consumed);
+        let form = if self.credit.asks {
+            CREDIT | ASKS
+        } else {
+            CREDIT
+        };
+        let low =
+            form | u64::from(self.alias.min(NO_ALIAS)) << 32 | u64::from(self.credit.consumed);
         (Tag::new(low, 0), self.giver.0.to_le_bytes())
     }
 }
@@ -348,29 +349,18 @@ mod tests {
     }
 
     #[test]
-    fn a_packet_names_its_sender() {
-        for name in [u64::MAX, 1 << 63].map(|id| Name::of(WorkerId(id))) {
-            assert_eq!(
-                LONG.open(name.packet_tag(), &[]),
-                Some(Envelope::Packet(name))
-            );
-        }
-    }
-
-    #[test]
     fn credit_drops_an_alias_too_large_for_the_tag() {
         for (alias, heard) in [(5, 5), (1 << 24, NO_ALIAS)] {
-            let credit = |alias| Credit {
+            let credit = |alias| Grant {
                 giver: Name(9),
                 alias,
-                consumed: u32::MAX,
-                asks: heard == 5,
+                credit: Credit {
+                    consumed: u32::MAX,
+                    asks: heard == 5,
+                },
             };
             let (tag, bytes) = credit(alias).seal();
-            assert_eq!(
-                LONG.open(tag, &bytes),
-                Some(Envelope::Credit(credit(heard)))
-            );
+            assert_eq!(LONG.open(tag, &bytes), Some(Envelope::Grant(credit(heard))));
             assert_eq!(LONG.open(tag, &bytes[1..]), None);
         }
     }

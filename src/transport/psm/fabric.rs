@@ -9,12 +9,12 @@ use self::connection::Connector;
 use super::address::Address;
 use super::depth::Depth;
 use super::device::{Device, MOST_CHUNKS, SMALLEST_TRANSFER};
-use super::envelope::{Credit, Name, chunk_tag, of_offer, offer_tag};
-use super::library::{Calls, Error, Event, Finished, Queue};
-use super::link::PsmLinks;
+use super::envelope::{Grant, Layout, NO_ALIAS, Name, PACKET, chunk_tag, of_offer, offer_tag};
+use super::library::{Calls, Error, Event, Finished, Queue, Remote};
+use super::link::{PsmLink, PsmLinks};
 use crate::engine::{Flow, Header, Offer, OfferKey, PeerId, Taking};
 use crate::transport::network::{Abilities, Chunk, Events, Fabric, Injected, Refusal, Sent, Token};
-use crate::transport::network::{Contact, Offering};
+use crate::transport::network::{Contact, Credit, CreditTerms, Offering, PoolSizes};
 use crate::transport::{Fault, WorkerId};
 
 /// The most requests that one poll takes, so that other transports get their turn.
@@ -34,7 +34,8 @@ pub struct PsmFabric<C: Calls> {
     shm: Device,
     single_copy: bool,
     connector: Connector,
-    links: PsmLinks<C>,
+    pools: PoolSizes,
+    links: PsmLinks,
     depth: Depth,
     /// The offers that were refused while the library was connecting.
     refused: Vec<(PeerId, u64)>,
@@ -91,18 +92,16 @@ impl<C: Calls> Fabric for PsmFabric<C> {
     /// returns, whereas the other would wait for the peer's acknowledgement.
     #[inline(always)]
     fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
-        if self.connector.is_busy() {
+        let Some((remote, link)) = self.remote(to) else {
             return Injected::No;
-        }
-        let Some((remote, tag)) = self.links.spend_bare(to, sequence, header, bytes.len()) else {
+        };
+        let tag = Self::LAYOUT.seal(link.alias, sequence, header);
+        let Some(tag) = tag.filter(|_| bytes.len() <= link.device.eager.into()) else {
             return Injected::No;
         };
         if let Err(error) = self.queue.send_blocking(remote, tag, bytes) {
             self.break_link(to, error);
             return Injected::No;
-        }
-        if self.links.pool.is_low() {
-            self.ask_for_credit(None);
         }
         Injected::Yes
     }
@@ -114,34 +113,42 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         len: usize,
         token: Token,
     ) -> Result<Sent, Refusal> {
-        if self.connector.is_busy() {
-            return Err(Refusal::Again);
-        }
-        let may_block = self
-            .links
-            .get(to)
-            .is_some_and(|link| len <= link.device.eager.into());
-        let Some(remote) = self.links.spend(to, len) else {
-            self.ask_for_credit(Some(to));
-            return Err(Refusal::Again);
-        };
-        let tag = Name::of(*self.worker).packet_tag();
+        let (remote, link) = self.remote(to).ok_or(Refusal::Again)?;
         let task = Task::Packet;
-        let is_done = match may_block {
-            true => (self.queue.send_blocking(remote, tag, &packet[..len])).map(|()| true),
-            false => (self.queue).send(remote, tag, packet, len, Note { token, task }),
+        let is_done = match len <= link.device.eager.into() {
+            true => (self.queue.send_blocking(remote, PACKET, &packet[..len])).map(|()| true),
+            false => (self.queue).send(remote, PACKET, packet, len, Note { token, task }),
         };
-        let is_done = is_done.map_err(|error| Refusal::Failed(Self::fault(&error)))?;
-        if self.links.pool.is_low() {
-            self.ask_for_credit(None);
+        match is_done.map_err(|error| Refusal::Failed(Self::fault(&error)))? {
+            true => Ok(Sent::Done),
+            false => Ok(Sent::Pending),
         }
-        match self.links.get_mut(to) {
-            Some(link) if !is_done => {
-                link.note_pending(1);
-                Ok(Sent::Pending)
-            }
-            _ => Ok(Sent::Done),
-        }
+    }
+
+    fn credit_terms(&self, peer: PeerId) -> Option<CreditTerms> {
+        Some(self.links.get(peer)?.device.terms)
+    }
+
+    fn pool_sizes(&self) -> PoolSizes {
+        self.pools
+    }
+
+    /// It travels in a packet's header, so it needs no bounce buffer.
+    fn send_credit(&mut self, to: PeerId, credit: Credit) -> Result<(), Refusal> {
+        let (remote, _) = self
+            .remote(to)
+            .ok_or_else(|| match self.connector.is_busy() {
+                true => Refusal::Again,
+                false => Refusal::Failed(Self::fault(&"it is not connected")),
+            })?;
+        let grant = Grant {
+            giver: Name::of(*self.worker),
+            alias: to.0,
+            credit,
+        };
+        let (tag, bytes) = grant.seal();
+        (self.queue.send_blocking(remote, tag, &bytes))
+            .map_err(|error| Refusal::Failed(Self::fault(&error)))
     }
 
     fn chunk_len(&self, peer: PeerId, remaining: usize) -> usize {
@@ -177,8 +184,17 @@ impl<C: Calls> Fabric for PsmFabric<C> {
 
     /// The key is the time.
     fn offer(&mut self, chunk: Chunk) -> Option<Offering> {
-        let is_able = !self.connector.is_busy();
-        let (remote, alias) = is_able.then(|| self.links.spend_on_offer(chunk.peer))??;
+        let (
+            remote,
+            &PsmLink {
+                alias,
+                takes_chunks,
+                ..
+            },
+        ) = self.remote(chunk.peer)?;
+        if !takes_chunks || !C::GENERATION.has_long_tags && alias == NO_ALIAS {
+            return None;
+        }
         let (tag, key) = (
             offer_tag(C::GENERATION, Name::of(*self.worker), alias, chunk.tag),
             OfferKey::new(milliseconds())?,
@@ -193,7 +209,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let link = link.filter(|link| link.takes_chunks && !self.connector.is_busy())?;
         // The shm device aborts if it cannot read the sender, which may have left since.
         let is_stale = milliseconds().wrapping_sub(offer.key.get()) > FRESH_MILLISECONDS;
-        let reads_sender = !link.device.is_acknowledged && C::GENERATION.shm_reads_sender;
+        let reads_sender = !link.device.terms.is_pooled && C::GENERATION.shm_reads_sender;
         if is_stale && reads_sender && !link.address.is_readable(link.worker) {
             return None;
         }
@@ -208,13 +224,6 @@ impl<C: Calls> Fabric for PsmFabric<C> {
 
     fn cancel(&mut self, token: Token) {
         self.cancelled.push(token);
-    }
-
-    /// The library cannot be made to give up on one peer, so this only stops our own messages.
-    fn disconnect(&mut self, peer: PeerId) {
-        if let Some(link) = self.links.get_mut(peer) {
-            link.remote = None;
-        }
     }
 
     /// Only the first request is taken in line, as it is usually the one that the program awaits.
@@ -241,6 +250,15 @@ impl<C: Calls> Fabric for PsmFabric<C> {
 }
 
 impl<C: Calls> PsmFabric<C> {
+    const LAYOUT: Layout = Layout::of(C::GENERATION);
+
+    /// `None` while nothing can be sent to the peer.
+    #[inline(always)]
+    fn remote(&self, peer: PeerId) -> Option<(Remote, &PsmLink)> {
+        let link = self.links.get(peer).filter(|_| !self.connector.is_busy())?;
+        Some((link.remote?, link))
+    }
+
     /// Posting waits for the end of a run of arrivals, and so often until the program has its news.
     #[inline(always)]
     fn take_next(&mut self, is_in_run: bool, events: &mut impl Events) -> Taken {
@@ -256,11 +274,7 @@ impl<C: Calls> PsmFabric<C> {
         match event {
             Some(Event::Arrival(tag, bytes)) => {
                 self.depth.note_arrival();
-                let flow = self.links.accept(tag, bytes, events);
-                if !self.links.owed.is_empty() {
-                    self.give_owed_credit();
-                }
-                match flow {
+                match self.links.accept(Self::LAYOUT, tag, bytes, events) {
                     Flow::Enough => Taken::Enough,
                     Flow::Continue => Taken::Arrival,
                 }
@@ -306,19 +320,6 @@ impl<C: Calls> PsmFabric<C> {
         has_news && self.report_news(events)
     }
 
-    /// Asks the peer for which a message was `refused`, and one of those that keep the pool low.
-    #[inline(never)]
-    fn ask_for_credit(&mut self, refused: Option<PeerId>) {
-        if let Some(peer) = refused.filter(|&peer| self.links.must_ask(peer)) {
-            self.give_credit(peer, true);
-        }
-        if self.links.pool.is_low()
-            && let Some(creditor) = self.links.next_creditor()
-        {
-            self.give_credit(creditor, true);
-        }
-    }
-
     #[inline(never)]
     fn finish(&mut self, events: &mut impl Events) {
         let Some(Finished { note, buffer, len }) = self.queue.take_finished() else {
@@ -330,10 +331,7 @@ impl<C: Calls> PsmFabric<C> {
         let link = link.expect("only a peer that was added has requests");
         let mut is_whole = len.is_some();
         match note.task {
-            Task::Packet => {
-                link.note_pending(-1);
-                events.recycle(buffer);
-            }
+            Task::Packet => events.recycle(buffer),
             Task::SendChunk => link.chunks -= 1,
             Task::Offer => {}
             Task::Discard => return,
@@ -351,36 +349,11 @@ impl<C: Calls> PsmFabric<C> {
         events.completed(note.token, outcome);
     }
 
-    #[inline(never)]
-    fn give_owed_credit(&mut self) {
-        while let Some(peer) = self.links.owed.pop() {
-            self.give_credit(peer, false);
-        }
-    }
-
-    /// Credit travels in a packet's header, so it needs no bounce buffer.
-    fn give_credit(&mut self, peer: PeerId, asks: bool) {
-        let Some(link) = self.links.get_mut(peer) else {
-            return;
-        };
-        let Some(remote) = link.remote else {
-            return;
-        };
-        let credit = Credit {
-            giver: Name::of(*self.worker),
-            alias: peer.0,
-            consumed: link.tally.announce(),
-            asks,
-        };
-        let (tag, bytes) = credit.seal();
-        if let Err(error) = self.queue.send_blocking(remote, tag, &bytes) {
-            self.break_link(peer, error);
-        }
-    }
-
     #[cold]
     fn break_link(&mut self, peer: PeerId, error: Error) {
-        self.disconnect(peer);
+        if let Some(link) = self.links.get_mut(peer) {
+            link.remote = None;
+        }
         self.broken.push((peer, Self::fault(&error)));
     }
 

@@ -2,14 +2,12 @@
 //! as messages with tags of their own.
 
 mod address;
-mod credit;
 mod depth;
 mod device;
 mod envelope;
 mod fabric;
 mod library;
 mod link;
-mod pool;
 mod staging;
 #[cfg(test)]
 mod tests;

@@ -1,97 +1,118 @@
 //! What only an adapter can show, on a model of one.
 
-use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::address::Address;
 use super::fabric::PsmFabric;
 use super::library::adapter_model::{Model, UNREACHABLE};
-use crate::engine::{Flow, Header, PeerId};
+use crate::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, TransferId};
 use crate::settings::Settings;
 use crate::sys::region::Region;
-use crate::transport::network::Contact;
-use crate::transport::network::{Chunk, Events, Fabric, Injected, Refusal, Sent, Token};
+use crate::transport::channel::Channel;
+use crate::transport::network::{Access, Answer, Chunk, Contact, Events, Fabric, Host};
+use crate::transport::network::{Network, Refusal, Sent, Token};
 use crate::transport::{Fault, Opening, WorkerId};
 
 /// Its number is its worker's id, and every other rank's number for it.
 struct Rank {
     number: u32,
-    fabric: PsmFabric<Model>,
-    sent: HashMap<u32, u32>,
+    network: Channel<PsmFabric<Model>, Alone>,
+    /// To all peers together.
+    sent: usize,
     heard: Heard,
 }
 
 #[derive(Default)]
 struct Heard {
-    /// The first byte of each message. A test with records has only one sender of them.
+    /// The first byte of each message.
     messages: Vec<u8>,
     completed: Vec<(Token, bool)>,
     broken: Vec<(PeerId, Fault)>,
 }
 
+/// A host with no probe port, where time stands still.
+struct Alone;
+
+fn opening(settings: &Settings, number: u32, job_key: [u8; 16]) -> Opening<'_> {
+    Opening {
+        settings,
+        worker: WorkerId(number.into()),
+        job_key,
+        ranks: 1,
+        local_rank: 0,
+        local_ranks: 1,
+        is_oversubscribed: false,
+    }
+}
+
+fn fabric(model: &Model, number: u32, job_key: [u8; 16]) -> PsmFabric<Model> {
+    let settings = Settings::default();
+    PsmFabric::open(model.library(), &opening(&settings, number, job_key)).unwrap()
+}
+
+fn contact(number: u32, address: &[u8]) -> Contact<'_> {
+    Contact {
+        peer: PeerId(number),
+        worker: WorkerId(number.into()),
+        address,
+    }
+}
+
+/// The fabrics 1 and 2, which are connected.
+fn pair(model: &Model) -> [PsmFabric<Model>; 2] {
+    let [mut one, mut other] = [1, 2].map(|number| fabric(model, number, KEY));
+    one.add_peers(&[contact(2, &other.address())]).unwrap();
+    other.add_peers(&[contact(1, &one.address())]).unwrap();
+    [one, other]
+}
+
+const KEY: [u8; 16] = [3; 16];
+
 impl Rank {
     fn open(model: &Model, number: u32) -> Self {
-        Self::open_in(model, number, [3; 16])
-    }
-
-    fn open_in(model: &Model, number: u32, job_key: [u8; 16]) -> Self {
-        let opening = Opening {
-            settings: &Settings::default(),
-            worker: WorkerId(number.into()),
-            job_key,
-            ranks: 1,
-            local_rank: 0,
-            local_ranks: 1,
-            is_oversubscribed: false,
-        };
+        let settings = Settings::default();
+        let opening = opening(&settings, number, KEY);
         Self {
             number,
-            fabric: PsmFabric::open(model.library(), &opening).unwrap(),
-            sent: HashMap::new(),
+            network: Channel::new(fabric(model, number, KEY), Alone, &opening),
+            sent: 0,
             heard: Heard::default(),
         }
     }
 
-    fn add(&mut self, peers: &[(u32, Vec<u8>)]) -> Result<(), (PeerId, Fault)> {
-        let contacts = peers.iter().map(|(number, address)| Contact {
-            peer: PeerId(*number),
-            worker: WorkerId((*number).into()),
-            address,
-        });
-        self.fabric.add_peers(&Vec::from_iter(contacts))
+    fn connect(&mut self, others: &[Self]) {
+        let addresses = Vec::from_iter(others.iter().map(|it| (it.number, it.network.address())));
+        let contacts = Vec::from_iter(addresses.iter().map(|(number, it)| contact(*number, it)));
+        self.network.connect(&contacts).unwrap();
     }
 
-    fn contact(&self) -> (u32, Vec<u8>) {
-        (self.number, self.fabric.address())
-    }
-
-    /// As a channel does: the short cut first, and otherwise a packet.
-    fn send(&mut self, to: u32, len: usize) -> Result<Sent, Refusal> {
-        let (peer, sequence) = (PeerId(to), self.sent.entry(to).or_default());
-        let mut bytes = vec![*sequence as u8; len];
-        let token = Token::Packet(peer, *sequence);
-        let sent = match (self.fabric).inject(peer, *sequence, Header::plain(0, 0), &bytes) {
-            Injected::Yes => Sent::Done,
-            Injected::No => self.fabric.send(peer, &mut bytes, len, token)?,
+    /// Returns whether the message has left. The first that cannot waits in the channel.
+    fn send(&mut self, to: u32, len: usize) -> bool {
+        let Some(room) = self.network.reserve(PeerId(to), len) else {
+            return false;
         };
-        *sequence += 1;
-        Ok(sent)
+        room.fill(self.sent as u8);
+        self.sent += 1;
+        self.network.commit(PeerId(to), Header::plain(0, 0), len) == Handoff::Inline
     }
 
     fn poll(&mut self) {
-        while self.fabric.poll(&mut self.heard) {}
+        while self.network.poll(&mut self.heard) {}
     }
 }
 
-/// Rank 1, and `count` others that are connected to it.
+/// Rank 1, and `count` others that have had a message from it.
 fn star(model: &Model, count: u32) -> (Rank, Vec<Rank>) {
     let mut hub = Rank::open(model, 1);
     let mut others = Vec::from_iter((2..2 + count).map(|number| Rank::open(model, number)));
-    hub.add(&Vec::from_iter(others.iter().map(Rank::contact)))
-        .unwrap();
+    hub.connect(&others);
     for other in &mut others {
-        other.add(&[hub.contact()]).unwrap();
+        other.connect(std::slice::from_ref(&hub));
+        assert!(hub.send(other.number, 1));
+        other.poll();
     }
+    hub.poll();
     (hub, others)
 }
 
@@ -100,13 +121,13 @@ fn sends_to_a_sleeper_need_no_acknowledgement_and_stop_short_of_the_flows_limit(
     for len in [4, 64, 8000] {
         let (mut hub, mut others) = star(&Model::default(), 1);
         for _ in 0..3 {
-            let sent = Vec::from_iter((0..200).map_while(|_| hub.send(2, len).ok()));
-            assert!(sent.len() >= 36 && sent.iter().all(|&sent| sent == Sent::Done));
-            assert_eq!(hub.send(2, len), Err(Refusal::Again));
+            let sent = (0..200).take_while(|_| hub.send(2, len)).count();
+            assert!((36..=48).contains(&sent), "{sent}");
             others[0].poll();
             hub.poll();
         }
-        let expected = (0..hub.sent[&2]).map(|sequence| sequence as u8);
+        others[0].poll();
+        let expected = (0..hub.sent).map(|sequence| sequence as u8);
         assert_eq!(others[0].heard.messages, Vec::from_iter(expected));
     }
 }
@@ -116,10 +137,10 @@ fn many_sleepers_leave_the_library_room_for_a_peer_that_runs() {
     for len in [8, 1000] {
         let (mut hub, mut others) = star(&Model::default(), 60);
         for peer in 3..62 {
-            while hub.send(peer, len).is_ok() {}
+            while hub.send(peer, len) {}
         }
         for _ in 0..100 {
-            assert_eq!(hub.send(2, len), Ok(Sent::Done));
+            assert!(hub.send(2, len));
             others[0].poll();
             hub.poll();
         }
@@ -130,17 +151,17 @@ fn many_sleepers_leave_the_library_room_for_a_peer_that_runs() {
 fn once_sleepers_have_every_buffer_only_long_messages_wait() {
     let (mut hub, mut others) = star(&Model::default(), 200);
     for peer in 3..202 {
-        while hub.send(peer, 1000).is_ok() {}
+        while hub.send(peer, 1000) {}
     }
-    assert_eq!(hub.send(2, 1000), Err(Refusal::Again));
-    assert_eq!(hub.send(2, 128), Ok(Sent::Done));
-    others.iter_mut().for_each(Rank::poll);
-    hub.poll();
-    assert_eq!(hub.send(2, 1000), Ok(Sent::Done));
-    for other in &others[1..] {
-        let sent = hub.sent[&other.number];
-        assert_eq!(other.heard.messages.len(), sent as usize);
+    assert!(hub.send(2, 128));
+    assert!(!hub.send(2, 1000));
+    for _ in 0..3 {
+        others.iter_mut().for_each(Rank::poll);
+        hub.poll();
     }
+    assert!(!hub.network.has_unfinished());
+    let heard = others.iter().map(|other| other.heard.messages.len());
+    assert_eq!(heard.sum::<usize>(), hub.sent);
 }
 
 #[test]
@@ -149,7 +170,7 @@ fn no_send_waits_for_credit_that_hundreds_of_quiet_peers_withhold() {
         let (mut hub, mut others) = star(&Model::default(), 400);
         for _ in 0..12 {
             for peer in 2..402 {
-                assert_eq!(hub.send(peer, len), Ok(Sent::Done));
+                assert!(hub.send(peer, len));
             }
             others.iter_mut().for_each(Rank::poll);
             hub.poll();
@@ -160,7 +181,7 @@ fn no_send_waits_for_credit_that_hundreds_of_quiet_peers_withhold() {
 #[test]
 fn jobs_with_different_keys_do_not_take_each_other_for_reachable() {
     let model = Model::default();
-    let name = |key| Rank::open_in(&model, 1, key).fabric.abilities().name;
+    let name = |key| fabric(&model, 1, key).abilities().name;
     assert_eq!(name([3; 16]), name([3; 16]));
     assert_ne!(name([3; 16]), name([4; 16]));
 }
@@ -168,21 +189,21 @@ fn jobs_with_different_keys_do_not_take_each_other_for_reachable() {
 #[test]
 fn offers_to_a_sleeper_stop_short_of_the_flows_limit_and_go_on_once_it_polls() {
     let (mut hub, mut others) = star(&Model::default(), 1);
+    assert!(others[0].send(1, 8));
+    hub.poll();
     let (from, mut tags) = (vec![7_u8; 100_000], 0..);
-    for _ in 0..3 {
+    for _ in 0..2 {
+        // Half of the window, so that the channel's own limit on offers is not the first one met.
+        assert!((0..26).all(|_| hub.send(2, 8)));
         let mut offer = |tag: u32| {
-            let chunk = Chunk {
-                peer: PeerId(2),
-                tag: tag.into(),
-                // SAFETY: the model copies the bytes within the call.
-                region: unsafe { Region::new(from.as_ptr(), from.len()) },
-                token: Token::Chunk(PeerId(2), tag, 0),
-            };
-            hub.fabric.offer(chunk).is_some() && hub.send(2, 56) == Ok(Sent::Done)
+            // SAFETY: the model copies the bytes within the call.
+            let region = unsafe { Region::new(from.as_ptr(), from.len()) };
+            let key = hub.network.offer(PeerId(2), TransferId(tag), region);
+            key.is_some() && hub.send(2, 56)
         };
         let offered = tags.by_ref().take_while(|&tag| offer(tag)).count();
-        assert!((12..=24).contains(&offered), "{offered}");
-        while hub.send(2, 8).is_ok() {}
+        assert!((4..=11).contains(&offered), "{offered}");
+        while hub.send(2, 8) {}
         others[0].poll();
         hub.poll();
     }
@@ -190,7 +211,7 @@ fn offers_to_a_sleeper_stop_short_of_the_flows_limit_and_go_on_once_it_polls() {
 
 #[test]
 fn a_chunk_lands_in_place_and_an_unsent_one_can_be_withdrawn() {
-    let (mut hub, mut others) = star(&Model::default(), 1);
+    let [mut sender, mut receiver] = pair(&Model::default());
     let (from, mut into) = (vec![7_u8; 1 << 20], vec![0_u8; 1 << 20]);
     // SAFETY: every chunk has completed before its buffer is read or freed.
     let regions = [from.as_ptr(), into.as_mut_ptr()].map(|at| unsafe { Region::new(at, 1 << 20) });
@@ -201,16 +222,13 @@ fn a_chunk_lands_in_place_and_an_unsent_one_can_be_withdrawn() {
         token: Token::Chunk(PeerId(peer), tag as u32, 0),
     };
     let [unsent, posted] = [5, 6].map(|tag| chunk(1, tag, regions[1]));
-    let receiver = &mut others[0];
-    receiver.fabric.post_chunk(unsent).unwrap();
-    receiver.fabric.post_chunk(posted).unwrap();
-    hub.fabric.send_chunk(chunk(2, 6, regions[0])).unwrap();
-    receiver.fabric.cancel(unsent.token);
-    receiver.poll();
-    hub.poll();
+    receiver.post_chunk(unsent).unwrap();
+    receiver.post_chunk(posted).unwrap();
+    sender.send_chunk(chunk(2, 6, regions[0])).unwrap();
+    receiver.cancel(unsent.token);
     let expected = [(posted.token, true), (unsent.token, false)];
-    assert_eq!(receiver.heard.completed, expected);
-    assert!(matches!(hub.heard.completed[..], [(_, true)]));
+    assert_eq!(drain(&mut receiver).completed, expected);
+    assert!(matches!(drain(&mut sender).completed[..], [(_, true)]));
     assert!(from == into);
 }
 
@@ -226,9 +244,9 @@ fn a_large_job_gets_as_long_to_connect_as_under_open_mpis_own_mtl() {
         };
         (number, address.encode())
     };
-    Rank::open(&model, 1)
-        .add(&Vec::from_iter((2..4098).map(peer)))
-        .unwrap();
+    let peers = Vec::from_iter((2..4098).map(peer));
+    let contacts = Vec::from_iter(peers.iter().map(|(number, it)| contact(*number, it)));
+    fabric(&model, 1, KEY).add_peers(&contacts).unwrap();
     let timeout = Duration::from_nanos(model.wire().connect_timeout_ns as u64);
     assert_eq!(timeout, Duration::from_secs(2048));
 }
@@ -237,8 +255,8 @@ fn a_large_job_gets_as_long_to_connect_as_under_open_mpis_own_mtl() {
 fn a_peer_on_the_same_adapter_is_explained() {
     let model = Model::default();
     model.wire().connect_code = UNREACHABLE;
-    let (mut rank, other) = (Rank::open(&model, 1), Rank::open(&model, 2));
-    let (_, fault) = rank.add(&[other.contact()]).unwrap_err();
+    let [mut one, other] = [1, 2].map(|number| fabric(&model, number, KEY));
+    let (_, fault) = one.add_peers(&[contact(2, &other.address())]).unwrap_err();
     assert!(fault.remedy.contains("shm,psm2"), "{fault}");
 }
 
@@ -246,23 +264,81 @@ fn a_peer_on_the_same_adapter_is_explained() {
 fn a_slow_new_peer_does_not_hold_up_a_running_rank() {
     for code in [0, UNREACHABLE] {
         let model = Model::default();
-        let (mut hub, _others) = star(&model, 1);
-        let late = Rank::open(&model, 3);
+        let [mut hub, _other] = pair(&model);
+        let late = fabric(&model, 3, KEY).address();
         model.wire().connect_code = code;
         let gate = model.gate.lock().unwrap();
-        hub.add(&[late.contact()]).unwrap();
-        hub.poll();
-        assert_eq!(
-            [2, 3].map(|to| hub.send(to, 8)),
-            [2, 3].map(|_| Err(Refusal::Again))
-        );
+        hub.add_peers(&[contact(3, &late)]).unwrap();
+        drain(&mut hub);
+        let send = |hub: &mut PsmFabric<Model>, to| {
+            hub.send(PeerId(to), &mut vec![0; 8], 8, Token::Packet(PeerId(to), 0))
+        };
+        assert_eq!(send(&mut hub, 2), Err(Refusal::Again));
+        assert_eq!(send(&mut hub, 3), Err(Refusal::Again));
         drop(gate);
-        while hub.fabric.has_unfinished() {
-            hub.poll();
+        let mut heard = Heard::default();
+        while hub.has_unfinished() {
+            hub.poll(&mut heard);
         }
-        assert_eq!(hub.send(2, 8), Ok(Sent::Done));
-        assert_eq!(hub.send(3, 8).is_ok(), code == 0);
-        assert_eq!(matches!(hub.heard.broken[..], [(PeerId(3), _)]), code != 0);
+        assert_eq!(send(&mut hub, 2), Ok(Sent::Done));
+        assert_eq!(send(&mut hub, 3).is_ok(), code == 0);
+        assert_eq!(matches!(heard.broken[..], [(PeerId(3), _)]), code != 0);
+    }
+}
+
+fn drain(fabric: &mut PsmFabric<Model>) -> Heard {
+    let mut heard = Heard::default();
+    while fabric.poll(&mut heard) {}
+    heard
+}
+
+impl Listener for Heard {
+    fn record(&mut self, _: PeerId, _: Header, bytes: &[u8]) -> Flow {
+        self.packet(bytes)
+    }
+
+    fn settled(&mut self, _: PeerId, _: usize) {}
+    fn bulk_sent(&mut self, _: TransferId, _: Moved) {}
+    fn bulk_received(&mut self, _: TransferId, _: Moved) {}
+
+    fn lost(&mut self, _: PeerId, loss: Loss) {
+        panic!("{loss:?}");
+    }
+}
+
+impl Host for Alone {
+    fn now(&self) -> Duration {
+        Duration::ZERO
+    }
+    fn coarse_now(&self) -> Duration {
+        Duration::ZERO
+    }
+    fn relax(&mut self) {}
+    fn probe_port(&self) -> Option<SocketAddr> {
+        None
+    }
+    fn network_namespace(&self) -> u64 {
+        0
+    }
+    fn probe(&mut self, _: PeerId, _: SocketAddr, _: Duration) {}
+    fn answers(&mut self) -> Vec<(PeerId, Answer)> {
+        Vec::new()
+    }
+    fn silence_of(&mut self, _: IpAddr) -> Option<Duration> {
+        None
+    }
+    fn close_probe_port(&mut self) {}
+    fn has_spare_descriptor(&self) -> bool {
+        true
+    }
+    fn is_accessible(&self, _: Region, _: Access) -> bool {
+        true
+    }
+    fn warn(&mut self, text: &str) {
+        panic!("{text}");
+    }
+    fn abort(&mut self, text: &str) -> ! {
+        panic!("{text}");
     }
 }
 
@@ -272,11 +348,7 @@ impl Events for Heard {
         Flow::Continue
     }
 
-    fn record(&mut self, _: PeerId, sequence: u32, bits: u32, _: Header, bytes: &[u8]) -> Flow {
-        assert_eq!(
-            sequence.wrapping_sub(self.messages.len() as u32) % (1 << bits),
-            0
-        );
+    fn record(&mut self, _: PeerId, _: u32, _: u32, _: Header, bytes: &[u8]) -> Flow {
         self.packet(bytes)
     }
 

@@ -8,17 +8,16 @@ use std::{fs, mem, ptr};
 
 use super::super::address::Address;
 use super::super::depth::Depth;
-use super::super::device::{Chunking, Device, PACKET_SIZE};
+use super::super::device::{self, Chunking, Device, PACKET_SIZE};
 use super::super::envelope::CHUNK;
 use super::super::library::{
     Calls, Closing, Endpoint, Error, Generation, Library, Naming, Options, Queue, Tag, Trouble,
 };
 use super::super::link::{PsmLink, PsmLinks};
-use super::super::pool::{self, Pool};
 use super::PsmFabric;
 use crate::engine::PeerId;
 use crate::sys::proc::{self, ProcessState};
-use crate::transport::network::{Abilities, Events, Packing, Wiring};
+use crate::transport::network::{Abilities, Events, Packing, PoolSizes, Wiring};
 use crate::transport::network::{Contact, Priority};
 use crate::transport::{Fault, Opening};
 
@@ -54,7 +53,7 @@ impl<C: Calls> PsmFabric<C> {
     pub fn open(library: Arc<Library<C>>, opening: &Opening<'_>) -> Result<Self, Fault> {
         let settings = opening.settings;
         let remote_ranks = opening.ranks.saturating_sub(opening.local_ranks);
-        let pools = pool::sizes(C::GENERATION, remote_ranks);
+        let pools = device::send_pools(C::GENERATION, remote_ranks);
         let options = Options {
             pools,
             job_key: opening.job_key,
@@ -77,7 +76,7 @@ impl<C: Calls> PsmFabric<C> {
                 _ => EAGER,
             },
             packing: Packing::Never,
-            window: adapter.window as usize,
+            window: adapter.terms.outgoing as usize,
             tag_bits: CHUNK.trailing_zeros(),
             wiring: Wiring::Apart((!has_adapter).then_some(Ipv4Addr::LOCALHOST.into())),
             needs_goodbye: false,
@@ -86,7 +85,7 @@ impl<C: Calls> PsmFabric<C> {
         };
         let address = Address {
             endpoint: endpoint.id(),
-            window: shm.window,
+            window: shm.terms.incoming,
             process: std::process::id(),
             landmark: ptr::from_ref(&worker.0).expose_provenance() as u64,
         };
@@ -107,7 +106,12 @@ impl<C: Calls> PsmFabric<C> {
                 running: Vec::new(),
                 waiting: Vec::new(),
             },
-            links: PsmLinks::new(Pool::new(pools)),
+            // The rest is left for credit, and for the library's own rendezvous.
+            pools: PoolSizes {
+                descriptors: pools.descriptors / 4 * 3,
+                buffers: pools.buffers / 8 * 7,
+            },
+            links: PsmLinks::default(),
             depth: Depth::new(),
             refused: Vec::new(),
             cancelled: Vec::new(),
@@ -133,21 +137,11 @@ impl<C: Calls> PsmFabric<C> {
                     let can_move = !C::GENERATION.shm_reads_sender
                         || (self.single_copy && address.is_readable(contact.worker));
                     let takes_chunks = can_move && self.shm.has_room_for_chunks;
-                    PsmLink::new(
-                        contact.worker,
-                        address,
-                        self.shm,
-                        address.window,
-                        takes_chunks,
-                    )
+                    let mut device = self.shm;
+                    device.terms.outgoing = address.window;
+                    PsmLink::new(contact.worker, address, device, takes_chunks)
                 }
-                false => PsmLink::new(
-                    contact.worker,
-                    address,
-                    self.adapter,
-                    self.adapter.window,
-                    true,
-                ),
+                false => PsmLink::new(contact.worker, address, self.adapter, true),
             };
             self.links.insert(contact.peer, link);
             self.connector
@@ -204,18 +198,12 @@ impl<C: Calls> PsmFabric<C> {
         for (peer, remote) in peers.into_iter().zip(remotes) {
             if let Some(link) = self.links.get_mut(peer) {
                 link.remote = Some(remote);
-                if link.tally.consume(0) {
-                    self.give_credit(peer, false);
-                }
             }
         }
         Ok(())
     }
 
-    /// Only unfinished traffic counts as forced. A peer that has kept up may well outlive us, as
-    /// the parent of a spawned job does, although the library's close then times out.
     pub(super) fn close_endpoint(mut self, deadline: Instant) -> bool {
-        let is_backed_up = self.links.iter().any(|link| link.allowance.is_backed_up());
         let endpoint = self.queue.endpoint();
         // With an adapter, a dead peer's id and file may already be another job's.
         let files = endpoint.files().filter(|_| !endpoint.devices().adapter);
@@ -227,7 +215,7 @@ impl<C: Calls> PsmFabric<C> {
                 files.remove(peer.endpoint);
             }
         }
-        closing == Closing::Graceful || !is_backed_up
+        closing == Closing::Graceful
     }
 }
 

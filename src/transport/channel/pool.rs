@@ -4,44 +4,16 @@
 //! not report, so a packet counts here until the peer's credit for it has come back.
 
 use std::collections::VecDeque;
-use std::env;
 
-use super::library::{Generation, SendPools};
 use crate::engine::PeerId;
+use crate::transport::network::PoolSizes;
 
-/// The libraries' defaults, which a small job keeps.
-const DEFAULT: SendPools = SendPools {
-    descriptors: 4096,
-    buffers: 1024,
-    immediate: 128,
-};
-/// About 14 MiB of them.
-const MOST_DESCRIPTORS: u32 = 32_768;
-const MOST_BUFFER_BYTES: u32 = 16 << 20;
 /// Once half of a pool is in use, a peer may hold this share of what is left. So peers that have
 /// stopped take less and less, and leave room for the others.
 const SHARES: u32 = 32;
 
-/// The pools to ask the library for. Each quiet peer withholds the credit for a few packets.
-pub fn sizes(generation: &Generation, remote_ranks: u32) -> SendPools {
-    let grown = |base: u32, each: u32, most: u32| {
-        base.saturating_add(remote_ranks.saturating_mul(each))
-            .min(most)
-    };
-    let most_buffers = MOST_BUFFER_BYTES / generation.mtu as u32;
-    let [descriptors, buffers, immediate] = (generation.pool_variables).map(|name| {
-        env::var(name)
-            .ok()
-            .and_then(|text| text.trim().parse().ok())
-    });
-    SendPools {
-        descriptors: descriptors.unwrap_or(grown(DEFAULT.descriptors, 32, MOST_DESCRIPTORS)),
-        buffers: buffers.unwrap_or(grown(DEFAULT.buffers, 8, most_buffers)),
-        immediate: immediate.unwrap_or(DEFAULT.immediate),
-    }
-}
-
 /// What is free of the library's pools, and who may have the rest.
+#[derive(Default)]
 pub struct Pool {
     descriptors: Stock,
     buffers: Stock,
@@ -51,6 +23,7 @@ pub struct Pool {
     holders: VecDeque<PeerId>,
 }
 
+#[derive(Default)]
 struct Stock {
     free: u32,
     half: u32,
@@ -82,11 +55,10 @@ impl Stock {
 }
 
 impl Pool {
-    /// A part is left for what is not counted: credit, and the library's own rendezvous.
-    pub fn new(sizes: SendPools) -> Self {
+    pub fn new(sizes: PoolSizes) -> Self {
         Self {
-            descriptors: Stock::new(sizes.descriptors / 4 * 3),
-            buffers: Stock::new(sizes.buffers / 8 * 7),
+            descriptors: Stock::new(sizes.descriptors),
+            buffers: Stock::new(sizes.buffers),
             is_low: false,
             holders: VecDeque::new(),
         }
@@ -98,22 +70,23 @@ impl Pool {
         self.is_low
     }
 
-    /// Takes what a message of so many `packets` needs, if `peer` may have it.
+    /// Whether a peer may have what a message of so many `packets` needs.
+    pub fn admits(&self, its: &Holding, packets: u32, is_long: bool) -> bool {
+        let buffers = if is_long { packets } else { 0 };
+        self.descriptors.admits(its.descriptors, packets)
+            && self.buffers.admits(its.buffers, buffers)
+    }
+
+    /// Takes that, which it may always while the pool is not low. Returns whether it now is.
     #[inline(always)]
     pub fn take(&mut self, peer: PeerId, its: &mut Holding, packets: u32, is_long: bool) -> bool {
         let buffers = if is_long { packets } else { 0 };
-        if self.is_low
-            && !(self.descriptors.admits(its.descriptors, packets)
-                && self.buffers.admits(its.buffers, buffers))
-        {
-            return false;
-        }
         self.descriptors.free -= packets;
         self.buffers.free -= buffers;
         its.descriptors += packets;
         its.buffers += buffers;
         self.note_change(peer, its);
-        true
+        self.is_low
     }
 
     /// Notes that all but the last `packets` to `peer` have arrived.

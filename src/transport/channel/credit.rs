@@ -1,0 +1,309 @@
+//! Keeps a sender out of a full queue, where its library would block and hold up every transport.
+//!
+//! The receiver reports how much it has taken out, and the sender stays within the fabric's
+//! [`CreditTerms`]. This credit is for the library's slots, and the engine's for our own memory.
+
+use super::link::Cause;
+use super::pool::{Holding, Pool};
+use super::{Channel, State};
+use crate::engine::PeerId;
+use crate::transport::network::{Credit, CreditTerms, Fabric, Host, Refusal};
+
+/// Credit goes back a quarter of the window at a time.
+const STEPS: u32 = 4;
+
+/// Both directions of one link's credit. Counts wrap.
+pub struct Account {
+    terms: CreditTerms,
+    /// Our window, less the offers that may still be in the peer's queue.
+    room: u32,
+    spent: u32,
+    returned: u32,
+    /// Whether the peer was asked for credit, and has sent none since.
+    is_asked: bool,
+    /// Whether credit has come since the last audit, and at how many it had brought nothing new.
+    is_answered: bool,
+    idle_answers: u32,
+    holding: Holding,
+    consumed: u32,
+    /// The count at which the peer is next due its credit.
+    due_at: u32,
+    is_owed: bool,
+}
+
+impl Account {
+    /// The first credit is due at once, as a fabric may introduce itself with it.
+    pub fn new(terms: CreditTerms) -> Self {
+        Self {
+            terms,
+            room: terms.outgoing,
+            spent: 0,
+            returned: 0,
+            is_asked: false,
+            is_answered: false,
+            idle_answers: 0,
+            holding: Holding::default(),
+            consumed: 0,
+            due_at: 1,
+            is_owed: false,
+        }
+    }
+
+    #[inline(always)]
+    fn outstanding(&self) -> u32 {
+        self.spent.wrapping_sub(self.returned)
+    }
+
+    /// Whether more is outstanding than a receiver that had caught up would withhold.
+    pub fn is_backed_up(&self) -> bool {
+        self.outstanding() >= self.terms.outgoing.div_ceil(STEPS)
+    }
+
+    /// Whether a message of `len` bytes may be sent. One dearer than a small window goes alone.
+    #[inline(always)]
+    pub fn admits(&self, len: usize, pool: &Pool) -> bool {
+        let cost = self.terms.cost(len);
+        (self.outstanding() + cost <= self.room || self.outstanding() == 0)
+            && (!pool.is_low() || self.has_share(cost, len, pool))
+    }
+
+    #[cold]
+    fn has_share(&self, cost: u32, len: usize, pool: &Pool) -> bool {
+        !self.terms.is_pooled || pool.admits(&self.holding, cost, len > self.terms.inline)
+    }
+
+    /// Returns whether peers should now be asked for the credit that they withhold.
+    #[inline(always)]
+    pub fn spend(&mut self, peer: PeerId, len: usize, pool: &mut Pool) -> bool {
+        let cost = self.terms.cost(len);
+        self.spent = self.spent.wrapping_add(cost);
+        self.terms.is_pooled && pool.take(peer, &mut self.holding, cost, len > self.terms.inline)
+    }
+
+    /// Whether an offer fits, with the packet of up to `len` bytes that announces it.
+    pub fn admits_offer(&self, len: usize, pool: &Pool) -> bool {
+        self.outstanding() + self.terms.cost(len) < self.room && self.has_share(1, 0, pool)
+    }
+
+    /// An offer takes a place in the peer's queue, which the peer does not count. It has left the
+    /// queue once the packet that follows it has.
+    pub fn spend_on_offer(&mut self, peer: PeerId, pool: &mut Pool) {
+        self.room -= 1;
+        if self.terms.is_pooled {
+            pool.take(peer, &mut self.holding, 1, false);
+        }
+    }
+
+    /// Ignores a count that is stale, or that is more than was spent.
+    fn renew(&mut self, peer: PeerId, consumed: u32, pool: &mut Pool) {
+        let freed = consumed.wrapping_sub(self.returned);
+        if freed <= self.outstanding() {
+            self.returned = consumed;
+            self.room = (self.room).max(self.terms.outgoing.saturating_sub(self.outstanding()));
+            self.idle_answers *= u32::from(freed == 0);
+        }
+        (self.is_asked, self.is_answered) = (false, true);
+        let queued = self.queued();
+        pool.keep_only(peer, &mut self.holding, queued);
+    }
+
+    /// What may still be in the peer's queue, with the offers.
+    fn queued(&self) -> u32 {
+        self.outstanding() + self.terms.outgoing - self.room
+    }
+
+    /// Returns whether the peer has credit of ours, and has not been asked for it already.
+    fn may_ask(&self) -> bool {
+        self.queued() > 0 && !self.is_asked
+    }
+
+    /// Counts a message that has come. Returns whether credit is due.
+    #[inline(always)]
+    pub fn consume(&mut self, len: usize) -> bool {
+        self.consumed = self.consumed.wrapping_add(self.terms.cost(len));
+        self.consumed.wrapping_sub(self.due_at) as i32 >= 0
+    }
+
+    fn note_given(&mut self, credit: Credit) {
+        self.due_at = (credit.consumed).wrapping_add(self.terms.incoming.div_ceil(STEPS));
+        self.is_asked |= credit.asks;
+    }
+}
+
+impl State {
+    #[cold]
+    pub(super) fn owe_credit(&mut self, peer: PeerId) {
+        if let Some(account) = &mut self.links[peer].account
+            && !std::mem::replace(&mut account.is_owed, true)
+        {
+            self.owed.push(peer);
+            self.has_chores = true;
+        }
+    }
+
+    /// After a message was dropped, which may have been credit or a request for it.
+    pub(super) fn repeat_credit(&mut self, peer: PeerId) {
+        if let Some(account) = &mut self.links[peer].account {
+            account.is_asked = false;
+            self.owe_credit(peer);
+        }
+    }
+
+    pub(super) fn note_credit(&mut self, from: PeerId, credit: Credit) {
+        if let Some(link) = self.links.get_mut(from)
+            && let Some(account) = &mut link.account
+        {
+            link.health.hear();
+            account.renew(from, credit.consumed, &mut self.pool);
+            if credit.asks {
+                self.owe_credit(from);
+            }
+        }
+    }
+
+    /// Whether every peer has read all that it was sent, as far as credit tells.
+    pub(super) fn have_all_kept_up(&self) -> bool {
+        let mut accounts = self.links.iter().map(|link| link.account.as_ref());
+        accounts.all(|account| account.is_some_and(|it| !it.is_backed_up()))
+    }
+
+    /// A peer to ask for its credit. One that has gone quiet would otherwise withhold a little
+    /// for ever, and in a large job that adds up to the whole pool.
+    fn next_creditor(&mut self) -> Option<PeerId> {
+        while let Some(peer) = self.pool.next_holder() {
+            if let Some(account) = self.links.get_mut(peer).and_then(|it| it.account.as_mut()) {
+                account.holding.unlist();
+                if account.may_ask() {
+                    return Some(peer);
+                }
+            }
+        }
+        None
+    }
+}
+
+impl<F: Fabric, H: Host> Channel<F, H> {
+    /// What the fabric refuses stays owed.
+    pub(super) fn give_owed_credit(&mut self) {
+        let mut owed = std::mem::take(&mut self.state.owed);
+        owed.retain(|&peer| {
+            let is_owed = !self.give_credit(peer, false);
+            if let Some(account) = &mut self.state.links[peer].account {
+                account.is_owed = is_owed;
+            }
+            is_owed
+        });
+        self.state.owed = owed;
+    }
+
+    /// Asks the peer for which a message was `refused`, and one of those that keep the pool low.
+    /// A peer that has a full window to read gives its credit unasked.
+    #[inline(never)]
+    pub(super) fn ask_for_credit(&mut self, refused: Option<PeerId>) {
+        let is_low = self.state.pool.is_low();
+        let must_ask = |it: &Account| it.may_ask() && (is_low || !it.is_backed_up());
+        let refused = refused.filter(|&it| self.state.links[it].account.iter().any(must_ask));
+        if let Some(peer) = refused {
+            self.give_credit(peer, true);
+        }
+        if is_low && let Some(creditor) = self.state.next_creditor() {
+            self.give_credit(creditor, true);
+        }
+    }
+
+    /// No credit comes back for a lost packet, and the ping that would find the loss may then have
+    /// no room. So call this now and then. A peer that has answered `patience` times, and yet never
+    /// read what holds us up, has lost it. Returns whether it has; the window is then free again.
+    pub(super) fn audit_credit(&mut self, peer: PeerId, patience: u32) -> bool {
+        let link = &mut self.state.links[peer];
+        let Some(account) = &mut link.account else {
+            return false;
+        };
+        let is_answered = std::mem::take(&mut account.is_answered);
+        if link.outbox.unposted() == 0 || account.outstanding() == 0 {
+            account.idle_answers = 0;
+            return false;
+        }
+        account.idle_answers += u32::from(is_answered);
+        let is_lost = account.idle_answers > patience;
+        if is_lost {
+            account.spent = account.returned;
+            account.renew(peer, account.returned, &mut self.state.pool);
+        } else if account.may_ask() {
+            self.give_credit(peer, true);
+        }
+        is_lost
+    }
+
+    /// Returns false if it must be tried again.
+    fn give_credit(&mut self, peer: PeerId, asks: bool) -> bool {
+        let link = &mut self.state.links[peer];
+        let Some(account) = link.account.as_mut().filter(|_| !self.is_shut_down) else {
+            return true;
+        };
+        let consumed = account.consumed;
+        let credit = Credit { consumed, asks };
+        match self.fabric.send_credit(peer, credit) {
+            Ok(()) => account.note_given(credit),
+            Err(Refusal::Again | Refusal::CannotRegister) => return false,
+            Err(Refusal::Failed(fault)) => self.state.fail(peer, Cause::Library(fault)),
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PEER: PeerId = PeerId(1);
+    const LONGEST: usize = 8104;
+
+    fn account(window: u32, slot_cost: u32) -> Account {
+        Account::new(CreditTerms {
+            outgoing: window,
+            incoming: window,
+            inline: 24,
+            slot_bits: 11,
+            slot_cost,
+            is_pooled: false,
+        })
+    }
+
+    #[test]
+    fn a_drained_receiver_always_leaves_its_sender_room_though_counts_wrap() {
+        let (mut random, mut pool) = (fastrand::Rng::with_seed(5), Pool::default());
+        for (window, slot_cost) in [(1000, 4), (32, 4), (48, 1)] {
+            let (mut it, start) = (account(window, slot_cost), u32::MAX - 1000);
+            (it.spent, it.returned, it.consumed, it.due_at) = (start, start, start, start + 1);
+            for _ in 0..2000 {
+                assert!(it.admits(LONGEST, &pool) && !it.is_backed_up());
+                let mut queued = Vec::new();
+                while random.u8(..100) > 0
+                    && let most = [24, LONGEST][random.usize(..2)]
+                    && let len = random.usize(..=most)
+                    && it.admits(len, &pool)
+                {
+                    queued.push(len);
+                    it.spend(PEER, len, &mut pool);
+                }
+                assert!(queued.iter().map(|&len| it.terms.cost(len)).sum::<u32>() <= window);
+                for len in queued {
+                    if it.consume(len) {
+                        let (consumed, asks) = (it.consumed, false);
+                        it.note_given(Credit { consumed, asks });
+                        it.renew(PEER, consumed, &mut pool);
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn credit_for_what_was_never_sent_is_ignored() {
+        let (mut it, mut pool) = (account(32, 1), Pool::default());
+        (0..32).for_each(|_| _ = it.spend(PEER, 0, &mut pool));
+        it.renew(PEER, 33, &mut pool);
+        assert!(!it.admits(0, &pool));
+    }
+}
