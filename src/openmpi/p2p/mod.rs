@@ -13,6 +13,7 @@ pub mod progress;
 pub mod receive;
 pub mod request;
 pub mod send;
+mod staging;
 #[cfg(test)]
 mod tests;
 pub mod trail;

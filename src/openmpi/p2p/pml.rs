@@ -173,7 +173,7 @@ send_entry!(fn isend(send, observer, handle: *mut *mut ompi_request_t) {
 send_entry!(fn isend_init(send, observer, handle: *mut *mut ompi_request_t) {
     let request = match send.kind {
         Kind::BufferedSend => {
-            let request = send.request();
+            let request = send.request().1;
             request.keep(send.data);
             request
         }

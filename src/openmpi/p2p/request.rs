@@ -10,6 +10,7 @@ use std::mem::{self, offset_of};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::staging;
 use crate::engine::PeerId;
 use crate::matching::Handle;
 use crate::openmpi::abi::ffi::{self, mca_mtl_request_t, ompi_request_t};
@@ -219,7 +220,7 @@ impl Request {
         self.is_walked.set(true);
         let memory = self.keep(data);
         if memory == Memory::Device || memory == Memory::Host && is_packed_whole {
-            self.set_staging(vec![0; span.len]);
+            self.set_staging(span.len);
         }
     }
 
@@ -245,11 +246,11 @@ impl Request {
         }
     }
 
-    /// Has the engine move these bytes in place of the program's.
-    fn set_staging(&self, mut bytes: Vec<u8>) {
+    /// Has the engine move a copy of `len` bytes in place of the program's.
+    fn set_staging(&self, len: usize) {
+        let mut bytes = staging::take(len);
         // SAFETY: the request keeps the vector, untouched, until it is recycled.
-        self.span
-            .set(unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) });
+        self.span.set(unsafe { Span::new(bytes.as_mut_ptr(), len) });
         self.staging.set(bytes);
         self.is_walked.set(false);
         self.is_dirty.set(true);
@@ -367,7 +368,7 @@ impl Request {
             flag.set(false);
         }
         self.owner.set(Owner::Program);
-        self.staging.take();
+        staging::give(self.staging.take());
         self.cursor.take().map(|cursor| cursor.data)
     }
 

@@ -91,17 +91,18 @@ impl Send {
 
     /// A request for it, with its data, that has yet to start.
     pub fn prepare(self) -> &'static Request {
-        let (peer, mut plugin) = (self.comm.peer(self.rank), lock());
-        let request = plugin.pool().take(self.comm, self.operation(peer));
-        let is_packed_whole = plugin.worker.packs_whole(peer, self.data.len());
+        let (plugin, request) = self.request();
+        let is_packed_whole =
+            (plugin.worker).packs_whole(self.comm.peer(self.rank), self.data.len());
         drop(plugin);
         request.set_data(self.data, is_packed_whole);
         request
     }
 
-    pub fn request(self) -> &'static Request {
-        let operation = self.operation(self.comm.peer(self.rank));
-        lock().pool().take(self.comm, operation)
+    pub fn request(self) -> (Guard, &'static Request) {
+        let mut plugin = lock();
+        let request = (plugin.pool()).take(self.comm, self.operation(self.comm.peer(self.rank)));
+        (plugin, request)
     }
 
     #[inline(always)]
@@ -146,7 +147,7 @@ impl Send {
             return ffi::MPI_ERR_BUFFER as c_int;
         };
         copy.fill(|room| Cursor::new(self.data).pack(0, room));
-        let request = self.request();
+        let request = self.request().1;
         request.span.set(copy);
         request.set_owner(Owner::Detached);
         start(request, observer);
