@@ -37,6 +37,12 @@ pub trait Sink {
         self.write(offset, bytes);
     }
 
+    /// Stores a whole message that lies in this core's cache.
+    #[inline(always)]
+    fn write_warm(&mut self, bytes: &[u8]) {
+        self.write(0, bytes);
+    }
+
     /// The whole buffer, if it is contiguous.
     fn region(&mut self) -> Option<Region>;
 

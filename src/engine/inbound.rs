@@ -14,10 +14,17 @@ impl<C: Client> Listener for Engine<C> {
     #[inline(always)]
     fn record(&mut self, from: PeerId, header: Header, payload: &[u8]) -> Flow {
         let flow = match Record::eager(header) {
-            Some(key) => self.on_eager(from, key, payload),
+            Some(key) => self.on_eager::<false>(from, key, payload),
             None => self.on_other(from, header, payload),
         };
         flow.unwrap_or_else(|Malformed| self.on_malformed(from))
+    }
+
+    /// Only networks call this, and their libraries have just copied the payload.
+    fn plain_record(&mut self, from: PeerId, first: u64, second: u64, payload: &[u8]) -> Flow {
+        let key = Record::eager(Header::plain(first, second)).ok_or(Malformed);
+        key.and_then(|key| self.on_eager::<true>(from, key, payload))
+            .unwrap_or_else(|Malformed| self.on_malformed(from))
     }
 
     fn settled(&mut self, peer: PeerId, count: usize) {
@@ -73,13 +80,22 @@ impl<C: Client> Listener for Engine<C> {
 
 impl<C: Client> Engine<C> {
     #[inline(always)]
-    fn on_eager(&mut self, from: PeerId, key: Key, payload: &[u8]) -> Result<Flow, Malformed> {
+    fn on_eager<const IS_WARM: bool>(
+        &mut self,
+        from: PeerId,
+        key: Key,
+        payload: &[u8],
+    ) -> Result<Flow, Malformed> {
         let (key, len) = (C::localize(key, from), payload.len());
         self.admit_eager(from, len)?;
         let Some(mut request) = self.take_posted(from, Envelope { key, len }) else {
             return Ok(self.buffer(from, key, None, payload));
         };
-        request.write(0, &payload[..len.min(request.capacity())]);
+        let fitting = &payload[..len.min(request.capacity())];
+        match IS_WARM {
+            true => request.write_warm(fitting),
+            false => request.write(0, fitting),
+        }
         self.client
             .received(request, Envelope { key, len }, Outcome::Done);
         Ok(self.flow_after_receive())

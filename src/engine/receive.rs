@@ -52,8 +52,15 @@ impl<C: Client> Engine<C> {
             return None;
         }
         let handle = self.posted.push(pattern, request);
-        self.counters.posted_peak = self.counters.posted_peak.max(self.posted.len());
+        if self.posted.len() > self.counters.posted_peak {
+            self.note_posted_peak();
+        }
         Some(handle)
+    }
+
+    #[cold]
+    fn note_posted_peak(&mut self) {
+        self.counters.posted_peak = self.posted.len();
     }
 
     #[inline(never)]

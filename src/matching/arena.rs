@@ -48,11 +48,11 @@ impl<N: AsMut<Link>> Arena<N> {
         }
     }
 
-    /// The entry must be in no chain.
+    /// It overwrites the entry's link, so no chain may be followed through the entry afterwards.
     #[inline(always)]
     pub fn vacate(&mut self, id: u32) {
-        self.taken -= 1;
-        self.entries[id as usize].as_mut().next = std::mem::replace(&mut self.vacant, id);
+        self.entries[id as usize].as_mut().next = self.vacant;
+        (self.vacant, self.taken) = (id, self.taken - 1);
     }
 
     /// Forgets the shuffled order of vacating, so that new entries lie side by side.

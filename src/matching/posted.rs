@@ -210,8 +210,8 @@ impl<T> Posted<T> {
     fn take_listed(&mut self, id: u32) -> Option<T> {
         let entry = &mut self.arena[id as usize];
         let (link, value) = (entry.link, entry.value.take());
-        self.listed.unlink(&mut self.arena, link);
         self.arena.vacate(id);
+        self.listed.unlink(&mut self.arena, link);
         value
     }
 

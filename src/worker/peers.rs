@@ -49,10 +49,15 @@ impl<C: Client> Worker<C> {
         self.router.kind(peer)
     }
 
-    /// Whether a scattered message of this length does best as one packed copy. PSM's packets hold
-    /// only 2 KiB, and take up to five times as long as its rendezvous.
+    /// Whether a scattered message of this length does best as one packed copy.
     pub fn packs_whole(&self, peer: PeerId, len: usize) -> bool {
-        PACKED_WHOLE.contains(&len) && self.router.kind(peer) == Some(Kind::Psm)
+        let Route::Network(index, _) = self.router.routes[peer.index()] else {
+            return false;
+        };
+        PACKED_WHOLE.contains(&len)
+            && self.router.networks[usize::from(index)]
+                .network
+                .has_slow_packets()
     }
 
     /// The peer's name, and a number that is equal only in workers that share memory. Both come

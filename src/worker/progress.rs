@@ -101,9 +101,11 @@ impl<C: Client> Worker<C> {
 
     #[inline(never)]
     fn poll_networks(&mut self, was_local_busy: bool) -> bool {
-        let was_used = std::mem::take(&mut self.router.has_used_network);
-        if self.has_local_peers && !self.pace.is_network_due(was_local_busy, was_used) {
-            return false;
+        if self.has_local_peers {
+            let was_used = std::mem::take(&mut self.router.has_used_network);
+            if !self.pace.is_network_due(was_local_busy, was_used) {
+                return false;
+            }
         }
         let has_moved = self.router.poll_networks(&mut self.engine);
         if has_moved && !self.callers.is_empty() {

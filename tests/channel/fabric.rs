@@ -108,6 +108,7 @@ impl Fabric for Process {
             },
             needs_goodbye: traits.needs_goodbye,
             hides_resets: traits.hides_resets,
+            has_slow_packets: false,
             remedy: "use another fabric".into(),
         }
     }

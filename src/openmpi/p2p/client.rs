@@ -13,7 +13,7 @@ use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
 use crate::openmpi::abi::{SUCCESS, abi, ffi};
 use crate::openmpi::objects::any_request::status;
-use crate::sys::copy::{copy, copy_past_cache};
+use crate::sys::copy::{copy, copy_past_cache, copy_warm};
 use crate::sys::region::Region;
 use crate::worker::Worker;
 
@@ -265,6 +265,17 @@ impl Sink for &'static Request {
         match self.is_walked.get() {
             false => self.span.get().write(offset, bytes),
             true => unpack(self, offset, bytes),
+        }
+    }
+
+    #[inline(always)]
+    fn write_warm(&mut self, bytes: &[u8]) {
+        match self.is_walked.get() {
+            false => self.span.get().fill(
+                #[inline(always)]
+                |room| copy_warm(&mut room[..bytes.len()], bytes),
+            ),
+            true => unpack(self, 0, bytes),
         }
     }
 

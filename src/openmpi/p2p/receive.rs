@@ -42,23 +42,11 @@ impl Receive {
     #[inline(always)]
     pub fn prepare(self) -> (Guard, &'static Request) {
         let Some(span) = self.data.span() else {
-            return self.prepare_indirect();
+            return prepare_indirect(self.comm, self.source, self.tag, &{ self.data });
         };
         let (plugin, request) = self.request();
         request.span.set(span);
         (plugin, request)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn prepare_indirect(self) -> (Guard, &'static Request) {
-        let (plugin, request) = self.request();
-        let is_packed_whole = (self.comm.source(self.source))
-            .is_some_and(|peer| plugin.worker.packs_whole(peer, self.data.len()));
-        (
-            plugin.unlocked(|| request.set_data(self.data, is_packed_whole)),
-            request,
-        )
     }
 
     #[inline(always)]
@@ -69,6 +57,30 @@ impl Receive {
         let request = plugin.pool().take(self.comm, operation);
         (plugin, request)
     }
+}
+
+/// It takes the receive in parts, so that the quick path need not put one in memory.
+#[cold]
+#[inline(never)]
+fn prepare_indirect(
+    comm: Comm,
+    source: c_int,
+    tag: c_int,
+    &data: &Data,
+) -> (Guard, &'static Request) {
+    let (plugin, request) = Receive {
+        comm,
+        source,
+        tag,
+        data,
+    }
+    .request();
+    let is_packed_whole =
+        (comm.source(source)).is_some_and(|peer| plugin.worker.packs_whole(peer, data.len()));
+    (
+        plugin.unlocked(|| request.set_data(data, is_packed_whole)),
+        request,
+    )
 }
 
 /// Starts a request that has its data.

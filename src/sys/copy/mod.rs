@@ -12,10 +12,22 @@ type Copier = unsafe fn(&mut [u8], &[u8]);
 const LONGEST_PLAIN: usize = 256;
 
 static LONG: Lazy<Copier> = Lazy::new(choose);
+static LONG_AND_WARM: Lazy<Copier> = Lazy::new(choose_for_warm);
 
 /// `copy_from_slice`, without a call for the few bytes that most messages have.
 #[inline(always)]
 pub fn copy(into: &mut [u8], from: &[u8]) {
+    copy_with(&LONG, into, from);
+}
+
+/// The same for bytes that this core has just written, as a network's library has.
+#[inline(always)]
+pub fn copy_warm(into: &mut [u8], from: &[u8]) {
+    copy_with(&LONG_AND_WARM, into, from);
+}
+
+#[inline(always)]
+fn copy_with(long: &Lazy<Copier>, into: &mut [u8], from: &[u8]) {
     assert!(into.len() == from.len());
     match from.len() {
         8..=16 => both_ends::<u64>(into, from),
@@ -25,7 +37,7 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
         33..=64 => both_ends::<[u128; 2]>(into, from),
         1..=3 | 65..=LONGEST_PLAIN => into.copy_from_slice(from),
         // SAFETY: it was chosen for this processor, and the lengths are equal and above a line.
-        _ => unsafe { (*LONG)(into, from) },
+        _ => unsafe { (**long)(into, from) },
     }
 }
 
@@ -105,6 +117,15 @@ fn choose() -> Copier {
         return x86::vectors_unless_long;
     }
     portable
+}
+
+fn choose_for_warm() -> Copier {
+    // On a Zen 5, `rep movsb` takes 48 ns for 4 KiB that are in the cache, and a loop 20.
+    #[cfg(target_arch = "x86_64")]
+    if is_amd() {
+        return x86::vectors::<false, 0>;
+    }
+    choose()
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -237,6 +258,7 @@ mod tests {
     #[test]
     fn every_way_copies_exactly_its_bytes_at_any_alignment() {
         check(0..400, copy);
+        check(0..400, copy_warm);
         check(0..400, copy_past_cache);
         check(LONGEST_PLAIN..400, portable);
         #[cfg(target_arch = "x86_64")]

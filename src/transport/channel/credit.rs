@@ -31,6 +31,13 @@ pub struct Account {
     is_owed: bool,
 }
 
+/// What one message takes of an account.
+#[derive(Clone, Copy)]
+pub struct Charge {
+    cost: u32,
+    len: usize,
+}
+
 impl Account {
     /// The first credit is due at once, as a fabric may introduce itself with it.
     pub fn new(terms: CreditTerms) -> Self {
@@ -59,23 +66,29 @@ impl Account {
         self.outstanding() >= self.terms.outgoing.div_ceil(STEPS)
     }
 
-    /// Whether a message of `len` bytes may be sent. One dearer than a small window goes alone.
+    /// `None` unless a message of `len` bytes may be sent.
     #[inline(always)]
-    pub fn admits(&self, len: usize, pool: &Pool) -> bool {
+    pub fn admit(&self, len: usize, pool: &Pool) -> Option<Charge> {
         let cost = self.terms.cost(len);
-        (self.outstanding() + cost <= self.room || self.outstanding() == 0)
-            && (!pool.is_low() || self.has_share(cost, len, pool))
+        let has_plenty = self.outstanding() + cost <= self.room && !pool.is_low();
+        (has_plenty || self.admits_barely(cost, len, pool)).then_some(Charge { cost, len })
     }
 
+    /// A message that is dearer than a small window goes alone.
     #[cold]
+    #[inline(never)]
+    fn admits_barely(&self, cost: u32, len: usize, pool: &Pool) -> bool {
+        (self.outstanding() + cost <= self.room || self.outstanding() == 0)
+            && self.has_share(cost, len, pool)
+    }
+
     fn has_share(&self, cost: u32, len: usize, pool: &Pool) -> bool {
         !self.terms.is_pooled || pool.admits(&self.holding, cost, len > self.terms.inline)
     }
 
     /// Returns whether peers should now be asked for the credit that they withhold.
     #[inline(always)]
-    pub fn spend(&mut self, peer: PeerId, len: usize, pool: &mut Pool) -> bool {
-        let cost = self.terms.cost(len);
+    pub fn spend(&mut self, peer: PeerId, Charge { cost, len }: Charge, pool: &mut Pool) -> bool {
         self.spent = self.spent.wrapping_add(cost);
         self.terms.is_pooled && pool.take(peer, &mut self.holding, cost, len > self.terms.inline)
     }
@@ -121,6 +134,11 @@ impl Account {
     #[inline(always)]
     pub fn consume(&mut self, len: usize) -> bool {
         self.consumed = self.consumed.wrapping_add(self.terms.cost(len));
+        self.is_due()
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
         self.consumed.wrapping_sub(self.due_at) as i32 >= 0
     }
 
@@ -277,15 +295,15 @@ mod tests {
             let (mut it, start) = (account(window, slot_cost), u32::MAX - 1000);
             (it.spent, it.returned, it.consumed, it.due_at) = (start, start, start, start + 1);
             for _ in 0..2000 {
-                assert!(it.admits(LONGEST, &pool) && !it.is_backed_up());
+                assert!(it.admit(LONGEST, &pool).is_some() && !it.is_backed_up());
                 let mut queued = Vec::new();
                 while random.u8(..100) > 0
                     && let most = [24, LONGEST][random.usize(..2)]
                     && let len = random.usize(..=most)
-                    && it.admits(len, &pool)
+                    && let Some(charge) = it.admit(len, &pool)
                 {
                     queued.push(len);
-                    it.spend(PEER, len, &mut pool);
+                    it.spend(PEER, charge, &mut pool);
                 }
                 assert!(queued.iter().map(|&len| it.terms.cost(len)).sum::<u32>() <= window);
                 for len in queued {
@@ -302,8 +320,8 @@ mod tests {
     #[test]
     fn credit_for_what_was_never_sent_is_ignored() {
         let (mut it, mut pool) = (account(32, 1), Pool::default());
-        (0..32).for_each(|_| _ = it.spend(PEER, 0, &mut pool));
+        (0..32).for_each(|_| _ = it.spend(PEER, it.admit(0, &pool).unwrap(), &mut pool));
         it.renew(PEER, 33, &mut pool);
-        assert!(!it.admits(0, &pool));
+        assert!(it.admit(0, &pool).is_none());
     }
 }

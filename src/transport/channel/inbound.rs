@@ -2,6 +2,7 @@
 
 use super::State;
 use super::control::Control;
+use super::credit::Account;
 use super::link::{Cause, Life};
 use super::strangers::cost;
 use crate::engine::{Flow, Header, Listener, PeerId};
@@ -113,13 +114,39 @@ impl Inbound<'_> {
         };
         let ahead = sequence.wrapping_sub(link.next_in) & u32::MAX >> (u32::BITS - bits);
         let is_owed = (link.account.as_mut()).is_some_and(|it| it.consume(framing + bytes.len()));
-        if ahead == 0 && !is_owed && link.is_clear && !Control::is_one(header) {
-            link.next_in = link.next_in.wrapping_add(1);
-            link.health.hear();
-            return deliver(self.listener, from, header, bytes);
+        if is_owed || ahead != 0 || !link.is_clear || Control::is_one(header) {
+            let Header {
+                kind,
+                word,
+                first,
+                second,
+            } = header;
+            return self.take_slowly(from, ahead, (kind, word), (first, second), bytes);
         }
-        let sequence = link.next_in.wrapping_add(ahead);
-        let flow = self.sort(from, sequence, header, bytes);
+        link.next_in = link.next_in.wrapping_add(1);
+        link.health.hear();
+        deliver(self.listener, from, header, bytes)
+    }
+
+    /// The header comes in parts, so that the quick path can keep it in registers.
+    #[inline(never)]
+    fn take_slowly(
+        &mut self,
+        from: PeerId,
+        ahead: u32,
+        (kind, word): (u8, u32),
+        (first, second): (u64, u64),
+        bytes: &[u8],
+    ) -> Flow {
+        let link = &self.state.links[from];
+        let is_owed = link.account.as_ref().is_some_and(Account::is_due);
+        let header = Header {
+            kind,
+            word,
+            first,
+            second,
+        };
+        let flow = self.sort(from, link.next_in.wrapping_add(ahead), header, bytes);
         if !is_owed {
             return flow;
         }
@@ -129,7 +156,6 @@ impl Inbound<'_> {
     }
 
     /// Takes any record of a known peer.
-    #[inline(never)]
     fn sort(&mut self, from: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Flow {
         let state = &mut *self.state;
         let control = Control::decode(header);

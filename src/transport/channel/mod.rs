@@ -74,6 +74,7 @@ pub struct Channel<F, H> {
     draft: Vec<u8>,
     is_drafting: bool,
     burst: Burst,
+    /// How many more may skip the clock.
     busy_polls: u32,
     /// Whether the fabric has broken all its connections, and may no longer be polled. From then
     /// on there are always chores, so that other polls need not ask.
@@ -168,7 +169,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             draft: Vec::new(),
             is_drafting: false,
             burst: Burst::default(),
-            busy_polls: 0,
+            busy_polls: POLLS_PER_CLOCK,
             is_shut_down: false,
         }
     }
@@ -220,6 +221,35 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         has_moved
     }
 
+    #[inline(never)]
+    fn poll_after_chores(&mut self, listener: &mut dyn Listener) -> bool {
+        let has_moved = self.do_chores(listener);
+        if self.is_shut_down {
+            self.state.has_chores = true;
+            return has_moved;
+        }
+        self.poll_fabric(listener) | has_moved
+    }
+
+    #[inline(always)]
+    fn poll_fabric(&mut self, listener: &mut dyn Listener) -> bool {
+        let state = &mut self.state;
+        let found = self.fabric.poll(&mut Inbound { state, listener });
+        if found {
+            // A completion may have made room, and the program may not call again.
+            if self.state.has_chores {
+                self.do_chores(listener);
+            }
+            self.busy_polls -= 1;
+            if self.busy_polls > 0 {
+                return true;
+            }
+        }
+        self.busy_polls = POLLS_PER_CLOCK;
+        let now = self.host.coarse_now();
+        (self.timers.is_due(now) && self.tick(now, listener)) | found
+    }
+
     fn stays_awake(&mut self) -> bool {
         let (now, bytes) = (
             self.host.coarse_now(),
@@ -261,6 +291,10 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
             fragment,
             eager: self.state.abilities.eager,
         }
+    }
+
+    fn has_slow_packets(&self) -> bool {
+        self.state.abilities.has_slow_packets
     }
 
     fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
@@ -363,32 +397,10 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
 
     fn poll(&mut self, listener: &mut dyn Listener) -> bool {
         self.burst.end();
-        let mut found = false;
-        if self.state.has_chores {
-            found = self.do_chores(listener);
-            if self.is_shut_down {
-                self.state.has_chores = true;
-                return found;
-            }
+        match self.state.has_chores {
+            true => self.poll_after_chores(listener),
+            false => self.poll_fabric(listener),
         }
-        let state = &mut self.state;
-        if self.fabric.poll(&mut Inbound { state, listener }) {
-            // A completion may have made room, and the program may not call again.
-            if self.state.has_chores {
-                self.do_chores(listener);
-            }
-            found = true;
-            self.busy_polls += 1;
-            if self.busy_polls < POLLS_PER_CLOCK {
-                return true;
-            }
-        }
-        self.busy_polls = 0;
-        let now = self.host.coarse_now();
-        if self.timers.is_due(now) {
-            found |= self.tick(now, listener);
-        }
-        found
     }
 
     fn arm(&mut self) -> Wakeup {

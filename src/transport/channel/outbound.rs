@@ -30,17 +30,23 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     #[inline(always)]
     fn inject_next(&mut self, peer: PeerId, header: Header, bytes: &[u8]) -> bool {
         let (link, pool) = (&mut self.state.links[peer], &mut self.state.pool);
-        let len = bytes.len();
-        if link
-            .account
-            .as_ref()
-            .is_some_and(|it| !it.admits(len, pool))
-            || self.fabric.inject(peer, link.next_out, header, bytes) == Injected::No
-        {
+        let mut inject = |sequence: &mut u32| {
+            let is_sent = self.fabric.inject(peer, *sequence, header, bytes) == Injected::Yes;
+            if is_sent {
+                *sequence = sequence.wrapping_add(1);
+            }
+            is_sent
+        };
+        let Some(account) = &mut link.account else {
+            return inject(&mut link.next_out);
+        };
+        let Some(charge) = account.admit(bytes.len(), pool) else {
+            return false;
+        };
+        if !inject(&mut link.next_out) {
             return false;
         }
-        link.take_sequence();
-        if (link.account.as_mut()).is_some_and(|it| it.spend(peer, len, pool)) {
+        if account.spend(peer, charge, pool) {
             self.ask_for_credit(None);
         }
         true
@@ -156,11 +162,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 return has_moved;
             };
             let (token, len, numbered) = (Token::Packet(peer, number), packet.len, packet.numbered);
-            if link
-                .account
-                .as_ref()
-                .is_some_and(|it| !it.admits(len, &state.pool))
-            {
+            let charge = link.account.as_ref().map(|it| it.admit(len, &state.pool));
+            if let Some(None) = charge {
                 state.make_blocked(peer);
                 self.ask_for_credit(Some(peer));
                 return has_moved;
@@ -175,8 +178,9 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                     link.tail
                         .iter_mut()
                         .for_each(|it| it.note_posted(len, numbered));
-                    let is_pool_low = (link.account.as_mut())
-                        .is_some_and(|it| it.spend(peer, len, &mut state.pool));
+                    let is_pool_low = (link.account.as_mut().zip(charge.flatten())).is_some_and(
+                        |(account, charge)| account.spend(peer, charge, &mut state.pool),
+                    );
                     if sent == Sent::Done {
                         state.packet_sent(peer, number);
                     }

@@ -32,6 +32,9 @@ pub struct Abilities {
     pub needs_goodbye: bool,
     /// Whether it replaces a broken connection without a word, losing the chunks that were in it.
     pub hides_resets: bool,
+    /// Whether packets take so much longer than its rendezvous that scattered data is best packed
+    /// whole for one. Those of PSM hold 2 KiB, and take up to five times as long.
+    pub has_slow_packets: bool,
     /// What to try when a running peer cannot be connected to, as a lower-case clause.
     pub remedy: String,
 }

@@ -54,6 +54,8 @@ pub trait Network: Send {
     fn priority(&self) -> Priority;
     fn address(&self) -> Vec<u8>;
     fn limits(&self) -> Limits;
+    /// As in [`Abilities`](super::Abilities).
+    fn has_slow_packets(&self) -> bool;
 
     /// Learns of new peers, each once. Their records may have arrived already, and are
     /// delivered by the next poll. An error names the peer at fault.

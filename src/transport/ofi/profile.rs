@@ -109,6 +109,7 @@ impl Profile {
                 wiring,
                 needs_goodbye: false,
                 hides_resets: matches!(&*provider, "net" | "tcp") || provider.ends_with("ofi_rxm"),
+                has_slow_packets: false,
                 remedy: remedy.into(),
             },
             chunk_size: LARGEST_CHUNK.min(attributes.max_msg_size),

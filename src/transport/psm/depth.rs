@@ -38,6 +38,12 @@ impl Depth {
         self.burst += 1;
     }
 
+    /// A lone arrival that is answered begins no burst, though the next may come with no pause.
+    #[inline(always)]
+    pub fn note_send(&mut self) {
+        self.burst &= !1;
+    }
+
     /// Call when the library has nothing more.
     #[inline(always)]
     pub fn note_pause(&mut self) {
@@ -71,5 +77,16 @@ mod tests {
         assert_eq!(after(4, 1), DEEPEST);
         assert_eq!(after(1000, 5), 5);
         assert_eq!(after(1000, 1), 1);
+    }
+
+    #[test]
+    fn a_ping_pong_that_never_waits_is_no_burst() {
+        let mut depth = Depth::new();
+        for _ in 0..1000 {
+            depth.note_arrival();
+            depth.note_send();
+        }
+        depth.note_pause();
+        assert_eq!(depth.spare(), 0);
     }
 }

@@ -4,7 +4,7 @@
 use std::env;
 
 use super::envelope::SEQUENCE_BITS;
-use super::library::{Generation, SendPools};
+use super::library::{Generation, INBOX_BYTES, SendPools};
 use crate::transport::network::CreditTerms;
 
 /// With its frame, a fragment fits one slot of PSM2's shm device and one Omni-Path packet.
@@ -35,7 +35,7 @@ const FOR_CHUNKS: u32 = 2 * MOST_CHUNKS;
 /// Where peers are too many to have this much each, their chunks' slots go to their packets.
 const ROOMY_SHM_WINDOW: u32 = 8 * LONG_SLOT_COST;
 
-const _: () = assert!(SHORT_SLOTS <= 1 << SEQUENCE_BITS);
+const _: () = assert!(SHORT_SLOTS <= 1 << SEQUENCE_BITS && PACKET_SIZE <= INBOX_BYTES);
 
 /// What one of the library's devices allows a link.
 #[derive(Clone, Copy, Debug)]

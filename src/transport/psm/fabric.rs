@@ -99,6 +99,7 @@ impl<C: Calls> Fabric for PsmFabric<C> {
         let Some(tag) = tag.filter(|_| bytes.len() <= link.device.eager.into()) else {
             return Injected::No;
         };
+        self.depth.note_send();
         if let Err(error) = self.queue.send_blocking(remote, tag, bytes) {
             self.break_link(to, error);
             return Injected::No;

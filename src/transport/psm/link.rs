@@ -31,7 +31,7 @@ pub struct PsmLink {
 #[derive(Default)]
 pub struct PsmLinks {
     /// Indexed by peer, with gaps for peers on other routes.
-    all: Vec<Option<PsmLink>>,
+    all: Vec<Option<Box<PsmLink>>>,
     by_name: HashMap<Name, PeerId>,
 }
 
@@ -56,20 +56,20 @@ impl PsmLinks {
             self.all.resize_with(peer.index() + 1, || None);
         }
         self.by_name.insert(Name::of(link.worker), peer);
-        self.all[peer.index()] = Some(link);
+        self.all[peer.index()] = Some(Box::new(link));
     }
 
     #[inline(always)]
     pub fn get(&self, peer: PeerId) -> Option<&PsmLink> {
-        self.all.get(peer.index())?.as_ref()
+        self.all.get(peer.index())?.as_deref()
     }
 
     pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut PsmLink> {
-        self.all.get_mut(peer.index())?.as_mut()
+        self.all.get_mut(peer.index())?.as_deref_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &PsmLink> {
-        self.all.iter().flatten()
+        self.all.iter().filter_map(Option::as_deref)
     }
 
     /// Reports a message that has landed in a posted receive.

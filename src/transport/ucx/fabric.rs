@@ -112,6 +112,7 @@ impl Fabric for UcxFabric {
             wiring,
             needs_goodbye: true,
             hides_resets: false,
+            has_slow_packets: false,
             remedy,
         }
     }

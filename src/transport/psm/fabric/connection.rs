@@ -81,6 +81,7 @@ impl<C: Calls> PsmFabric<C> {
             wiring: Wiring::Apart((!has_adapter).then_some(Ipv4Addr::LOCALHOST.into())),
             needs_goodbye: false,
             hides_resets: false,
+            has_slow_packets: C::GENERATION.mtu < PACKET_SIZE,
             remedy: "check the fabric, or set transports to shm,ofi to run without it".into(),
         };
         let address = Address {
@@ -90,7 +91,7 @@ impl<C: Calls> PsmFabric<C> {
             landmark: ptr::from_ref(&worker.0).expose_provenance() as u64,
         };
         let (tag, mask) = (Tag::default(), Tag::new(CHUNK, 0));
-        let mut queue = Queue::open(endpoint)?.with_inbox(tag, mask, PACKET_SIZE as u16);
+        let mut queue = Queue::open(endpoint)?.with_inbox(tag, mask);
         queue.refill(0).map_err(no_receive)?;
         Ok(Self {
             queue,

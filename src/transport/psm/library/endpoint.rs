@@ -1,5 +1,6 @@
 //! An endpoint: one hardware context, and its connections.
 
+use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -42,9 +43,7 @@ pub struct Endpoint<C: Calls> {
     id: u64,
     devices: Devices,
     files: Option<ShmFiles>,
-    /// Indexed by [`Remote`].
-    remotes: Vec<Handle>,
-    connecting: Option<mpsc::Receiver<Connected<usize>>>,
+    connecting: Option<mpsc::Receiver<Connected<Remote>>>,
 }
 
 /// One for each peer, or the place of a peer that has not answered.
@@ -55,7 +54,14 @@ unsafe impl<C: Calls> Send for Endpoint<C> {}
 
 /// A connected peer of one endpoint.
 #[derive(Clone, Copy, Debug)]
-pub struct Remote(u32);
+pub struct Remote(NonZeroUsize);
+
+impl Remote {
+    #[inline(always)]
+    pub(super) fn handle(self) -> Handle {
+        ptr::with_exposed_provenance_mut(self.0.get())
+    }
+}
 
 /// How an endpoint closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +124,6 @@ impl<C: Calls> Endpoint<C> {
             id,
             devices,
             files: ShmFiles::find(generation.shm_naming, options.job_key, id),
-            remotes: Vec::new(),
             connecting: None,
         })
     }
@@ -184,13 +189,15 @@ impl<C: Calls> Endpoint<C> {
             let (calls, handle) = (&library.calls, ptr::with_exposed_provenance_mut(handle));
             // SAFETY: the endpoint is open, and is closed only after this thread has reported.
             let (code, each) = unsafe { calls.ep_connect(handle, &ids, nanoseconds(timeout)) };
-            let failed = |&(code, remote): &(_, Handle)| code != OK || remote.is_null();
-            let outcome = match code {
-                OK => Ok(each.iter().map(|each| each.1.expose_provenance()).collect()),
-                _ => Err((
-                    each.iter().position(failed).unwrap_or(0),
-                    Error::new(calls, code),
-                )),
+            let remote = |&(code, remote): &(_, Handle)| {
+                NonZeroUsize::new(remote.expose_provenance())
+                    .filter(|_| code == OK)
+                    .map(Remote)
+            };
+            let remotes = Vec::from_iter(each.iter().map(remote));
+            let outcome = match remotes.iter().position(Option::is_none) {
+                None if code == OK => Ok(remotes.into_iter().flatten().collect()),
+                place => Err((place.unwrap_or(0), Error::new(calls, code))),
             };
             drop(library);
             // The owner may have stopped waiting.
@@ -206,23 +213,13 @@ impl<C: Calls> Endpoint<C> {
     pub fn finish_connecting(&mut self, wait: Duration) -> Option<Connected<Remote>> {
         let outcome = self.connecting.as_ref()?.recv_timeout(wait).ok()?;
         self.connecting = None;
-        Some(outcome.map(|remotes| {
-            let first = self.remotes.len() as u32;
-            let remotes = remotes.into_iter().map(ptr::with_exposed_provenance_mut);
-            self.remotes.extend(remotes);
-            (first..self.remotes.len() as u32).map(Remote).collect()
-        }))
+        Some(outcome)
     }
 
     /// Whether the library can be called by `deadline`.
     pub(super) fn is_free_by(&mut self, deadline: Instant) -> bool {
         self.finish_connecting(deadline.saturating_duration_since(Instant::now()));
         self.connecting.is_none()
-    }
-
-    #[inline(always)]
-    pub(super) fn remote(&self, remote: Remote) -> Handle {
-        self.remotes[remote.0 as usize]
     }
 
     /// Closes gracefully until `deadline`, or by force if that has passed. `held` is whatever the

@@ -7,13 +7,15 @@ use super::calls::{Handle, Tag};
 /// As many as a byte can number, so that no index needs a check.
 pub const INBOX_BUFFERS: usize = 256;
 
+/// Each holds any packet. They lie a line less than 8 KiB apart, and so in different cache sets.
+pub const INBOX_BYTES: usize = 8128;
+
 /// Buffers of one size, each either idle or lent to the library.
 pub struct Inbox {
     pub tag: Tag,
     pub mask: Tag,
     /// Only its spare capacity is used, so that a buffer takes no memory until it is written.
-    lines: Vec<Line>,
-    bytes_each: u32,
+    buffers: Vec<Buffer>,
     posted: usize,
     /// A ring of the buffers that the library has, starting at `oldest`.
     order: [u8; INBOX_BUFFERS],
@@ -28,22 +30,20 @@ pub struct Inbox {
 unsafe impl Send for Inbox {}
 
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct Buffer([u8; INBOX_BYTES]);
 
 impl Default for Inbox {
     fn default() -> Self {
-        Self::new(Tag::default(), Tag::default(), 0)
+        Self::new(Tag::default(), Tag::default())
     }
 }
 
 impl Inbox {
-    pub fn new(tag: Tag, mask: Tag, size: u16) -> Self {
-        let lines_each = usize::from(size).div_ceil(size_of::<Line>());
+    pub fn new(tag: Tag, mask: Tag) -> Self {
         Self {
             tag,
             mask,
-            lines: Vec::with_capacity(INBOX_BUFFERS * lines_each),
-            bytes_each: (lines_each * size_of::<Line>()) as u32,
+            buffers: Vec::with_capacity(INBOX_BUFFERS),
             posted: 0,
             order: [0; INBOX_BUFFERS],
             oldest: 0,
@@ -71,9 +71,8 @@ impl Inbox {
     /// Makes no reference, since the library may be writing to the buffers on either side.
     #[inline(always)]
     pub fn memory(&mut self, index: u8) -> (*mut u8, u32) {
-        let offset = usize::from(index) * self.bytes_each as usize;
-        let start = self.lines.as_mut_ptr().cast::<u8>();
-        (start.wrapping_add(offset), self.bytes_each)
+        let start = self.buffers.as_mut_ptr().wrapping_add(index.into());
+        (start.cast(), INBOX_BYTES as u32)
     }
 
     /// Notes that the library has the buffer of `next_idle`.

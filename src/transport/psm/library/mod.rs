@@ -22,7 +22,7 @@ pub use calls::{Calls, SendPools, Tag, Trouble};
 pub use endpoint::{Closing, Endpoint, Options, Remote};
 pub use files::Naming;
 pub use generation::Generation;
-pub use inbox::INBOX_BUFFERS;
+pub use inbox::{INBOX_BUFFERS, INBOX_BYTES};
 pub use process::{Error, Library, Shared};
 pub use queue::{Event, Finished, Queue};
 pub use tables::psm::Table as Psm;

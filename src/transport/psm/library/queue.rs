@@ -107,10 +107,7 @@ impl<C: Calls, N> Queue<C, N> {
     /// Sends without a request, and so waits for as long as the library needs the bytes.
     #[inline(always)]
     pub fn send_blocking(&mut self, to: Remote, tag: Tag, bytes: &[u8]) -> Result<(), Error> {
-        let (to, memory) = (
-            self.endpoint.remote(to),
-            (bytes.as_ptr(), short(bytes.len())),
-        );
+        let (to, memory) = (to.handle(), (bytes.as_ptr(), short(bytes.len())));
         // SAFETY: the queue is open and the peer connected, and the call is done with the bytes.
         match unsafe { self.calls().send(self.handle, to, &tag, memory) } {
             OK => Ok(()),
@@ -134,10 +131,10 @@ impl<C: Calls, N> Queue<C, N> {
         Ok(())
     }
 
-    /// Makes buffers of `size` bytes for the messages whose tag equals `tag` in the bits of `mask`.
-    pub fn with_inbox(mut self, tag: Tag, mask: Tag, size: u16) -> Self {
+    /// Keeps receives for the messages whose tag equals `tag` in the bits of `mask`.
+    pub fn with_inbox(mut self, tag: Tag, mask: Tag) -> Self {
         assert_eq!(self.inbox.posted(), 0, "the library holds the old buffers");
-        self.inbox = Inbox::new(tag, mask, size);
+        self.inbox = Inbox::new(tag, mask);
         self
     }
 
@@ -300,7 +297,7 @@ impl<C: Calls, N> Queue<C, N> {
         (start, len): (*const u8, usize),
         flags: u32,
     ) -> Result<Handle, Error> {
-        let (to, key) = (self.endpoint.remote(to), self.requests.vacant_key());
+        let (to, key) = (to.handle(), self.requests.vacant_key());
         let (calls, memory) = (self.calls(), (start, short(len)));
         // SAFETY: the queue is open and the peer connected. The caller vouches for the memory.
         unsafe { calls.isend(self.handle, to, &tag, memory, flags, key) }

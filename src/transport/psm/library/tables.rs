@@ -255,17 +255,20 @@ pub mod psm2 {
             context: usize,
         ) -> Result<Handle, Code> {
             let (queue, anyone, tag, mask) = (queue.cast(), null_mut(), raw(tag), raw(mask));
-            let (start, context, mut it) = (start.cast(), without_provenance_mut(context), null_mut());
-            let code = found(&self.psm2_mq_irecv2)(queue, anyone, tag, mask, 0, start, len, context, &mut it);
-            checked(code, it.cast())
+            let (start, context, mut it) = (start.cast(), without_provenance_mut(context), MaybeUninit::uninit());
+            match found(&self.psm2_mq_irecv2)(queue, anyone, tag, mask, 0, start, len, context, it.as_mut_ptr()) {
+                OK => Ok(it.assume_init().cast()),
+                code => Err(code),
+            }
         }
 
         #[inline(always)]
         unsafe fn ipeek(&self, queue: Handle) -> Option<(Handle, Status)> {
-            let mut request = null_mut();
-            if found(&self.psm2_mq_ipeek_dequeue)(queue.cast(), &mut request) != OK {
+            let mut request = MaybeUninit::uninit();
+            if found(&self.psm2_mq_ipeek_dequeue)(queue.cast(), request.as_mut_ptr()) != OK {
                 return None;
             }
+            let request = request.assume_init();
             // A request begins with its public part, which is quicker to read than a copy of it.
             let public = &*request.cast::<sys::psm2_mq_req_user>();
             let status = Status {
