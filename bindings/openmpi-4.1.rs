@@ -101,6 +101,7 @@ pub const MPI_ERR_NO_MEM: u32 = 39;
 pub const MPI_ERR_WIN: u32 = 53;
 pub const MCA_BASE_VERSION_MAJOR: u32 = 2;
 pub const MCA_BASE_VERSION_MINOR: u32 = 1;
+pub const OPAL_PMIX_LOCAL_PEERS: &[u8; 12] = b"pmix.lpeers\0";
 pub const OMPI_GROUP_DENSE: u32 = 4;
 pub const OMPI_COMM_INTER: u32 = 1;
 pub const OMPI_COMM_INTRINSIC: u32 = 4;
@@ -2501,6 +2502,7 @@ pub struct mca_base_pvar_t {
     pub bound_handles: opal_list_t,
 }
 pub const TAGMQ_BYTE_OBJECT: _bindgen_ty_52 = 20;
+pub const TAGMQ_STRING: _bindgen_ty_52 = 3;
 pub type _bindgen_ty_52 = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]

@@ -103,6 +103,7 @@ pub const MPI_ERR_PROC_FAILED: u32 = 75;
 pub const MCA_BASE_VERSION_MAJOR: u32 = 2;
 pub const MCA_BASE_VERSION_MINOR: u32 = 1;
 pub const PMIX_CREDENTIAL: &[u8; 10] = b"pmix.cred\0";
+pub const PMIX_LOCAL_PEERS: &[u8; 12] = b"pmix.lpeers\0";
 pub const PMIX_OPTIONAL: &[u8; 14] = b"pmix.optional\0";
 pub const PMIX_BOOL: u32 = 1;
 pub const PMIX_STRING: u32 = 3;

@@ -33,5 +33,5 @@
 #else
 #include "opal/mca/pmix/pmix.h"
 /* bindgen cannot read a macro that has a cast. */
-enum { TAGMQ_BYTE_OBJECT = OPAL_BYTE_OBJECT };
+enum { TAGMQ_BYTE_OBJECT = OPAL_BYTE_OBJECT, TAGMQ_STRING = OPAL_STRING };
 #endif

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use super::abi::ffi::{self, mca_mtl_base_module_t as Module, ompi_communicator_t, ompi_proc_t};
 use super::abi::{self, ProcessName, SUCCESS, abi};
+use super::connect::connect;
 use super::lock::{self, LOCK, State, lock, lock_from_any_thread};
 use super::objects::comm::{self, ORPHANED, RawComm};
 use super::objects::{memory, process};
@@ -16,13 +17,8 @@ use super::p2p::client::{self, Completions};
 use super::p2p::progress;
 use super::plugin::Plugin;
 use super::{check, coll, modex, tables, variables, windows};
-use crate::engine::PeerId;
 use crate::matching::Key;
-use crate::transport::Kind;
 use crate::worker::{Helper, Turn, Worker};
-
-/// A process could not be connected, and the user has been told why.
-struct Unreachable;
 
 /// # Safety
 /// Call it only from the MTL's `init`.
@@ -44,11 +40,6 @@ pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
     let worker = worker.map_err(|error| failed(&error))?;
     // SAFETY: this is the MTL's `init`.
     let has_coll = settings.collectives && unsafe { coll::offer() };
-    if !modex::publish(worker.address(), has_coll) {
-        return Err(failed(
-            &"the launcher would not take our address; see its own messages",
-        ));
-    }
     // Ours come first, as a library may allow a process only one endpoint.
     if !(abi().start_btls)(is_multiple) {
         return Err(failed(
@@ -60,6 +51,11 @@ pub unsafe fn start(is_multiple: bool) -> Result<(), String> {
     lock::set_threaded(is_multiple);
     memory::survey();
     check::start(settings.check);
+    if !modex::publish(worker.address(), has_coll, worker.may_be_connected_later()) {
+        return Err(failed(
+            &"the launcher would not take our address; see its own messages",
+        ));
+    }
     let presence = worker.presence().clone();
     lock_from_any_thread().plugin = Some(Plugin::new(worker, Names::new(us)));
     if let Some(file) = &settings.report {
@@ -139,55 +135,6 @@ pub unsafe extern "C" fn add_procs(
     let plugin = &mut *lock();
     (plugin.why).start(&plugin.worker, &plugin.names, process::world_size());
     connected.map_or(ffi::OPAL_ERR_UNREACH, |_| SUCCESS)
-}
-
-/// The peers that these processes are, connecting those that are new.
-fn connect(processes: &[ProcessName]) -> Result<Box<[PeerId]>, Unreachable> {
-    let plugin = lock();
-    let is_new = |name: &ProcessName| plugin.names.peer_named(*name).is_none();
-    let new = Vec::from_iter(processes.iter().copied().filter(is_new));
-    drop(plugin);
-    if !new.is_empty() {
-        connect_new(&new)?;
-    }
-    let plugin = lock();
-    let peer = |&name| plugin.names.peer_named(name).ok_or(Unreachable);
-    processes.iter().map(peer).collect()
-}
-
-fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
-    // A fetch may block, so it is made with the lock free.
-    let fetch = |&name| {
-        modex::fetch(name).map_err(|cause| {
-            let plugin = lock();
-            say::unreachable(&plugin.worker, &plugin.names, name, None, &cause);
-            Unreachable
-        })
-    };
-    let (addresses, have_coll): (Vec<_>, Vec<_>) =
-        processes.iter().map(fetch).collect::<Result<_, _>>()?;
-    let mut guard = lock();
-    let plugin = &mut *guard;
-    let (worker, names) = (&mut plugin.worker, &mut plugin.names);
-    log::name_peers(
-        worker.engine().next_peer(),
-        processes.iter().map(|&name| names.process(name)),
-    );
-    let connected = worker.connect(&addresses, |index| processes[index].job == names.us.job);
-    let peers = connected.map_err(|error| {
-        let (name, host) = (
-            processes[error.index],
-            addresses[error.index].place.host.as_str(),
-        );
-        say::unreachable(worker, names, name, Some(host), &error.fault.to_string());
-        Unreachable
-    })?;
-    for (index, peer) in peers.into_iter().enumerate() {
-        names.add_peer(peer, processes[index]);
-        plugin.coll.peers.extend(have_coll[index].then_some(peer));
-        plugin.has_remote_peers |= worker.transport_to(peer) != Some(Kind::Shm);
-    }
-    Ok(())
 }
 
 /// Comes once, at finalize, when the communicators have already been freed.

@@ -15,6 +15,7 @@
 mod abi;
 mod check;
 mod coll;
+mod connect;
 #[cfg(test)]
 mod fake;
 mod lifecycle;

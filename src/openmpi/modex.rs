@@ -1,16 +1,36 @@
 //! What comes from the launcher: the job's shape and key, and each process's address.
+//!
+//! Each rank must know at the start who every other is, where, and whether it has our collectives.
+//! To spare it a fetch for each, the first rank of a host lists those there that are like itself.
 
 use std::env;
 use std::ffi::CString;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use serde::{Deserialize, Serialize};
+
 use super::abi::{ProcessName, abi};
 use super::objects::process;
+use crate::transport::WorkerId;
 use crate::worker::{Job, WorkerAddress};
 
 /// How often MPI has started in this process. With sessions it can start again, which the
 /// processes of one job do together.
 static STARTS: AtomicU32 = AtomicU32::new(0);
+
+/// What a process publishes.
+pub struct Card {
+    pub address: WorkerAddress,
+    pub extras: Extras,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Extras {
+    /// Whether it has our `coll` component.
+    pub has_coll: bool,
+    /// The ranks on its host whose cards are like its own. Only the first rank there has any.
+    pub roster: Vec<(u32, WorkerId)>,
+}
 
 pub fn job() -> Job {
     let (ranks, (local_rank, local_ranks)) = (process::world_size(), (abi().local_ranks)());
@@ -37,9 +57,10 @@ fn has_name_server() -> bool {
 fn has_distant_parent() -> bool {
     env::var("OMPI_PARENT_PORT").is_ok_and(|port| {
         let address = (abi().fetch_from_parent)(&port, &key(1));
-        let address = address.and_then(|bytes| decode(bytes).ok());
-        !address
-            .is_some_and(|(address, _)| address.networks.is_empty() && address.is_on_this_host())
+        let address = address.and_then(|bytes| decode(&bytes).ok());
+        !address.is_some_and(|Card { address, .. }| {
+            address.networks.is_empty() && address.is_on_this_host()
+        })
     })
 }
 
@@ -55,16 +76,46 @@ fn job_key(job: u32) -> [u8; 16] {
     parsed.unwrap_or(made).to_be_bytes()
 }
 
-/// Returns whether the launcher took the address. Call it once for each start.
-pub fn publish(address: &WorkerAddress, has_coll: bool) -> bool {
-    let (start, mut address) = (STARTS.fetch_add(1, Ordering::Relaxed) + 1, address.encode());
-    address.push(has_coll.into());
+/// Returns whether the launcher took the address. Call it once for each start, and late in that:
+/// if the address `may_be_fetched_later`, it waits until the host's other ranks have published.
+pub fn publish(address: &WorkerAddress, has_coll: bool, may_be_fetched_later: bool) -> bool {
+    let start = STARTS.fetch_add(1, Ordering::Relaxed) + 1;
+    // Only PMIx answers before the fence, and only for a key's first value.
+    let has_roster = may_be_fetched_later && start == 1 && env::var_os("PMIX_RANK").is_some();
+    let roster = has_roster.then(|| roster(address, has_coll)).flatten();
+    let address = encode(
+        address,
+        &Extras {
+            has_coll,
+            roster: roster.unwrap_or_default(),
+        },
+    );
     (abi().publish)(&key(1), &address) && (start == 1 || (abi().publish)(&key(start), &address))
 }
 
-/// The address that a process has published and whether it has our `coll` component, or why there
-/// is none. It may block.
-pub fn fetch(process: ProcessName) -> Result<(WorkerAddress, bool), String> {
+/// Whoever is left out is simply fetched at the start.
+fn roster(ours: &WorkerAddress, has_coll: bool) -> Option<Vec<(u32, WorkerId)>> {
+    let (us, (local_rank, local_ranks)) = (ProcessName::ours(), (abi().local_ranks)());
+    if local_rank != 0 || local_ranks == 1 || local_ranks == process::world_size() {
+        return None;
+    }
+    let list = (abi().local_peers)(us.job)?;
+    let ranks = list.split(',').filter_map(|rank| rank.parse().ok());
+    let entry = |rank| {
+        let card = fetch(ProcessName { rank, ..us }).ok()?;
+        let is_alike = card.extras.has_coll == has_coll && card.address.is_like(ours);
+        is_alike.then_some((rank, card.address.worker))
+    };
+    Some(
+        ranks
+            .filter(|&rank| rank != us.rank)
+            .filter_map(entry)
+            .collect(),
+    )
+}
+
+/// What a process has published, or why there is nothing. It may block, and any thread may call it.
+pub fn fetch(process: ProcessName) -> Result<Card, String> {
     // The launcher may answer with a value that has since been replaced, so each start has a key
     // of its own. Another job's count is unknown, and the first key is the best we have.
     let start = match process.job == ProcessName::ours().job {
@@ -75,13 +126,25 @@ pub fn fetch(process: ProcessName) -> Result<(WorkerAddress, bool), String> {
         "it has published no address, so it is not running tagmq; start every part \
          of the job with `tagmq run`, and check that its host can read the plugin",
     )?;
-    decode(published)
+    decode(&published)
 }
 
-fn decode(mut published: Vec<u8>) -> Result<(WorkerAddress, bool), String> {
-    let has_coll = published.pop() == Some(1);
-    let address = WorkerAddress::decode(&published).map_err(|error| error.to_string())?;
-    Ok((address, has_coll))
+/// The address comes first, so that any build can read its version.
+fn encode(address: &WorkerAddress, extras: &Extras) -> Vec<u8> {
+    let address = address.encode();
+    let len = (address.len() as u32).to_le_bytes();
+    let extras = postcard::to_stdvec(extras).expect("a vector has room");
+    [&address[..], &extras, &len].concat()
+}
+
+fn decode(published: &[u8]) -> Result<Card, String> {
+    let parts = published.split_last_chunk().and_then(|(both, &len)| {
+        let (address, extras) = both.split_at_checked(u32::from_le_bytes(len) as usize)?;
+        Some((address, postcard::from_bytes(extras).ok()?))
+    });
+    let (address, extras) = parts.unwrap_or((published, Extras::default()));
+    let address = WorkerAddress::decode(address).map_err(|error| error.to_string())?;
+    Ok(Card { address, extras })
 }
 
 /// Without a version in it, so that unlike builds meet and can say what is wrong.

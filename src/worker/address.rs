@@ -11,7 +11,7 @@ use crate::transport::{Kind, WorkerId};
 const MARK: &[u8; 5] = b"tagmq";
 
 /// The low byte covers the address and the records, and the high byte shared memory's layout.
-const PROTOCOL: u16 = u16::from_le_bytes([3, shm::VERSION]);
+const PROTOCOL: u16 = u16::from_le_bytes([4, shm::VERSION]);
 
 /// All that a peer needs to reach a worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +76,15 @@ impl WorkerAddress {
 
     pub fn is_on_this_host(&self) -> bool {
         self.place == Place::here()
+    }
+
+    /// Whether the two differ in nothing that routes, credit and collectives go by.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let name = |it: &NetworkAddress| (it.kind, it.fabric.clone(), it.priority);
+        (self.job_key, &self.place, self.credit, &self.spare)
+            == (other.job_key, &other.place, other.credit, &other.spare)
+            && self.shm.is_some() == other.shm.is_some()
+            && (self.networks.iter().map(name)).eq(other.networks.iter().map(name))
     }
 
     /// The transports that it offers, for a message.

@@ -83,17 +83,71 @@ impl<C: Client> Worker<C> {
         }
         let peer = self.engine.next_peer();
         let route = self.find_route(peer, address, newcomers)?;
-        (self.engine).add_peer(self.limits_of(route), address.credit as usize);
-        let about = PeerInfo::new(address, is_sibling);
+        self.enrol(address.worker, address, route, is_sibling);
+        Ok(peer)
+    }
+
+    /// Whether others would reach this worker by a network that can wait for its address.
+    pub fn may_be_connected_later(&self) -> bool {
+        (self.router.networks.first()).is_some_and(|it| it.network.connects_on_first_use())
+    }
+
+    /// Whether `connect_later` can take the workers that are like this one.
+    pub fn can_connect_later(&self, model: &WorkerAddress) -> bool {
+        self.deferring_network(model).is_some()
+    }
+
+    /// Numbers a new worker of our job that [is like](WorkerAddress::is_like) a connected one.
+    /// `fetch` is called for its own address when it is first used, on any thread.
+    pub fn connect_later(
+        &mut self,
+        worker: WorkerId,
+        model: &WorkerAddress,
+        fetch: impl FnOnce() -> Result<WorkerAddress, String> + Send + 'static,
+    ) -> Option<PeerId> {
+        let (index, at) = self.deferring_network(model)?;
+        let route = Route::Network(index as u8, self.router.networks[index].kind);
+        let peer = self.enrol(worker, model, route, true);
+        let lookup = move || {
+            tracing::debug!(peer = peer.0, "fetching its address");
+            let address = fetch()?;
+            let is_its = address.worker == worker;
+            let network = address.networks.into_iter().nth(at).filter(|_| is_its);
+            network.map(|it| it.address).ok_or_else(|| {
+                "its address has changed since the job started; start MPI equally often in every rank".into()
+            })
+        };
+        (self.router.networks[index].network).connect_later(peer, worker, Box::new(lookup));
+        Some(peer)
+    }
+
+    /// Its place among our networks, and among the model's.
+    fn deferring_network(&self, model: &WorkerAddress) -> Option<(usize, usize)> {
+        let Some(Choice::Network(index, at)) = router::choose(&self.address, model) else {
+            return None;
+        };
+        (self.router.networks[index].network.connects_on_first_use()).then_some((index, at))
+    }
+
+    /// `address` is that of the worker, or of one like it.
+    fn enrol(
+        &mut self,
+        worker: WorkerId,
+        address: &WorkerAddress,
+        route: Route,
+        is_sibling: bool,
+    ) -> PeerId {
+        let peer = (self.engine).add_peer(self.limits_of(route), address.credit as usize);
+        let about = PeerInfo::new(worker, address, is_sibling);
         if peer.index() < self.peers.len() {
             self.peers[peer.index()] = about;
         } else {
             self.router.routes.push(Route::None);
             self.peers.push(about);
         }
-        self.by_worker.insert(address.worker, peer);
+        self.by_worker.insert(worker, peer);
         self.set_route(peer, route);
-        Ok(peer)
+        peer
     }
 
     fn find_route<'a>(

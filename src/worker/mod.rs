@@ -173,7 +173,7 @@ impl<C: Client> Worker<C> {
             has_lost_sources: false,
             has_ticked: false,
             by_worker: HashMap::from([(worker, PeerId::SELF)]),
-            peers: vec![PeerInfo::new(&address, true)],
+            peers: vec![PeerInfo::new(worker, &address, true)],
             address,
             forgotten_traffic: Traffic::default(),
             absent: Vec::new(),

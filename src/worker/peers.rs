@@ -24,15 +24,16 @@ pub(super) struct PeerInfo {
 }
 
 impl PeerInfo {
-    pub fn new(address: &WorkerAddress, is_sibling: bool) -> Self {
+    /// `address` is that of the worker, or of one like it.
+    pub fn new(worker: WorkerId, address: &WorkerAddress, is_sibling: bool) -> Self {
         let place = &address.place;
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         Self {
             host: place.host.as_str().into(),
-            worker: address.worker,
+            worker,
             memory_domain: match address.shm {
                 Some(_) => hasher.hash_one((&place.host, &place.boot, place.net_namespace)),
-                None => address.worker.0,
+                None => worker.0,
             },
             is_sibling,
         }

@@ -13,7 +13,7 @@ const RANKS: usize = 3;
 #[test]
 fn everything_arrives_once_whole_and_in_order() {
     for seed in 0..150 {
-        let job = run(seed, Sources::Named, |_, _| ());
+        let job = run(seed, Sources::Named, Addresses::Either, |_, _| ());
         job.assert_no_loss();
         check(&job, seed);
     }
@@ -23,7 +23,7 @@ fn everything_arrives_once_whole_and_in_order() {
 fn after_any_fault_everything_has_arrived_or_its_peer_is_reported_lost() {
     let mut losses = 0;
     for seed in 1000..1100 {
-        let job = run(seed, Sources::Named, |job, random| {
+        let job = run(seed, Sources::Named, Addresses::AtStart, |job, random| {
             let victim = random.usize(..RANKS);
             match random.u8(..4) {
                 0 => job.kill(victim),
@@ -42,7 +42,7 @@ fn after_any_fault_everything_has_arrived_or_its_peer_is_reported_lost() {
 fn after_a_reset_all_has_arrived_or_a_loss_is_reported_though_nobody_names_a_peer() {
     let mut losses = 0;
     for seed in 2000..2060 {
-        let job = run(seed, Sources::Any, |job, random| {
+        let job = run(seed, Sources::Any, Addresses::Either, |job, random| {
             let to = random.usize(..RANKS);
             (0..RANKS).for_each(|from| job.world.lock().reset(from, to));
         });
@@ -59,10 +59,32 @@ enum Sources {
     Any,
 }
 
+/// When a rank looks its peers up. A host that falls silent can be judged only if some rank there
+/// was connected at the start, as in a job the first is.
+#[derive(PartialEq)]
+enum Addresses {
+    AtStart,
+    Either,
+}
+
 /// Runs until all is quiet, with `fault` striking once on the way.
-fn run(seed: u64, sources: Sources, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
+fn run(
+    seed: u64,
+    sources: Sources,
+    addresses: Addresses,
+    fault: impl Fn(&mut Job, &mut Rng),
+) -> Job {
     let mut random = Rng::with_seed(seed);
-    let mut job = Job::open(Shared::new(Traits::any(&mut random), seed), RANKS).connected();
+    let mut job = Job::open(Shared::new(Traits::any(&mut random), seed), RANKS);
+    for index in 0..RANKS {
+        match job.ranks[index].network.connects_on_first_use()
+            && addresses == Addresses::Either
+            && random.bool()
+        {
+            true => job.connect_later(index),
+            false => job.connect(index, (0..RANKS).filter(|&other| other != index)),
+        }
+    }
     let (strike, mut posted, mut offered) = (random.usize(..300), Vec::new(), Vec::new());
     for turn in 0..400 {
         if turn == strike {

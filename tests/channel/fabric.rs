@@ -29,6 +29,16 @@ impl Process {
         world
     }
 
+    /// For a call that names a peer.
+    fn enter_for(&self, peer: PeerId) -> (MutexGuard<'_, World>, usize) {
+        let mut world = self.enter();
+        assert!(
+            world.node(self.rank).known.contains(&rank(peer)),
+            "it has no address"
+        );
+        (world, rank(peer))
+    }
+
     fn ip(&self) -> Ipv4Addr {
         let host = self.rank / self.world.lock().ranks_per_host;
         Ipv4Addr::from_bits(0x0a00_0001 + host as u32)
@@ -106,6 +116,7 @@ impl Fabric for Process {
                 true => Wiring::Ip(ip),
                 false => Wiring::Apart(None),
             },
+            connects_on_first_use: traits.credit.is_none(),
             needs_goodbye: traits.needs_goodbye,
             hides_resets: traits.hides_resets,
             has_slow_packets: false,
@@ -117,12 +128,18 @@ impl Fabric for Process {
         Vec::new()
     }
 
-    fn add_peers(&mut self, _: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+    fn add_peers(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
+        let ranks = contacts.iter().map(|contact| rank(contact.peer));
+        self.enter().node(self.rank).known.extend(ranks);
         Ok(())
     }
 
+    fn open_link(&mut self, peer: PeerId) {
+        drop(self.enter_for(peer));
+    }
+
     fn inject(&mut self, to: PeerId, sequence: u32, header: Header, bytes: &[u8]) -> Injected {
-        let (mut world, to) = (self.enter(), rank(to));
+        let (mut world, to) = self.enter_for(to);
         let traits = world.traits;
         let is_bare = header.is_plain() || (header.word, header.first, header.second) == (0, 0, 0);
         let (frame, copied) = match traits.injects {
@@ -151,7 +168,7 @@ impl Fabric for Process {
         len: usize,
         token: Token,
     ) -> Result<Sent, Refusal> {
-        let (mut world, to) = (self.enter(), rank(to));
+        let (mut world, to) = self.enter_for(to);
         let traits = world.traits;
         assert!(len <= traits.packet_size);
         world.node(self.rank).counts.send_attempts += 1;
@@ -193,7 +210,7 @@ impl Fabric for Process {
     }
 
     fn send_credit(&mut self, to: PeerId, credit: Credit) -> Result<(), Refusal> {
-        let (mut world, to) = (self.enter(), rank(to));
+        let (mut world, to) = self.enter_for(to);
         let chance = world.traits.chance_of_again;
         if world.is_unconnected || world.happens(chance) {
             return Err(Refusal::Again);
@@ -222,7 +239,7 @@ impl Fabric for Process {
     }
 
     fn send_chunk(&mut self, chunk: Chunk) -> Result<(), Refusal> {
-        let (mut world, to) = (self.enter(), rank(chunk.peer));
+        let (mut world, to) = self.enter_for(chunk.peer);
         lend(&mut world, self.rank, chunk)?;
         if world.node(self.rank).has_bad_buffers {
             world.post(self.rank, Item::Completion(chunk.token, Err(wire_fault())));
@@ -280,7 +297,7 @@ impl Fabric for Process {
     }
 
     fn disconnect(&mut self, lost: PeerId) {
-        let mut world = self.enter();
+        let (mut world, _) = self.enter_for(lost);
         if world.traits.letting_go == LettingGo::Disconnect {
             let tokens = world.node(self.rank).lent.keys().copied();
             let mut tokens = Vec::from_iter(tokens.filter(|token| token.peer() == lost));

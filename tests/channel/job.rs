@@ -98,6 +98,15 @@ impl Job {
         network.connect(&Vec::from_iter(contacts)).unwrap();
     }
 
+    /// Tells a rank of all the others, but not their addresses.
+    pub fn connect_later(&mut self, index: usize) {
+        for other in (0..self.ranks.len()).filter(|&other| other != index) {
+            let address = self.ranks[other].network.address();
+            let network = &mut self.ranks[index].network;
+            network.connect_later(peer(other), worker(other), Box::new(|| Ok(address)));
+        }
+    }
+
     /// The receiver posts a buffer. `None` if it would have the payload sent as records.
     pub fn post(&mut self, from: usize, to: usize, len: usize) -> Option<usize> {
         let number = self.transfers.len();

@@ -5,6 +5,7 @@ mod chaos;
 mod costs;
 mod credit;
 mod fabric;
+mod first_use;
 mod flights;
 mod job;
 mod liveness;

@@ -99,6 +99,8 @@ pub struct World {
 /// One process, as the fabric and its kernel see it.
 #[derive(Default)]
 pub struct Node {
+    /// The ranks whose addresses its fabric has been given.
+    pub known: Vec<usize>,
     pub is_dead: bool,
     pub is_cut_off: bool,
     pub has_closed_port: bool,

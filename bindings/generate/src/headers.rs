@@ -30,8 +30,8 @@ const ITEMS: &[&str] = &[
     "opal_datatype_(basicDatatypes|copy_content_same_ddt)|OPAL_DATATYPE_(END_)?LOOP",
     "OPAL_DATATYPE_FLAG_(CONTIGUOUS|NO_GAPS|PREDEFINED)",
     // The launcher.
-    "opal_pmix_base_module_t|TAGMQ_BYTE_OBJECT|pmix_info_t",
-    "PMIX_(BOOL|BYTE_OBJECT|CREDENTIAL|GLOBAL|OPTIONAL|STRING)",
+    "opal_pmix_base_module_t|TAGMQ_(BYTE_OBJECT|STRING)|OPAL_PMIX_LOCAL_PEERS|pmix_info_t",
+    "PMIX_(BOOL|BYTE_OBJECT|CREDENTIAL|GLOBAL|LOCAL_PEERS|OPTIONAL|STRING)",
     // Opaque types that others name. bindgen does not bring them in by itself.
     "mca_base_var_enum_t|opal_(envar|info)_t|ompi_instance_t",
     "pmix_(envar|topology|cpuset|(disk|net|node)_stats)(_t)?",

@@ -41,7 +41,10 @@ pub struct Abi {
 
     /// Returns whether the launcher took the value.
     pub publish: fn(&CStr, &[u8]) -> bool,
-    /// What a process has published. It may block.
+    /// The ranks of a job on this host, with commas between.
+    pub local_peers: fn(u32) -> Option<String>,
+    /// What a process has published. It may block. Once it has been called, any thread may call it,
+    /// and it never waits for the dynamic loader.
     pub fetch: fn(ProcessName, &CStr) -> Option<Vec<u8>>,
     /// The same for the process that spawned this job, given its port.
     pub fetch_from_parent: fn(&str, &CStr) -> Option<Vec<u8>>,
@@ -124,6 +127,16 @@ pub struct ProcessName {
     pub job: u32,
     /// In that job's `MPI_COMM_WORLD`.
     pub rank: u32,
+}
+
+impl ProcessName {
+    /// Stands for a job as a whole, with the wildcard rank of PMIx and of Open MPI.
+    pub const fn whole_job(job: u32) -> Self {
+        Self {
+            job,
+            rank: u32::MAX - 1,
+        }
+    }
 }
 
 /// This is Open MPI's way to a GPU's memory.

@@ -1,6 +1,7 @@
 //! What Open MPI 4.1 does in its own way. `Abi` describes these items.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
 use super::ffi::{self, ompi_communicator_t, opal_process_name_t, opal_value_t};
@@ -19,10 +20,11 @@ pub unsafe fn comm_name(comm: *const c_void) -> *const c_char {
     (comm.wrapping_byte_add(mem::offset_of!(ompi_communicator_t, c_name))).cast()
 }
 
-fn pmix() -> ffi::opal_pmix_base_module_t {
-    let table = symbols::address(c"opal_pmix").expect("Open MPI 4.1 has this table");
+fn pmix() -> &'static ffi::opal_pmix_base_module_t {
+    static TABLE: OnceLock<ffi::opal_pmix_base_module_t> = OnceLock::new();
+    let table = || symbols::address(c"opal_pmix").expect("Open MPI 4.1 has this table");
     // SAFETY: the variable has this type, and is filled in before any MTL starts.
-    unsafe { table.read() }
+    TABLE.get_or_init(|| unsafe { table().read() })
 }
 
 pub fn publish(key: &CStr, bytes: &[u8]) -> bool {
@@ -40,6 +42,12 @@ pub fn publish(key: &CStr, bytes: &[u8]) -> bool {
     }
 }
 
+pub fn local_peers(job: u32) -> Option<String> {
+    let key = CStr::from_bytes_with_nul(ffi::OPAL_PMIX_LOCAL_PEERS).ok()?;
+    String::from_utf8(fetch(ProcessName::whole_job(job), key)?).ok()
+}
+
+/// A value that is bytes or a string.
 pub fn fetch(ProcessName { job, rank }: ProcessName, key: &CStr) -> Option<Vec<u8>> {
     let process = opal_process_name_t {
         jobid: job,
@@ -53,9 +61,15 @@ pub fn fetch(ProcessName { job, rank }: ProcessName, key: &CStr) -> Option<Vec<u
         if result != ffi::OPAL_SUCCESS || value.is_null() {
             return None;
         }
-        let held = ((*value).type_ == ffi::TAGMQ_BYTE_OBJECT as u8).then(|| (*value).data.bo);
-        let bytes = (held.filter(|held| !held.bytes.is_null()))
-            .map(|held| slice::from_raw_parts(held.bytes, held.size as usize).to_vec());
+        let data = &(*value).data;
+        let (start, len) = match (*value).type_.into() {
+            ffi::TAGMQ_BYTE_OBJECT => (data.bo.bytes, data.bo.size as usize),
+            ffi::TAGMQ_STRING if !data.string.is_null() => {
+                (data.string.cast(), libc::strlen(data.string))
+            }
+            _ => (ptr::null_mut(), 0),
+        };
+        let bytes = (!start.is_null()).then(|| slice::from_raw_parts(start, len).to_vec());
         let mut destructor = (*(*value).super_.super_.obj_class).cls_destruct_array;
         while let Some(destruct) = *destructor {
             destruct(value.cast());

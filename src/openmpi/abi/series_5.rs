@@ -1,6 +1,7 @@
 //! What Open MPI 5.0 and 6.0 do in their own way. `Abi` describes these items.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
 use super::ffi::{self, ompi_communicator_t, pmix_info_t, pmix_proc_t, pmix_value_t};
@@ -9,9 +10,6 @@ use crate::openmpi::abi::symbols;
 
 pub const PEER_FAILED: c_int = ffi::MPI_ERR_PROC_FAILED as c_int;
 pub const MTL_FLAGS: u32 = ffi::MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID;
-
-/// PMIx's `PMIX_RANK_WILDCARD`, which stands for a whole job.
-const WHOLE_JOB: u32 = u32::MAX - 1;
 
 /// A communicator made from a group has a different index in each process, but the launcher gives
 /// it a serial number. Up to 5.0.6, an intercommunicator shares that with the temporary one from
@@ -59,9 +57,16 @@ pub fn fetch_from_parent(_port: &str, _key: &CStr) -> Option<Vec<u8>> {
 }
 
 pub fn credential(job: u32) -> Option<String> {
-    let key = CStr::from_bytes_with_nul(ffi::PMIX_CREDENTIAL).ok()?;
-    let rank = WHOLE_JOB;
-    let job = pmix_name(ProcessName { job, rank })?;
+    text_of_job(job, ffi::PMIX_CREDENTIAL)
+}
+
+pub fn local_peers(job: u32) -> Option<String> {
+    text_of_job(job, ffi::PMIX_LOCAL_PEERS)
+}
+
+fn text_of_job(job: u32, key: &[u8]) -> Option<String> {
+    let key = CStr::from_bytes_with_nul(key).ok()?;
+    let job = pmix_name(ProcessName::whole_job(job))?;
     String::from_utf8(get(&job, key, &[flag(ffi::PMIX_OPTIONAL)])?).ok()
 }
 
@@ -78,13 +83,14 @@ fn flag(name: &[u8]) -> pmix_info_t {
 
 fn pmix_name(name: ProcessName) -> Option<pmix_proc_t> {
     type Convert = unsafe extern "C" fn(*mut c_char, u32) -> c_int;
+    static CONVERT: OnceLock<Option<Convert>> = OnceLock::new();
     let mut process = pmix_proc_t {
         nspace: [0; size_of::<ffi::pmix_nspace_t>()],
         rank: name.rank,
     };
     // SAFETY: that is the function's type, and it writes one namespace.
     unsafe {
-        let convert = symbols::function::<Convert>(c"opal_pmix_convert_jobid")?;
+        let convert = (*CONVERT.get_or_init(|| symbols::function(c"opal_pmix_convert_jobid")))?;
         convert(process.nspace.as_mut_ptr(), name.job);
     }
     Some(process)
@@ -99,11 +105,13 @@ fn get_value(process: &pmix_proc_t, key: &CStr, info: &[pmix_info_t]) -> Option<
         usize,
         *mut *mut pmix_value_t,
     ) -> c_int;
+    static GET: OnceLock<Option<Get>> = OnceLock::new();
     let first = info.first().map_or(ptr::null(), ptr::from_ref);
     let mut value = ptr::null_mut();
     // SAFETY: that is the function's type, and it only reads the name, the key and the directives.
     let status = unsafe {
-        symbols::function::<Get>(c"PMIx_Get")?(process, key.as_ptr(), first, info.len(), &mut value)
+        let get = (*GET.get_or_init(|| symbols::function(c"PMIx_Get")))?;
+        get(process, key.as_ptr(), first, info.len(), &mut value)
     };
     (status == 0 && !value.is_null()).then_some(value)
 }

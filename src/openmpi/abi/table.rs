@@ -97,6 +97,7 @@ pub const ABI: Abi = Abi {
     convertor,
     local_ranks,
     publish: series::publish,
+    local_peers: series::local_peers,
     fetch: series::fetch,
     fetch_from_parent: series::fetch_from_parent,
     credential: series::credential,

@@ -1,7 +1,7 @@
 //! Frees what a lost link has left, so that its peer's number can go to another.
 
 use super::audit::Sweep;
-use super::link::Queue;
+use super::link::{Link, Queue};
 use super::{Channel, State};
 use crate::engine::PeerId;
 use crate::transport::network::{Fabric, Host};
@@ -9,10 +9,13 @@ use crate::transport::network::{Fabric, Host};
 impl<F: Fabric, H: Host> Channel<F, H> {
     /// Returns whether nothing here, or in the fabric, can name the peer any longer.
     pub(super) fn forget_link(&mut self, peer: PeerId) -> bool {
-        if self.state.links.get(peer).is_none() {
+        let Some(is_resolved) = self.state.links.get(peer).map(Link::is_resolved) else {
             return true;
-        }
-        if self.is_shut_down || self.state.refers_to(peer) || !self.fabric.forget(peer) {
+        };
+        if self.is_shut_down
+            || self.state.refers_to(peer)
+            || is_resolved && !self.fabric.forget(peer)
+        {
             return false;
         }
         self.state.links.remove(peer);

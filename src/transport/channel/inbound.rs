@@ -188,7 +188,7 @@ impl Inbound<'_> {
         loop {
             let link = &mut self.state.links[from];
             let Some((header, bytes)) = link.early.remove(&link.next_in) else {
-                link.is_clear = link.is_open() && link.early.is_empty();
+                link.review();
                 return flow;
             };
             link.early_bytes -= cost(&bytes);

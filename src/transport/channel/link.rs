@@ -1,7 +1,6 @@
 //! What is known of each peer.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
@@ -11,15 +10,17 @@ use super::liveness::Health;
 use super::outbox::Outbox;
 use super::tail::Tail;
 use crate::engine::{Header, PeerId};
+use crate::transport::network::Lookup;
 use crate::transport::{Fault, WorkerId};
 
 /// The state of the traffic with one peer.
 pub struct Link {
     pub peer: PeerId,
+    pub resolution: Resolution,
     pub life: Life,
     /// Whether anything has been sent, heard or waited for.
     pub is_used: bool,
-    /// Whether it is used and open, with no early records: all that the fast paths ask.
+    /// Whether it is used, resolved and open, with no early records: all that the fast paths ask.
     pub is_clear: bool,
     /// Whether we sent our address, which the peer need not have stayed for.
     pub was_called: bool,
@@ -47,6 +48,13 @@ pub struct Link {
     pub audit: Audit,
     /// `None` if a completion is proof enough, and once the link is lost.
     pub tail: Option<Box<Tail>>,
+}
+
+/// Whether the fabric has been given the peer's address. Until then it must not hear of the peer.
+pub enum Resolution {
+    Deferred(WorkerId, Lookup),
+    Done,
+    Failed,
 }
 
 /// Whichever came first of a deferred send, and its receiver's word that it may go.
@@ -123,6 +131,16 @@ impl Link {
         matches!(self.life, Life::Lost(_))
     }
 
+    pub fn is_resolved(&self) -> bool {
+        matches!(self.resolution, Resolution::Done)
+    }
+
+    /// Works `is_clear` out again.
+    pub fn review(&mut self) {
+        self.is_clear =
+            self.is_used && self.is_resolved() && self.is_open() && self.early.is_empty();
+    }
+
     /// Notes that the fabric has begun to send a chunk or an offer.
     pub fn note_rendezvous(&mut self) {
         self.tail.iter_mut().for_each(|tail| tail.rendezvous += 1);
@@ -154,7 +172,7 @@ impl Link {
 }
 
 impl Links {
-    pub fn insert(&mut self, worker: WorkerId, peer: PeerId, probe_port: Option<SocketAddr>) {
+    pub fn insert(&mut self, worker: WorkerId, peer: PeerId, resolution: Resolution) {
         if self.by_peer.len() <= peer.index() {
             self.by_peer.resize_with(peer.index() + 1, || None);
         }
@@ -162,6 +180,7 @@ impl Links {
         self.latest = None;
         self.by_peer[peer.index()] = Some(Box::new(Link {
             peer,
+            resolution,
             life: Life::Open,
             is_used: false,
             is_clear: false,
@@ -179,7 +198,7 @@ impl Links {
             offers: Vec::new(),
             clearances: HashMap::new(),
             changed: Vec::new(),
-            health: Health::new(probe_port),
+            health: Health::default(),
             audit: Audit::default(),
             tail: None,
         }));

@@ -14,6 +14,7 @@ use crate::transport::network::Answer;
 const PING_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What is known of whether a peer is there.
+#[derive(Default)]
 pub struct Health {
     pub port: Option<SocketAddr>,
     /// Whether the fabric has ever got through, either way.
@@ -64,23 +65,6 @@ pub enum Verdict {
 }
 
 impl Health {
-    pub fn new(port: Option<SocketAddr>) -> Self {
-        Self {
-            port,
-            is_reached: false,
-            is_heard: false,
-            has_answered: false,
-            is_gone: false,
-            is_probed: false,
-            troubled_since: None,
-            is_visited: false,
-            interval: Duration::ZERO,
-            watched_until: Duration::ZERO,
-            quiet_since: Duration::ZERO,
-            unreached_since: None,
-        }
-    }
-
     #[inline(always)]
     pub fn hear(&mut self) {
         (self.is_heard, self.is_reached) = (true, true);

@@ -18,6 +18,7 @@ mod loss;
 mod offers;
 mod outbound;
 mod outbox;
+mod peers;
 mod pool;
 mod strangers;
 mod tail;
@@ -25,28 +26,24 @@ mod timers;
 mod transfer;
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use self::audit::Sweep;
 use self::bulk::SlotQueue;
 use self::control::Control;
-use self::credit::Account;
 use self::inbound::Inbound;
-use self::link::Links;
+use self::link::{Links, Resolution};
 use self::outbox::{Burst, Spares};
 use self::pool::Pool;
 use self::strangers::Strangers;
-use self::tail::Tail;
 use self::timers::Timers;
 use self::transfer::Transfer;
 use super::network::FRAME_LEN;
 use super::network::Host;
-use super::network::{Abilities, Fabric, Wiring};
-use super::network::{Contact, Network, Priority, Wakeup};
+use super::network::{Abilities, Fabric};
+use super::network::{Contact, Lookup, Network, Priority, Wakeup};
 use crate::engine::{
     Handoff, Header, Injection, Limits, Listener, Offer, OfferKey, PeerId, Taking, TransferId,
 };
@@ -123,13 +120,6 @@ struct State {
     has_chores: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Address<'a> {
-    probe_port: Option<SocketAddr>,
-    network_namespace: u64,
-    fabric: &'a [u8],
-}
-
 impl<F: Fabric, H: Host> Channel<F, H> {
     pub fn new(fabric: F, host: H, opening: &Opening<'_>) -> Self {
         let settings = opening.settings;
@@ -174,26 +164,13 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         }
     }
 
-    /// A peer's probe port, unless its address would lead to this host instead.
-    fn usable_port(&self, address: &Address<'_>) -> Option<SocketAddr> {
-        let port = address.probe_port?;
-        let is_ours = port.ip().is_loopback()
-            || self
-                .host
-                .probe_port()
-                .is_some_and(|own| own.ip() == port.ip());
-        let is_elsewhere = address.network_namespace != self.host.network_namespace();
-        // Where the fabric uses the same address, probing it is what exposes the mistake.
-        let is_apart = matches!(self.state.abilities.wiring, Wiring::Apart(_));
-        (!(is_ours && is_elsewhere && is_apart)).then_some(port)
-    }
-
     /// Does what events and sends have left for a poll.
     #[inline(never)]
     fn do_chores(&mut self, listener: &mut dyn Listener) -> bool {
         self.state.has_chores = false;
         let mut has_moved = self.state.release_strangers(listener);
         while let Some(peer) = self.state.opened.pop() {
+            self.resolve(peer);
             if self.state.links[peer].is_open() {
                 self.fabric.open_link(peer);
                 self.sweep.links.push(peer);
@@ -276,12 +253,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
     }
 
     fn address(&self) -> Vec<u8> {
-        let address = Address {
-            probe_port: self.host.probe_port(),
-            network_namespace: self.host.network_namespace(),
-            fabric: &self.fabric.address(),
-        };
-        postcard::to_stdvec(&address).expect("a vector has room")
+        self.own_address()
     }
 
     fn limits(&self) -> Limits {
@@ -298,33 +270,18 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
     }
 
     fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)> {
-        let (mut inner, mut ports) = (Vec::new(), Vec::new());
-        for contact in contacts {
-            if self.is_shut_down {
-                return Err((contact.peer, self.shutdown_fault()));
-            }
-            let address: Address<'_> = postcard::from_bytes(contact.address).map_err(|_| {
-                let cause = format!("its address for {} is damaged", self.fabric());
-                let remedy = "run the same build of tagmq on every host";
-                (contact.peer, Fault::new(cause, remedy))
-            })?;
-            ports.push(self.usable_port(&address));
-            inner.push(Contact {
-                address: address.fabric,
-                ..*contact
-            });
+        self.add_peers(contacts)
+    }
+
+    fn connects_on_first_use(&self) -> bool {
+        self.state.abilities.connects_on_first_use
+    }
+
+    fn connect_later(&mut self, peer: PeerId, worker: WorkerId, lookup: Lookup) {
+        self.add_link(peer, worker, Resolution::Deferred(worker, lookup));
+        if self.is_shut_down {
+            self.resolve(peer);
         }
-        self.fabric.add_peers(&inner)?;
-        for (contact, port) in contacts.iter().zip(ports) {
-            self.state.links.insert(contact.worker, contact.peer, port);
-            let link = &mut self.state.links[contact.peer];
-            link.tail = (self.fabric.sure_room(contact.peer)).map(|it| Box::new(Tail::new(it)));
-            link.account = self.fabric.credit_terms(contact.peer).map(Account::new);
-            self.state.strangers.introduce(contact.worker, contact.peer);
-            self.greet_early(contact.peer);
-        }
-        self.state.has_chores = true;
-        Ok(())
     }
 
     fn call(&mut self, peer: PeerId) {
@@ -367,6 +324,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
     }
 
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
+        self.resolve(peer);
         self.state.queue_transfer(peer, transfer, from, ticket);
         self.flush(peer);
     }

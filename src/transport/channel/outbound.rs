@@ -54,6 +54,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     #[inline]
     pub(super) fn lend(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]> {
+        self.resolve(peer);
         let (link, abilities) = (&mut self.state.links[peer], &self.state.abilities);
         if !link.is_open() || !link.outbox.has_room(abilities) {
             return None;
@@ -229,7 +230,7 @@ impl State {
     pub(super) fn use_link(&mut self, peer: PeerId) {
         let link = &mut self.links[peer];
         if !std::mem::replace(&mut link.is_used, true) {
-            link.is_clear = link.is_open();
+            link.review();
             self.opened.push(peer);
             self.has_chores = true;
         }

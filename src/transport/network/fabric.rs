@@ -28,6 +28,8 @@ pub struct Abilities {
     /// How many low bits of a chunk's tag it carries. 0 if it has no direct transfers.
     pub tag_bits: u32,
     pub wiring: Wiring,
+    /// Whether [`Fabric::add_peers`] waits for no peer, so that it can be put off until one is used.
+    pub connects_on_first_use: bool,
     /// Whether a peer's closing looks like its death, so that it must be announced.
     pub needs_goodbye: bool,
     /// Whether it replaces a broken connection without a word, losing the chunks that were in it.

@@ -33,6 +33,10 @@ pub struct Contact<'a> {
     pub address: &'a [u8],
 }
 
+/// Fetches what a peer's [`Network::address`] returned, or says why it cannot and what to do. It
+/// may be called on any thread.
+pub type Lookup = Box<dyn FnOnce() -> Result<Vec<u8>, String> + Send>;
+
 /// How a thread that wants to sleep can learn that a network has something for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wakeup {
@@ -60,6 +64,13 @@ pub trait Network: Send {
     /// Learns of new peers, each once. Their records may have arrived already, and are
     /// delivered by the next poll. An error names the peer at fault.
     fn connect(&mut self, contacts: &[Contact<'_>]) -> Result<(), (PeerId, Fault)>;
+
+    /// As in [`Abilities`](super::Abilities).
+    fn connects_on_first_use(&self) -> bool;
+
+    /// If so, this learns of a peer whose address is looked up when it is first written to, heard
+    /// or watched. A poll reports any failure.
+    fn connect_later(&mut self, peer: PeerId, worker: WorkerId, lookup: Lookup);
 
     /// Tells a peer that has just been connected our address, which it cannot have from elsewhere.
     fn call(&mut self, peer: PeerId);

@@ -16,6 +16,6 @@ pub use fabric::{
 };
 pub use frame::{FRAME_LEN, Frame};
 pub use host::{Access, Answer, Host};
-pub use interface::{Contact, Deaf, Network, Priority, Wakeup};
+pub use interface::{Contact, Deaf, Lookup, Network, Priority, Wakeup};
 pub use selection::{open, open_best, open_between_hosts};
 pub use system::{end_job_with, over};

@@ -107,6 +107,7 @@ impl Profile {
                     false => u64::BITS - attributes.mem_tag_format.leading_zeros() % u64::BITS,
                 },
                 wiring,
+                connects_on_first_use: !matches!(&*provider, "psm2" | "psm3" | "opx"),
                 needs_goodbye: false,
                 hides_resets: matches!(&*provider, "net" | "tcp") || provider.ends_with("ofi_rxm"),
                 has_slow_packets: false,

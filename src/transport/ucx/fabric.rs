@@ -110,6 +110,7 @@ impl Fabric for UcxFabric {
             window: 64,
             tag_bits: u64::BITS - 1,
             wiring,
+            connects_on_first_use: true,
             needs_goodbye: true,
             hides_resets: false,
             has_slow_packets: false,

@@ -79,6 +79,7 @@ impl<C: Calls> PsmFabric<C> {
             window: adapter.terms.outgoing as usize,
             tag_bits: CHUNK.trailing_zeros(),
             wiring: Wiring::Apart((!has_adapter).then_some(Ipv4Addr::LOCALHOST.into())),
+            connects_on_first_use: false,
             needs_goodbye: false,
             hides_resets: false,
             has_slow_packets: C::GENERATION.mtu < PACKET_SIZE,
