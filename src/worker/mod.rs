@@ -126,6 +126,8 @@ impl<C: Client> Worker<C> {
             networks: Vec::new(),
             routes: vec![Route::None],
             has_used_network: false,
+            is_in_wait: false,
+            may_need_helper: false,
         };
         let kinds = settings.transports.candidates(job.spans_hosts);
         let events = EventThread::start().map_err(|error| OpenError {

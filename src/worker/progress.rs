@@ -72,6 +72,29 @@ impl<C: Client> Worker<C> {
         self.progress()
     }
 
+    /// For a call that will poll until its `end_wait`, and so needs no helper meanwhile.
+    #[inline(always)]
+    pub fn begin_wait(&mut self) {
+        self.router.is_in_wait = true;
+    }
+
+    /// Leaves to the helper whatever the wait has begun and not finished.
+    #[inline(always)]
+    pub fn end_wait(&mut self) {
+        self.router.is_in_wait = false;
+        if self.router.may_need_helper {
+            self.hand_over();
+        }
+    }
+
+    #[inline(never)]
+    fn hand_over(&mut self) {
+        self.router.may_need_helper = false;
+        if self.router.has_unfinished() {
+            self.presence().rouse_helper();
+        }
+    }
+
     /// Takes in all that local peers have written so far, however much more they go on to write.
     pub fn take_local_arrivals(&mut self) {
         // Each poll takes at least one record from every ring that has any.

@@ -21,6 +21,9 @@ pub struct Router {
     pub routes: Vec<Route>,
     /// Whether a network has been given anything since the last poll.
     pub has_used_network: bool,
+    /// Whether a blocking call is under way, and whether it has begun work that may outlast it.
+    pub is_in_wait: bool,
+    pub may_need_helper: bool,
 }
 
 /// One of a worker's networks.
@@ -156,6 +159,16 @@ impl Router {
         used.any(|open| open.network.has_unfinished())
     }
 
+    /// For work that only our polling will move. Most of what a blocking call begins ends within
+    /// it, and the ticks of a roused helper would take a twenty-fifth of its time.
+    #[inline]
+    fn rouse_helper(&mut self) {
+        match self.is_in_wait {
+            true => self.may_need_helper = true,
+            false => self.presence.rouse_helper(),
+        }
+    }
+
     /// `None` unless the peer shares memory with us.
     #[inline(always)]
     pub fn presence_of(&self, peer: PeerId) -> Option<&Presence> {
@@ -203,7 +216,7 @@ impl Router {
         let len = fill(network.reserve(peer, len)?);
         let handoff = network.commit(peer, header, len);
         if network.has_unfinished() {
-            self.presence.rouse_helper();
+            self.rouse_helper();
         }
         Some(handoff)
     }
@@ -248,7 +261,7 @@ impl Wire for Router {
         if let Some((shm, link)) = self.shm_link(peer) {
             return shm.receive_bulk(link, transfer, into, from);
         }
-        self.presence.rouse_helper();
+        self.rouse_helper();
         let ticket = self
             .network(peer)
             .and_then(|network| network.receive_bulk(peer, transfer, into));
@@ -260,7 +273,7 @@ impl Wire for Router {
             shm.send_bulk(link, transfer, from, ticket);
         } else if let Some(network) = self.network(peer) {
             network.send_bulk(peer, transfer, from, ticket);
-            self.presence.rouse_helper();
+            self.rouse_helper();
         }
     }
 
@@ -275,7 +288,7 @@ impl Wire for Router {
         into: Region,
         offer: Offer,
     ) -> Option<Taking> {
-        self.presence.rouse_helper();
+        self.rouse_helper();
         self.network(peer)?.take_offer(peer, id, into, offer)
     }
 
@@ -288,7 +301,7 @@ impl Wire for Router {
     fn end_offer(&mut self, peer: PeerId, send: TransferId, is_answered: bool) {
         if let Some(network) = self.network(peer) {
             network.end_offer(peer, send, is_answered);
-            self.presence.rouse_helper();
+            self.rouse_helper();
         }
     }
 }

@@ -210,7 +210,12 @@ fn made(
     data: Data,
     form: Form,
 ) -> impl FnOnce(&mut Plugin, &'static Request) {
-    move |plugin, request| observer.made_receive(plugin, request, data, form)
+    move |plugin, request| {
+        if matches!(form, Form::Blocking) {
+            plugin.worker.begin_wait();
+        }
+        observer.made_receive(plugin, request, data, form);
+    }
 }
 
 /// # Safety

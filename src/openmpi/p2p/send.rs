@@ -52,7 +52,11 @@ impl Send {
 
     /// Returns `None` if it is already over. A buffered send is taken for a standard one.
     #[inline(always)]
-    fn start(self, observer: &mut impl Observer) -> Option<(Guard, &'static Request)> {
+    fn start(
+        self,
+        observer: &mut impl Observer,
+        will_wait: bool,
+    ) -> Option<(Guard, &'static Request)> {
         let Some(span) = self.data.span() else {
             return Some(self.start_indirect(observer));
         };
@@ -68,6 +72,9 @@ impl Send {
         }
         let request = plugin.pool().take(self.comm, self.operation(peer));
         request.span.set(span);
+        if will_wait {
+            plugin.worker.begin_wait();
+        }
         Some((submit(plugin, request, may_end), request))
     }
 
@@ -81,7 +88,7 @@ impl Send {
     #[inline(always)]
     pub fn begin(self, observer: &mut impl Observer) -> Option<&'static Request> {
         if !observer.keeps_request() {
-            return self.start(observer).map(|(_, request)| request);
+            return self.start(observer, false).map(|(_, request)| request);
         }
         let request = self.prepare();
         observer.made_send(request, Form::Nonblocking);
@@ -112,7 +119,7 @@ impl Send {
 
     #[inline(always)]
     pub fn block(self, observer: &mut impl Observer) -> c_int {
-        match self.start(observer) {
+        match self.start(observer, true) {
             Some((plugin, request)) => wait_for(plugin, request, observer),
             None => SUCCESS,
         }

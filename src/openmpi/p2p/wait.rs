@@ -93,6 +93,18 @@ impl Awaited<'_> {
 pub fn until(
     mut plugin: Guard,
     awaited: Awaited<'_>,
+    is_over: impl FnMut(&mut Plugin) -> bool,
+) -> Guard {
+    plugin.worker.begin_wait();
+    plugin = poll_until(plugin, awaited, is_over);
+    plugin.worker.end_wait();
+    plugin
+}
+
+#[inline(always)]
+fn poll_until(
+    mut plugin: Guard,
+    awaited: Awaited<'_>,
     mut is_over: impl FnMut(&mut Plugin) -> bool,
 ) -> Guard {
     if is_over(&mut plugin) {
