@@ -38,10 +38,18 @@ impl Depth {
         self.burst += 1;
     }
 
-    /// A lone arrival that is answered begins no burst, though the next may come with no pause.
+    /// An answer ends a burst, though the next may follow with no pause.
     #[inline(always)]
     pub fn note_send(&mut self) {
-        self.burst &= !1;
+        if self.burst > 1 {
+            self.end_burst();
+        }
+        self.burst = 0;
+    }
+
+    #[cold]
+    fn end_burst(&mut self) {
+        self.note_pause();
     }
 
     /// Call when the library has nothing more.
@@ -80,13 +88,15 @@ mod tests {
     }
 
     #[test]
-    fn a_ping_pong_that_never_waits_is_no_burst() {
-        let mut depth = Depth::new();
-        for _ in 0..1000 {
-            depth.note_arrival();
-            depth.note_send();
+    fn bursts_that_are_answered_do_not_add_up_though_there_is_no_pause() {
+        for length in [1, 64] {
+            let mut depth = Depth::new();
+            for _ in 0..100 {
+                (0..length).for_each(|_| depth.note_arrival());
+                depth.note_send();
+            }
+            depth.note_pause();
+            assert_eq!(depth.spare(), length - 1);
         }
-        depth.note_pause();
-        assert_eq!(depth.spare(), 0);
     }
 }
