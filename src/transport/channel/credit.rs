@@ -21,7 +21,7 @@ pub struct Account {
     returned: u32,
     /// Whether the peer was asked for credit, and has sent none since.
     is_asked: bool,
-    /// Whether credit has come since the last audit, and at how many it had brought nothing new.
+    /// Whether credit has come since the last audit, and how many audits found it to be no news.
     is_answered: bool,
     idle_answers: u32,
     holding: Holding,

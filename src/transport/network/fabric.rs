@@ -1,7 +1,7 @@
 //! What a [`Channel`](crate::transport::channel::Channel) asks of one library.
 //!
-//! A fabric wraps calls and states its limits. It need keep no order, retry nothing and judge no
-//! peer. No method blocks, except `add_peers` and `close`.
+//! A fabric wraps calls and states its limits. It need keep no order, retry nothing, count no
+//! credit and judge no peer. No method blocks, except `add_peers` and `close`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
