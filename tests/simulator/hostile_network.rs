@@ -61,6 +61,8 @@ impl Fabric for Feed {
             tag_bits: 0,
             wiring: Wiring::Apart(None),
             hides_resets: true,
+            connects_on_first_use: true,
+            has_slow_packets: false,
             needs_goodbye: false,
             remedy: String::new(),
         }

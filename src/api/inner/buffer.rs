@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::wire;
 use crate::engine::{Client, Envelope, Outcome, PeerId, Sink, Source};
 use crate::matching::Key;
-use crate::sys::copy::copy;
+use crate::sys::copy::{copy, copy_warm};
 use crate::sys::region::Region;
 
 /// A buffer is the bytes of one operation, in the form that the program gave them.
@@ -233,6 +233,11 @@ impl Sink for Box<Incoming> {
     #[inline(always)]
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         copy(&mut self.room[offset..][..bytes.len()], bytes);
+    }
+
+    #[inline(always)]
+    fn write_warm(&mut self, bytes: &[u8]) {
+        copy_warm(&mut self.room[..bytes.len()], bytes);
     }
 
     fn region(&mut self) -> Option<Region> {

@@ -1,8 +1,8 @@
 //! Turns what a fabric finds into records in order, from known peers only.
 
 use super::State;
+use super::account::Account;
 use super::control::Control;
-use super::credit::Account;
 use super::link::{Cause, Life};
 use super::strangers::cost;
 use crate::engine::{Flow, Header, Listener, PeerId};

@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
+use super::account::Account;
 use super::audit::Audit;
-use super::credit::Account;
 use super::liveness::Health;
 use super::outbox::Outbox;
 use super::tail::Tail;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::Channel;
-use super::credit::Account;
+use super::account::Account;
 use super::link::{Cause, Resolution};
 use super::tail::Tail;
 use crate::engine::PeerId;
