@@ -3,7 +3,7 @@
 use rstest::rstest;
 use tagmq_mpi_tests::{Job, Route, compile, compile_in_conda, has_conda, rig};
 
-const FETCH: &str = "fetching its address";
+const FETCH: &str = "fetched its address";
 
 fn crowd(route: Route) -> Option<Job> {
     Some(
@@ -76,4 +76,19 @@ fn a_rank_that_runs_another_layer_stops_the_job() {
     job.run(&["ring"])
         .assert_stopped()
         .assert_says(&["rank 3", "not running tagmq"]);
+}
+
+/// Open MPI 5 asks the other host's daemon for each address.
+#[test]
+fn a_daemon_that_is_stopped_holds_up_only_the_first_contact() {
+    let Some(job) = Job::on(Route::TwoHosts).filter(|_| has_conda("ompi5")) else {
+        return;
+    };
+    let job = job.around([rig("in-conda").into_os_string(), "ompi5".into()]);
+    let job = job.ranks(4).mca("mpi_yield_when_idle", "1").limit(30);
+    let program = compile_in_conda("ompi5", "stopped_daemon");
+    let outcome = job.start_program(program, &[]).finish();
+    outcome
+        .assert_succeeded()
+        .assert_says(&["the late message came"]);
 }

@@ -145,7 +145,8 @@ fn either_host_answers_for_both(#[case] route: Route, #[case] case: &str, #[case
     let script = r#""$@" & until [ -e go ]; do sleep 0.05; done
         on-host host2 "$0" why; "$0" why --json; echo asked; wait"#;
     let job = job.ranks(4).inside(["sh", "-c", script]).inside([tagmq()]);
-    let mut job = start(&job, &[case]);
+    // The proof must then know every thread that tagmq has across hosts.
+    let mut job = start(&job, &[case, "threads"]);
     let _ = job.wait_for("tagmq: Deadlock: ");
     let_go(&job);
     let outcome = job.wait_for("asked");

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::abi::ProcessName;
+use super::fetcher::Fetcher;
 use super::lock::lock;
 use super::modex::{self, Card};
 use super::output::{log, say};
@@ -38,6 +39,7 @@ pub fn connect(processes: &[ProcessName]) -> Result<Box<[PeerId]>, Unreachable> 
 fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
     let (mut fetched, mut addresses, mut have_coll) = (Vec::new(), Vec::new(), Vec::new());
     let (mut rosters, mut listed) = (HashMap::new(), Vec::new());
+    let mut fetcher = None;
     for &name in processes {
         if let Some((worker, model)) = rosters.remove(&name) {
             listed.push(Listed {
@@ -55,7 +57,14 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
             Unreachable
         })?;
         // What another job has published need not outlast that job.
-        if name.job == plugin.names.us.job && plugin.worker.can_connect_later(&address) {
+        let has_roster = name.job == plugin.names.us.job
+            && !extras.roster.is_empty()
+            && plugin.worker.can_connect_later(&address);
+        drop(plugin);
+        if has_roster && fetcher.is_none() {
+            fetcher = Fetcher::start().ok();
+        }
+        if has_roster && fetcher.is_some() {
             let entry = |(rank, worker)| (ProcessName { rank, ..name }, (worker, fetched.len()));
             rosters.extend(extras.roster.into_iter().map(entry));
         }
@@ -79,16 +88,16 @@ fn connect_new(processes: &[ProcessName]) -> Result<(), Unreachable> {
     for (index, peer) in peers.into_iter().enumerate() {
         note_peer(plugin, peer, fetched[index], have_coll[index]);
     }
+    let Some(fetcher) = fetcher else {
+        return Ok(());
+    };
     for Listed {
         name,
         worker,
         model,
     } in listed
     {
-        let fetch = move || modex::fetch(name).map(|card| card.address);
-        let peer = plugin
-            .worker
-            .connect_later(worker, &addresses[model], fetch);
+        let peer = (plugin.worker).connect_later(worker, &addresses[model], fetcher.lookup(name));
         note_peer(plugin, peer.ok_or(Unreachable)?, name, have_coll[model]);
     }
     Ok(())

@@ -18,6 +18,7 @@ mod coll;
 mod connect;
 #[cfg(test)]
 mod fake;
+mod fetcher;
 mod lifecycle;
 mod lock;
 mod modex;

@@ -5,6 +5,7 @@
 //! new address as its first record. The peer works out the same from the two published addresses,
 //! and waits for the call.
 
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::Worker;
@@ -98,26 +99,32 @@ impl<C: Client> Worker<C> {
     }
 
     /// Numbers a new worker of our job that [is like](WorkerAddress::is_like) a connected one.
-    /// `fetch` is called for its own address when it is first used, on any thread.
+    /// From its first use on, `fetch` is polled for its own address, on any thread.
     pub fn connect_later(
         &mut self,
         worker: WorkerId,
         model: &WorkerAddress,
-        fetch: impl FnOnce() -> Result<WorkerAddress, String> + Send + 'static,
+        mut fetch: impl FnMut() -> Poll<Result<WorkerAddress, String>> + Send + 'static,
     ) -> Option<PeerId> {
         let (index, at) = self.deferring_network(model)?;
         let route = Route::Network(index as u8, self.router.networks[index].kind);
+        let neighbour = *self.by_worker.get(&model.worker)?;
         let peer = self.enrol(worker, model, route, true);
         let lookup = move || {
-            tracing::debug!(peer = peer.0, "fetching its address");
-            let address = fetch()?;
+            let address = ready!(fetch())?;
+            tracing::debug!(peer = peer.0, "fetched its address");
             let is_its = address.worker == worker;
             let network = address.networks.into_iter().nth(at).filter(|_| is_its);
-            network.map(|it| it.address).ok_or_else(|| {
+            Poll::Ready(network.map(|it| it.address).ok_or_else(|| {
                 "its address has changed since the job started; start MPI equally often in every rank".into()
-            })
+            }))
         };
-        (self.router.networks[index].network).connect_later(peer, worker, Box::new(lookup));
+        (self.router.networks[index].network).connect_later(
+            peer,
+            worker,
+            neighbour,
+            Box::new(lookup),
+        );
         Some(peer)
     }
 

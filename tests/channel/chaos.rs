@@ -13,7 +13,7 @@ const RANKS: usize = 3;
 #[test]
 fn everything_arrives_once_whole_and_in_order() {
     for seed in 0..150 {
-        let job = run(seed, Sources::Named, Addresses::Either, |_, _| ());
+        let job = run(seed, Sources::Named, |_, _| ());
         job.assert_no_loss();
         check(&job, seed);
     }
@@ -23,12 +23,14 @@ fn everything_arrives_once_whole_and_in_order() {
 fn after_any_fault_everything_has_arrived_or_its_peer_is_reported_lost() {
     let mut losses = 0;
     for seed in 1000..1100 {
-        let job = run(seed, Sources::Named, Addresses::AtStart, |job, random| {
+        let job = run(seed, Sources::Named, |job, random| {
             let victim = random.usize(..RANKS);
             match random.u8(..4) {
                 0 => job.kill(victim),
                 1 => job.world.lock().node(victim).is_cut_off = true,
                 2 => job.world.lock().packets_to_garble = 1,
+                // A fabric names only the peers that it has been given.
+                _ if !job.knows(victim, (victim + 1) % RANKS) => job.kill(victim),
                 _ => (job.world.lock()).post(victim, Item::Broken(peer((victim + 1) % RANKS))),
             }
         });
@@ -42,7 +44,7 @@ fn after_any_fault_everything_has_arrived_or_its_peer_is_reported_lost() {
 fn after_a_reset_all_has_arrived_or_a_loss_is_reported_though_nobody_names_a_peer() {
     let mut losses = 0;
     for seed in 2000..2060 {
-        let job = run(seed, Sources::Any, Addresses::Either, |job, random| {
+        let job = run(seed, Sources::Any, |job, random| {
             let to = random.usize(..RANKS);
             (0..RANKS).for_each(|from| job.world.lock().reset(from, to));
         });
@@ -59,30 +61,18 @@ enum Sources {
     Any,
 }
 
-/// When a rank looks its peers up. A host that falls silent can be judged only if some rank there
-/// was connected at the start, as in a job the first is.
-#[derive(PartialEq)]
-enum Addresses {
-    AtStart,
-    Either,
-}
-
 /// Runs until all is quiet, with `fault` striking once on the way.
-fn run(
-    seed: u64,
-    sources: Sources,
-    addresses: Addresses,
-    fault: impl Fn(&mut Job, &mut Rng),
-) -> Job {
+fn run(seed: u64, sources: Sources, fault: impl Fn(&mut Job, &mut Rng)) -> Job {
     let mut random = Rng::with_seed(seed);
     let mut job = Job::open(Shared::new(Traits::any(&mut random), seed), RANKS);
-    for index in 0..RANKS {
-        match job.ranks[index].network.connects_on_first_use()
-            && addresses == Addresses::Either
-            && random.bool()
-        {
-            true => job.connect_later(index),
-            false => job.connect(index, (0..RANKS).filter(|&other| other != index)),
+    for (index, step) in (0..RANKS).flat_map(|index| (1..RANKS).map(move |step| (index, step))) {
+        let (other, ready_at) = (
+            (index + step) % RANKS,
+            Duration::from_micros(random.u64(..3000)),
+        );
+        match job.ranks[index].network.connects_on_first_use() && random.bool() {
+            true => job.connect_later(index, other, ready_at),
+            false => job.connect(index, [other]),
         }
     }
     let (strike, mut posted, mut offered) = (random.usize(..300), Vec::new(), Vec::new());
@@ -101,6 +91,8 @@ fn run(
                     job.ranks[one].send(other, len);
                 }
             }
+            // A transfer follows a record that has been delivered.
+            3 | 5 if !job.knows(one, other) || !job.knows(other, one) => {}
             3 => posted.extend(job.post(other, one, random.usize(1..20_000))),
             4 if !posted.is_empty() => {
                 let number = posted.swap_remove(random.usize(..posted.len()));

@@ -13,7 +13,7 @@ use tagmq::internals::transport::network::{
 };
 
 use crate::world::{
-    Injects, Item, LettingGo, Offers, Probe, Shared, World, peer, rank, wire_fault,
+    FIRST_NEIGHBOUR, Injects, Item, LettingGo, Offers, Probe, Shared, World, peer, rank, wire_fault,
 };
 
 #[derive(Clone)]
@@ -40,7 +40,7 @@ impl Process {
     }
 
     fn ip(&self) -> Ipv4Addr {
-        let host = self.rank / self.world.lock().ranks_per_host;
+        let host = self.rank % FIRST_NEIGHBOUR / self.world.lock().ranks_per_host;
         Ipv4Addr::from_bits(0x0a00_0001 + host as u32)
     }
 

@@ -1,6 +1,7 @@
 //! Ranks that use channels as the engine does, and check all that they hear.
 
 use std::collections::HashMap;
+use std::task::Poll;
 use std::time::Duration;
 
 use tagmq::Settings;
@@ -13,7 +14,7 @@ use tagmq::internals::transport::network::{Contact, Network};
 use tagmq::internals::transport::{Opening, WorkerId};
 
 use crate::fabric::Process;
-use crate::world::{Counts, Shared, Traits, peer, rank};
+use crate::world::{Counts, FIRST_NEIGHBOUR, Shared, Traits, peer, rank};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -98,13 +99,22 @@ impl Job {
         network.connect(&Vec::from_iter(contacts)).unwrap();
     }
 
-    /// Tells a rank of all the others, but not their addresses.
-    pub fn connect_later(&mut self, index: usize) {
-        for other in (0..self.ranks.len()).filter(|&other| other != index) {
-            let address = self.ranks[other].network.address();
-            let network = &mut self.ranks[index].network;
-            network.connect_later(peer(other), worker(other), Box::new(|| Ok(address)));
-        }
+    /// Tells a rank of another, whose address it can look up from `ready_at` on. That one's neighbour is
+    /// connected at once, and never polls.
+    pub fn connect_later(&mut self, index: usize, other: usize, ready_at: Duration) {
+        let (world, neighbour) = (self.world.clone(), other + FIRST_NEIGHBOUR);
+        self.connect(index, [neighbour]);
+        let address = self.ranks[other].network.address();
+        let lookup = Box::new(move || match world.lock().now >= ready_at {
+            true => Poll::Ready(Ok(address.clone())),
+            false => Poll::Pending,
+        });
+        let network = &mut self.ranks[index].network;
+        network.connect_later(peer(other), worker(other), peer(neighbour), lookup);
+    }
+
+    pub fn knows(&self, index: usize, other: usize) -> bool {
+        self.world.lock().node(index).known.contains(&other)
     }
 
     /// The receiver posts a buffer. `None` if it would have the payload sent as records.

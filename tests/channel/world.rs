@@ -13,6 +13,8 @@ use tagmq::internals::transport::network::{
 };
 
 const PACKET_SIZE: usize = 1024;
+/// From here on, each rank shares the host of the one that is this much lower.
+pub const FIRST_NEIGHBOUR: usize = 1 << 15;
 
 /// How the fabric behaves. Chances are in hundredths.
 #[derive(Clone, Copy, Debug)]
@@ -376,7 +378,11 @@ impl World {
             let answer = match firewall {
                 _ if self.node(from).has_no_descriptor => Answer::NoDescriptor,
                 Some(answer) => answer,
-                None if self.node(from).is_cut_off || self.node(to).is_cut_off => Answer::Silence,
+                None if self.node(from).is_cut_off
+                    || self.node(to % FIRST_NEIGHBOUR).is_cut_off =>
+                {
+                    Answer::Silence
+                }
                 None if self.node(to).is_dead || self.node(to).has_closed_port => Answer::Refused,
                 None => Answer::Accepted,
             };

@@ -9,7 +9,12 @@ use super::call::is_library;
 use super::memory::Memory;
 use super::unwind::{Registers, Rule};
 
-const OURS: [&str; 3] = ["tagmq-helper", "tagmq-events", "tagmq-report"];
+const OURS: [&str; 4] = [
+    "tagmq-helper",
+    "tagmq-events",
+    "tagmq-fetcher",
+    "tagmq-report",
+];
 /// Threads that begin in files with such names never run the program's code.
 const SERVICES: [&str; 15] = [
     "libopen-",

@@ -23,7 +23,9 @@ pub struct Account {
     consumed: u32,
     /// The count at which the peer is next due its credit.
     due_at: u32,
+    /// Whether credit waits to be sent, and whether it is to ask for ours.
     pub is_owed: bool,
+    pub will_ask: bool,
 }
 
 /// What one message takes of an account.
@@ -48,6 +50,7 @@ impl Account {
             consumed: 0,
             due_at: 1,
             is_owed: false,
+            will_ask: false,
         }
     }
 
@@ -122,7 +125,7 @@ impl Account {
 
     /// Returns whether the peer has credit of ours, and has not been asked for it already.
     pub fn may_ask(&self) -> bool {
-        self.queued() > 0 && !self.is_asked
+        self.queued() > 0 && !self.is_asked && !self.will_ask
     }
 
     /// Counts a message that has come. Returns whether credit is due.
@@ -138,8 +141,8 @@ impl Account {
     }
 
     /// The credit to give now.
-    pub fn credit(&self, asks: bool) -> Credit {
-        let consumed = self.consumed;
+    pub fn credit(&self) -> Credit {
+        let (consumed, asks) = (self.consumed, self.will_ask);
         Credit { consumed, asks }
     }
 
@@ -167,7 +170,7 @@ impl Account {
 
     pub fn note_given(&mut self, credit: Credit) {
         self.due_at = (credit.consumed).wrapping_add(self.terms.incoming.div_ceil(STEPS));
-        self.is_asked |= credit.asks;
+        self.is_asked |= std::mem::take(&mut self.will_ask);
     }
 }
 
@@ -209,7 +212,7 @@ mod tests {
                 assert!(queued.iter().map(|&len| it.terms.cost(len)).sum::<u32>() <= window);
                 for len in queued {
                     if it.consume(len) {
-                        it.note_given(it.credit(false));
+                        it.note_given(it.credit());
                         it.renew(PEER, it.consumed, &mut pool);
                     }
                 }

@@ -48,7 +48,6 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         id: TransferId,
         into: Region,
     ) -> Option<u64> {
-        self.resolve(peer);
         let state = &mut self.state;
         // The top bit is left clear for the chunks to count in.
         let tag_bits = state.abilities.tag_bits.min(TAG_BITS).checked_sub(1)?;

@@ -66,7 +66,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     pub(super) fn give_owed_credit(&mut self) {
         let mut owed = std::mem::take(&mut self.state.owed);
         owed.retain(|&peer| {
-            let is_owed = !self.give_credit(peer, false);
+            let is_owed = !self.give_credit(peer);
             if let Some(account) = &mut self.state.links[peer].account {
                 account.is_owed = is_owed;
             }
@@ -83,10 +83,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         let must_ask = |it: &Account| it.may_ask() && (is_low || !it.is_backed_up());
         let refused = refused.filter(|&it| self.state.links[it].account.iter().any(must_ask));
         if let Some(peer) = refused {
-            self.give_credit(peer, true);
+            self.ask(peer);
         }
         if is_low && let Some(creditor) = self.state.next_creditor() {
-            self.give_credit(creditor, true);
+            self.ask(creditor);
         }
     }
 
@@ -101,18 +101,27 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         let is_held_up = link.outbox.unposted() > 0;
         let is_lost = account.audit(peer, is_held_up, patience, &mut self.state.pool);
         if is_held_up && account.may_ask() {
-            self.give_credit(peer, true);
+            self.ask(peer);
         }
         is_lost
     }
 
+    fn ask(&mut self, peer: PeerId) {
+        if let Some(account) = &mut self.state.links[peer].account {
+            account.will_ask = true;
+        }
+        if !self.give_credit(peer) {
+            self.state.owe_credit(peer);
+        }
+    }
+
     /// Returns false if it must be tried again.
-    fn give_credit(&mut self, peer: PeerId, asks: bool) -> bool {
+    fn give_credit(&mut self, peer: PeerId) -> bool {
         let link = &mut self.state.links[peer];
         let Some(account) = link.account.as_mut().filter(|_| !self.is_shut_down) else {
             return true;
         };
-        let credit = account.credit(asks);
+        let credit = account.credit();
         match self.fabric.send_credit(peer, credit) {
             Ok(()) => account.note_given(credit),
             Err(Refusal::Again | Refusal::CannotRegister) => return false,

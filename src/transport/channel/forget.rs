@@ -39,6 +39,7 @@ impl State {
             || !link.transfers.is_empty()
             || self.opened.contains(&peer)
             || self.owed.contains(&peer)
+            || self.resolving.contains(&peer)
             || self.to_remind.contains(&peer)
             || self.to_cancel.iter().any(|token| token.peer() == peer)
     }

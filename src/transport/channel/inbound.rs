@@ -3,7 +3,7 @@
 use super::State;
 use super::account::Account;
 use super::control::Control;
-use super::link::{Cause, Life};
+use super::link::{Cause, Life, Resolution};
 use super::strangers::cost;
 use crate::engine::{Flow, Header, Listener, PeerId};
 use crate::transport::Fault;
@@ -146,7 +146,21 @@ impl Inbound<'_> {
             first,
             second,
         };
-        let flow = self.sort(from, link.next_in.wrapping_add(ahead), header, bytes);
+        let sequence = link.next_in.wrapping_add(ahead);
+        if let Resolution::Deferred(sender, _) = link.resolution {
+            if link.is_open() {
+                let frame = Frame {
+                    sender,
+                    sequence,
+                    header,
+                };
+                self.state.strangers.keep(frame, bytes);
+                self.state.use_link(from);
+                self.state.visit_later(from);
+            }
+            return Flow::Continue;
+        }
+        let flow = self.sort(from, sequence, header, bytes);
         if !is_owed {
             return flow;
         }

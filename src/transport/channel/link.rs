@@ -50,11 +50,11 @@ pub struct Link {
     pub tail: Option<Box<Tail>>,
 }
 
-/// Whether the fabric has been given the peer's address. Until then it must not hear of the peer.
+/// Whether the fabric has been given the peer's address. Until then it must not hear of the peer,
+/// so the link's packets wait in its outbox, and the peer's among the strangers'.
 pub enum Resolution {
     Deferred(WorkerId, Lookup),
     Done,
-    Failed,
 }
 
 /// Whichever came first of a deferred send, and its receiver's word that it may go.

@@ -139,11 +139,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     /// The peer may be running, and would otherwise wait for us for ever.
     fn send_reset(&mut self, peer: PeerId, cause: &str) {
-        self.resolve(peer);
         let state = &mut self.state;
-        if !state.links[peer].is_resolved() {
-            return;
-        }
         state.discard_packets(peer);
         let room = state.abilities.packet_size - FRAME_LEN;
         let cause = &cause.as_bytes()[..cause.len().min(LONGEST_CAUSE).min(room)];

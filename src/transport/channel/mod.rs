@@ -35,7 +35,7 @@ use self::audit::Sweep;
 use self::bulk::SlotQueue;
 use self::control::Control;
 use self::inbound::Inbound;
-use self::link::{Links, Resolution};
+use self::link::Links;
 use self::outbox::{Burst, Spares};
 use self::pool::Pool;
 use self::strangers::Strangers;
@@ -95,6 +95,8 @@ struct State {
     blocked: VecDeque<PeerId>,
     /// Links that have just come into use.
     opened: Vec<PeerId>,
+    /// Links that are in use, and wait for their addresses.
+    resolving: VecDeque<PeerId>,
     /// Links whose timers are to start.
     to_visit: Vec<PeerId>,
     /// Links that are out of reach, which the listener has yet to hear.
@@ -136,6 +138,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
                 ready: VecDeque::new(),
                 blocked: VecDeque::new(),
                 opened: Vec::new(),
+                resolving: VecDeque::new(),
                 to_visit: Vec::new(),
                 failing: Vec::new(),
                 to_remind: Vec::new(),
@@ -169,9 +172,11 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     #[inline(never)]
     fn do_chores(&mut self, listener: &mut dyn Listener) -> bool {
         self.state.has_chores = false;
+        if !self.state.resolving.is_empty() {
+            self.poll_lookups();
+        }
         let mut has_moved = self.state.release_strangers(listener);
         while let Some(peer) = self.state.opened.pop() {
-            self.resolve(peer);
             if self.state.links[peer].is_open() {
                 self.fabric.open_link(peer);
                 self.sweep.links.push(peer);
@@ -195,6 +200,7 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         state.has_chores |= !state.blocked.is_empty()
             || !state.failing.is_empty()
             || !state.owed.is_empty()
+            || !state.resolving.is_empty()
             || !self.slots.is_empty();
         has_moved
     }
@@ -278,11 +284,8 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
         self.state.abilities.connects_on_first_use
     }
 
-    fn connect_later(&mut self, peer: PeerId, worker: WorkerId, lookup: Lookup) {
-        self.add_link(peer, worker, Resolution::Deferred(worker, lookup));
-        if self.is_shut_down {
-            self.resolve(peer);
-        }
+    fn connect_later(&mut self, peer: PeerId, worker: WorkerId, neighbour: PeerId, lookup: Lookup) {
+        self.add_later(peer, worker, neighbour, lookup);
     }
 
     fn call(&mut self, peer: PeerId) {
@@ -325,7 +328,6 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
     }
 
     fn send_bulk(&mut self, peer: PeerId, transfer: TransferId, from: Region, ticket: u64) {
-        self.resolve(peer);
         self.state.queue_transfer(peer, transfer, from, ticket);
         self.flush(peer);
     }
@@ -372,7 +374,8 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
             return Wakeup::Busy;
         }
         // Nothing says that a wait object wakes when a refused send could be taken.
-        if self.is_shut_down || !state.blocked.is_empty() || !state.owed.is_empty() {
+        let is_refused = !state.blocked.is_empty() || !state.owed.is_empty();
+        if self.is_shut_down || is_refused || !state.resolving.is_empty() {
             return Wakeup::None;
         }
         match self.fabric.arm() {
@@ -387,6 +390,7 @@ impl<F: Fabric, H: Host> Network for Channel<F, H> {
             || state.transfers.len() > state.written_off + state.open_offers
             || !state.ready.is_empty()
             || !state.owed.is_empty()
+            || !state.resolving.is_empty()
             || (!self.is_shut_down && self.fabric.has_unfinished())
     }
 

@@ -54,7 +54,6 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     #[inline]
     pub(super) fn lend(&mut self, peer: PeerId, len: usize) -> Option<&mut [u8]> {
-        self.resolve(peer);
         let (link, abilities) = (&mut self.state.links[peer], &self.state.abilities);
         if !link.is_open() || !link.outbox.has_room(abilities) {
             return None;
@@ -69,8 +68,13 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     #[inline]
     pub(super) fn send_lent(&mut self, peer: PeerId, header: Header, len: usize) -> Handoff {
         self.state.use_link(peer);
-        let is_alone = self.state.links[peer].outbox.is_empty();
-        if is_alone {
+        if !self.state.links[peer].is_resolved() {
+            // Usually the address is at hand, and the record can still leave within its call.
+            _ = self.poll_lookup(peer);
+        }
+        let link = &self.state.links[peer];
+        let is_alone = link.outbox.is_empty();
+        if is_alone && link.is_resolved() {
             let draft = std::mem::take(&mut self.draft);
             let is_sent = self.inject_next(peer, header, &draft[FRAME_LEN..][..len]);
             self.draft = draft;
@@ -154,6 +158,10 @@ impl<F: Fabric, H: Host> Channel<F, H> {
             let state = &mut self.state;
             let link = &mut state.links[peer];
             let is_due = link.outbox.unposted() > kept;
+            if is_due && !link.is_resolved() {
+                state.make_blocked(peer);
+                return false;
+            }
             if is_due && link.tail.is_some() {
                 state.acknowledge(peer);
             }
@@ -231,7 +239,10 @@ impl State {
         let link = &mut self.links[peer];
         if !std::mem::replace(&mut link.is_used, true) {
             link.review();
-            self.opened.push(peer);
+            match link.is_resolved() {
+                true => self.opened.push(peer),
+                false => self.resolving.push_back(peer),
+            }
             self.has_chores = true;
         }
     }

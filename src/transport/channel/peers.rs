@@ -1,6 +1,7 @@
 //! Tells the fabric of new peers: at once, or when each is first used.
 
 use std::net::SocketAddr;
+use std::task::{Poll, ready};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,9 @@ use super::tail::Tail;
 use crate::engine::PeerId;
 use crate::transport::network::{Contact, Fabric, Host, Lookup, Wiring};
 use crate::transport::{Fault, WorkerId};
+
+/// So that a first all-to-all of thousands of ranks is not quadratic.
+const LOOKUPS_PER_POLL: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Address<'a> {
@@ -39,41 +43,63 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         Ok(())
     }
 
-    pub(super) fn add_link(&mut self, peer: PeerId, worker: WorkerId, resolution: Resolution) {
+    pub(super) fn add_later(
+        &mut self,
+        peer: PeerId,
+        worker: WorkerId,
+        neighbour: PeerId,
+        lookup: Lookup,
+    ) {
+        self.add_link(peer, worker, Resolution::Deferred(worker, lookup));
+        self.state.links[peer].health.port = self.state.links[neighbour].health.port;
+    }
+
+    fn add_link(&mut self, peer: PeerId, worker: WorkerId, resolution: Resolution) {
         self.state.links.insert(worker, peer, resolution);
         self.state.strangers.introduce(worker, peer);
         self.state.has_chores = true;
     }
 
-    /// Call it before the fabric is asked anything about a peer. A failure loses the peer.
-    #[inline]
-    pub(super) fn resolve(&mut self, peer: PeerId) {
-        let resolution = &mut self.state.links[peer].resolution;
-        if matches!(resolution, Resolution::Deferred(..))
-            && let Resolution::Deferred(worker, lookup) =
-                std::mem::replace(resolution, Resolution::Failed)
-            && let Err(cause) = self.look_up(peer, worker, lookup)
-        {
-            self.state.fail(peer, Cause::There(cause));
-            self.state.discard_packets(peer);
+    /// Looks for some of the addresses that links wait for, each in its turn.
+    pub(super) fn poll_lookups(&mut self) {
+        for _ in 0..self.state.resolving.len().min(LOOKUPS_PER_POLL) {
+            if let Some(peer) = self.state.resolving.pop_front()
+                && self.poll_lookup(peer).is_pending()
+            {
+                self.state.resolving.push_back(peer);
+            }
         }
     }
 
-    #[cold]
-    fn look_up(&mut self, peer: PeerId, worker: WorkerId, lookup: Lookup) -> Result<(), String> {
-        let address = &lookup()?;
+    /// Gives the fabric a peer's address, if that has come. A lookup that fails loses its peer.
+    pub(super) fn poll_lookup(&mut self, peer: PeerId) -> Poll<()> {
+        let link = &mut self.state.links[peer];
+        if link.is_open()
+            && let Resolution::Deferred(worker, lookup) = &mut link.resolution
+            && let (worker, address) = (*worker, ready!(lookup()))
+            && let Err(cause) = address.and_then(|it| self.resolve(peer, worker, &it))
+        {
+            self.state.fail(peer, Cause::There(cause));
+        }
+        Poll::Ready(())
+    }
+
+    fn resolve(&mut self, peer: PeerId, worker: WorkerId, address: &[u8]) -> Result<(), String> {
         let contact = Contact {
             peer,
             worker,
             address,
         };
-        let ports = self
-            .tell_fabric(&[contact])
-            .map_err(|(_, fault)| fault.to_string())?;
-        let link = &mut self.state.links[peer];
-        link.resolution = Resolution::Done;
-        link.review();
+        let ports = (self.tell_fabric(&[contact])).map_err(|(_, fault)| fault.to_string())?;
         self.equip(peer, ports[0]);
+        let state = &mut self.state;
+        let link = &mut state.links[peer];
+        // It was the neighbour that answered.
+        (link.resolution, link.health.has_answered) = (Resolution::Done, false);
+        link.review();
+        state.strangers.introduce(worker, peer);
+        state.opened.push(peer);
+        state.has_chores = true;
         Ok(())
     }
 

@@ -192,7 +192,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
     fn visit(&mut self, peer: PeerId) -> bool {
         let (state, timers) = (&mut self.state, &self.timers);
         let link = &mut state.links[peer];
-        let is_sending = !link.outbox.is_empty() || !link.transfers.is_empty();
+        let is_sending =
+            !link.outbox.is_empty() || !link.transfers.is_empty() || !link.is_resolved();
         if !(is_sending || link.is_in_doubt() || timers.clock < link.health.watched_until) {
             link.health.troubled_since = None;
             return false;
@@ -219,6 +220,11 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     fn learn(&mut self, peer: PeerId, answer: Answer) {
         let (state, timers) = (&mut self.state, &mut self.timers);
+        // A refusal by the neighbour's port shows only that their host is there.
+        let answer = match answer {
+            Answer::Refused if !state.links[peer].is_resolved() => Answer::Accepted,
+            _ => answer,
+        };
         let health = &mut state.links[peer].health;
         let (Some(began), Some(port)) = (timers.probes.remove(&peer), health.port) else {
             return;
@@ -282,22 +288,31 @@ impl<F: Fabric, H: Host> Channel<F, H> {
 
     /// A stopped peer looks the same as a broken path, so this fails nothing.
     fn warn_if_unconnected(&mut self, peer: PeerId, waited: Duration) {
-        let (health, abilities) = (&self.state.links[peer].health, &self.state.abilities);
+        let (link, abilities) = (&self.state.links[peer], &self.state.abilities);
+        let (health, is_resolved) = (&link.health, link.is_resolved());
         let is_apart = matches!(abilities.wiring, Wiring::Apart(_));
-        if !is_apart || waited < self.timers.timeout || self.timers.has_warned {
+        if !is_apart && is_resolved || waited < self.timers.timeout || self.timers.has_warned {
             return;
         }
         self.timers.has_warned = true;
         let whom = match health.port {
-            Some(port) if health.has_answered => format!("a rank at {}, though TCP has", port.ip()),
+            Some(port) if health.has_answered && is_resolved => {
+                format!("a rank at {}, though TCP has", port.ip())
+            }
             Some(port) => format!("a rank at {}", port.ip()),
             None => "a rank".into(),
         };
         let (name, seconds) = (&abilities.name, waited.as_secs());
-        self.host.warn(&format!(
-            "after {seconds} s {name} has not connected to {whom}; unless that rank is stopped, {}",
-            abilities.remedy
-        ));
+        self.host.warn(&match is_resolved {
+            true => format!(
+                "after {seconds} s {name} has not connected to {whom}; unless that rank is stopped, {}",
+                abilities.remedy
+            ),
+            false => format!(
+                "after {seconds} s the launcher has not given the address of {whom}; check that its \
+                 daemons on both hosts are running"
+            ),
+        });
     }
 
     /// A receive from any source names no peer to blame, yet may wait for a connection that

@@ -1,6 +1,7 @@
 //! What the rest of tagmq sees of a network.
 
 use std::os::fd::RawFd;
+use std::task::Poll;
 use std::time::Instant;
 
 use crate::engine::{
@@ -33,9 +34,9 @@ pub struct Contact<'a> {
     pub address: &'a [u8],
 }
 
-/// Fetches what a peer's [`Network::address`] returned, or says why it cannot and what to do. It
-/// may be called on any thread.
-pub type Lookup = Box<dyn FnOnce() -> Result<Vec<u8>, String> + Send>;
+/// Fetches what a peer's [`Network::address`] returned, or says why it cannot and what to do. It is
+/// called, on any thread, until it is ready.
+pub type Lookup = Box<dyn FnMut() -> Poll<Result<Vec<u8>, String>> + Send>;
 
 /// How a thread that wants to sleep can learn that a network has something for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,8 +70,9 @@ pub trait Network: Send {
     fn connects_on_first_use(&self) -> bool;
 
     /// If so, this learns of a peer whose address is looked up when it is first written to, heard
-    /// or watched. A poll reports any failure.
-    fn connect_later(&mut self, peer: PeerId, worker: WorkerId, lookup: Lookup);
+    /// or watched. Until then its `neighbour`, a connected peer, shows whether their host is there.
+    /// A poll reports any failure.
+    fn connect_later(&mut self, peer: PeerId, worker: WorkerId, neighbour: PeerId, lookup: Lookup);
 
     /// Tells a peer that has just been connected our address, which it cannot have from elsewhere.
     fn call(&mut self, peer: PeerId);
