@@ -3,7 +3,7 @@
 //! The kernel tells where a sleeping thread stands, and its stack tells whose it is. Whatever
 //! cannot be told counts as a thread that could.
 
-use std::fs;
+use std::{fs, iter};
 
 use super::call::is_library;
 use super::memory::Memory;
@@ -155,14 +155,27 @@ fn kind(memory: &Memory, mut frame: Registers) -> Kind {
     Kind::Unknown
 }
 
-/// Where the system is built with frame pointers, the innermost frame needs a register that the
-/// kernel does not tell. The nearest pair of a frame pointer and a return address may be left from
-/// an earlier call, and so skip frames, but it can lead only to this thread's own beginning.
+/// The innermost frame may need a frame pointer, which the kernel does not tell. The nearest return
+/// address that leads on may be left from an earlier call, and so skip frames, but it can lead only
+/// to this thread's own beginning. A caller with no frame pointer of its own must be seen to do so.
 fn guess_caller(memory: &Memory, frame: Registers) -> Option<Registers> {
     let places = (0..LARGEST_FRAME).filter(|_| frame.fp.is_none());
     places.map(|at| frame.sp + 8 * at).find_map(|at| {
-        let fp = memory.word(at).filter(|&fp| fp > at && fp - at < 1 << 16)?;
+        let fp = memory.word(at)?;
         let caller = Registers::returning_to(memory.word(at + 8)?, at + 16, Some(fp));
-        memory.code_at(caller.pc).map(|_| caller)
+        memory.code_at(caller.pc)?;
+        let is_chained = fp > at && fp - at < 1 << 16;
+        (is_chained || leads_to_beginning(memory, caller)).then_some(caller)
     })
+}
+
+fn leads_to_beginning(memory: &Memory, first: Registers) -> bool {
+    let with_rule = |frame: Registers| Some((frame, Rule::find(memory, frame.pc)?));
+    let frames = iter::successors(with_rule(first), |(frame, rule)| {
+        with_rule(rule.caller(*frame, |at| memory.word(at))?)
+    });
+    frames
+        .take(DEEPEST)
+        .skip(1)
+        .any(|(_, rule)| rule.is_outermost())
 }
