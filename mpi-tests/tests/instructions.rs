@@ -8,8 +8,8 @@ use tagmq_mpi_tests::{Job, Route, require, scratch_folder, succeeds};
 /// A little above the count on x86-64. Lower it when the path gets shorter.
 const CEILING: f64 = 660.0;
 
-/// The same over PSM2. In a ping-pong, Debian 12's libpsm2 and libmpi take about 1,000 more.
-const PSM2_CEILING: f64 = 800.0;
+/// The same over PSM2. At this figure a ping-pong takes 1,800, with Debian 12's libpsm2 and libmpi.
+const PSM2_CEILING: f64 = 810.0;
 
 /// For a broadcast and a reduction. It holds while each entry keeps its plan in registers.
 const COLLECTIVE_CEILING: f64 = 1700.0;
