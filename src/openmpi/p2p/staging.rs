@@ -1,5 +1,5 @@
-//! Host memory for packed copies. A few buffers are kept, as clearing one takes a third as long as
-//! filling it.
+//! Host memory for packed copies. A few buffers are kept, as clearing new ones added a tenth to
+//! the time of a scattered 1 MiB message over PSM.
 
 use std::sync::{Mutex, PoisonError};
 
