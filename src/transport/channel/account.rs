@@ -168,8 +168,10 @@ impl Account {
         is_lost
     }
 
-    pub fn note_given(&mut self, credit: Credit) {
-        self.due_at = (credit.consumed).wrapping_add(self.terms.incoming.div_ceil(STEPS));
+    pub fn note_given(&mut self) {
+        self.due_at = self
+            .consumed
+            .wrapping_add(self.terms.incoming.div_ceil(STEPS));
         self.is_asked |= std::mem::take(&mut self.will_ask);
     }
 }
@@ -212,7 +214,7 @@ mod tests {
                 assert!(queued.iter().map(|&len| it.terms.cost(len)).sum::<u32>() <= window);
                 for len in queued {
                     if it.consume(len) {
-                        it.note_given(it.credit());
+                        it.note_given();
                         it.renew(PEER, it.consumed, &mut pool);
                     }
                 }

@@ -121,9 +121,8 @@ impl<F: Fabric, H: Host> Channel<F, H> {
         let Some(account) = link.account.as_mut().filter(|_| !self.is_shut_down) else {
             return true;
         };
-        let credit = account.credit();
-        match self.fabric.send_credit(peer, credit) {
-            Ok(()) => account.note_given(credit),
+        match self.fabric.send_credit(peer, account.credit()) {
+            Ok(()) => account.note_given(),
             Err(Refusal::Again | Refusal::CannotRegister) => return false,
             Err(Refusal::Failed(fault)) => self.state.fail(peer, Cause::Library(fault)),
         }
