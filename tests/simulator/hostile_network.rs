@@ -1,23 +1,19 @@
 //! A channel whose fabric brings it any packet at all, and takes whatever it sends.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
 
 use tagmq::Settings;
-use tagmq::internals::Region;
 use tagmq::internals::engine::{Listener, PeerId};
 use tagmq::internals::transport::channel::Channel;
 use tagmq::internals::transport::network::{
-    Abilities, Access, Answer, Chunk, Contact, Events, Fabric, Host, Network, Packing, Priority,
-    Refusal, Sent, Token, Wiring,
+    Abilities, Chunk, Contact, Events, Fabric, Network, Packing, Priority, Refusal, Sent, Timeless,
+    Token, Wiring,
 };
 use tagmq::internals::transport::{Fault, Opening, WorkerId};
 
 pub struct Inlet(Channel<Feed, Timeless>, Sender<Vec<u8>>);
 
 struct Feed(Receiver<Vec<u8>>);
-struct Timeless;
 
 impl Inlet {
     /// Each peer's worker has the peer's number.
@@ -85,39 +81,5 @@ impl Fabric for Feed {
     fn cancel(&mut self, _: Token) {}
     fn poll(&mut self, events: &mut impl Events) -> bool {
         self.0.try_recv().map(|it| events.packet(&it)).is_ok()
-    }
-}
-
-impl Host for Timeless {
-    fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-    fn coarse_now(&self) -> Duration {
-        Duration::ZERO
-    }
-    fn relax(&mut self) {}
-    fn probe_port(&self) -> Option<SocketAddr> {
-        None
-    }
-    fn network_namespace(&self) -> u64 {
-        0
-    }
-    fn probe(&mut self, _: PeerId, _: SocketAddr, _: Duration) {}
-    fn answers(&mut self) -> Vec<(PeerId, Answer)> {
-        Vec::new()
-    }
-    fn silence_of(&mut self, _: IpAddr) -> Option<Duration> {
-        None
-    }
-    fn close_probe_port(&mut self) {}
-    fn has_spare_descriptor(&self) -> bool {
-        true
-    }
-    fn is_accessible(&self, _: Region, _: Access) -> bool {
-        true
-    }
-    fn warn(&mut self, _: &str) {}
-    fn abort(&mut self, text: &str) -> ! {
-        panic!("{text}")
     }
 }

@@ -9,6 +9,8 @@ mod interface;
 mod selection;
 mod sockets;
 pub(super) mod system;
+#[cfg(any(test, feature = "internals"))]
+mod timeless;
 
 pub use credit::{Credit, CreditTerms, PoolSizes};
 pub use fabric::{
@@ -19,3 +21,5 @@ pub use host::{Access, Answer, Host};
 pub use interface::{Contact, Deaf, Lookup, Network, Priority, Wakeup};
 pub use selection::{open, open_best, open_between_hosts};
 pub use system::{end_job_with, over};
+#[cfg(any(test, feature = "internals"))]
+pub use timeless::Timeless;

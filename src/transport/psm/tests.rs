@@ -1,6 +1,5 @@
 //! What only an adapter can show, on a model of one.
 
-use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::address::Address;
@@ -10,14 +9,14 @@ use crate::engine::{Flow, Handoff, Header, Listener, Loss, Moved, PeerId, Transf
 use crate::settings::Settings;
 use crate::sys::region::Region;
 use crate::transport::channel::Channel;
-use crate::transport::network::{Access, Answer, Chunk, Contact, Events, Fabric, Host};
+use crate::transport::network::{Chunk, Contact, Events, Fabric, Timeless};
 use crate::transport::network::{Network, Refusal, Sent, Token};
 use crate::transport::{Fault, Opening, WorkerId};
 
 /// Its number is its worker's id, and every other rank's number for it.
 struct Rank {
     number: u32,
-    network: Channel<PsmFabric<Model>, Alone>,
+    network: Channel<PsmFabric<Model>, Timeless>,
     /// To all peers together.
     sent: usize,
     heard: Heard,
@@ -30,9 +29,6 @@ struct Heard {
     completed: Vec<(Token, bool)>,
     broken: Vec<(PeerId, Fault)>,
 }
-
-/// A host with no probe port, where time stands still.
-struct Alone;
 
 fn opening(settings: &Settings, number: u32, job_key: [u8; 16]) -> Opening<'_> {
     Opening {
@@ -75,7 +71,7 @@ impl Rank {
         let opening = opening(&settings, number, KEY);
         Self {
             number,
-            network: Channel::new(fabric(model, number, KEY), Alone, &opening),
+            network: Channel::new(fabric(model, number, KEY), Timeless, &opening),
             sent: 0,
             heard: Heard::default(),
         }
@@ -303,42 +299,6 @@ impl Listener for Heard {
 
     fn lost(&mut self, _: PeerId, loss: Loss) {
         panic!("{loss:?}");
-    }
-}
-
-impl Host for Alone {
-    fn now(&self) -> Duration {
-        Duration::ZERO
-    }
-    fn coarse_now(&self) -> Duration {
-        Duration::ZERO
-    }
-    fn relax(&mut self) {}
-    fn probe_port(&self) -> Option<SocketAddr> {
-        None
-    }
-    fn network_namespace(&self) -> u64 {
-        0
-    }
-    fn probe(&mut self, _: PeerId, _: SocketAddr, _: Duration) {}
-    fn answers(&mut self) -> Vec<(PeerId, Answer)> {
-        Vec::new()
-    }
-    fn silence_of(&mut self, _: IpAddr) -> Option<Duration> {
-        None
-    }
-    fn close_probe_port(&mut self) {}
-    fn has_spare_descriptor(&self) -> bool {
-        true
-    }
-    fn is_accessible(&self, _: Region, _: Access) -> bool {
-        true
-    }
-    fn warn(&mut self, text: &str) {
-        panic!("{text}");
-    }
-    fn abort(&mut self, text: &str) -> ! {
-        panic!("{text}");
     }
 }
 
